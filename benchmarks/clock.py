@@ -1,0 +1,155 @@
+"""Decode speed on the clock: echodraft against its own plain decoding, llama-server and llama-cpp-python.
+
+Each prompt's speeds are appended to a JSONL file, which `clock_report.py` turns into tables and a plot.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from contenders import N_CTX, SERVER_MODES, Bindings, Ours, llama_server, server_complete, serving
+
+from echodraft import Drafter
+from echodraft.backends.machine import default_threads
+from echodraft.backends.models import find_gguf
+from echodraft.decoding.templates import ChatTemplate
+from echodraft.measure.workloads import read_samples
+
+WORKLOADS = ("code_edit", "rewrite", "json_extract", "agent", "chat")
+SPEC_BENCH = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")
+LONGEST_PROMPT = 900  # tokens, except for agents
+# The model that wrote these traces was fine-tuned, so their prompts do not say what is wanted.
+JSON_INSTRUCTION = (
+    'Extract each material in the text as a JSON list of objects with the keys "name", "formula", "acronym", '
+    '"description", "structure_or_phase" and "applications". Reply with JSON only.'
+)
+
+
+@dataclass
+class Lap:
+    tokens: list[int] = field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def speed(self) -> float:
+        return (len(self.tokens) - 1) / self.seconds if self.seconds else 0.0
+
+
+def race(runners: dict[str, Iterator[list[int]]]) -> dict[str, Lap]:
+    """Advance whichever runner is behind by one pass, so that all meet the same noise. The first pass is not timed."""
+    laps = {name: Lap(next(runner, [])) for name, runner in runners.items()}
+    while runners:
+        name = min(runners, key=lambda name: len(laps[name].tokens))
+        started = time.perf_counter()
+        tokens = next(runners[name], None)
+        laps[name].seconds += time.perf_counter() - started
+        if tokens is None:
+            del runners[name]
+        else:
+            laps[name].tokens += tokens
+    return laps
+
+
+def prompts_for(data: Path, workload: str, count: int, template: ChatTemplate) -> list[list[int]]:
+    if workload.startswith("spec/"):
+        rows = [json.loads(line) for line in (data / "spec_bench.jsonl").read_text("utf-8").splitlines()]
+        rows = [row for row in rows if (row["category"] if row["category"] in SPEC_BENCH else "mt_bench") == workload[5:]]
+        chats = [[{"role": "user", "content": row["turns"][0]}] for row in rows]
+    else:
+        chats = [sample.prompt for sample in read_samples([data / "traces" / f"{workload}.jsonl"])]
+    if workload == "agent":  # consecutive turns from the second on, as an agent sends them
+        return [template.encode(chat) for chat in chats[1 : count + 1]]
+    if workload == "json_extract":
+        chats = [[{"role": "user", "content": f"{chat[-1]['content']}{JSON_INSTRUCTION}"}] for chat in chats]
+    prompts = [prompt for prompt in map(template.encode, chats) if len(prompt) <= LONGEST_PROMPT]
+    return random.Random(0).sample(prompts, count)
+
+
+class Field:
+    """All the contenders for one model."""
+
+    def __init__(self, args: argparse.Namespace, stack: ExitStack) -> None:
+        model, threads = find_gguf(args.model), default_threads()
+        self.limit = args.tokens
+        self.reader, self.plain, self.drafted, self.other = (Ours(model, draft) for draft in (True, False, True, True))
+        self.sampling_drafter = Drafter()  # a drafter never meets a prompt twice
+        self.bindings = Bindings(model, threads) if args.baseline else None
+        self.servers, self.lookup = {}, None
+        if args.llama_server:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            common = ("-c", N_CTX, "-np", 1, "--slot-save-path", folder)
+            modes = {mode: (mode,) for mode in ("none", *SERVER_MODES)}
+            if args.draft_model:
+                modes["draft model"] = ("draft-simple", "-md", find_gguf(args.draft_model), "--spec-draft-n-max", 3)
+            for name, mode in modes.items():
+                self.servers[name] = stack.enter_context(serving(llama_server(args.llama_server, model, threads, *mode, *common)))
+            self.lookup = Bindings.with_lookup(model, threads)
+
+    def measure(self, prompt: list[int], thorough: bool, sampled: bool) -> dict[str, object]:
+        first_token = {"echodraft": self.reader.read(prompt)}
+        ours = {"plain": self.plain, "echodraft": self.drafted}
+        entrants = ours | ({"Llama": self.bindings} if self.bindings and thorough else {})
+        for entrant in entrants.values():
+            entrant.take_prompt(self.reader, prompt)
+        laps = race({name: entrant.passes(prompt, self.limit) for name, entrant in entrants.items()})
+        if thorough:
+            self.other.take_prompt(self.reader, prompt)
+            laps |= race({"ceiling": self.other.passes_knowing(prompt, laps["plain"].tokens)})
+        if self.lookup:
+            self.lookup.take_prompt(self.reader, prompt)
+            laps |= race({"llama-cpp-python": self.lookup.passes(prompt, self.limit)})
+        speeds = {name: lap.speed for name, lap in laps.items()} | self._serve(prompt, first_token)
+        if sampled:
+            self.other.runtime.drafter = self.sampling_drafter
+            self.other.take_prompt(self.reader, prompt)
+            pair = {"plain, sampled": self.plain, "echodraft, sampled": self.other}
+            speeds |= {n: lap.speed for n, lap in race({n: e.passes(prompt, self.limit, 0.7) for n, e in pair.items()}).items()}
+        same = laps["plain"].tokens == laps["echodraft"].tokens
+        return {"tokens": len(laps["plain"].tokens), "same": same, "speeds": speeds, "first_token_s": first_token}
+
+    def _serve(self, prompt: list[int], first_token: dict[str, float]) -> dict[str, float]:
+        if not self.servers:
+            return {}
+        first_token["llama-server"] = server_complete(self.servers["none"], prompt, 1)["prompt_ms"] / 1000
+        self.servers["none"].post("/slots/0?action=save", json={"filename": "kv"}).raise_for_status()
+        speeds = {}
+        for name, client in random.sample(list(self.servers.items()), len(self.servers)):
+            client.post("/slots/0?action=restore", json={"filename": "kv"}).raise_for_status()
+            timings = server_complete(client, prompt, self.limit)
+            speeds[name] = 1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"]
+        return speeds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with traces/WORKLOAD.jsonl and spec_bench.jsonl")
+    parser.add_argument("results", type=Path, help="the JSONL file to append to")
+    parser.add_argument("-m", "--model", required=True)
+    parser.add_argument("--name", help="the model's name in the tables")
+    parser.add_argument("--workloads", nargs="+", default=WORKLOADS, help='or "spec" for the Spec-Bench categories')
+    parser.add_argument("--prompts", type=int, default=4, help="for each workload")
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--llama-server", type=Path, help="race the peers too, with this program")
+    parser.add_argument("--draft-model", help="a small model for llama-server to draft with")
+    parser.add_argument("--baseline", action="store_true", help="add llama_cpp.Llama and the ceiling on edits and chat")
+    parser.add_argument("--sampled", type=int, default=0, help="prompts of each workload to repeat at temperature 0.7")
+    args = parser.parse_args()
+    workloads = [f"spec/{name}" for name in SPEC_BENCH] if args.workloads == ["spec"] else args.workloads
+    with ExitStack() as stack, args.results.open("a") as results:
+        contenders = Field(args, stack)
+        template = ChatTemplate(contenders.plain.runtime.tokenizer)
+        for workload in workloads:
+            for index, prompt in enumerate(prompts_for(args.data, workload, args.prompts, template)):
+                thorough = args.baseline and workload in ("code_edit", "chat")
+                row = {"model": args.name or args.model, "workload": workload, "prompt_tokens": len(prompt)}
+                print(json.dumps(row | contenders.measure(prompt, thorough, index < args.sampled)), file=results, flush=True)
+
+
+if __name__ == "__main__":
+    main()

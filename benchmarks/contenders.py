@@ -1,0 +1,166 @@
+"""The engines that `clock.py` races. Each decodes from the same prompt tokens with the same kernels."""
+
+import ctypes
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+import httpx
+import llama_cpp
+from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
+
+from echodraft.backends.opening import Setup
+from echodraft.decoding.completion import Options
+from echodraft.decoding.sampling import Sampler, Sampling
+from echodraft.drafting.rules import Guess
+from echodraft.engine import Runtime
+
+N_CTX = 4096
+# Lengths of 3, 7 and 15 fill the kernels' tiles of four rows. The defaults, 48 and more, suit a GPU.
+SERVER_MODES = {
+    "ngram-simple": "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3",
+    "ngram-map-k": "--spec-ngram-map-k-size-n 4 --spec-ngram-map-k-size-m 7",
+    "ngram-map-k4v": "--spec-ngram-map-k4v-size-n 8 --spec-ngram-map-k4v-size-m 15",
+    "ngram-mod": "--spec-ngram-mod-n-match 6 --spec-ngram-mod-n-min 3 --spec-ngram-mod-n-max 7",
+    "ngram-cache": "",
+}
+
+
+def copy_kv(source: object, target: object) -> None:
+    """Reading a prompt takes longer than the decoding that is measured, so each is read once and copied."""
+    size = llama_cpp.llama_state_seq_get_size(source, 0)
+    state = (ctypes.c_uint8 * size)()
+    llama_cpp.llama_state_seq_get_data(source, state, size, 0)
+    if not llama_cpp.llama_state_seq_set_data(target, state, size, 0):
+        raise RuntimeError("The KV cache could not be copied.")
+
+
+class Ours:
+    def __init__(self, model: Path, draft: bool) -> None:
+        self.runtime = Runtime.open(Setup(model, n_ctx=N_CTX))
+        self.context = self.runtime.decoder.backend._context
+        self.draft = draft
+
+    def read(self, prompt: list[int]) -> float:
+        """Read a prompt, and return the time to its first token."""
+        drafter = self.runtime.drafter if self.draft else None
+        completion = self.runtime.prompter.prepare(prompt, Options(2), drafter)
+        next(self.runtime.run(completion))
+        return completion.generation.stats.first_token_s
+
+    def take_prompt(self, reader: "Ours", prompt: list[int]) -> None:
+        copy_kv(reader.context, self.context)
+        self.runtime.decoder._slots[0].held = list(prompt)
+        self.runtime.decoder.backend._lengths[0] = len(prompt)
+
+    def passes(self, prompt: list[int], limit: int, temperature: float = 0.0) -> Iterator[list[int]]:
+        options = Options(limit, Sampling(temperature, seed=0))
+        completion = self.runtime.prompter.prepare(prompt, options, self.runtime.drafter if self.draft else None)
+        return ([step.token for step in steps] for _, steps in self.runtime.run(completion))
+
+    def passes_knowing(self, prompt: list[int], answer: list[int]) -> Iterator[list[int]]:
+        """The ceiling: the same loop with a drafter that knows the answer."""
+        completion = self.runtime.prompter.prepare(prompt, Options(len(answer)), None)
+        oracle = _Oracle(answer, self.runtime)
+        completion.generation.sampler, completion.generation.start_drafting = oracle, lambda: oracle
+        return ([step.token for step in steps] for _, steps in self.runtime.run(completion))
+
+
+class _Oracle(Sampler):
+    """It samples too, so that a rounding difference cannot lead the output away from the answer."""
+
+    def __init__(self, answer: list[int], runtime: Runtime) -> None:
+        super().__init__(Sampling(), [])
+        self.rest, self.planner = answer, runtime.decoder.planner
+
+    def choose(self, logits, allowed=None):
+        _, scores = super().choose(logits, allowed)
+        token, *self.rest = self.rest
+        return token, scores
+
+    def _guess(self, cost, limit, given):
+        tokens = self.rest[: min(limit, cost.longest)]
+        token_time = min(time / rows for rows, time in enumerate(self.planner._times, 1))
+        return Guess(tokens, [1.0] * len(tokens), [token_time] * len(tokens), [0] * len(tokens))
+
+    def extend(self, tokens):
+        pass
+
+    def finish(self):
+        pass
+
+
+class Bindings:
+    """llama-cpp-python's Llama, through its leanest call."""
+
+    def __init__(self, model: Path, threads: int, draft_model: object = None) -> None:
+        self.llama = llama_cpp.Llama(
+            str(model),
+            n_ctx=N_CTX,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=True,
+            draft_model=draft_model,
+            logits_all=draft_model is not None,
+            verbose=False,
+        )
+
+    @classmethod
+    def with_lookup(cls, model: Path, threads: int) -> "Bindings":
+        return cls(model, threads, LlamaPromptLookupDecoding(max_ngram_size=4, num_pred_tokens=3))
+
+    def take_prompt(self, reader: Ours, prompt: list[int]) -> None:
+        copy_kv(reader.context, self.llama.ctx)
+        self.llama.input_ids[: len(prompt)], self.llama.n_tokens = prompt, len(prompt) - 1
+
+    def passes(self, prompt: list[int], limit: int) -> Iterator[list[int]]:
+        for token in islice(self.llama.generate(prompt, temp=0, top_k=1), limit):
+            if llama_cpp.llama_vocab_is_eog(self.llama._model.vocab, token):
+                return
+            yield [token]
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(command: Sequence[object]) -> Iterator[httpx.Client]:
+    """Start a server on loopback, and yield a client once it is healthy."""
+    port = free_port()
+    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=900, trust_env=False) as client:
+            client.pid = process.pid
+            while not _healthy(client):
+                if process.poll() is not None:
+                    raise RuntimeError(f"This did not start: {' '.join(arguments)}")
+                time.sleep(0.1)
+            yield client
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def _healthy(client: httpx.Client) -> bool:
+    try:
+        return client.get("/health").is_success
+    except httpx.TransportError:
+        return False
+
+
+def llama_server(program: Path, model: Path, threads: int, mode: str, *extra: object) -> list[object]:
+    drafting = ["--spec-type", mode, *SERVER_MODES.get(mode, "").split()]
+    return [program, "-m", model, "-t", threads, "--cache-ram", 0, *drafting, *extra]
+
+
+def server_complete(client: httpx.Client, prompt: list[int], limit: int) -> dict[str, float]:
+    request = {"prompt": prompt, "n_predict": limit, "temperature": 0, "top_k": 1}
+    return client.post("/completion", json=request).raise_for_status().json()["timings"]

@@ -1,0 +1,17 @@
+"""Summaries and Markdown tables."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+
+
+def spread(values: Iterable[float], digits: int = 2) -> str:
+    """Format the median, and the range or, for eight values or more, the quartiles."""
+    ordered = sorted(values)
+    low, _, high = statistics.quantiles(ordered, method="inclusive") if len(ordered) >= 8 else (ordered[0], 0, ordered[-1])
+    return f"{statistics.median(ordered):,.{digits}f} ({low:,.{digits}f}-{high:,.{digits}f})"
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

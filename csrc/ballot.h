@@ -1,0 +1,81 @@
+// The evidence about one position: each predictor votes for a token, and says in what circumstances.
+#pragma once
+
+#include <array>
+
+#include "tokens.h"
+
+namespace echodraft {
+
+// Where a guess came from. The values are bits of the mask that turns sources off for ablations.
+enum class Source : std::uint8_t { context, cursor, history, corpus, prediction };
+
+enum Predictor : std::uint8_t {
+    kContextLongest,
+    kContextShorter,
+    kContextShortest,
+    kContextLatest,
+    kHistoryLongest,
+    kHistoryShorter,
+    kHistoryShortest,
+    kHistoryLatest,
+    kMainCursor,
+    kSideCursor,
+    kHistoryCursor,
+    kResume,
+    kRename,
+    kCorpusLongest,
+    kCorpusShorter,
+    kPredictors
+};
+
+struct Ballot {
+    static constexpr unsigned kCircumstances = 2048;  // that one predictor can tell apart
+    static constexpr unsigned kMostVotes = 32;
+
+    struct Vote {
+        Predictor predictor;
+        std::uint8_t candidate;
+        std::uint16_t circumstance;
+        float prior;     // the chance that it is right, before anything is learned
+        float evidence;  // set by the mixer
+    };
+
+    struct Candidate {
+        Token token;
+        std::uint32_t voters;  // a bit for each predictor
+        float probability;     // this and the next two are set by the mixer
+        float best_evidence;
+        Predictor best_voter;
+
+        // A bit for each family of predictors that voted for it.
+        unsigned sides() const {
+            const auto any = [this](Predictor first, Predictor last) {
+                return (voters & ((2u << last) - (1u << first))) != 0 ? 1u : 0u;
+            };
+            return any(kContextLongest, kContextLatest) | any(kHistoryLongest, kHistoryLatest) << 1 |
+                   any(kMainCursor, kSideCursor) << 2 | any(kHistoryCursor, kHistoryCursor) << 3;
+        }
+    };
+
+    std::array<Vote, kMostVotes> votes;
+    std::array<Candidate, kMostVotes> candidates;
+    unsigned vote_count = 0, candidate_count = 0;
+    Token previous = kNoToken;
+    unsigned recent_hits = 0;  // a bit for each of the last tokens: was it the favourite?
+
+    void cast(Predictor predictor, Token token, unsigned circumstance, float prior) {
+        if (token == kNoToken || vote_count == kMostVotes) return;
+        unsigned index = 0;
+        while (index < candidate_count && candidates[index].token != token) ++index;
+        if (index == candidate_count) candidates[candidate_count++] = {token, 0, 0, 0, predictor};
+        candidates[index].voters |= 1u << predictor;
+        votes[vote_count++] = {predictor, static_cast<std::uint8_t>(index),
+                               static_cast<std::uint16_t>(circumstance % kCircumstances), prior, 0};
+    }
+
+    std::span<Vote> cast_votes() { return {votes.data(), vote_count}; }
+    std::span<Candidate> running() { return {candidates.data(), candidate_count}; }
+};
+
+}  // namespace echodraft

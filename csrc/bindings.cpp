@@ -1,0 +1,145 @@
+// The only file that knows about Python. src/echodraft/_core.pyi describes what it exports.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "classic.h"
+#include "request.h"
+
+namespace nb = nanobind;
+using namespace echodraft;
+
+namespace {
+
+template <typename T, typename... Shape>
+using Array = nb::ndarray<const T, nb::c_contig, nb::device::cpu, Shape...>;
+using Words = Array<std::uint32_t, nb::ndim<1>>;
+
+template <typename T, typename... Shape>
+std::span<const T> view(const Array<T, Shape...>& array) {
+    return {array.data(), array.size()};
+}
+
+// Takes an int32 array or any iterable of integers, and names the item that is not a token id.
+std::vector<Token> token_list(nb::handle tokens) {
+    const bool is_list = PyList_Check(tokens.ptr()) || PyTuple_Check(tokens.ptr());
+    if (Array<Token, nb::ndim<1>> array; !is_list && nb::try_cast(tokens, array, false)) {
+        return {array.data(), array.data() + array.size()};
+    }
+    const bool is_text = PyUnicode_Check(tokens.ptr()) || PyBytes_Check(tokens.ptr());
+    if (is_text || !(is_list || nb::hasattr(tokens, "__iter__"))) {
+        throw std::invalid_argument(std::string("Expected a list of token ids, not ") + nb::inst_name(tokens).c_str() +
+                                    ".");
+    }
+    std::vector<Token> result;
+    result.reserve(is_list ? nb::len(tokens) : 0);
+    for (const nb::handle item : tokens) {
+        const long long id = PyLong_AsLongLong(item.ptr());
+        if (id < 0 || id > INT32_MAX) {
+            PyErr_Clear();
+            throw std::invalid_argument(std::string(nb::repr(item).c_str()).substr(0, 40) +
+                                        " is not a token id: ids are whole numbers from 0 to 2,147,483,647.");
+        }
+        check_tokens({}, result.size() + 1);
+        result.push_back(static_cast<Token>(id));
+    }
+    return result;
+}
+
+std::size_t length_limit(std::int64_t limit) {
+    if (limit < 0) throw std::invalid_argument("limit must be 0 or more, not " + std::to_string(limit) + ".");
+    return static_cast<std::size_t>(limit);
+}
+
+// Both rules take texts and tokens in the same way.
+template <typename Shared>
+void remember(Shared& memory, nb::handle text, std::size_t skip) {
+    memory.remember(token_list(text), skip);
+}
+
+template <typename State>
+std::vector<Token> extend(State& request, nb::handle tokens) {
+    std::vector<Token> checked = token_list(tokens);
+    request.extend(checked);
+    return checked;
+}
+
+void bind_default_rule(nb::module_& module) {
+    nb::class_<CostCurve>(module, "CostCurve")
+        .def(nb::init<std::vector<double>>())
+        .def_prop_ro("longest", &CostCurve::longest);
+
+    nb::class_<Memory>(module, "Memory")
+        .def(nb::init<std::vector<CountTable>, std::size_t, unsigned>(), nb::keep_alive<1, 2>())
+        .def("remember", remember<Memory>)
+        .def("history_bytes", &Memory::history_bytes);
+
+    nb::class_<Request>(module, "Request")
+        .def("__init__",
+             [](Request* self, std::shared_ptr<Memory> memory, nb::handle prompt, nb::handle prediction,
+                nb::list others) {
+                 std::vector<std::vector<Token>> references;
+                 for (const nb::handle other : others) references.push_back(token_list(other));
+                 new (self) Request(std::move(memory), token_list(prompt), token_list(prediction),
+                                    {references.begin(), references.end()});
+             })
+        .def("draft", [](Request& request, const CostCurve& cost,
+                         std::int64_t limit) { return request.draft(cost, length_limit(limit)); })
+        .def("guess",
+             [](Request& request, const CostCurve& cost, std::int64_t limit, nb::handle given) {
+                 const Guess guess = request.guess(cost, length_limit(limit), token_list(given));
+                 std::vector<int> sources;
+                 for (const Source source : guess.sources) sources.push_back(static_cast<int>(source));
+                 return std::tuple{guess.tokens, guess.survival, guess.savings, sources};
+             })
+        .def("extend", extend<Request>, nb::arg().none())
+        .def("replay", [](Request& request, const CostCurve& cost,
+                          nb::handle chunk) { return request.replay(cost, token_list(chunk)); })
+        .def("index_bytes", &Request::index_bytes);
+}
+
+void bind_classic_rule(nb::module_& module) {
+    nb::class_<classic::Memory>(module, "ClassicMemory")
+        .def(nb::init<std::optional<CountTable>>(), nb::arg().none(), nb::keep_alive<1, 2>())
+        .def("remember", remember<classic::Memory>)
+        .def("forget_beyond", &classic::Memory::forget_beyond)
+        .def("add_counts", [](classic::Memory& memory, unsigned order, Array<Token, nb::ndim<2>> grams, Words counts) {
+            memory.add_counts(order, view(grams), view(counts));
+        });
+
+    nb::class_<classic::Request>(module, "ClassicRequest")
+        .def(nb::init<std::shared_ptr<classic::Memory>>())
+        .def("draft", [](classic::Request& request, std::int64_t limit) { return request.draft(length_limit(limit)); })
+        .def("extend", extend<classic::Request>, nb::arg().none())
+        .def("replay", [](classic::Request& request, nb::handle chunk, std::size_t limit) {
+            return request.replay(token_list(chunk), limit);
+        });
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+    nb::set_leak_warnings(false);  // daemon threads may hold a drafter when the interpreter exits
+    nb::class_<CountTable>(module, "CountTable")
+        .def(
+            "__init__",
+            [](CountTable* self, unsigned order, bool narrow, std::size_t homes, Token token_limit, Words slots,
+               Words followers, Words large_counts) {
+                new (self)
+                    CountTable(order, narrow, homes, token_limit, view(slots), view(followers), view(large_counts));
+            },
+            // A converted copy would not outlive the call.
+            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().noconvert(), nb::arg().noconvert(),
+            nb::arg().noconvert(), nb::keep_alive<1, 6>(), nb::keep_alive<1, 7>(), nb::keep_alive<1, 8>());
+    nb::class_<ReplayResult>(module, "ReplayResult")
+        .def_ro("drafted", &ReplayResult::drafted)
+        .def_ro("accepted", &ReplayResult::accepted)
+        .def_ro("passes", &ReplayResult::passes)
+        .def_ro("seconds", &ReplayResult::seconds);
+    module.def("token_list", token_list, nb::arg().none());
+    bind_default_rule(module);
+    bind_classic_rule(module);
+}

@@ -1,0 +1,160 @@
+// Turns a ballot into probabilities, and learns online from the tokens that really came.
+//
+// Each vote's circumstance has a tally of how often such votes were right. A candidate's score adds up its votes'
+// log-odds under learned weights, plus learned offsets for the tokens involved. A softmax over the candidates and
+// "none of them", trained on log loss, makes the scores calibrated probabilities.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <vector>
+
+#include "ballot.h"
+
+namespace echodraft {
+
+// Rough and quick, to 1%: the weights absorb the rest, and the result does not depend on the maths library.
+inline float quick_log(float x) {
+    const auto bits = std::bit_cast<std::int32_t>(x);
+    const float fraction = static_cast<float>(bits & 0x7FFFFF) * 0x1p-23f;
+    return 0.693147f * (static_cast<float>(bits) * 0x1p-23f - 127 + 0.3466f * fraction * (1 - fraction));
+}
+
+inline float quick_exp(float x) {
+    const float power = std::clamp(x, -20.0f, 20.0f) * 1.442695f + 127;
+    const float fraction = power - static_cast<float>(static_cast<int>(power));
+    return std::bit_cast<float>(static_cast<std::int32_t>((power - 0.3401f * fraction * (1 - fraction)) * 0x1p23f));
+}
+
+class Mixer {
+public:
+    // What one request learns for itself alone, and quickly: whether this output is copying more or less than usual.
+    struct Mood {
+        std::array<float, kPredictors> offsets{};
+    };
+
+    // At first, a candidate is about as likely as its strongest vote says.
+    Mixer() {
+        best_.value = 0.65f;
+        base_.value = -3.4f;
+        for (Weight& weight : scales_) weight.value = 0.03f;
+    }
+
+    // Sets each candidate's probability, and returns the favourite, or null if nobody voted.
+    const Ballot::Candidate* weigh(Ballot& ballot, const Mood& mood) const {
+        std::array<float, Ballot::kMostVotes> scores;
+        std::fill_n(scores.begin(), ballot.candidate_count, 0.0f);
+        for (Ballot::Vote& vote : ballot.cast_votes()) {
+            const Tally& tally = tallies_[tally_index(vote)];
+            const float right = tally.right + kPriorVotes * vote.prior + 1e-3f;
+            const float wrong = tally.wrong + kPriorVotes * (1 - vote.prior) + 1e-3f;
+            vote.evidence = std::max(quick_log(right / wrong) + kBaseLogOdds, 0.0f);
+            scores[vote.candidate] += scales_[vote.predictor].value * vote.evidence + mood.offsets[vote.predictor];
+            Ballot::Candidate& candidate = ballot.candidates[vote.candidate];
+            if (vote.evidence > candidate.best_evidence) {
+                candidate.best_evidence = vote.evidence;
+                candidate.best_voter = vote.predictor;
+            }
+        }
+        float shared = base_.value;
+        for (const std::size_t offset : shared_offsets(ballot)) shared += offsets_[offset].value;
+        float sum = 1;
+        for (unsigned i = 0; i < ballot.candidate_count; ++i) {
+            Ballot::Candidate& candidate = ballot.candidates[i];
+            float score = scores[i] + shared + best_.value * candidate.best_evidence;
+            for (const std::size_t offset : own_offsets(ballot, candidate)) score += offsets_[offset].value;
+            sum += candidate.probability = quick_exp(score);
+        }
+        const Ballot::Candidate* favourite = nullptr;
+        for (Ballot::Candidate& candidate : ballot.running()) {
+            candidate.probability /= sum;
+            if (!favourite || candidate.probability > favourite->probability) favourite = &candidate;
+        }
+        return favourite;
+    }
+
+    // Learns from a ballot that has been weighed.
+    void learn(Ballot& ballot, Token actual, Mood& mood) {
+        const auto error = [actual](const Ballot::Candidate& candidate) {
+            return (candidate.token == actual ? 1.0f : 0.0f) - candidate.probability;
+        };
+        for (const Ballot::Vote& vote : ballot.cast_votes()) {
+            const Ballot::Candidate& candidate = ballot.candidates[vote.candidate];
+            tallies_[tally_index(vote)].add(candidate.token == actual);
+            scales_[vote.predictor].step(error(candidate) * vote.evidence, kScaleRate);
+            float& offset = mood.offsets[vote.predictor];
+            offset = offset * kMoodFading + kMoodRate * error(candidate);
+        }
+        float shared_error = 0, best_error = 0;
+        for (const Ballot::Candidate& candidate : ballot.running()) {
+            shared_error += error(candidate);
+            best_error += error(candidate) * candidate.best_evidence;
+            for (const std::size_t offset : own_offsets(ballot, candidate)) {
+                offsets_[offset].step(error(candidate), kOffsetRate);
+            }
+        }
+        for (const std::size_t offset : shared_offsets(ballot)) offsets_[offset].step(shared_error, kOffsetRate);
+        base_.step(shared_error, kBaseRate);
+        best_.step(best_error, kScaleRate);
+    }
+
+private:
+    static constexpr float kBaseLogOdds = 4;    // evidence counts from about a 2% chance upward
+    static constexpr float kPriorVotes = 6.0f;  // how many real votes a prior counts as
+    static constexpr float kTallyFading = 0.998f;
+    static constexpr float kMoodFading = 0.99f;
+    static constexpr float kScaleRate = 0.015f;
+    static constexpr float kMoodRate = 0.03f;
+    static constexpr float kOffsetRate = 0.3f;
+    static constexpr float kBaseRate = 0.05f;
+    static constexpr unsigned kOffsetBits = 17;
+
+    struct Tally {
+        float right = 0, wrong = 0;
+
+        void add(bool hit) {
+            right = right * kTallyFading + (hit ? 1.0f : 1e-9f);  // never 0: subnormals are slow
+            wrong = wrong * kTallyFading + (hit ? 1e-9f : 1.0f);
+        }
+    };
+
+    // AdaGrad with a leak, so that a weight settles but never stops following the traffic.
+    struct Weight {
+        float value = 0, energy = 0;
+
+        void step(float gradient, float rate) {
+            energy = energy * 0.999f + gradient * gradient + 1e-9f;
+            value += rate * gradient / std::sqrt(energy + 1.0f);
+        }
+    };
+
+    static std::size_t tally_index(const Ballot::Vote& vote) {
+        return vote.predictor * Ballot::kCircumstances + vote.circumstance;
+    }
+
+    static std::size_t offset_index(std::uint64_t feature, std::uint32_t a, std::uint32_t b = 0) {
+        const std::uint64_t key = (std::uint64_t{a} << 32 | b) + feature * 0x51ED270B7F4A7C15;
+        return static_cast<std::size_t>((key * 0x9E3779B97F4A7C15) >> (64 - kOffsetBits));
+    }
+
+    static std::array<std::size_t, 2> shared_offsets(const Ballot& ballot) {
+        return {offset_index(1, static_cast<std::uint32_t>(ballot.previous)), offset_index(2, ballot.recent_hits & 15)};
+    }
+
+    static std::array<std::size_t, 4> own_offsets(const Ballot& ballot, const Ballot::Candidate& candidate) {
+        const auto token = static_cast<std::uint32_t>(candidate.token);
+        const auto previous = static_cast<std::uint32_t>(ballot.previous);
+        // After some tokens the output copies the prompt, and after others it follows earlier outputs.
+        const unsigned sides = candidate.sides();
+        return {offset_index(3, token, sides), offset_index(4, token, previous), offset_index(5, candidate.voters),
+                offset_index(6, previous, sides)};
+    }
+
+    std::vector<Tally> tallies_ = std::vector<Tally>(kPredictors * Ballot::kCircumstances);
+    std::vector<Weight> offsets_ = std::vector<Weight>(1 << kOffsetBits);
+    std::array<Weight, kPredictors> scales_;
+    Weight best_, base_;
+};
+
+}  // namespace echodraft

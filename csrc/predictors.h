@@ -1,0 +1,130 @@
+// How each source of text votes: for which token, in what circumstance, and with what chance before any learning.
+#pragma once
+
+#include <bit>
+
+#include "ballot.h"
+#include "count_table.h"
+#include "cursor.h"
+
+namespace echodraft {
+
+// 0, 1, 2, 3, then two steps for each doubling: 4-5, 6-7, 8-11, 12-15, ...
+inline unsigned coarse(unsigned value, unsigned most) {
+    const auto bits = static_cast<unsigned>(std::bit_width(value));
+    return std::min(value < 4 ? value : 2 * bits - 2 + (value >> (bits - 2) & 1), most);
+}
+
+// The chance that a follower seen `count` times of `total` comes again after a match of this length. The longer the
+// match, the less room is left for a follower not seen yet.
+inline float repeat_chance(float count, float total, unsigned matched) {
+    return count / (total + 2.0f / static_cast<float>(std::max(matched, 1u)));
+}
+
+struct Match {
+    std::uint32_t position = 0;
+    unsigned length = 0;
+};
+
+// Votes for the followers of the longest known contexts, and returns the latest longest match. `longest` is the
+// first of this index's four predictors; positions from `own_from` on are the request's own output.
+inline Match vote_matches(Ballot& ballot, const TextIndex& index, const ContextHashes& hashes, const Token* end,
+                          Predictor longest, std::uint32_t own_from) {
+    std::array<TextIndex::Context, 3> found;
+    const unsigned count = index.lookup(hashes, found);
+    if (count == 0) return {};
+    const Match match{found[0].position, shared_suffix(index.data() + found[0].position, end, kLongestMatch)};
+    for (unsigned i = 0; i < count; ++i) {
+        const TextIndex::Context& context = found[i];
+        const unsigned matched = i == 0 ? match.length : kContextOrders[context.level];
+        const unsigned setting =
+            (coarse(matched, 10) * 8 + coarse(context.total, 8) - 1) * 2 + (context.position >= own_from);
+        for (const TextIndex::Follower follower : {context.first, context.second}) {
+            if (follower.count * 12 < context.total) break;
+            const unsigned share =
+                follower.count == context.total ? 8 : std::min(8 * follower.count / context.total, 7u);
+            ballot.cast(static_cast<Predictor>(longest + i), follower.token, setting * 9 + share,
+                        repeat_chance(static_cast<float>(follower.count), static_cast<float>(context.total), matched));
+        }
+    }
+    if (found[0].second.count != 0) {
+        const auto age = static_cast<unsigned>(std::bit_width(index.size() - match.position));
+        ballot.cast(
+            static_cast<Predictor>(longest + 3), index.at(match.position),
+            (coarse(match.length, 10) * 4 + std::min(coarse(found[0].total, 8) / 2, 3u)) * 16 + std::min(age, 15u),
+            repeat_chance(1, 2, match.length));
+    }
+    return match;
+}
+
+// `region` tells apart a prediction, a prompt and an output, which are copied with different faithfulness.
+inline void vote_cursor(Ballot& ballot, Predictor predictor, const Cursor& cursor, const TextIndex& source,
+                        unsigned region) {
+    if (cursor.position == 0 || (cursor.run == 0 && cursor.adrift > 0)) return;
+    const unsigned strength = coarse(static_cast<unsigned>(cursor.strength), 8) / 2;
+    const unsigned adrift = std::min(static_cast<unsigned>(std::bit_width(cursor.adrift / 2)), 3u);
+    const float lead = static_cast<float>(cursor.run) + 0.15f * cursor.strength;
+    ballot.cast(predictor, source.at(cursor.position),
+                ((coarse(cursor.run, 14) * 5 + strength) * 4 + adrift) * 3 + region, (lead + 0.1f) / (lead + 3.0f));
+}
+
+// After a departure: the copy may go on where it stopped (an insertion), or just past that (a replacement).
+inline void vote_resume(Ballot& ballot, const Cursor& cursor, const TextIndex& source) {
+    if (cursor.adrift == 0 || cursor.strength < 1) return;
+    const unsigned setting =
+        (coarse(cursor.adrift, 10) * 5 + coarse(static_cast<unsigned>(cursor.strength), 8) / 2) * 2 + (cursor.run > 0);
+    const float prior = 0.2f / static_cast<float>(cursor.adrift);
+    ballot.cast(kResume, source.at(cursor.anchor), 2 * setting, prior);
+    if (cursor.adrift <= 4) ballot.cast(kResume, source.at(cursor.anchor + 1), 2 * setting + 1, prior);
+}
+
+// What the output put in place of each token of its source, since a rename or a reformatting keeps recurring.
+class Renames {
+public:
+    void vote(Ballot& ballot, Token expected) const {
+        const Entry& entry = entries_[index(expected)];
+        if (entry.expected != expected) return;
+        const auto replaced = static_cast<float>(entry.replaced);
+        ballot.cast(kRename, entry.actual, entry.replaced * 8u + entry.kept,
+                    replaced / (replaced + 1.5f + 3 * static_cast<float>(entry.kept)));
+    }
+
+    void learn(Token expected, Token actual) {
+        Entry& entry = entries_[index(expected)];
+        if (expected == actual) {
+            if (entry.expected == expected && ++entry.kept == 8) entry = {};
+        } else if (entry.expected == expected && entry.actual == actual) {
+            entry.replaced += entry.replaced < 7;
+            entry.kept /= 2;
+        } else {
+            entry = {expected, actual, 1, 0};
+        }
+    }
+
+private:
+    struct Entry {
+        Token expected = kNoToken, actual = kNoToken;
+        unsigned replaced = 0, kept = 0;
+    };
+    static std::size_t index(Token token) { return static_cast<std::uint32_t>(token) * 0x9E3779B1u >> 24; }
+    std::array<Entry, 256> entries_;
+};
+
+// Votes from the two longest contexts that the tables know. `tables` run from the longest order to the shortest.
+inline void vote_corpus(Ballot& ballot, std::span<const CountTable> tables, const Token* end) {
+    for (const CountTable& table : tables) table.prefetch_home(table.hash(end));
+    Predictor predictor = kCorpusLongest;
+    for (const CountTable& table : tables) {
+        const CountTable::Context context = table.find(end, table.hash(end));
+        if (context.top == kNoToken) continue;
+        const unsigned bits = std::clamp(context.total_bits, 1u, 8u);
+        const float total = 0.5f * static_cast<float>(1u << bits);
+        // Half the usual chance: a corpus has yet to show that it is about the same things as the output.
+        const float count = 0.5f * total * static_cast<float>(context.share + 1) / (CountTable::kWholeShare + 1);
+        ballot.cast(predictor, context.top, ((table.order() - 1) * 8 + bits - 1) * 9 + context.share / 4,
+                    repeat_chance(count, total, table.order()));
+        if (std::exchange(predictor, kCorpusShorter) == kCorpusShorter) break;
+    }
+}
+
+}  // namespace echodraft

@@ -1,0 +1,178 @@
+// One request of the default drafter: gather votes, weigh them, and go on from the favourite while that can pay.
+#pragma once
+
+#include <memory>
+
+#include "length.h"
+#include "memory.h"
+#include "predictors.h"
+#include "replay.h"
+
+namespace echodraft {
+
+struct Guess {
+    std::vector<Token> tokens;
+    std::vector<double> survival;  // the chance that each token and all before it are accepted
+    std::vector<double> savings;   // the time that sending each is expected to save, before the cost of its row
+    std::vector<Source> sources;
+    std::size_t worthwhile = 0;  // how many of the tokens to send
+};
+
+class Request {
+public:
+    // `references` are other texts that the output may copy. They, the prediction and the prompt share one index.
+    Request(std::shared_ptr<Memory> memory, Tokens prompt, Tokens prediction, const std::vector<Tokens>& references)
+        : memory_(std::move(memory)) {
+        add_text(prediction);
+        prediction_end_ = context_.size();
+        for (const Tokens reference : references) add_text(reference);
+        add_text(prompt);
+        output_from_ = context_.size();
+        if (!prediction.empty()) state_.main = {kLongestMatch + 1, kLongestMatch + 1, 0, 0, kPredictionStrength};
+    }
+
+    // Guesses up to `limit` tokens, the first of them `given`, and stops once more could not pay under `cost`.
+    Guess guess(const CostCurve& cost, std::size_t limit, Tokens given = {}) {
+        check_tokens(given);
+        const std::scoped_lock lock(memory_->mutex_);
+        Guess guess;
+        State state = state_;
+        LengthChoice choice(cost);
+        for (double survival = 1;;) {
+            const std::size_t length = guess.tokens.size();
+            // One token past the end is looked at too, since it sets what the last is worth.
+            Ballot ballot;
+            const Ballot::Candidate* favourite = poll(ballot, state, context_hashes(context_.end()));
+            const bool forced = length < given.size();
+            const double chance = forced ? 1 : favourite ? static_cast<double>(favourite->probability) : 0;
+            if (length > 0) choice.add(guess.savings.emplace_back(survival * cost.token_time(chance)));
+            survival *= chance;
+            if (length == limit || !choice.open(survival) || !(forced || favourite)) break;
+            guess.tokens.push_back(forced ? given[length] : favourite->token);
+            guess.survival.push_back(survival);
+            guess.sources.push_back(forced ? Source::context : source_of(*favourite, state));
+            context_.push_unindexed(guess.tokens.back());
+            advance(state, true);
+        }
+        context_.pop_unindexed(guess.tokens.size());
+        guess.worthwhile = choice.best_length();
+        return guess;
+    }
+
+    // Learns from every real token, drafted or not, so that the probabilities stay true while nothing is drafted.
+    void extend(Tokens tokens) {
+        const std::scoped_lock lock(memory_->mutex_);
+        check_tokens(tokens, context_.size());
+        for (const Token token : tokens) {
+            Ballot ballot;
+            const ContextHashes hashes = context_hashes(context_.end());
+            const Ballot::Candidate* favourite = poll(ballot, state_, hashes);
+            memory_->mixer_.learn(ballot, token, mood_);
+            if (on_track(state_.main)) renames_.learn(context_.at(state_.main.position), token);
+            context_.push(token, hashes);
+            advance(state_, favourite && favourite->token == token);
+        }
+    }
+
+    std::vector<Token> draft(const CostCurve& cost, std::size_t limit) {
+        Guess best = guess(cost, limit);
+        best.tokens.resize(best.worthwhile);
+        return std::move(best.tokens);
+    }
+
+    ReplayResult replay(const CostCurve& cost, Tokens chunk) {
+        std::vector<Token> drafted;
+        return echodraft::replay(
+            chunk, [&]() -> Tokens { return drafted = draft(cost, kLongestDraft); },
+            [&](Tokens kept) { extend(kept); });
+    }
+
+    std::size_t index_bytes() const {
+        const std::scoped_lock lock(memory_->mutex_);
+        return context_.bytes();
+    }
+
+private:
+    static constexpr float kPredictionStrength = 16;
+
+    // All that changes along a draft, small enough to copy.
+    struct State {
+        Cursor main, side;  // the side cursor follows borrowings from elsewhere, so the main one keeps its place
+        Cursor history;
+        unsigned recent_hits = 0;
+    };
+
+    static bool on_track(const Cursor& cursor) { return cursor.run >= 2 && cursor.adrift == 0; }
+
+    void add_text(Tokens text) {
+        check_tokens(text, context_.size());
+        context_.push_unindexed(kNoToken);
+        context_.append(text);
+    }
+
+    unsigned region(const Cursor& cursor) const {
+        return cursor.position < prediction_end_ ? 0 : cursor.position < output_from_ ? 1 : 2;
+    }
+
+    const Ballot::Candidate* poll(Ballot& ballot, State& state, const ContextHashes& hashes) const {
+        const Memory& memory = *memory_;
+        const Token* end = context_.end();
+        context_.prefetch_homes(hashes);
+        memory.history_.prefetch_homes(hashes);
+        ballot.previous = end[-1];
+        ballot.recent_hits = state.recent_hits;
+        const Match here = vote_matches(ballot, context_, hashes, end, kContextLongest, output_from_);
+        Match earlier;
+        if (memory.uses(Source::history))
+            earlier = vote_matches(ballot, memory.history_, hashes, end, kHistoryLongest, 0);
+        if (memory.uses(Source::cursor)) {
+            take_up(state, here, earlier);
+            vote_cursor(ballot, kMainCursor, state.main, context_, region(state.main));
+            vote_cursor(ballot, kSideCursor, state.side, context_, region(state.side));
+            vote_cursor(ballot, kHistoryCursor, state.history, memory.history_, 0);
+            vote_resume(ballot, state.main, context_);
+            if (on_track(state.main)) renames_.vote(ballot, context_.at(state.main.position));
+        }
+        vote_corpus(ballot, memory.tables_, end);
+        return memory.mixer_.weigh(ballot, mood_);
+    }
+
+    // Moves cursors to matches that beat what they are following.
+    static void take_up(State& state, Match here, Match earlier) {
+        const auto beats = [](Match match, const Cursor& cursor) {
+            return match.length > cursor.run && static_cast<float>(match.length) > 0.5f * cursor.strength;
+        };
+        if (here.length > state.main.run && beats(here, state.side)) state.side.place(here.position, here.length);
+        if (state.side.strength > state.main.strength && state.side.run > state.main.run)
+            std::swap(state.main, state.side);
+        if (state.side.position == state.main.position) state.side = {};
+        if (beats(earlier, state.history)) state.history.place(earlier.position, earlier.length);
+    }
+
+    void advance(State& state, bool hit) const {
+        state.main.follow(context_, context_.size() - 1, context_.end());
+        state.side.follow(context_, context_.size() - 1, context_.end());
+        state.history.follow(memory_->history_, memory_->history_.size(), context_.end());
+        state.recent_hits = state.recent_hits << 1 | (hit ? 1 : 0);
+    }
+
+    Source source_of(const Ballot::Candidate& candidate, const State& state) const {
+        const auto predicted = [&](Predictor predictor, const Cursor& cursor) {
+            return (candidate.voters >> predictor & 1) != 0 && region(cursor) == 0;
+        };
+        if (predicted(kMainCursor, state.main) || predicted(kSideCursor, state.side)) return Source::prediction;
+        const Predictor voter = candidate.best_voter;
+        if (voter >= kCorpusLongest) return Source::corpus;
+        const bool history = voter == kHistoryCursor || (voter >= kHistoryLongest && voter <= kHistoryLatest);
+        return history ? Source::history : Source::context;
+    }
+
+    std::shared_ptr<Memory> memory_;
+    TextIndex context_;
+    std::uint32_t prediction_end_ = 0, output_from_ = 0;
+    State state_;
+    Renames renames_;
+    Mixer::Mood mood_;
+};
+
+}  // namespace echodraft

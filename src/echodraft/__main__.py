@@ -1,0 +1,3 @@
+from echodraft.cli.main import main
+
+main()

@@ -1,0 +1,156 @@
+"""Converting a Llama-architecture safetensors model to a Q8_0 GGUF file, one tensor at a time and without torch."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft.backends.convert_vocabulary import read_json, write_vocabulary
+from echodraft.errors import EchodraftError
+from echodraft.files import replacing
+from echodraft.progress import progress
+
+Floats = NDArray[np.float32]
+_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_Q8_0 = gguf.GGMLQuantizationType.Q8_0
+_Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[_Q8_0][0]
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[], Floats]
+
+    @property
+    def quantised(self) -> bool:
+        return len(self.shape) == 2 and self.shape[1] % _Q8_0_BLOCK == 0
+
+
+def check_architecture(config: dict[str, Any], name: str) -> None:
+    if config.get("model_type") != "llama" or config.get("hidden_act", "silu") != "silu":
+        raise EchodraftError(
+            f"{name} is a {config.get('model_type', 'unknown')!r} model, and only the Llama architecture is "
+            "converted. Give a GGUF file of it, or use --backend transformers."
+        )
+
+
+def convert(folder: Path, output: Path, name: str, *, vocabulary_only: bool = False) -> None:
+    config = read_json(folder / "config.json")
+    if not vocabulary_only:
+        check_architecture(config, name)
+    with replacing(output) as scratch:
+        writer = gguf.GGUFWriter(scratch, "llama")
+        try:
+            writer.add_name(name)
+            write_vocabulary(writer, folder, config)
+            tensors = [] if vocabulary_only else _write_shape(writer, config) + _weights(folder, config)
+            _write_tensors(writer, tensors, f"Converting {name}")
+        except (KeyError, TypeError) as error:
+            raise EchodraftError(f"Cannot convert {name}: its settings lack or garble {error}.") from None
+        finally:
+            writer.close()
+
+
+def _write_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> list[_Tensor]:
+    """Write the hyperparameters, and return the tensors that stand for some of them."""
+    heads = config["num_attention_heads"]
+    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    base = float(rope.get("rope_theta") or config.get("rope_theta", 10000))
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(config.get("num_key_value_heads") or heads)
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_freq_base(base)
+    scaling = rope.get("rope_type") or rope.get("type") or "default"
+    if scaling == "linear":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(rope["factor"])
+    elif scaling == "llama3":
+        turns = rope["original_max_position_embeddings"] / (math.tau * base ** (np.arange(0, head_size, 2) / head_size))
+        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+        unscaled = np.clip((turns - low) / (high - low), 0, 1)
+        divisors = (1 / (unscaled + (1 - unscaled) / rope["factor"])).astype(np.float32)
+        return [_Tensor("rope_freqs.weight", divisors.shape, lambda: divisors)]
+    elif scaling != "default":
+        raise EchodraftError(f"RoPE scaling of type {scaling!r} is not converted. Give a GGUF file of this model.")
+    return []
+
+
+def _weights(folder: Path, config: dict[str, Any]) -> list[_Tensor]:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    heads = config["num_attention_heads"]
+    rotated = {"q_proj": heads, "k_proj": config.get("num_key_value_heads") or heads}
+    files = sorted(folder.glob("model*.safetensors"))
+    if not files:
+        raise EchodraftError(f"{folder} has no model.safetensors.")
+    tensors = []
+    for path in files:
+        start, entries = _safetensors_header(path)
+        for name, entry in entries.items():
+            if name.endswith("inv_freq"):
+                continue
+            target = names.get_name(name, try_suffixes=(".weight", ".bias"))
+            if target is None or entry["dtype"] not in _STORED_AS:
+                raise EchodraftError(f"{path} holds {name} ({entry['dtype']}), which is not a plain Llama weight.")
+            read = partial(_read_tensor, path, start, entry, rotated.get(name.split(".")[-2]))
+            tensors.append(_Tensor(target, tuple(entry["shape"]), read))
+    return tensors
+
+
+def _safetensors_header(path: Path) -> tuple[int, dict[str, Any]]:
+    """Read the header ourselves: the safetensors library cannot give bfloat16 to numpy."""
+    size = path.stat().st_size
+    damaged = EchodraftError(f"{path} is cut off or damaged. Download it again.")
+    with path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        try:
+            entries: dict[str, Any] = json.loads(file.read(min(start - 8, size)))
+        except ValueError:
+            raise damaged from None
+    entries.pop("__metadata__", None)
+    if any(start + entry["data_offsets"][1] > size for entry in entries.values()):
+        raise damaged
+    return start, entries
+
+
+def _read_tensor(path: Path, start: int, entry: dict[str, Any], rotated_heads: int | None) -> Floats:
+    shape = entry["shape"]
+    stored = np.fromfile(path, _STORED_AS[entry["dtype"]], math.prod(shape), offset=start + entry["data_offsets"][0])
+    values = (stored.astype(np.uint32) << 16).view(np.float32) if entry["dtype"] == "BF16" else stored
+    if rotated_heads:  # llama.cpp rotates neighbouring pairs, and transformers the two halves of a head
+        values = values.reshape(rotated_heads, 2, shape[0] // rotated_heads // 2, -1).swapaxes(1, 2)
+    return np.ascontiguousarray(values, np.float32).reshape(shape)
+
+
+def _write_tensors(writer: gguf.GGUFWriter, tensors: list[_Tensor], title: str) -> None:
+    for tensor in tensors:
+        if tensor.quantised:
+            shape = gguf.quant_shape_to_byte_shape(tensor.shape, _Q8_0)
+            writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), math.prod(shape), _Q8_0)
+        else:
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), 4 * math.prod(tensor.shape))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    with progress(title, sum(math.prod(tensor.shape) for tensor in tensors)) as advance:
+        for tensor in tensors:
+            values = tensor.read()
+            writer.write_tensor_data(gguf.quantize(values, _Q8_0) if tensor.quantised else values)
+            advance(values.size)

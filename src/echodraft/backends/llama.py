@@ -1,0 +1,182 @@
+"""The llama.cpp back end."""
+
+import ctypes
+import os
+import platform
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from echodraft.backends.llama_library import api, first_cause, load_model, logged_errors
+from echodraft.backends.machine import processor_name
+from echodraft.decoding.backend import Feed, Logits, NoRoom
+from echodraft.errors import EchodraftError
+
+_KV_TYPES = {"f32": 0, "f16": 1, "q8_0": 8, "bf16": 30}  # ggml's numbers for them
+_PARTIAL_STATE = 1  # only the part of a sequence that cannot be rewound
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The settings that decide which of llama.cpp's kernels run."""
+
+    flash: bool | None = None  # None leaves it to llama.cpp
+    kv_type: str = "f16"
+    repack: bool = True
+    shared_kv: bool = True  # one pool for all slots, so that drafts of unequal length still make one batch
+
+    def __str__(self) -> str:
+        flash = {None: "auto", True: "on", False: "off"}[self.flash]
+        return f"flash attention {flash}, {self.kv_type} KV cache, {'repacked' if self.repack else 'plain'} weights"
+
+
+class LlamaBackend:
+    def __init__(
+        self,
+        path: Path,
+        *,
+        n_ctx: int,
+        threads: int,
+        slots: int = 1,
+        gpu_layers: int = -1,
+        kernels: Kernels = Kernels(),
+        max_rows: int | None = None,
+    ) -> None:
+        # A processor gains nothing from larger passes, and Ctrl-C and cancellation wait for the one that is running.
+        max_rows = max_rows or (512 if gpu_layers and api.llama_supports_gpu_offload() else 256)
+        model = load_model(path, gpu_layers=gpu_layers, repack=kernels.repack)
+        try:
+            self._context = _new_context(model, path, n_ctx, threads, slots, kernels, max_rows)
+        except BaseException:
+            api.llama_model_free(model)
+            raise
+        self.slots = slots
+        self.n_ctx = n_ctx
+        self.max_rows: int = min(max_rows, api.llama_n_batch(self._context))
+        self.rewinds = not (api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model))
+        self.identity = describe(path, threads, gpu_layers, kernels)
+        self._memory = api.llama_get_memory(self._context)
+        self._window: int = api.llama_model_n_swa(model)
+        self._vocabulary_size: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+        self._lengths = [0] * slots
+        self._snapshots: dict[int, tuple[int, ctypes.Array[ctypes.c_uint8]]] = {}
+        self._batch = api.llama_batch_init(self.max_rows, 0, 1)
+        self._free = weakref.finalize(self, _free, model, self._context, self._batch)
+        self._free.atexit = False  # another thread may still be inside a pass
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        self._fill_batch(feeds)
+        if not self.rewinds:
+            for feed in feeds:
+                if feed.outputs > 1:
+                    self._take_snapshot(feed.slot)
+        for feed in feeds:  # before the pass, so that after an interrupt `truncate` still clears what it wrote
+            self._lengths[feed.slot] += len(feed.tokens)
+        status = api.llama_decode(self._context, self._batch)
+        if status == 1:
+            raise NoRoom
+        if status != 0:
+            raise EchodraftError(f"llama.cpp failed a pass (status {status}); it may be out of memory.")
+        ends = np.cumsum([feed.outputs for feed in feeds])
+        shape = (int(ends[-1]), self._vocabulary_size)
+        logits = np.empty(shape, np.float32)
+        if shape[0]:
+            address = ctypes.addressof(api.llama_get_logits(self._context).contents)
+            logits = np.frombuffer((ctypes.c_float * logits.size).from_address(address), np.float32).reshape(shape)
+        return [logits[end - feed.outputs : end] for feed, end in zip(feeds, ends, strict=True)]
+
+    def truncate(self, slot: int, length: int) -> int:
+        if length >= self._lengths[slot]:
+            return self._lengths[slot]
+        if not self.rewinds:
+            length = self._restore_snapshot(slot, length)
+        if not (length and api.llama_memory_seq_rm(self._memory, slot, length, -1) and self._has_window(slot, length)):
+            api.llama_memory_seq_rm(self._memory, slot, -1, -1)
+            self._snapshots.pop(slot, None)
+            length = 0
+        self._lengths[slot] = length
+        return length
+
+    def close(self) -> None:
+        self._free()
+
+    def _fill_batch(self, feeds: Sequence[Feed]) -> None:
+        rows = sum(len(feed.tokens) for feed in feeds)
+        if not 0 < rows <= self.max_rows:  # llama.cpp would abort the process
+            raise EchodraftError(f"A pass takes 1 to {self.max_rows} tokens, not {rows}.")
+        batch, row = self._batch, 0
+        tokens, positions, counts, sequences, wanted = batch.token, batch.pos, batch.n_seq_id, batch.seq_id, batch.logits
+        for feed in feeds:
+            first_output = len(feed.tokens) - feed.outputs
+            for offset, token in enumerate(feed.tokens):
+                tokens[row] = token
+                positions[row] = self._lengths[feed.slot] + offset
+                counts[row] = 1
+                sequences[row][0] = feed.slot
+                wanted[row] = offset >= first_output
+                row += 1
+        batch.n_tokens = rows
+
+    def _has_window(self, slot: int, length: int) -> bool:
+        """With a sliding window, removal succeeds even when the cells that the next token needs are gone."""
+        if not self._window or not self.rewinds:
+            return True
+        return bool(0 <= api.llama_memory_seq_pos_min(self._memory, slot) <= max(0, length - self._window + 1))
+
+    def _take_snapshot(self, slot: int) -> None:
+        size = api.llama_state_seq_get_size_ext(self._context, slot, _PARTIAL_STATE)
+        _, state = self._snapshots.pop(slot, (0, None))
+        if state is None or len(state) != size:
+            state = (ctypes.c_uint8 * size)()
+        if api.llama_state_seq_get_data_ext(self._context, state, size, slot, _PARTIAL_STATE):
+            self._snapshots[slot] = (self._lengths[slot], state)
+
+    def _restore_snapshot(self, slot: int, length: int) -> int:
+        at, state = self._snapshots.get(slot, (0, None))
+        if state is None or not 0 < at <= length:
+            return 0
+        return at if api.llama_state_seq_set_data_ext(self._context, state, len(state), slot, _PARTIAL_STATE) else 0
+
+
+def describe(path: Path, *settings: object) -> str:
+    """Name everything that could change a pass's speed or its rounding."""
+    stat = path.stat()
+    model = (str(path.resolve()), stat.st_size, stat.st_mtime_ns)
+    build = (api.__version__, api.llama_print_system_info(), api.llama_supports_gpu_offload())
+    switches = sorted(item for item in os.environ.items() if item[0].startswith(("GGML_", "CUDA_VISIBLE")))
+    return repr((model, build, switches, platform.node(), processor_name(), settings))
+
+
+def _new_context(model: Any, path: Path, n_ctx: int, threads: int, slots: int, kernels: Kernels, max_rows: int) -> Any:
+    if api.llama_model_has_encoder(model) or api.llama_model_is_diffusion(model):
+        raise EchodraftError(f"{path} is not a causal language model.")
+    params = api.llama_context_default_params()
+    params.n_ctx = n_ctx * slots
+    params.n_batch = params.n_ubatch = max(max_rows, slots)
+    params.n_seq_max = slots
+    params.n_threads = params.n_threads_batch = threads
+    params.flash_attn_type = -1 if kernels.flash is None else int(kernels.flash)
+    params.type_k = params.type_v = _KV_TYPES[kernels.kv_type]
+    params.kv_unified = kernels.shared_kv
+    params.swa_full = False
+    params.no_perf = True
+    with logged_errors() as errors:
+        context = api.llama_init_from_model(model, params)
+    if not context:
+        raise EchodraftError(
+            f"Cannot set up a context of {n_ctx * slots:,} tokens for {path} ({first_cause(errors)}). Try a smaller -c."
+        )
+    if not api.llama_get_memory(context):
+        api.llama_free(context)
+        raise EchodraftError(f"{path} is not a causal language model.")
+    return context
+
+
+def _free(model: Any, context: Any, batch: Any) -> None:
+    api.llama_batch_free(batch)
+    api.llama_free(context)
+    api.llama_model_free(model)

@@ -1,0 +1,71 @@
+"""The tokenizer inside a GGUF file."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft.backends.llama_library import api, load_model
+from echodraft.errors import EchodraftError
+from echodraft.tokenizer import Tokenizer
+
+
+class LlamaTokenizer(Tokenizer):
+    """Loads the vocabulary alone, so it outlives any engine and needs no weights."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._model = load_model(path, vocabulary_only=True)
+        weakref.finalize(self, api.llama_model_free, self._model).atexit = False
+        self._vocab = api.llama_model_get_vocab(self._model)
+        if api.llama_vocab_type(self._vocab) == api.LLAMA_VOCAB_TYPE_NONE:
+            raise EchodraftError(f"{path} has no tokenizer, so it cannot generate text.")
+        self.size = api.llama_vocab_n_tokens(self._vocab)
+        self.end_tokens = frozenset(t for t in range(self.size) if api.llama_vocab_is_eog(self._vocab, t))
+        self.chat_template = self._template(None)
+        self.tool_template = self._template(b"tool_use")
+        self._bos: int = api.llama_vocab_bos(self._vocab)
+        self.bos_text = self._name(self._bos)
+        self.eos_text = self._name(api.llama_vocab_eos(self._vocab))
+
+    def encode(self, text: str, *, control: bool = False, start: bool = False) -> list[int]:
+        tokens: list[int] = self.encode_array(text, control=control).tolist()
+        if start and api.llama_vocab_get_add_bos(self._vocab) and self._bos >= 0 and tokens[:1] != [self._bos]:
+            tokens.insert(0, self._bos)
+        return tokens
+
+    def encode_array(self, text: str, *, control: bool) -> NDArray[np.int32]:
+        data = text.encode()
+        room = len(data) + 8
+        while True:
+            tokens = np.empty(room, np.int32)
+            target = tokens.ctypes.data_as(api.llama_token_p)
+            count = api.llama_tokenize(self._vocab, data, len(data), target, room, False, control)
+            if count >= 0:
+                return tokens[:count].copy()
+            room = -count
+
+    @cached_property
+    def names(self) -> Sequence[str]:
+        return [self._name(token) for token in range(self.size)]
+
+    @cached_property
+    def pieces(self) -> Sequence[bytes]:
+        pieces = []
+        buffer = ctypes.create_string_buffer(256)
+        for token in range(self.size):
+            while (length := api.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, False)) < 0:
+                buffer = ctypes.create_string_buffer(-length)
+            pieces.append(ctypes.string_at(buffer, length))
+        return pieces
+
+    def _name(self, token: int) -> str:
+        return api.llama_vocab_get_text(self._vocab, token).decode(errors="replace") if token >= 0 else ""
+
+    def _template(self, name: bytes | None) -> str | None:
+        template = api.llama_model_chat_template(self._model, name)
+        return template.decode(errors="replace") if template else None

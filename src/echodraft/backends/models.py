@@ -1,0 +1,137 @@
+"""Turning what `-m` names into a GGUF file on disk."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from echodraft.errors import EchodraftError
+from echodraft.files import PathLike, cache_folder
+from echodraft.progress import say
+
+_HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(:(?P<quant>[\w.-]+))?")
+_SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
+_PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
+
+
+def find_gguf(model: PathLike, *, vocabulary_only: bool = False) -> Path:
+    """Return a GGUF file for a path or a Hugging Face name, downloading and converting only the first time."""
+    path = Path(model).expanduser()
+    if str(model) and path.is_dir():
+        return _from_folder(path, vocabulary_only)
+    if path.is_file():
+        return path
+    name = _HUB_NAME.fullmatch(str(model))
+    if not name or path.suffix == ".gguf":
+        raise EchodraftError(
+            f"The model {str(model)!r} does not exist. Give a GGUF file, a model folder or a Hugging Face name."
+        )
+    return _from_hub(name["repository"], name["quant"], vocabulary_only)
+
+
+def _from_folder(folder: Path, vocabulary_only: bool) -> Path:
+    files = sorted(folder.iterdir())
+    if not (folder / "config.json").exists() or not any(file.suffix == ".safetensors" for file in files):
+        if chosen := _choose_gguf([file.name for file in files], None, str(folder)):
+            return folder / chosen[0]
+        if not (folder / "config.json").exists():
+            raise EchodraftError(f"{folder} holds no model: it has neither a .gguf file nor a config.json.")
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
+    folder = folder.resolve()
+    stem = f"{folder.name}-{hashlib.sha256(repr((folder, stamps)).encode()).hexdigest()[:12]}"
+    return _converted_before(stem, vocabulary_only) or _convert(folder, stem, folder.name, vocabulary_only)
+
+
+def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path:
+    stem = repository.replace("/", "--")
+    converts = quant is None or quant.upper() == "Q8_0"
+    if converts and (path := _converted_before(stem, vocabulary_only)):
+        return path
+    import huggingface_hub as hub
+
+    if path := _downloaded_before(repository, quant):
+        return path
+    with _hub_errors(repository):
+        files = hub.list_repo_files(repository)
+        if chosen := _choose_gguf(files, quant, repository):
+            say(f"Downloading {chosen[0]} from {repository}...")
+            return Path(hub.snapshot_download(repository, allow_patterns=chosen)) / chosen[0]
+        if not converts:
+            raise EchodraftError(f"{repository} has no GGUF files. Leave out ':{quant}' to convert it to Q8_0.")
+        say(f"Downloading {'the tokenizer of ' if vocabulary_only else ''}{repository}...")
+        folder = Path(hub.snapshot_download(repository, allow_patterns=_SETTINGS_FILES))
+        if not vocabulary_only:
+            from echodraft.backends.convert import check_architecture
+            from echodraft.backends.convert_vocabulary import read_json
+
+            check_architecture(read_json(folder / "config.json"), repository)
+            hub.snapshot_download(repository, allow_patterns=["model*.safetensors"])
+    return _convert(folder, stem, repository, vocabulary_only)
+
+
+def _downloaded_before(repository: str, quant: str | None) -> Path | None:
+    from huggingface_hub import constants
+
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
+    for folder in sorted(snapshots.glob("*"), key=lambda path: -path.stat().st_mtime):
+        with suppress(EchodraftError):  # this snapshot lacks the quantisation, or some of its parts
+            files = [file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf")]
+            if chosen := _choose_gguf(files, quant, repository):
+                return folder / chosen[0]
+    return None
+
+
+def _choose_gguf(files: Sequence[str], quant: str | None, place: str) -> list[str]:
+    """Return the parts of the wanted quantisation, first part first; nothing if there is no GGUF model at all."""
+    models: dict[str, list[str]] = {}
+    for file in sorted(files):
+        if file.endswith(".gguf") and "mmproj" not in file.lower():
+            models.setdefault(re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", file), []).append(file)
+    if not models:
+        return []
+    wanted = [quant] if quant else _PREFERRED_QUANTS
+    matches = [name for q in wanted for name in models if re.search(rf"(^|[-._/]){re.escape(q)}$", name, re.I)]
+    if not matches and (quant or len(models) > 1):
+        raise EchodraftError(f"{place} has no {' or '.join(wanted)} file. Name one of: {', '.join(models)}.")
+    parts = models[(matches or list(models))[0]]
+    if (count := re.search(r"-of-(\d{5})\.gguf$", parts[0])) and int(count[1]) != len(parts):
+        raise EchodraftError(f"{place} has only {len(parts)} of the {int(count[1])} parts of {parts[0]}.")
+    return parts
+
+
+def _converted_path(stem: str, vocabulary_only: bool) -> Path:
+    return cache_folder() / "models" / f"{stem}-{'vocabulary' if vocabulary_only else 'Q8_0'}.gguf"
+
+
+def _converted_before(stem: str, vocabulary_only: bool) -> Path | None:
+    paths = (_converted_path(stem, False), _converted_path(stem, vocabulary_only))
+    return next((path for path in paths if path.exists()), None)
+
+
+def _convert(folder: Path, stem: str, name: str, vocabulary_only: bool) -> Path:
+    from echodraft.backends.convert import convert
+
+    output = _converted_path(stem, vocabulary_only)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise EchodraftError(
+            f"Cannot create {output.parent}: {error.strerror}. Set ECHODRAFT_CACHE to a folder you can write."
+        ) from None
+    convert(folder, output, name, vocabulary_only=vocabulary_only)
+    return output
+
+
+@contextmanager
+def _hub_errors(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except EchodraftError:
+        raise
+    except Exception as error:  # the hub client raises its HTTP library's errors, and that library has changed
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise EchodraftError(
+            f"{repository} is not a file here, and downloading it from Hugging Face failed: {cause}\n"
+            "Check the name and the network; a gated model needs HF_TOKEN."
+        ) from None

@@ -1,0 +1,1 @@
+"""Cache files: their format, and building, merging, importing and exporting them."""

@@ -1,0 +1,126 @@
+"""echodraft cache build, merge, info and export"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from echodraft import defaults
+from echodraft.cli import options as o
+from echodraft.cli.output import print_json, print_table, printable
+from echodraft.errors import EchodraftError
+from echodraft.files import check_writable
+from echodraft.progress import progress, say
+
+if TYPE_CHECKING:
+    from echodraft.tokenizer import Tokenizer
+
+app = Typer(help="Build, merge, inspect and export cache files.", no_args_is_help=True, rich_markup_mode=None)
+CacheFile = Annotated[Path, Argument(help="A cache file of echodraft or llama.cpp.")]
+
+
+@app.command()
+def build(
+    inputs: Annotated[list[str], Argument(help="Files, folders, globs, or - for standard input; gzip and JSONL too.")],
+    output: o.Output,
+    model: o.Model = defaults.MODEL,
+    ngram_max: Annotated[int, Option(help="The longest context: 2, 4 or 8. Longer drafts better and is larger.")] = 2,
+    threads: o.Threads = None,
+    as_json: o.Json = False,
+) -> None:
+    """Count a corpus into a static cache. Only the model's tokenizer is needed."""
+    from echodraft.backends.bulk_tokenizer import BulkTokenizer
+    from echodraft.backends.llama_tokenizer import LlamaTokenizer
+    from echodraft.backends.machine import usable_cores
+    from echodraft.backends.models import find_gguf
+    from echodraft.caches.build import build_cache
+    from echodraft.caches.cache import CORPUS_ORDERS
+    from echodraft.caches.corpus import STANDARD_INPUT, find_files, read_documents
+    from echodraft.caches.storage import save_cache
+
+    if ngram_max not in CORPUS_ORDERS:
+        raise EchodraftError(f"--ngram-max must be 2, 4 or 8, not {ngram_max}.")
+    check_writable(output)
+    if output.resolve() in (Path(name).resolve() for name in inputs):
+        raise EchodraftError(f"{output} is both an input and the output. Choose another -o.")
+    files = find_files(inputs)
+    size = None if STANDARD_INPUT in files else sum(path.stat().st_size for path in files)
+    tokenizer = LlamaTokenizer(find_gguf(model, vocabulary_only=True))
+    bulk = BulkTokenizer(tokenizer, size)
+    skipped: list[str] = []
+
+    def skip(reason: str) -> None:
+        skipped.append(reason)
+        say(f"skipped {printable(reason)}")
+
+    with progress("Counting", size) as advance:
+        documents = (document for path in files for document in read_documents(path, advance, skip))
+        orders = [order for order in CORPUS_ORDERS if order <= ngram_max]
+        cache, tokens = build_cache(documents, tokenizer, bulk.encode, orders, threads or usable_cores())
+    save_cache(cache, output)
+    _wrote(output, as_json, files=len(files), tokens=tokens, tokenised_by=bulk.library, skipped=skipped)
+
+
+@app.command()
+def merge(
+    inputs: Annotated[list[Path], Argument(help="Cache files of echodraft or llama.cpp.")],
+    output: o.Output,
+    model: o.OptionalModel = None,
+    as_json: o.Json = False,
+) -> None:
+    """Add caches together."""
+    from echodraft.caches.storage import merge_caches, save_cache
+
+    check_writable(output)
+    cache = merge_caches(inputs, _tokenizer(model))
+    save_cache(cache, output, mode=0o600 if cache.texts else 0o666)
+    _wrote(output, as_json, files=len(inputs))
+
+
+@app.command()
+def info(
+    file: CacheFile,
+    model: o.OptionalModel = None,
+    top: Annotated[int, Option(help="How many of the commonest n-grams to show.", min=0)] = 10,
+    as_json: o.Json = False,
+) -> None:
+    """Check a cache file in full, and show its sizes and commonest n-grams."""
+    from echodraft.caches.summary import summarise
+
+    summary = summarise(file, _tokenizer(model), top)
+    if as_json:
+        print_json(summary)
+        return
+    print(printable(f"{file}: {summary['format']}, {summary['bytes']:,} bytes, integrity {summary['integrity']}"))
+    if identity := summary["tokenizer"]:
+        print(printable(f"tokenizer {identity['fingerprint']} of {identity['size']:,} tokens"))
+    if summary["outputs"]:
+        print(f"{summary['outputs']:,} earlier outputs of {summary['output_tokens']:,} tokens")
+    columns = ("order", "contexts", "followers", "total")
+    print_table("", columns, ([f"{row[name]:,}" for name in columns] for row in summary["ngrams"]))
+    print_table("", ("commonest", "count"), ([repr(row["text"]), f"{row['count']:,}"] for row in summary["commonest"]))
+
+
+@app.command()
+def export(file: CacheFile, output: o.Output, as_json: o.Json = False) -> None:
+    """Write a cache in llama.cpp's format."""
+    from echodraft.caches.storage import export_cache, open_cache
+
+    check_writable(output)
+    if output.resolve() == file.resolve():
+        raise EchodraftError(f"Exporting would replace {file}, and llama.cpp's format holds less. Choose another -o.")
+    export_cache(open_cache(file, thorough=True), output)
+    _wrote(output, as_json)
+
+
+def _tokenizer(model: str | None) -> "Tokenizer | None":
+    from echodraft.backends.opening import open_tokenizer
+
+    return open_tokenizer(model) if model else None
+
+
+def _wrote(path: Path, as_json: bool, **facts: object) -> None:
+    size = path.stat().st_size
+    say(printable(f"Wrote {path} ({size:,} bytes" + (f", from {facts['tokens']:,} tokens)" if "tokens" in facts else ")")))
+    if as_json:
+        print_json({"path": str(path), "bytes": size, **facts})

@@ -1,0 +1,94 @@
+"""echodraft generate"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from echodraft import defaults
+from echodraft.cli import options as o
+from echodraft.cli.output import print_json, printable
+from echodraft.errors import EchodraftError, check_text
+from echodraft.files import read_text
+from echodraft.progress import say
+
+
+def generate(
+    model: o.Model = defaults.MODEL,
+    prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt. With -f, it goes before the file.")] = None,
+    file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from a file.")] = None,
+    raw: Annotated[bool, Option("--raw", "-no-cnv", help="Complete the text as it is, with no chat template.")] = False,
+    system: Annotated[str | None, Option("-sys", "--system", help="A system message.")] = None,
+    prediction: Annotated[Path | None, Option(help="A file with your guess at the output.")] = None,
+    max_tokens: Annotated[
+        int, Option("-n", "--n-predict", "--max-tokens", help="The most tokens to generate; -1 fills the context.")
+    ] = -1,
+    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
+    temperature: o.Temperature = 0.0,
+    seed: o.Seed = None,
+    top_k: Annotated[int, Option(help="0 is off.")] = 0,
+    top_p: Annotated[float, Option(help="1 is off.")] = 1.0,
+    min_p: Annotated[float, Option(help="0 is off.")] = 0.0,
+    repeat_penalty: Annotated[float, Option(help="1 is off.")] = 1.0,
+    frequency_penalty: Annotated[float, Option(help="0 is off.")] = 0.0,
+    presence_penalty: Annotated[float, Option(help="0 is off.")] = 0.0,
+    draft: o.Draft = True,
+    exact: o.Exact = False,
+    rule: o.Rule = "mixer",
+    longest: o.Longest = None,
+    static: o.Static = None,
+    dynamic: o.Dynamic = None,
+    n_ctx: o.Context = defaults.N_CTX,
+    threads: o.Threads = None,
+    gpu_layers: o.GpuLayers = -1,
+    backend: o.Backend = "llama.cpp",
+    as_json: o.Json = False,
+) -> None:
+    """Stream one completion, from -p, -f or standard input."""
+    from contextlib import closing
+    from dataclasses import asdict
+
+    from echodraft.backends.opening import Setup
+    from echodraft.decoding.completion import Options
+    from echodraft.decoding.sampling import Sampling
+    from echodraft.engine import Runtime
+
+    text = _read_prompt(prompt, file)
+    if raw and system:
+        raise EchodraftError("--system needs the chat template, which --raw turns off.")
+    sampling = Sampling(temperature, seed, top_k, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty)
+    guess = read_text(prediction) if prediction else None
+    options = Options(None if max_tokens == -1 else max_tokens, sampling, stop or (), guess)
+    setup = Setup(model, backend, n_ctx, threads, gpu_layers, exact=exact)
+    with closing(Runtime.open(setup, static=static, dynamic=dynamic, rule=rule, longest=longest)) as runtime:
+        messages = [{"role": role, "content": part} for role, part in (("system", system), ("user", text)) if part]
+        as_chat = not raw and (runtime.tokenizer.chat_template or system)
+        completion = runtime.prompter.prepare(messages if as_chat else text, options, runtime.drafter if draft else None)
+        for piece, _ in runtime.run(completion):
+            if not as_json:
+                print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+        result = completion.result()
+        stats = result.stats
+        if as_json:
+            print_json(asdict(result) | {"tokens_per_second": stats.tokens_per_second})
+        elif not result.text.endswith("\n"):
+            print(flush=True)
+        cut_short = ", cut short by the length limit" if result.finish_reason == "length" else ""
+        say(
+            f"{stats.output_tokens} tokens{cut_short}: {stats.tokens_per_second:.1f} tokens/s, "
+            f"first token in {stats.first_token_s:.2f} s, {stats.accepted} of {stats.drafted} drafted tokens accepted"
+        )
+
+
+def _read_prompt(prompt: str | None, file: Path | None) -> str:
+    if prompt is None and file is None and (sys.stdin is None or sys.stdin.isatty()):
+        raise EchodraftError("There is no prompt. Give -p TEXT or -f FILE, or pipe it in.")
+    parts = [] if prompt is None else [prompt]
+    if file or prompt is None:
+        parts.append(read_text("-" if file is None or str(file) == "-" else file))
+    text = "\n\n".join(parts)
+    check_text("The prompt", text)
+    if not text.strip():
+        raise EchodraftError("The prompt is empty.")
+    return text

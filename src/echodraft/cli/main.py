@@ -1,0 +1,56 @@
+"""The `echodraft` command: its subcommands, and how it ends on bad input."""
+
+import io
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from echodraft import __version__
+from echodraft.cli import audit, bench, cache, demo, generate, replay, serve, verify
+from echodraft.cli.output import printable
+from echodraft.errors import EchodraftError
+
+app = typer.Typer(
+    help="Generate faster whenever a model's output repeats text it has seen.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+for command in (demo.demo, generate.generate, serve.serve, replay.replay, bench.bench, verify.verify, audit.audit):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"echodraft {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    # Idle BLAS threads spin on the cores that the model needs, and our own matrices are tiny.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        app(prog_name="echodraft")
+    except EchodraftError as error:
+        sys.exit(f"error: {printable(str(error))}")
+    except MemoryError:
+        sys.exit("error: Out of memory. Try a smaller model, context or input.")
+    except OSError as error:
+        sys.exit(f"error: {printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,35 @@
+"""Options that several commands share. Where llama.cpp has the same option, its spelling works too."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Model = Annotated[
+    str, Option("-m", "--model", help="A GGUF file, a model folder or a Hugging Face name (name:quant for GGUF).")
+]
+OptionalModel = Annotated[str | None, Option("-m", "--model", help="A model, to check the tokenizer against.")]
+Backend = Annotated[str, Option(help="llama.cpp or transformers.")]
+Context = Annotated[int, Option("-c", "--ctx-size", help="Tokens of context for each request.")]
+Threads = Annotated[int | None, Option("-t", "--threads", help="Threads to use. Default: one a core.", min=1)]
+GpuLayers = Annotated[int, Option("-ngl", "--n-gpu-layers", "--gpu-layers", help="Layers on the GPU; -1 for all.")]
+MaxTokens = Annotated[int, Option("-n", "--n-predict", "--max-tokens", help="The most tokens to generate.")]
+Temperature = Annotated[float, Option("--temp", "--temperature", help="0 is greedy.")]
+Seed = Annotated[int | None, Option("-s", "--seed", help="Makes sampling repeatable.")]
+Exact = Annotated[bool, Option("--exact", help="Use kernels under which drafting cannot change any token.")]
+Draft = Annotated[bool, Option("--draft/--no-draft", help="Whether to draft.")]
+Static = Annotated[Path | None, Option("-lcs", "--lookup-cache-static", "--static", help="A static cache file.")]
+Dynamic = Annotated[
+    Path | None, Option("-lcd", "--lookup-cache-dynamic", "--dynamic", help="A file that keeps outputs across runs.")
+]
+Rule = Annotated[str, Option(help="mixer, or classic for llama.cpp's rule.")]
+Longest = Annotated[
+    int | None, Option("--spec-draft-n-max", help="The longest draft. Default: 64, or 8 for classic.", min=0, max=255)
+]
+Prompts = Annotated[
+    list[Path] | None,
+    Option("-f", "--file", help="Your prompts: JSONL, an OpenAI batch file or a folder. Default: built-in ones."),
+]
+Limit = Annotated[int | None, Option(help="Use only this many prompts of each workload.", min=1)]
+Output = Annotated[Path, Option("-o", "--output", help="The file to write.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]

@@ -1,0 +1,63 @@
+"""echodraft replay"""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from echodraft import defaults
+from echodraft.cli import options as o
+from echodraft.cli.output import print_json, print_table
+from echodraft.files import read_text
+
+
+def replay(
+    file: Annotated[Path, Option("-f", "--file", help='Text, or JSONL traces with "messages" and "output".')],
+    model: o.Model = defaults.MODEL,
+    rule: o.Rule = "mixer",
+    cost: Annotated[
+        str, Option(help="The cost curve: steep (1 + 0.4 k), flat (1 + 0.02 k), a slope, or times such as 1,1.4,1.8.")
+    ] = "steep",
+    longest: o.Longest = None,
+    n_ctx: Annotated[int, Option("-c", "--ctx-size", help="Tokens in a chunk of text.", min=2, max=2**23)] = 4096,
+    static: o.Static = None,
+    dynamic: Annotated[
+        Path | None, Option("-lcd", "--lookup-cache-dynamic", "--dynamic", help="A dynamic cache. It is only read.")
+    ] = None,
+    threads: o.Threads = None,
+    as_json: o.Json = False,
+) -> None:
+    """Score a drafter on recorded text or traces, without running the model."""
+    import numpy as np
+
+    from echodraft.backends.opening import open_tokenizer
+    from echodraft.caches.build import tokenise
+    from echodraft.drafting.drafter import Drafter
+    from echodraft.errors import EchodraftError
+    from echodraft.measure import replay as replaying
+    from echodraft.measure.workloads import holds_rows, samples_in
+
+    text = read_text(file)
+    if not text.strip():
+        raise EchodraftError(f"{file} is empty, so there is nothing to replay.")
+    curve = replaying.cost_curve(cost, defaults.longest_draft(rule, longest))
+    tokenizer = open_tokenizer(model)
+    _ = tokenizer.fingerprint  # part of loading the model, not the caches
+    started = time.perf_counter()
+    drafter = Drafter(curve, static, dynamic, rule=rule, _tokenizer=tokenizer, _saves=False)
+    load_ms = 1000 * (time.perf_counter() - started)
+    if holds_rows(file, text):
+        score = replaying.replay_traces(drafter, replaying.encode_traces(samples_in(text, file, ""), tokenizer))
+    else:
+        text = text.replace("\r\n", "\n").removesuffix("\n")  # llama.cpp's tools drop the last newline too
+        blocks = (text[at : at + 2**18] for at in range(0, len(text), 2**18))
+        parts = tokenise([blocks], tokenizer, lambda t: np.array(tokenizer.encode(t, control=True), np.int32), threads or 2)
+        tokens = np.concatenate([np.array(tokenizer.encode("", start=True), np.int32), *(part for part, _ in parts)])
+        score = replaying.replay_text(drafter, tokens, n_ctx)
+    report = {"rule": rule, **score.report(curve), "load_ms": load_ms}
+    if as_json:
+        print_json(report)
+    else:
+        rows = ([name, f"{value:,.3f}" if isinstance(value, float) else str(value)] for name, value in report.items())
+        print_table(f"{file} under the cost curve {cost!r}", ("", "value"), rows)

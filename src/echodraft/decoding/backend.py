@@ -1,0 +1,39 @@
+"""What the verify loop needs from an engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Tokens to append to the sequence in one slot."""
+
+    slot: int
+    tokens: Sequence[int]
+    outputs: int  # logits are wanted for this many of the last tokens; all but the first of those are drafted
+
+
+class NoRoom(Exception):
+    """The engine could not fit the pass. Its slots must be truncated to their earlier lengths before the next."""
+
+
+class Backend(Protocol):
+    slots: int  # sequences held at once
+    n_ctx: int  # tokens a slot
+    max_rows: int  # tokens a pass
+    rewinds: bool  # whether a slot can drop just its last tokens; if not, a rejection means feeding some again
+    identity: str  # names the model, settings and machine, for remembering measurements
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        """Run one pass. Each result has `outputs` rows, and is valid until the next call."""
+
+    def truncate(self, slot: int, length: int) -> int:
+        """Keep at most the first `length` tokens of a slot, and return how many it now holds."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,45 @@
+"""A first measurement of the cost curve, made once for each model and machine."""
+
+import random
+import time
+
+from echodraft.decoding.backend import Backend, Feed
+from echodraft.drafting.cost import CostModel
+from echodraft.remembered import recall, remember
+
+# Single rows recur, since every other size is judged against them.
+_SIZES = (1, 1, 4, 2, 8, 1, 3, 16, 1, 5, 6, 7, 1, 12, 4, 2, 3, 1, 32, 8, 1, 9, 16, 1, 24, 1, 64, 1)
+_ALWAYS = 5  # sizes measured however slow the model is
+_BUDGET_S = 3.0
+_KIND = "cost-1"
+
+
+def load_costs(backend: Backend, vocabulary_size: int) -> CostModel:
+    """Warm the model up, and return its remembered costs or else newly measured ones."""
+    costs = CostModel.restore(recall(_KIND, backend.identity))
+    backend.forward([Feed(0, [0], 1)])
+    if not costs.observed:
+        _calibrate(costs, backend, vocabulary_size)
+        save_costs(costs, backend)
+    backend.truncate(0, 0)
+    return costs
+
+
+def save_costs(costs: CostModel, backend: Backend) -> None:
+    remember(_KIND, backend.identity, costs.state())
+
+
+def _calibrate(costs: CostModel, backend: Backend, vocabulary_size: int) -> None:
+    choose = random.Random(0)  # varied tokens, so that a mixture of experts loads as many experts as real text would
+    deadline = time.perf_counter() + _BUDGET_S
+    held = 1
+    for done, rows in enumerate(size for size in _SIZES if size <= min(backend.max_rows, backend.n_ctx)):
+        if done >= _ALWAYS and time.perf_counter() > deadline:
+            break
+        if held + rows > backend.n_ctx:
+            held = backend.truncate(0, 0)
+        feed = Feed(0, choose.choices(range(vocabulary_size), k=rows), rows)
+        started = time.perf_counter()
+        backend.forward([feed])
+        costs.observe(rows, held, time.perf_counter() - started)
+        held += rows

@@ -1,0 +1,202 @@
+"""The verify loop. Plain decoding is the same loop with empty drafts."""
+
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from echodraft.decoding.backend import Backend, Feed, Logits, NoRoom
+from echodraft.decoding.generation import NO_GUESS, Generation
+from echodraft.drafting.planner import Planner
+from echodraft.drafting.rules import Guess
+
+_SHARED_PREFILL_ROWS = 128  # of prompts, in a pass that others are waiting on for their next token
+
+
+@dataclass
+class _Slot:
+    index: int
+    held: list[int] = field(default_factory=list)  # what the back end holds
+    owner: Hashable = None
+    generation: Generation | None = None
+    last_pass: int = 0
+
+
+@dataclass
+class _Part:
+    """One generation's part of a pass."""
+
+    slot: _Slot
+    generation: Generation
+    tokens: list[int]  # known tokens that the back end lacks
+    yields: bool  # whether they reach the end of what is known
+    guess: Guess = NO_GUESS
+
+    def feed(self) -> Feed:
+        return Feed(self.slot.index, self.tokens + self.guess.tokens, self.yields + len(self.guess.tokens))
+
+
+class Decoder:
+    """Runs up to `backend.slots` generations together. One thread at a time may use it.
+
+    `exact_rows` is for kernels that round alike only up to that many rows. Passes then stay within it, and each prompt
+    is read alone, from its start and in fixed steps, so that nothing around it can change its rounding.
+    """
+
+    def __init__(self, backend: Backend, planner: Planner, vocabulary_size: int, exact_rows: int | None = None) -> None:
+        self.backend = backend
+        self.planner = planner
+        self.exact_rows = exact_rows
+        self._vocabulary_size = vocabulary_size
+        self._slots = [_Slot(index) for index in range(backend.slots)]
+        self._passes = 0
+
+    @property
+    def running(self) -> list[Generation]:
+        return [slot.generation for slot in self._slots if slot.generation]
+
+    def admit(self, generation: Generation) -> None:
+        """Give a generation a free slot: the one that holds most of its prompt, or else the longest idle."""
+
+        def reusable(slot: _Slot) -> int:
+            if slot.owner != generation.owner or self.exact_rows:
+                return 0
+            pairs = zip(slot.held, generation.tokens[:-1], strict=False)  # the last token is fed for its logits
+            return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(slot.held), len(generation.tokens) - 1))
+
+        def merit(slot: _Slot) -> tuple[int, int]:
+            # A few shared tokens are not worth the loss of another conversation's cache.
+            shared = reusable(slot)
+            return shared if 4 * shared >= len(slot.held) else 0, -slot.last_pass
+
+        slot = max((slot for slot in self._slots if not slot.generation), key=merit)
+        self._truncate(slot, reusable(slot))
+        slot.generation, slot.owner = generation, generation.owner
+        if not generation.steps:
+            generation.stats.cached_tokens = len(slot.held)
+
+    def release(self, generation: Generation) -> None:
+        for slot in self._slots:
+            if slot.generation is generation:
+                slot.generation = None
+
+    def forget_prompts(self) -> None:
+        for slot in self._slots:
+            if not slot.generation:
+                self._truncate(slot, 0)
+
+    def step(self) -> None:
+        """Run one pass: schedule, draft, run, record. Generations that end give up their slots."""
+        parts = self._schedule()
+        if all(part.yields and len(part.tokens) == 1 and part.generation.steps for part in parts):
+            self._draft(parts)
+        for part, logits in zip(parts, self._run(parts), strict=False):
+            self._record(part, logits)
+        for generation in self.running:
+            if generation.done:
+                self.release(generation)
+
+    def _schedule(self) -> list[_Part]:
+        def lacking(slot: _Slot, generation: Generation, room: int) -> _Part:
+            known = generation.tokens
+            reading_prompt = self.exact_rows and len(slot.held) < generation.stats.prompt_tokens
+            end = min(len(slot.held) + room, generation.stats.prompt_tokens if reading_prompt else len(known))
+            return _Part(slot, generation, known[len(slot.held) : end], end == len(known))
+
+        active = [(slot, slot.generation) for slot in self._slots if slot.generation]
+        prompts = [(slot, each) for slot, each in active if len(slot.held) < each.stats.prompt_tokens]
+        if prompts and self.exact_rows:
+            return [lacking(*prompts[0], self.backend.max_rows)]
+        # Those that have waited longest go first, and prompts in the order of how little they have left.
+        decoding = sorted((pair for pair in active if pair not in prompts), key=lambda pair: pair[0].last_pass)
+        prompts.sort(key=lambda pair: len(pair[1].tokens) - len(pair[0].held))
+        room = self._row_limit()
+        if decoding and prompts:
+            room = min(room, max(_SHARED_PREFILL_ROWS, 2 * len(decoding)))
+        parts = []
+        for slot, generation in decoding + prompts:
+            if room > 0:
+                parts.append(lacking(slot, generation, room))
+                room -= len(parts[-1].tokens)
+        return sorted(parts, key=lambda part: part.slot.index)
+
+    def _row_limit(self) -> int:
+        return min(self.backend.max_rows, self.exact_rows or self.backend.max_rows)
+
+    def _draft(self, parts: list[_Part]) -> None:
+        bidders = []
+        for part in parts:
+            with _failing_alone(part.generation):
+                if bid := part.generation.bid():
+                    bidders.append((part, bid))
+        if bidders:
+            room = self._row_limit() - len(parts)
+            guesses = self.planner.plan([bid for _, bid in bidders], len(parts), room, _context(parts))
+            for (part, _), guess in zip(bidders, guesses, strict=True):
+                with _failing_alone(part.generation):
+                    part.guess = part.generation.usable(guess, self._vocabulary_size) if guess.tokens else guess
+
+    def _run(self, parts: list[_Part]) -> list[Logits]:
+        """Run the pass, making it smaller until it fits. `parts` is left as what was run."""
+        while parts:
+            feeds = [part.feed() for part in parts]
+            started = time.perf_counter()
+            try:
+                logits = self.backend.forward(feeds)
+            except BaseException as error:
+                before = [len(part.slot.held) for part in parts]
+                for part in parts:
+                    self._truncate(part.slot, len(part.slot.held))
+                if not isinstance(error, NoRoom):
+                    raise
+                self._shrink(parts)
+                if before != [len(part.slot.held) for part in parts]:  # the parts no longer follow what is held
+                    return []
+                continue
+            if all(part.generation.steps for part in parts):
+                rows = sum(len(feed.tokens) for feed in feeds)
+                self.planner.costs.observe(rows, _context(parts), time.perf_counter() - started)
+            self._passes += 1
+            return logits
+        return []
+
+    def _shrink(self, parts: list[_Part]) -> None:
+        drafted = max(parts, key=lambda part: len(part.guess.tokens))
+        longest = max(parts, key=lambda part: len(part.tokens))
+        if drafted.guess.tokens:
+            drafted.guess = drafted.guess.first(len(drafted.guess.tokens) // 2)
+        elif any(slot.held and not slot.generation for slot in self._slots):
+            self.forget_prompts()
+        elif len(longest.tokens) > 1:
+            longest.tokens, longest.yields = longest.tokens[: len(longest.tokens) // 2], False
+        else:
+            parts.pop().generation.finish_reason = "length"
+
+    def _record(self, part: _Part, logits: Logits) -> None:
+        slot, generation = part.slot, part.generation
+        known = len(slot.held) + len(part.tokens)
+        accepted_before = generation.stats.accepted
+        slot.held += part.tokens + part.guess.tokens
+        slot.last_pass = self._passes
+        try:
+            if part.yields and not generation.done:
+                with _failing_alone(generation):
+                    generation.verify(part.guess, logits)
+        finally:
+            self._truncate(slot, known + generation.stats.accepted - accepted_before)
+
+    def _truncate(self, slot: _Slot, length: int) -> None:
+        del slot.held[self.backend.truncate(slot.index, length) :]
+
+
+def _context(parts: list[_Part]) -> int:
+    return sum(len(part.slot.held) for part in parts) // len(parts)
+
+
+@contextmanager
+def _failing_alone(generation: Generation) -> Iterator[None]:
+    """Keep one generation's failure from the others in its pass."""
+    try:
+        yield
+    except Exception as error:
+        generation.error = error

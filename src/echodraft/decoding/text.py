@@ -1,0 +1,40 @@
+"""Turning tokens into text as they come: whole characters only, and nothing of a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextStream:
+    def __init__(self, pieces: Sequence[bytes], stops: Sequence[str]) -> None:
+        self._pieces = pieces
+        self._stops = stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._safe: list[str] = []
+        self._doubtful = ""  # could be the beginning of a stop string
+        self._stopped = False
+
+    def add(self, token: int) -> bool:
+        """Take the next token, and say whether it completed a stop string."""
+        text = self._doubtful + self._decoder.decode(self._pieces[token])
+        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
+        self._stopped = bool(found)
+        safe = min(found) if found else min((_opening(text, stop) for stop in self._stops), default=len(text))
+        self._safe.append(text[:safe])
+        self._doubtful = "" if found else text[safe:]
+        return self._stopped
+
+    def take(self, *, final: bool) -> str:
+        """Return the text that is new and certain; at the end, all that is left."""
+        if final and not self._stopped:
+            self._safe.append(self._doubtful + self._decoder.decode(b"", final=True))
+            self._doubtful = ""
+        text, self._safe = "".join(self._safe), []
+        return text
+
+
+def _opening(text: str, stop: str) -> int:
+    """Return where the longest ending of `text` that `stop` begins with starts."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)

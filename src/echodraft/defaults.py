@@ -1,0 +1,12 @@
+"""Defaults that the library and the commands share. This module imports nothing, so --help can use it."""
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+N_CTX = 8192
+LONGEST_DRAFT = 64
+
+
+def longest_draft(rule: str, asked: int | None) -> int:
+    """The classic rule does not weigh costs, so it needs a short leash."""
+    if asked is not None:
+        return asked
+    return 8 if rule == "classic" else LONGEST_DRAFT

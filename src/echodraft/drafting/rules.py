@@ -1,0 +1,111 @@
+"""The two ways to guess: the calibrated mixer, and llama.cpp's three-tier rule."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from echodraft import _core
+from echodraft.caches.cache import CLASSIC_ORDERS, CORPUS_ORDERS, Cache, Text
+
+SOURCES = ("context", "cursor", "history", "corpus", "prediction")  # as numbered in csrc/ballot.h
+HISTORY_TOKENS = 1 << 20  # when the history is full, its older half goes
+CLASSIC_NGRAMS = 1 << 22  # when the classic rule's dynamic counts pass this, they start again
+_ALWAYS_WORTH_IT = 1e9
+_Columns = tuple[list[int], list[float], list[float], list[int]]  # those of a Guess
+
+
+class Guess(NamedTuple):
+    tokens: list[int]
+    survival: list[float]  # the chance that each token and all before it are accepted
+    savings: list[float]  # the time that sending each is expected to save, before the cost of its row
+    sources: list[int]
+
+    def first(self, length: int) -> "Guess":
+        return Guess(self.tokens[:length], self.survival[:length], self.savings[:length], self.sources[:length])
+
+
+class RuleRequest(Protocol):
+    def draft(self, cost: _core.CostCurve, limit: int, /) -> list[int]: ...
+
+    def guess(
+        self, cost: _core.CostCurve, limit: int, given: Sequence[int], /
+    ) -> _Columns: ...
+
+    def extend(self, tokens: Iterable[int], /) -> list[int]: ...
+
+
+class Rule(Protocol):
+    def start(self, prompt: list[int], prediction: Iterable[int], references: Sequence[Sequence[int]]) -> RuleRequest: ...
+
+    def remember(self, text: Text) -> None: ...
+
+    def replay(self, cost: _core.CostCurve, chunk: Text) -> _core.ReplayResult:
+        """Draft through a known text in native code, and then remember it."""
+
+
+class MixerRule:
+    def __init__(self, static: Cache, dynamic: Cache, without: Sequence[str] = ()) -> None:
+        tables = [table.native(static.token_limit) for table in static.as_tables(CORPUS_ORDERS)]
+        tables += [table.native(dynamic.token_limit) for table in dynamic.tables]
+        self._memory = _core.Memory(tuple(tables), HISTORY_TOKENS, sum(1 << SOURCES.index(name) for name in without))
+        for text in dynamic.texts:
+            self.remember(text)
+
+    def start(self, prompt: list[int], prediction: Iterable[int], references: Sequence[Sequence[int]]) -> RuleRequest:
+        return _core.Request(self._memory, prompt, prediction, list(references))
+
+    def remember(self, text: Text) -> None:
+        self._memory.remember(text.tokens, text.lead)
+
+    def replay(self, cost: _core.CostCurve, chunk: Text) -> _core.ReplayResult:
+        result = _core.Request(self._memory, (), (), []).replay(cost, chunk.tokens)
+        self.remember(chunk)
+        return result
+
+
+class ClassicRule:
+    """Like llama.cpp, it drafts whatever passes its thresholds, whatever that costs."""
+
+    def __init__(self, static: Cache, dynamic: Cache) -> None:
+        pairs = [table.native(static.token_limit) for table in static.as_tables([2]) if table.order == 2]
+        self._memory = _core.ClassicMemory(pairs[0] if pairs else None)
+        self._replayer = _core.ClassicRequest(self._memory)
+        for part in dynamic.counts():
+            if part.order in CLASSIC_ORDERS:
+                self._memory.add_counts(part.order, part.grams(), part.counts)
+        for text in dynamic.texts:
+            self._memory.remember(text.tokens, text.lead)
+
+    def start(self, prompt: list[int], prediction: Iterable[int], references: Sequence[Sequence[int]]) -> RuleRequest:
+        request = _ClassicRequest(_core.ClassicRequest(self._memory))
+        request.extend(prediction)
+        request.extend(prompt)
+        return request
+
+    def remember(self, text: Text) -> None:
+        self._memory.forget_beyond(CLASSIC_NGRAMS)
+        self._memory.remember(text.tokens, text.lead)
+
+    def replay(self, cost: _core.CostCurve, chunk: Text) -> _core.ReplayResult:
+        result = self._replayer.replay(chunk.tokens, cost.longest)
+        self._memory.remember(chunk.tokens, chunk.lead)
+        return result
+
+
+class _ClassicRequest:
+    def __init__(self, native: _core.ClassicRequest) -> None:
+        self._native = native
+
+    def draft(self, cost: _core.CostCurve, limit: int, /) -> list[int]:
+        return self._native.draft(min(limit, cost.longest))
+
+    def guess(
+        self, cost: _core.CostCurve, limit: int, given: Sequence[int], /
+    ) -> _Columns:
+        tokens = list(given[:limit]) or self.draft(cost, limit)
+        return tokens, [1.0] * len(tokens), [_ALWAYS_WORTH_IT] * len(tokens), [0] * len(tokens)
+
+    def extend(self, tokens: Iterable[int], /) -> list[int]:
+        return self._native.extend(tokens)
+
+
+RULES: dict[str, Callable[[Cache, Cache], Rule]] = {"mixer": MixerRule, "classic": ClassicRule}

@@ -1,0 +1,32 @@
+"""The one error type for bad input, and the checks that several layers share."""
+
+import math
+from numbers import Integral, Real
+
+
+class EchodraftError(ValueError):
+    """Bad input. The message names the thing, the cause and, where there is one, the way out."""
+
+
+def check_integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise EchodraftError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r:.40}.")
+
+
+def check_number(name: str, value: object, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
+        raise EchodraftError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.40}.")
+
+
+def check_positive(name: str, value: float) -> None:
+    if not 0 < value < math.inf:
+        raise EchodraftError(f"{name} must be a number above 0, not {value!r}.")
+
+
+def check_text(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise EchodraftError(f"{name} must be a string, not {type(value).__name__}.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise EchodraftError(f"{name} is not valid UTF-8 text (character {error.start:,}).") from None

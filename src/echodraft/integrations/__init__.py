@@ -1,0 +1,1 @@
+"""Adapters that other engines call. Each imports its own engine and no other."""

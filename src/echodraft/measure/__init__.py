@@ -1,0 +1,1 @@
+"""Measurements: replay, speed, sameness of output and timing leaks."""

@@ -1,0 +1,115 @@
+"""Reading users' prompts and traces."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from echodraft.decoding.templates import Message, content_text, plain_messages
+from echodraft.errors import EchodraftError, check_text
+from echodraft.files import read_text
+
+
+@dataclass(frozen=True)
+class Sample:
+    place: str  # the file and line, for messages
+    workload: str
+    prompt: str | list[dict[str, Any]]
+    output: str | None = None
+    prediction: str | None = None
+
+
+def read_samples(paths: Sequence[Path], limit: int | None = None) -> list[Sample]:
+    """Read JSONL files, JSON arrays, OpenAI batch files and folders; at most `limit` samples of each workload."""
+    samples: dict[str, list[Sample]] = {}
+    for path in paths:
+        found = list(_read_folder(path) if path.is_dir() else _read_file(path, path.stem))
+        if not found:
+            raise EchodraftError(f"{path} holds no prompts.")
+        for sample in found:
+            samples.setdefault(sample.workload, []).append(sample)
+    return [sample for group in samples.values() for sample in group[:limit]]
+
+
+def built_in(*workloads: str) -> list[Sample]:
+    """Return our own small workloads: edit, rewrite, json, and chat, which has nothing to reuse."""
+    text = resources.files("echodraft.measure").joinpath("built_in.jsonl").read_text("utf-8")
+    samples = (_sample(row, f"built-in prompt {line}", "") for line, row in _rows(text, "built-in prompts"))
+    return [sample for sample in samples if not workloads or sample.workload in workloads]
+
+
+def holds_rows(path: Path, text: str) -> bool:
+    return path.suffix.lower() in (".jsonl", ".ndjson", ".json") or bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
+
+
+def samples_in(text: str, path: Path, workload: str) -> Iterator[Sample]:
+    for line, row in _rows(text, str(path)):
+        yield _sample(row, f"{path}, line {line}", workload)
+
+
+def _read_folder(folder: Path) -> Iterator[Sample]:
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
+            listed = path.suffix.lower() in (".jsonl", ".ndjson")
+            yield from _read_file(path, path.stem) if listed else _whole(read_text(path), path, folder.resolve().name)
+
+
+def _read_file(path: Path, workload: str) -> Iterator[Sample]:
+    text = read_text(path)
+    return samples_in(text, path, workload) if holds_rows(path, text) else _whole(text, path, workload)
+
+
+def _whole(text: str, path: Path, workload: str) -> Iterator[Sample]:
+    if "\0" in text:
+        raise EchodraftError(f"{path} is not a text file.")
+    if text.strip():
+        yield Sample(str(path), workload, [{"role": "user", "content": re.sub(r"\r\n?", "\n", text)}])
+
+
+def _rows(text: str, name: str) -> Iterator[tuple[int, object]]:
+    """Yield each JSON value with its line, whether they stand one a line, indented, or in one array."""
+    text = re.sub(r"\r\n?", "\n", text)
+    decoder, gap = json.JSONDecoder(), re.compile(r"[\s,\ufeff]*")
+    opening = re.match(r"\s*\[", text)
+    at, line, counted = opening.end() if opening else 0, 1, 0
+    while (at := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]  # it matches even nothing
+        line, counted = line + text.count("\n", counted, at), at
+        if opening and text[at:].strip() == "]":
+            return
+        try:
+            row, at = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "too deeply nested, or a number is too long")
+            raise EchodraftError(f"{name}, line {line}: not valid JSON ({cause}).") from None
+        yield line, row
+    if opening:
+        raise EchodraftError(f"{name} is cut off: its array is never closed.")
+
+
+def _sample(row: Any, place: str, workload: str) -> Sample:
+    try:
+        if not isinstance(row, dict):
+            raise EchodraftError('each row must be an object with "messages" or "prompt".')
+        body = row["body"] if isinstance(row.get("body"), dict) else row  # an OpenAI batch request
+        prompt: str | Sequence[Message]
+        if body.get("messages") is not None:
+            prompt = plain_messages(body["messages"])
+        elif prompt := body.get("prompt", ""):
+            check_text("prompt", prompt)
+        else:
+            raise EchodraftError('the row has neither "messages" nor "prompt".')
+        output, prediction = row.get("output"), body.get("prediction")
+        if isinstance(prediction, dict):
+            prediction = prediction.get("content")
+        return Sample(
+            place,
+            str(row.get("workload") or workload),
+            prompt,  # type: ignore[arg-type]  # a string or the checked messages
+            None if output is None else content_text(output, "output"),
+            None if prediction is None else content_text(prediction, "prediction"),
+        )
+    except EchodraftError as error:
+        raise EchodraftError(f"{place}: {error}") from None

@@ -1,0 +1,54 @@
+"""What the other layers need from a model's tokenizer. Back ends implement it."""
+
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+# Text on which tokenizers that share a vocabulary tend to part ways.
+PROBE_TEXT = (
+    "It's 12345.678, isn't it? WE'LL see: a+=b[0x1F];\n\n\tif (x)  {\r\n        return  42;\n}\n"
+    "naïve café — 你好, мир ½ ٣٤ \U0001f600\u00a0end  \n \n#tag_name __init__(self) camelCaseWord 'd.'s\n\n\n/a/b\n"
+)
+# Tokenizers join a space to what follows it and keep letters apart from line ends, so a cut after this changes no token.
+SAFE_CUT = r"(?:\S(?= )|[^\W\d_](?=\n))"
+
+
+class Tokenizer(ABC):
+    size: int
+    end_tokens: frozenset[int]
+    chat_template: str | None
+    tool_template: str | None = None  # some models keep a second template for requests with tools
+    bos_text: str
+    eos_text: str
+
+    @abstractmethod
+    def encode(self, text: str, *, control: bool = False, start: bool = False) -> list[int]:
+        """Tokenise `text`. `control` reads the text of control tokens as those tokens; `start` adds any BOS."""
+
+    @property
+    @abstractmethod
+    def names(self) -> Sequence[str]:
+        """Each token as the vocabulary spells it."""
+
+    @property
+    @abstractmethod
+    def pieces(self) -> Sequence[bytes]:
+        """The bytes that each token adds to the output; none for a control token."""
+
+    @cached_property
+    def control_texts(self) -> list[str]:
+        return [name for name, piece in zip(self.names, self.pieces, strict=True) if name and not piece]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identify the vocabulary, alike for a GGUF file and for the Hugging Face model it came from."""
+        names = list(self.names)
+        while names and re.fullmatch(r"(\[PAD\d+\])?", names[-1]):  # converters pad up to the embedding's size
+            names.pop()
+        spelling = "\0".join(names).replace("▁", " ")
+        return hashlib.sha256(spelling.encode(errors="replace")).hexdigest()[:32]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(self.pieces[token] for token in tokens).decode(errors="replace")
