@@ -20,10 +20,10 @@ from echodraft.drafting.rules import Guess
 from echodraft.engine import Runtime
 
 N_CTX = 4096
-# Lengths of 3, 7 and 15 fill the kernels' tiles of four rows. The defaults, 48 and more, suit a GPU.
+# The best of a replayed grid under this machine's cost curve. The defaults draft 48 tokens or more, which suits a GPU.
 SERVER_MODES = {
-    "ngram-simple": "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 3",
-    "ngram-map-k": "--spec-ngram-map-k-size-n 4 --spec-ngram-map-k-size-m 7",
+    "ngram-simple": "--spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7",
+    "ngram-map-k": "--spec-ngram-map-k-size-n 6 --spec-ngram-map-k-size-m 7",
     "ngram-map-k4v": "--spec-ngram-map-k4v-size-n 8 --spec-ngram-map-k4v-size-m 15",
     "ngram-mod": "--spec-ngram-mod-n-match 6 --spec-ngram-mod-n-min 3 --spec-ngram-mod-n-max 7",
     "ngram-cache": "",
@@ -111,7 +111,7 @@ class Bindings:
 
     @classmethod
     def with_lookup(cls, model: Path, threads: int) -> "Bindings":
-        return cls(model, threads, LlamaPromptLookupDecoding(max_ngram_size=4, num_pred_tokens=3))
+        return cls(model, threads, LlamaPromptLookupDecoding(max_ngram_size=8, num_pred_tokens=2))
 
     def take_prompt(self, reader: Ours, prompt: list[int]) -> None:
         copy_kv(reader.context, self.llama.ctx)

@@ -17,6 +17,7 @@ from echodraft.decoding.backend import Feed, Logits, NoRoom
 from echodraft.errors import EchodraftError
 
 _KV_TYPES = {"f32": 0, "f16": 1, "q8_0": 8, "bf16": 30}  # ggml's numbers for them
+_NO_LOGITS = np.empty((0, 0), np.float32)
 _PARTIAL_STATE = 1  # only the part of a sequence that cannot be rewound
 
 
@@ -81,13 +82,13 @@ class LlamaBackend:
             raise NoRoom
         if status != 0:
             raise EchodraftError(f"llama.cpp failed a pass (status {status}); it may be out of memory.")
-        ends = np.cumsum([feed.outputs for feed in feeds])
-        shape = (int(ends[-1]), self._vocabulary_size)
-        logits = np.empty(shape, np.float32)
-        if shape[0]:
-            address = ctypes.addressof(api.llama_get_logits(self._context).contents)
-            logits = np.frombuffer((ctypes.c_float * logits.size).from_address(address), np.float32).reshape(shape)
-        return [logits[end - feed.outputs : end] for feed, end in zip(feeds, ends, strict=True)]
+        address = ctypes.cast(api.llama_get_logits(self._context), ctypes.c_void_p).value or 0
+        logits = []
+        for feed in feeds:  # the rows lie in the order of the batch
+            rows = (ctypes.c_float * (feed.outputs * self._vocabulary_size)).from_address(address)
+            logits.append(np.ndarray((feed.outputs, self._vocabulary_size), np.float32, rows) if feed.outputs else _NO_LOGITS)
+            address += ctypes.sizeof(rows)
+        return logits
 
     def truncate(self, slot: int, length: int) -> int:
         if length >= self._lengths[slot]:

@@ -59,11 +59,15 @@ _RELAPSE[_SPEED, _SPEED] = _SPEED_DRIFT**2
 class CostModel:
     def __init__(self) -> None:
         self._mean, self._covariance = _PRIOR_MEAN.copy(), _PRIOR_COVARIANCE.copy()
-        self._last_rows = 0
+        self._last_rows = self._repeats = 0
         self.observed = 0
 
     def observe(self, rows: int, context: int, seconds: float) -> None:
         if not 1 <= rows <= MAX_ROWS or seconds <= 0:
+            return
+        # A run of like passes says little that is new, and an update costs a small model 1% of a pass.
+        self._repeats = self._repeats + 1 if rows == self._last_rows else 0
+        if self._repeats > 1 and self._repeats % 4:
             return
         features = self._features(slice(rows, rows + 1), context)[0]
         features[_RESHAPE] = rows != self._last_rows  # engines rebuild their graph when a pass changes shape
