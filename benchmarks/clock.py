@@ -11,11 +11,11 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from contenders import N_CTX, SERVER_MODES, Bindings, Ours, llama_server, server_complete, serving
 
-from echodraft import Drafter
 from echodraft.backends.machine import default_threads
 from echodraft.backends.models import find_gguf
 from echodraft.decoding.templates import ChatTemplate
@@ -24,6 +24,7 @@ from echodraft.measure.workloads import read_samples
 WORKLOADS = ("code_edit", "rewrite", "json_extract", "agent", "chat")
 SPEC_BENCH = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")
 LONGEST_PROMPT = 900  # tokens, except for agents
+AGENT_TURNS = 2  # later ones outgrow the context
 # The model that wrote these traces was fine-tuned, so their prompts do not say what is wanted.
 JSON_INSTRUCTION = (
     'Extract each material in the text as a JSON list of objects with the keys "name", "formula", "acronym", '
@@ -64,7 +65,7 @@ def prompts_for(data: Path, workload: str, count: int, template: ChatTemplate) -
     else:
         chats = [sample.prompt for sample in read_samples([data / "traces" / f"{workload}.jsonl"])]
     if workload == "agent":  # consecutive turns from the second on, as an agent sends them
-        return [template.encode(chat) for chat in chats[1 : count + 1]]
+        return [template.encode(chat) for chat in chats[1 : min(count, AGENT_TURNS) + 1]]
     if workload == "json_extract":
         chats = [[{"role": "user", "content": f"{chat[-1]['content']}{JSON_INSTRUCTION}"}] for chat in chats]
     prompts = [prompt for prompt in map(template.encode, chats) if len(prompt) <= LONGEST_PROMPT]
@@ -77,8 +78,8 @@ class Field:
     def __init__(self, args: argparse.Namespace, stack: ExitStack) -> None:
         model, threads = find_gguf(args.model), default_threads()
         self.limit = args.tokens
+        # Each has a drafter of its own, so none meets a prompt twice.
         self.reader, self.plain, self.drafted, self.other = (Ours(model, draft) for draft in (True, False, True, True))
-        self.sampling_drafter = Drafter()  # a drafter never meets a prompt twice
         self.bindings = Bindings(model, threads) if args.baseline else None
         self.servers, self.lookup = {}, None
         if args.llama_server:
@@ -91,39 +92,38 @@ class Field:
                 self.servers[name] = stack.enter_context(serving(llama_server(args.llama_server, model, threads, *mode, *common)))
             self.lookup = Bindings.with_lookup(model, threads)
 
-    def measure(self, prompt: list[int], thorough: bool, sampled: bool) -> dict[str, object]:
+    def measure(self, prompt: list[int], workload: str, baseline: bool, sampled: bool) -> dict[str, object]:
         first_token = {"echodraft": self.reader.read(prompt)}
-        ours = {"plain": self.plain, "echodraft": self.drafted}
-        entrants = ours | ({"Llama": self.bindings} if self.bindings and thorough else {})
-        for entrant in entrants.values():
-            entrant.take_prompt(self.reader, prompt)
-        laps = race({name: entrant.passes(prompt, self.limit) for name, entrant in entrants.items()})
-        if thorough:
+
+        def run(entrants: dict[str, Ours | Bindings], *how: object) -> dict[str, Lap]:
+            for entrant in entrants.values():
+                entrant.take_prompt(self.reader, prompt)
+            return race({name: entrant.passes(prompt, self.limit, *how) for name, entrant in entrants.items()})
+
+        # Racing pass by pass is the more precise, but the runners crowd each other out of the processor's cache.
+        # So where the peers are the question, everyone runs alone as they must, in a shuffled order.
+        plain = {"plain": self.plain} | ({"Llama": self.bindings} if baseline else {})
+        drafted = {"echodraft": self.drafted}
+        heats = [partial(run, plain | drafted)]
+        if self.servers and workload != "chat":
+            first_token["llama-server"] = server_complete(self.servers["none"], prompt, 1)["prompt_ms"] / 1000
+            self.servers["none"].post("/slots/0?action=save", json={"filename": "kv"}).raise_for_status()
+            heats = [partial(run, entrants) for entrants in (plain, drafted, {"llama-cpp-python": self.lookup})]
+            heats += [partial(self._serve, name, prompt) for name in self.servers if name != "none"]
+        laps = {name: lap for heat in random.sample(heats, len(heats)) for name, lap in heat().items()}
+        if baseline:
             self.other.take_prompt(self.reader, prompt)
             laps |= race({"ceiling": self.other.passes_knowing(prompt, laps["plain"].tokens)})
-        if self.lookup:
-            self.lookup.take_prompt(self.reader, prompt)
-            laps |= race({"llama-cpp-python": self.lookup.passes(prompt, self.limit)})
-        speeds = {name: lap.speed for name, lap in laps.items()} | self._serve(prompt, first_token)
         if sampled:
-            self.other.runtime.drafter = self.sampling_drafter
-            self.other.take_prompt(self.reader, prompt)
-            pair = {"plain, sampled": self.plain, "echodraft, sampled": self.other}
-            speeds |= {n: lap.speed for n, lap in race({n: e.passes(prompt, self.limit, 0.7) for n, e in pair.items()}).items()}
+            laps |= run({"plain, sampled": self.plain, "echodraft, sampled": self.other}, 0.7)
+        speeds = {name: lap.speed for name, lap in laps.items()}
         same = laps["plain"].tokens == laps["echodraft"].tokens
         return {"tokens": len(laps["plain"].tokens), "same": same, "speeds": speeds, "first_token_s": first_token}
 
-    def _serve(self, prompt: list[int], first_token: dict[str, float]) -> dict[str, float]:
-        if not self.servers:
-            return {}
-        first_token["llama-server"] = server_complete(self.servers["none"], prompt, 1)["prompt_ms"] / 1000
-        self.servers["none"].post("/slots/0?action=save", json={"filename": "kv"}).raise_for_status()
-        speeds = {}
-        for name, client in random.sample(list(self.servers.items()), len(self.servers)):
-            client.post("/slots/0?action=restore", json={"filename": "kv"}).raise_for_status()
-            timings = server_complete(client, prompt, self.limit)
-            speeds[name] = 1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"]
-        return speeds
+    def _serve(self, name: str, prompt: list[int]) -> dict[str, Lap]:
+        self.servers[name].post("/slots/0?action=restore", json={"filename": "kv"}).raise_for_status()
+        timings = server_complete(self.servers[name], prompt, self.limit)
+        return {name: Lap([0] * int(timings["predicted_n"]), timings["predicted_ms"] / 1000)}
 
 
 def main() -> None:
@@ -146,9 +146,9 @@ def main() -> None:
         template = ChatTemplate(contenders.plain.runtime.tokenizer)
         for workload in workloads:
             for index, prompt in enumerate(prompts_for(args.data, workload, args.prompts, template)):
-                thorough = args.baseline and workload in ("code_edit", "chat")
+                baseline = args.baseline and workload in ("code_edit", "chat")
                 row = {"model": args.name or args.model, "workload": workload, "prompt_tokens": len(prompt)}
-                print(json.dumps(row | contenders.measure(prompt, thorough, index < args.sampled)), file=results, flush=True)
+                print(json.dumps(row | contenders.measure(prompt, workload, baseline, index < args.sampled)), file=results, flush=True)
 
 
 if __name__ == "__main__":

@@ -98,6 +98,7 @@ void bind_default_rule(nb::module_& module) {
         .def("extend", extend<Request>, nb::arg().none())
         .def("replay", [](Request& request, const CostCurve& cost,
                           nb::handle chunk) { return request.replay(cost, token_list(chunk)); })
+        .def("contexts", &Request::contexts)
         .def("index_bytes", &Request::index_bytes);
 }
 

@@ -18,7 +18,8 @@ inline unsigned coarse(unsigned value, unsigned most) {
 // The chance that a follower seen `count` times of `total` comes again after a match of this length. The longer the
 // match, the less room is left for a follower not seen yet.
 inline float repeat_chance(float count, float total, unsigned matched) {
-    return count / (total + 2.0f / static_cast<float>(std::max(matched, 1u)));
+    const auto length = static_cast<float>(std::max(matched, 1u));
+    return count / (total + 2 / (length + 0.05f * length * length));
 }
 
 struct Match {
@@ -63,7 +64,8 @@ inline void vote_cursor(Ballot& ballot, Predictor predictor, const Cursor& curso
     if (cursor.position == 0 || (cursor.run == 0 && cursor.adrift > 0)) return;
     const unsigned strength = coarse(static_cast<unsigned>(cursor.strength), 8) / 2;
     const unsigned adrift = std::min(static_cast<unsigned>(std::bit_width(cursor.adrift / 2)), 3u);
-    const float lead = static_cast<float>(cursor.run) + 0.15f * cursor.strength;
+    const auto run = static_cast<float>(std::min(cursor.run, 48u));
+    const float lead = run + 0.03f * run * run + 0.1f * cursor.strength;
     ballot.cast(predictor, source.at(cursor.position),
                 ((coarse(cursor.run, 14) * 5 + strength) * 4 + adrift) * 3 + region, (lead + 0.1f) / (lead + 3.0f));
 }

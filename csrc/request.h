@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <tuple>
 
 #include "length.h"
 #include "memory.h"
@@ -85,6 +86,17 @@ public:
         return echodraft::replay(
             chunk, [&]() -> Tokens { return drafted = draft(cost, kLongestDraft); },
             [&](Tokens kept) { extend(kept); });
+    }
+
+    // What the index knows of the present context, for the tests' twin to check: totals, top counts and last followers.
+    std::vector<std::tuple<unsigned, unsigned, Token>> contexts() const {
+        const std::scoped_lock lock(memory_->mutex_);
+        std::array<TextIndex::Context, 3> found;
+        std::vector<std::tuple<unsigned, unsigned, Token>> facts;
+        for (const auto& each : std::span(found).first(context_.lookup(context_hashes(context_.end()), found))) {
+            facts.emplace_back(each.total, each.first.count, context_.at(each.position));
+        }
+        return facts;
     }
 
     std::size_t index_bytes() const {

@@ -1,7 +1,8 @@
 """The Python interface: a model, a drafter and the loop between them."""
 
+import codecs
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import TypedDict
 
@@ -72,9 +73,10 @@ class Runtime:
         dynamic: PathLike | None = None,
         rule: str = "mixer",
         longest: int | None = None,
+        saves: bool = True,
     ) -> "Runtime":
         tokenizer = open_tokenizer(setup.model, setup.backend, alone=False)
-        drafter = Drafter(static=static, dynamic=dynamic, rule=rule, _tokenizer=tokenizer)
+        drafter = Drafter(static=static, dynamic=dynamic, rule=rule, _tokenizer=tokenizer, _saves=saves)
         return cls(open_backend(setup, tokenizer.size), tokenizer, drafter, longest_draft(rule, longest))
 
     def run(self, completion: Completion) -> Iterator[tuple[str, list[Step]]]:
@@ -106,6 +108,11 @@ class Runtime:
             for _ in self.run(completion):
                 pass
         return completion.result()
+
+    def spans(self, steps: Iterable[Step]) -> Iterator[tuple[str, str]]:
+        """Yield each token's text and source. A character that spans tokens goes with the last of them."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return ((decoder.decode(self.tokenizer.pieces[step.token]), step.source) for step in steps)
 
     def close(self) -> None:
         with self._lock:

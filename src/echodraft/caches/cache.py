@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -63,8 +63,11 @@ class Cache:
         """Return the tables' counts, plus the texts' counts for the given orders."""
         return by_order([*(table.counts() for table in self.tables), *count_texts(self.texts, text_orders)])
 
-    def as_tables(self, text_orders: Sequence[int]) -> list[Table]:
-        return [Table.of(part) for part in self.counts(text_orders)] if self.texts else self.tables
+    def as_corpus(self) -> "Cache":
+        """Count any texts into the tables, since a static cache is read through its tables alone."""
+        if not self.texts:
+            return self
+        return replace(self, tables=[Table.of(part) for part in self.counts(CORPUS_ORDERS)], texts=[])
 
 
 def count_texts(texts: Sequence[Text], orders: Sequence[int]) -> Iterable[Counts]:

@@ -1,2 +1,100 @@
-def bench() -> None:
-    pass
+"""echodraft bench"""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from echodraft import defaults
+from echodraft.cli import options as o
+from echodraft.cli.output import print_json, print_table
+from echodraft.errors import EchodraftError, check_positive
+from echodraft.files import check_writable, write_text
+from echodraft.progress import progress, say
+
+
+def bench(
+    files: o.Prompts = None,
+    model: Annotated[str | None, Option("-m", "--model", help="The model; with --url, its name there.")] = None,
+    url: Annotated[str | None, Option(help="Measure this OpenAI-compatible server in place of a local model.")] = None,
+    api_key: Annotated[str | None, Option(help="The key for --url.")] = None,
+    limit: o.Limit = None,
+    max_tokens: o.MaxTokens = 128,
+    temperature: o.Temperature = 0.0,
+    seed: o.Seed = 0,
+    mix: Annotated[str | None, Option(help="Shares of requests to predict capacity for: edit=0.3,chat=0.7.")] = None,
+    price: Annotated[float | None, Option("--price", "--price-per-hour", help="The machine's price per hour.")] = None,
+    page: Annotated[Path | None, Option("--report", help="Write a self-contained web page too.")] = None,
+    exact: o.Exact = False,
+    static: o.Static = None,
+    dynamic: o.ReadOnlyDynamic = None,
+    n_ctx: o.Context = defaults.N_CTX,
+    threads: o.Threads = None,
+    gpu_layers: o.GpuLayers = -1,
+    backend: o.Backend = "llama.cpp",
+    as_json: o.Json = False,
+) -> None:
+    """Time your own prompts plain and drafted, beside prompts with nothing to reuse."""
+    from contextlib import ExitStack, closing
+
+    from echodraft.backends.opening import Setup
+    from echodraft.decoding.completion import Options
+    from echodraft.decoding.sampling import Sampling
+    from echodraft.engine import Runtime
+    from echodraft.measure import bench as timing
+    from echodraft.measure.capacity import capacity, parse_mix
+    from echodraft.measure.report import render_report
+    from echodraft.measure.subjects import LocalModel, RemoteModel, Subject
+    from echodraft.measure.tables import bench_tables
+    from echodraft.measure.workloads import built_in, by_workload, load_samples
+
+    samples = load_samples(files, limit)
+    counts = {name: len(group) for name, group in by_workload(samples).items()}
+    if timing.FLOOR not in counts:
+        samples += built_in(timing.FLOOR)[:limit]
+    shares = parse_mix(mix, by_workload(samples)) if mix is not None else None
+    if price is not None:
+        check_positive("--price", price)
+        shares = shares or {name: count / sum(counts.values()) for name, count in counts.items()}
+    if page:
+        check_writable(page)
+    if url and (exact or static or dynamic):
+        raise EchodraftError("--exact, -lcs and -lcd are settings of the server, so they cannot go with --url.")
+    options = Options(max_tokens, Sampling(temperature, seed))
+
+    rows: list[timing.Measured] = []
+    stopped: BaseException | None = None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with ExitStack() as stack:
+        subject: Subject
+        if url:
+            subject = remote = RemoteModel(url, model, api_key, options)
+            model = remote.name
+        else:
+            setup = Setup(model := model or defaults.MODEL, backend, n_ctx, threads, gpu_layers, exact=exact)
+            runtime = stack.enter_context(closing(Runtime.open(setup, static=static, dynamic=dynamic, saves=False)))
+            subject = LocalModel(runtime, options, samples)
+        try:
+            with progress(f"Timing {len(samples)} prompts", len(samples)) as advance:
+                for row in timing.measure(subject, samples):
+                    rows.append(row)
+                    advance(1)
+        except (KeyboardInterrupt, EchodraftError) as error:
+            stopped = error
+            say(f"Stopped after {len(rows)} of {len(samples)} prompts.")
+
+    if rows:
+        report = {"model": model, "url": url, "max_tokens": max_tokens, "temperature": temperature, "complete": not stopped}
+        report |= (summary := timing.summarise(rows))
+        if shares and shares.keys() <= summary["workloads"].keys():
+            report["capacity"] = capacity(summary["workloads"], shares, price)
+        if as_json:
+            print_json(report)
+        else:
+            for table in bench_tables(report):
+                print_table(*table)
+        if page:
+            write_text(page, render_report(report, rows))
+    if stopped:
+        raise stopped

@@ -26,7 +26,6 @@ def demo(
     as_json: o.Json = False,
 ) -> None:
     """Edit a source file plain and drafted, and show both speeds. The file itself is not changed."""
-    import codecs
     from contextlib import closing
     from dataclasses import asdict
 
@@ -38,23 +37,18 @@ def demo(
     from echodraft.decoding.completion import Options, Result
     from echodraft.engine import Runtime
 
-    source = file or Path(remembered.__file__)
-    request = f"```\n{read_text(source)}```\n\n{instruction} Reply with the whole file."
+    path = file or Path(remembered.__file__)
+    request = f"```\n{read_text(path)}```\n\n{instruction} Reply with the whole file."
     options = Options(max_tokens)
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
 
     def edit(runtime: Runtime, drafted: bool) -> Result:
-        console.rule("Drafted (accepted guesses in green)" if drafted else Text(f"Plain: {source.name}"))
+        console.rule("Drafted (accepted guesses in green)" if drafted else Text(f"Plain: {printable(path.name)}"))
         runtime.decoder.forget_prompts()
         drafter = runtime.drafter if drafted else None
         completion = runtime.prompter.prepare([{"role": "user", "content": request}], options, drafter)
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        for _, steps in runtime.run(completion):
-            text = Text()
-            for step in steps:
-                piece = printable(decoder.decode(runtime.tokenizer.pieces[step.token]))
-                text.append(piece, None if step.source == "model" else "green")
-            console.print(text, end="")
+        for text, source in runtime.spans(step for _, steps in runtime.run(completion) for step in steps):
+            console.print(Text(printable(text), "" if source == "model" else "green"), end="")
         console.print()
         return completion.result()
 

@@ -22,6 +22,9 @@ Static = Annotated[Path | None, Option("-lcs", "--lookup-cache-static", "--stati
 Dynamic = Annotated[
     Path | None, Option("-lcd", "--lookup-cache-dynamic", "--dynamic", help="A file that keeps outputs across runs.")
 ]
+ReadOnlyDynamic = Annotated[
+    Path | None, Option("-lcd", "--lookup-cache-dynamic", "--dynamic", help="A dynamic cache. It is only read.")
+]
 Rule = Annotated[str, Option(help="mixer, or classic for llama.cpp's rule.")]
 Longest = Annotated[
     int | None, Option("--spec-draft-n-max", help="The longest draft. Default: 64, or 8 for classic.", min=0, max=255)

@@ -22,9 +22,7 @@ def replay(
     longest: o.Longest = None,
     n_ctx: Annotated[int, Option("-c", "--ctx-size", help="Tokens in a chunk of text.", min=2, max=2**23)] = 4096,
     static: o.Static = None,
-    dynamic: Annotated[
-        Path | None, Option("-lcd", "--lookup-cache-dynamic", "--dynamic", help="A dynamic cache. It is only read.")
-    ] = None,
+    dynamic: o.ReadOnlyDynamic = None,
     threads: o.Threads = None,
     as_json: o.Json = False,
 ) -> None:

@@ -1,2 +1,73 @@
-def serve() -> None:
-    pass
+"""echodraft serve"""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from echodraft import defaults
+from echodraft.cli import options as o
+from echodraft.errors import EchodraftError, check_positive
+from echodraft.progress import say
+
+
+def serve(
+    model: o.Model = defaults.MODEL,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(help="0 picks a free one.", min=0, max=65535)] = 8080,
+    slots: Annotated[int, Option("-np", "--parallel", help="Requests decoded together.")] = 1,
+    queue: Annotated[int, Option(help="Requests that may wait; more are answered 429.", min=0)] = 64,
+    api_key: Annotated[
+        list[str] | None, Option(help="Accepted keys, repeated or with commas. Also read from ECHODRAFT_API_KEY.")
+    ] = None,
+    alias: Annotated[str | None, Option("-a", "--alias", help="The model's name in responses.")] = None,
+    pace: Annotated[bool, Option("--pace", help="Send equal-sized events on a fixed clock.")] = False,
+    pace_rate: Annotated[
+        str | None, Option(help="Pace, and hide the duration too: tokens a second, or 'strict' to measure a safe rate.")
+    ] = None,
+    draft: o.Draft = True,
+    exact: o.Exact = False,
+    longest: o.Longest = None,
+    static: o.Static = None,
+    dynamic: o.Dynamic = None,
+    n_ctx: o.Context = defaults.N_CTX,
+    threads: o.Threads = None,
+    gpu_layers: o.GpuLayers = -1,
+    backend: o.Backend = "llama.cpp",
+) -> None:
+    """Serve a model over the OpenAI protocol."""
+    from contextlib import closing
+
+    from echodraft.backends.opening import Setup
+    from echodraft.engine import Runtime
+    from echodraft.server.pacing import Pace
+    from echodraft.server.running import Policy, Server, listen, strict_rate
+
+    rate = _rate(pace_rate)
+    given = api_key or ([os.environ["ECHODRAFT_API_KEY"]] if "ECHODRAFT_API_KEY" in os.environ else [])
+    keys = [key.strip() for listed in given for key in listed.split(",")]
+    setup = Setup(model, backend, n_ctx, threads, gpu_layers, slots, exact)
+    with listen(host, port) as listener, closing(Runtime.open(setup, longest=longest)) as runtime:
+        if pace_rate == "strict":
+            rate = strict_rate(runtime.decoder.backend)
+            say(f"Pacing at {rate:.1f} tokens/s.")
+        policy = Policy(keys, static, dynamic, queue, draft, Pace(rate) if pace or rate else None)
+        server = Server(runtime, alias or (Path(model).name if Path(model).exists() else model), policy)
+        address, port = listener.getsockname()[:2]
+        if not keys and not (address.startswith("127.") or address == "::1"):
+            say("warning: Anyone who can reach this port can use the model, and all share one drafter. Set --api-key.")
+        listener.listen()
+        say(f"Serving at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+        server.serve_on(listener)
+
+
+def _rate(given: str | None) -> float | None:
+    if given is None or given == "strict":
+        return None
+    try:
+        rate = float(given)
+    except ValueError:
+        raise EchodraftError(f"--pace-rate must be tokens a second or 'strict', not {given!r}.") from None
+    check_positive("--pace-rate", rate)
+    return rate

@@ -8,9 +8,9 @@ from echodraft.drafting.cost import CostModel
 from echodraft.remembered import recall, remember
 
 # Single rows recur, since every other size is judged against them.
-_SIZES = (1, 1, 4, 2, 8, 1, 3, 16, 1, 5, 6, 7, 1, 12, 4, 2, 3, 1, 32, 8, 1, 9, 16, 1, 24, 1, 64, 1)
+_SIZES = (1, 1, 4, 16, 1, 2, 8, 1, 3, 32, 1, 5, 12, 1, 4, 16, 1, 6, 7, 8, 1, 2, 3, 9, 1, 24, 1, 64, 1, 32, 1)
 _ALWAYS = 5  # sizes measured however slow the model is
-_BUDGET_S = 3.0
+_BUDGET_S = 6.0
 _KIND = "cost-1"
 
 

@@ -18,7 +18,7 @@ class TextStream:
         text = self._doubtful + self._decoder.decode(self._pieces[token])
         found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
         self._stopped = bool(found)
-        safe = min(found) if found else min((_opening(text, stop) for stop in self._stops), default=len(text))
+        safe = min(found) if found else min((unfinished_from(text, stop) for stop in self._stops), default=len(text))
         self._safe.append(text[:safe])
         self._doubtful = "" if found else text[safe:]
         return self._stopped
@@ -32,7 +32,7 @@ class TextStream:
         return text
 
 
-def _opening(text: str, stop: str) -> int:
+def unfinished_from(text: str, stop: str) -> int:
     """Return where the longest ending of `text` that `stop` begins with starts."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -23,7 +23,7 @@ _SIZE = _ROWS.stop
 _NOISE = 0.08  # of one measurement, in log time
 _SPEED_DRIFT = 0.02  # a pass
 _FORGETTING = 1e-4  # a pass, toward the prior's uncertainty
-_OPTIMISM = 0.5  # standard deviations: a length measured once at a bad moment gets another chance
+_OPTIMISM = 1.0  # standard deviations: a length measured once at a bad moment gets another chance
 
 
 def _row_features() -> Vector:

@@ -1,7 +1,9 @@
 """The drafter, for any engine: it sees token ids only."""
 
+import copy
 import weakref
 from collections.abc import Iterable, Sequence
+from functools import partial
 from types import TracebackType
 
 import numpy as np
@@ -39,9 +41,10 @@ class Drafter:
             raise EchodraftError(f"rule must be {' or '.join(RULES)}, not {rule!r}.")
         self.cost = cost
         self._file = DynamicFile(dynamic, _tokenizer) if dynamic is not None and _saves else None
-        corpus = Cache() if static is None else open_cache(static, _tokenizer)
+        corpus = Cache() if static is None else open_cache(static, _tokenizer).as_corpus()
         earlier = Cache() if dynamic is None else read_dynamic(dynamic, _tokenizer)
         self._rule: Rule = RULES[rule](corpus, earlier)
+        self._new_rule = partial(RULES[rule], corpus, Cache())
         if self._file:
             weakref.finalize(self, self._file.save_or_warn)
 
@@ -76,6 +79,12 @@ class Drafter:
         if self._file:
             self._file.save()
 
+    def _stranger(self) -> "Drafter":
+        """Return a drafter that shares this one's static cache and knows nothing else."""
+        other = copy.copy(self)
+        other._rule, other._file = self._new_rule(), None
+        return other
+
     def __enter__(self) -> "Drafter":
         return self
 
@@ -96,7 +105,7 @@ class Request:
 
     def draft(self, limit: int) -> list[int]:
         """Return the draft of at most `limit` tokens with the most expected tokens per second, which may be none."""
-        return (self._state or _finished()).draft(self._drafter._curve, limit)
+        return self._draft(self._drafter._curve, limit)
 
     def extend(self, tokens: Iterable[int]) -> None:
         """Record the tokens that were really produced."""
@@ -110,6 +119,9 @@ class Request:
             self._drafter._rule.remember(text)
             if self._drafter._file:
                 self._drafter._file.add(text)
+
+    def _draft(self, cost: _core.CostCurve, limit: int) -> list[int]:
+        return (self._state or _finished()).draft(cost, limit)
 
     def _guess(self, cost: _core.CostCurve, limit: int, given: Sequence[int] = ()) -> Guess:
         """Return every token that might pay, with its chance, for a caller that chooses the length itself."""

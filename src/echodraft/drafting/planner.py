@@ -1,18 +1,21 @@
 """Sharing one budget of rows among the drafts of a pass."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from echodraft import _core
 from echodraft.drafting.cost import CostModel
-from echodraft.drafting.drafter import Request
 from echodraft.drafting.rules import Guess
 
 _REFRESH_PASSES = 8
 
 
+class Guesser(Protocol):
+    def _guess(self, cost: _core.CostCurve, limit: int, given: Sequence[int] = ()) -> Guess: ...
+
+
 class Bid(NamedTuple):
-    request: Request
+    request: Guesser
     limit: int
     forced: Sequence[int] = ()  # tokens that a grammar leaves no choice about
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from echodraft import _core
-from echodraft.caches.cache import CLASSIC_ORDERS, CORPUS_ORDERS, Cache, Text
+from echodraft.caches.cache import CLASSIC_ORDERS, Cache, Text
 
 SOURCES = ("context", "cursor", "history", "corpus", "prediction")  # as numbered in csrc/ballot.h
 HISTORY_TOKENS = 1 << 20  # when the history is full, its older half goes
@@ -44,7 +44,7 @@ class Rule(Protocol):
 
 class MixerRule:
     def __init__(self, static: Cache, dynamic: Cache, without: Sequence[str] = ()) -> None:
-        tables = [table.native(static.token_limit) for table in static.as_tables(CORPUS_ORDERS)]
+        tables = [table.native(static.token_limit) for table in static.tables]
         tables += [table.native(dynamic.token_limit) for table in dynamic.tables]
         self._memory = _core.Memory(tuple(tables), HISTORY_TOKENS, sum(1 << SOURCES.index(name) for name in without))
         for text in dynamic.texts:
@@ -66,7 +66,7 @@ class ClassicRule:
     """Like llama.cpp, it drafts whatever passes its thresholds, whatever that costs."""
 
     def __init__(self, static: Cache, dynamic: Cache) -> None:
-        pairs = [table.native(static.token_limit) for table in static.as_tables([2]) if table.order == 2]
+        pairs = [table.native(static.token_limit) for table in static.tables if table.order == 2]
         self._memory = _core.ClassicMemory(pairs[0] if pairs else None)
         self._replayer = _core.ClassicRequest(self._memory)
         for part in dynamic.counts():

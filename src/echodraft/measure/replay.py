@@ -130,11 +130,11 @@ def encode_traces(samples: Iterable[Sample], tokenizer: Tokenizer) -> list[Trace
         if sample.output is None:
             raise EchodraftError(f'{sample.place}: a trace needs an "output".')
         if isinstance(sample.prompt, str):
-            prompt, texts = tokenizer.encode(sample.prompt, control=True, start=True), [sample.prompt]
+            prompt = tokenizer.encode(sample.prompt, control=True, start=True)
         else:
-            prompt, texts = template.encode(sample.prompt), [message["content"] for message in sample.prompt]
+            prompt = template.encode(sample.prompt)
         prediction = tokenizer.encode(sample.prediction) if sample.prediction else None
-        references = [tokenizer.encode(text) for text in respellings(texts, writes_json=False)]
+        references = [tokenizer.encode(text) for text in respellings(sample.texts, writes_json=False)]
         if output := tokenizer.encode(sample.output) + end:
             traces.append(Trace(prompt, output, prediction, references))
     return traces

@@ -2,15 +2,24 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from echodraft.decoding.templates import Message, content_text, plain_messages
 from echodraft.errors import EchodraftError, check_text
 from echodraft.files import read_text
+
+
+class _OfWorkload(Protocol):
+    @property
+    def workload(self) -> str: ...
+
+
+W = TypeVar("W", bound=_OfWorkload)
 
 
 @dataclass(frozen=True)
@@ -21,21 +30,48 @@ class Sample:
     output: str | None = None
     prediction: str | None = None
 
+    @property
+    def texts(self) -> list[str]:
+        return [self.prompt] if isinstance(self.prompt, str) else [message["content"] for message in self.prompt]
 
-def read_samples(paths: Sequence[Path], limit: int | None = None) -> list[Sample]:
-    """Read JSONL files, JSON arrays, OpenAI batch files and folders; at most `limit` samples of each workload."""
-    samples: dict[str, list[Sample]] = {}
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Add the file and line to an error about one row."""
+    try:
+        yield
+    except EchodraftError as error:
+        raise EchodraftError(f"{place}: {error}") from None
+
+
+def load_samples(paths: Sequence[Path] | None, limit: int | None = None) -> list[Sample]:
+    """Return the user's samples or else the built-in ones. Repeats go: a drafter would know their answers."""
+    distinct: dict[str, Sample] = {}
+    for sample in read_samples(paths) if paths else built_in():
+        distinct.setdefault(json.dumps(sample.prompt), sample)
+    return [sample for group in by_workload(distinct.values()).values() for sample in group[:limit]]
+
+
+def by_workload(items: Iterable[W]) -> dict[str, list[W]]:
+    groups: dict[str, list[W]] = {}
+    for item in items:
+        groups.setdefault(item.workload, []).append(item)
+    return groups
+
+
+def read_samples(paths: Sequence[Path]) -> list[Sample]:
+    """Read JSONL files, JSON arrays, OpenAI batch files and folders."""
+    samples = []
     for path in paths:
         found = list(_read_folder(path) if path.is_dir() else _read_file(path, path.stem))
         if not found:
             raise EchodraftError(f"{path} holds no prompts.")
-        for sample in found:
-            samples.setdefault(sample.workload, []).append(sample)
-    return [sample for group in samples.values() for sample in group[:limit]]
+        samples += found
+    return samples
 
 
 def built_in(*workloads: str) -> list[Sample]:
-    """Return our own small workloads: edit, rewrite, json, and chat, which has nothing to reuse."""
+    """Return our own small workloads: edit, rewrite, json, chat, and floor, which has nothing to reuse."""
     text = resources.files("echodraft.measure").joinpath("built_in.jsonl").read_text("utf-8")
     samples = (_sample(row, f"built-in prompt {line}", "") for line, row in _rows(text, "built-in prompts"))
     return [sample for sample in samples if not workloads or sample.workload in workloads]
@@ -90,7 +126,7 @@ def _rows(text: str, name: str) -> Iterator[tuple[int, object]]:
 
 
 def _sample(row: Any, place: str, workload: str) -> Sample:
-    try:
+    with naming(place):
         if not isinstance(row, dict):
             raise EchodraftError('each row must be an object with "messages" or "prompt".')
         body = row["body"] if isinstance(row.get("body"), dict) else row  # an OpenAI batch request
@@ -111,5 +147,3 @@ def _sample(row: Any, place: str, workload: str) -> Sample:
             None if output is None else content_text(output, "output"),
             None if prediction is None else content_text(prediction, "prediction"),
         )
-    except EchodraftError as error:
-        raise EchodraftError(f"{place}: {error}") from None

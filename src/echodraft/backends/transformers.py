@@ -1,0 +1,92 @@
+"""The transformers back end, for any causal model that llama.cpp cannot run."""
+
+import copy
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from echodraft.backends.machine import processor_name
+from echodraft.backends.transformers_tokenizer import from_pretrained
+from echodraft.decoding.backend import Feed, Logits
+from echodraft.files import PathLike
+
+
+def load_model(model: PathLike, threads: int | None, *, on_gpu: bool) -> Any:
+    if threads:
+        torch.set_num_threads(threads)
+    device = torch.accelerator.current_accelerator() if on_gpu and torch.accelerator.is_available() else None
+    # Most processors are far slower in 16 bits.
+    dtype = "auto" if device else torch.float32
+    return from_pretrained(transformers.AutoModelForCausalLM.from_pretrained, model, dtype=dtype).to(device).eval()
+
+
+def describe(model: Any) -> str:
+    """Name everything that could change a pass's speed or its rounding."""
+    device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else processor_name()
+    versions = (torch.__version__, transformers.__version__, torch.get_num_threads())
+    return repr((model.name_or_path, model.num_parameters(), model.dtype, model.device, device, platform.node(), versions))
+
+
+@dataclass
+class _Slot:
+    cache: Any = None
+    length: int = 0
+    recorded: int = 0  # how many of the last tokens a cache that forgets can still drop
+    snapshot: "_Slot | None" = None
+
+
+class TransformersBackend:
+    """Each slot has a cache of its own, and the sequences of a pass run one after another."""
+
+    def __init__(self, model: Any, *, n_ctx: int, slots: int = 1, max_rows: int = 512) -> None:
+        self._model = model
+        self._slots = [_Slot() for _ in range(slots)]
+        self.slots = slots
+        self.n_ctx = min(n_ctx, getattr(model.config.get_text_config(), "max_position_embeddings", None) or n_ctx)
+        self.max_rows = max_rows
+        self.identity = describe(model)
+        with torch.inference_mode():
+            cache = model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=model.device), use_cache=True).cache
+        self.rewinds: bool = cache.is_croppable
+        self._keeps_all = all(type(layer) is transformers.DynamicLayer for layer in cache.layers)
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        with torch.inference_mode():
+            return [self._feed(self._slots[feed.slot], feed) for feed in feeds]
+
+    def truncate(self, slot: int, length: int) -> int:
+        state = self._slots[slot]
+        surplus = state.length - length
+        if surplus <= 0:
+            return state.length
+        if self.rewinds and length and state.cache is not None and (self._keeps_all or surplus <= state.recorded):
+            with torch.inference_mode():
+                state.cache.crop(-surplus)
+            state.length, state.recorded = length, 0
+        else:
+            self._slots[slot] = state.snapshot if state.snapshot and state.snapshot.length <= length else _Slot()
+        return self._slots[slot].length
+
+    def close(self) -> None:
+        self._slots = [_Slot() for _ in self._slots]
+
+    def _feed(self, state: _Slot, feed: Feed) -> Logits:
+        drafted = max(feed.outputs - 1, 0)
+        cache, state.cache = state.cache, None  # if the pass is interrupted, some layers hold more than others
+        if cache is not None and self.rewinds:
+            cache.activate_past_recording(recurrent_states_to_keep=drafted)
+            cache.crop(0)  # drops what the last pass recorded
+        elif drafted:
+            state.snapshot = _Slot(copy.deepcopy(cache), state.length)
+        state.recorded = drafted if cache is not None else 0
+        state.length += len(feed.tokens)
+        tokens = torch.tensor([feed.tokens], device=self._model.device)
+        kept = {"logits_to_keep": max(feed.outputs, 1)} if self._model._supports_logits_to_keep() else {}
+        output = self._model(input_ids=tokens, cache=cache, use_cache=True, **kept)
+        state.cache = output.cache
+        logits: Logits = output.logits[0, output.logits.shape[1] - feed.outputs :].float().cpu().numpy()
+        return logits

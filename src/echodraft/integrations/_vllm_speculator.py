@@ -1,0 +1,89 @@
+"""The speculator that vLLM 0.34 and later load for the method "echodraft"."""
+
+from typing import Any
+
+import torch
+import vllm
+from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+
+from echodraft.drafting.drafter import Request
+from echodraft.integrations._guard import Guard, require
+from echodraft.integrations._vllm_drafters import Drafters
+
+
+class Config(SpeculatorConfig):  # type: ignore[misc]
+    speculator_class = f"{__name__}.Speculator"
+
+    @classmethod
+    def default_model(cls, spec: Any) -> str:
+        return "echodraft"
+
+
+class Speculator(BaseSpeculator):  # type: ignore[misc]
+    def __init__(self, vllm_config: Any, device: Any, req_states: Any) -> None:
+        require("vllm", vllm.__version__, "0.34")
+        self._device = device
+        self._states = req_states
+        self._guard = Guard()
+        self._drafters = Drafters(vllm_config, self._guard)
+        self._requests: dict[int, tuple[Request, int]] = {}  # by slot, with the number of tokens that each knows of
+
+    def init_cudagraph_manager(self, cudagraph_mode: object) -> None:
+        """Drafting runs on the processor, so there is no graph to capture."""
+
+    def capture(self) -> None:
+        pass
+
+    def add_request(self, req_index: int, new_req_data: object) -> None:
+        """This fires on resuming too, and is the only news that a slot's last request was preempted."""
+        self._requests.pop(req_index, None)
+
+    def on_requests_finished(self, finished_req_ids: set[str]) -> None:
+        # Sorted, since a set's order differs between workers and what is learned depends on it.
+        for slot in map(self._states.req_id_to_index.get, sorted(finished_req_ids)):
+            if entry := self._requests.pop(slot, None):
+                self._guard.run(lambda: self._drafters.finish(entry[0]))  # noqa: B023
+
+    def propose(
+        self,
+        input_batch: Any,
+        attn_metadata: object,
+        slot_mappings: object,
+        last_hidden_states: object,
+        aux_hidden_states: object,
+        num_sampled: Any,
+        num_rejected: object,
+        last_sampled: Any,
+        *unused: object,
+        dummy_run: bool = False,
+        **more_unused: object,
+    ) -> Any:
+        """Return a full [requests, K] tensor. Every place must hold a real id, so the last token fills the rest."""
+        slots, longest = input_batch.idx_mapping[: input_batch.num_reqs].long(), self._drafters.longest
+        fillers = last_sampled.view(-1)[slots]
+        drafts = None if dummy_run else self._guard.run(lambda: self._propose(slots, num_sampled))
+        if drafts is None:
+            return fillers[:, None].repeat(1, longest)
+        rows = [draft + [filler] * (longest - len(draft)) for draft, filler in zip(drafts, fillers.tolist(), strict=True)]
+        return torch.tensor(rows, dtype=torch.int64, device=self._device).view(-1, longest)
+
+    def _propose(self, slots: Any, num_sampled: Any) -> list[list[int]]:
+        tokens, lengths = self._states.all_token_ids.gpu, self._states.total_len.gpu[slots].long()
+        # One copy brings every request's newest tokens; only a new request needs another.
+        places = lengths[:, None] + torch.arange(-self._drafters.longest - 1, 0, device=lengths.device)
+        facts = [slots[:, None], lengths[:, None], num_sampled[: len(slots), None], tokens[slots[:, None], places.clamp(0)]]
+        drafts = []
+        for slot, length, sampled, *newest in torch.cat([fact.long() for fact in facts], 1).tolist():
+            if not sampled:  # still reading its prompt
+                drafts.append([])
+                continue
+            request, known = self._requests.get(slot, (None, 0))
+            if request is None or not 0 < length - known <= len(newest):
+                history = tokens[slot, :length].tolist()
+                known = min(int(self._states.prompt_len.np[slot]), length)
+                request, newest = self._drafters.start(history[:known]), history
+            request.extend(newest[len(newest) - (length - known) :])
+            self._requests[slot] = (request, length)
+            drafts.append(self._drafters.draft(request, length))
+        return drafts

@@ -1,0 +1,69 @@
+"""A draft model for llama-cpp-python: `Llama(path, draft_model=DraftModel(), logits_all=True)`."""
+
+import time
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft.defaults import LONGEST_DRAFT
+from echodraft.drafting.cost import CostModel
+from echodraft.drafting.drafter import Drafter, Request
+from echodraft.drafting.planner import Bid, Planner
+from echodraft.files import PathLike
+from echodraft.integrations._guard import Guard, known_prefix, require
+
+__all__ = ["DraftModel"]
+
+
+class DraftModel:
+    """Give each `Llama` its own. It learns the cost of a pass from the time between its calls."""
+
+    def __init__(self, static: PathLike | None = None, dynamic: PathLike | None = None) -> None:
+        require("llama-cpp-python", None, "0.3.38", "0.4")
+        self._guard = Guard()
+        self._follower = self._guard.run(lambda: _Follower(Drafter(static=static, dynamic=dynamic)))
+        if self._follower:  # the hook is never told that a request has ended, so the last one ends with it
+            weakref.finalize(self, self._follower.finish)
+
+    def __call__(self, input_ids: NDArray[np.intc], /, **kwargs: Any) -> NDArray[np.intc]:
+        follower = self._follower
+        draft = self._guard.run(lambda: follower.draft(np.asarray(input_ids, np.int32))) if follower else None
+        return np.array(draft or [], np.intc)
+
+
+class _Follower:
+    def __init__(self, drafter: Drafter) -> None:
+        self._drafter = drafter
+        self._planner = Planner(CostModel(), LONGEST_DRAFT)
+        self._request: Request | None = None
+        self._history = b""
+        self._sent = 0
+        self._sent_at = 0.0
+        self._highest = 0  # the hook is not told the vocabulary's size, and one id beyond it would fail the request
+
+    def draft(self, tokens: NDArray[np.int32]) -> list[int]:
+        elapsed = time.perf_counter() - self._sent_at
+        if not len(tokens):
+            return []
+        history, known = tokens.tobytes(), len(self._history) // tokens.itemsize
+        if self._request and 0 < len(tokens) - known <= self._sent + 1 and history.startswith(self._history):
+            self._planner.costs.observe(1 + self._sent, known, elapsed)
+        else:  # the first call of a request comes after its first token
+            self.finish()
+            known = len(tokens) - 1
+            self._request = self._drafter.start(tokens[:known].tolist())
+            self._highest = max(self._highest, int(tokens.max()))
+        produced = tokens[known:].tolist()
+        self._request.extend(produced)
+        self._highest = max(self._highest, *produced)
+        (guess,) = self._planner.plan([Bid(self._request, LONGEST_DRAFT)], 1, LONGEST_DRAFT, len(tokens))
+        draft = known_prefix(guess.tokens, self._highest + 1)
+        self._history, self._sent, self._sent_at = history, len(draft), time.perf_counter()
+        return draft
+
+    def finish(self) -> None:
+        if self._request:
+            self._request.finish()
+            self._request = None

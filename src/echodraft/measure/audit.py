@@ -1,0 +1,126 @@
+"""Measuring what a listener on the wire can learn from the timing and sizes of our own server's responses."""
+
+import math
+import os
+import random
+import re
+import secrets
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import httpx
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft.errors import EchodraftError
+from echodraft.measure.workloads import Sample
+from echodraft.tokenizer import Tokenizer
+
+SETTINGS = {"off": ["--no-draft"], "on": [], "paced": ["--pace"], "strict": ["--pace-rate", "strict"]}
+FEWEST_PAIRS = 4
+_CUE_TOKENS = 8
+_TEMPERATURE = 0.7
+
+Pair = tuple[list[int], list[int]]  # prompts of one length: the first invites a copy, and the second fresh text
+Capture = list[tuple[float, int]]  # when each piece of a response arrived, and its size
+
+
+def make_pairs(samples: Sequence[Sample], tokenizer: Tokenizer, count: int, length: int) -> list[Pair]:
+    """Each prompt is a passage and then a cue: the passage's own opening, or another's. No passage is copied twice."""
+    tokens = tokenizer.encode("\n\n".join(text for sample in samples for text in sample.texts))
+    size = length + _CUE_TOKENS
+    passages = [tokens[at : at + size] for at in range(0, len(tokens) - size + 1, size)]
+    if len(passages) < FEWEST_PAIRS:
+        raise EchodraftError(f"The prompts hold {len(tokens):,} tokens, and the audit needs {FEWEST_PAIRS * size:,}.")
+    passages = random.Random(0).sample(passages, min(count, len(passages)))
+    opening, gap = tokenizer.encode("", start=True), tokenizer.encode("\n\n")
+    return [
+        (opening + passage + gap + passage[:_CUE_TOKENS], opening + other + gap + passage[:_CUE_TOKENS])
+        for passage, other in zip(passages, passages[1:] + passages[:1], strict=True)
+    ]
+
+
+def audit_setting(
+    serve_arguments: Sequence[str], pairs: Sequence[Pair], length: int, tokenizer: Tokenizer, advance: Callable[[int], None]
+) -> dict[str, Any]:
+    never_end = dict.fromkeys(map(str, tokenizer.end_tokens), -100)
+    body = {"max_tokens": length, "temperature": _TEMPERATURE, "logit_bias": never_end, "stream": True}
+    order = [(pair, kind) for pair in range(len(pairs)) for kind in (0, 1)]
+    random.Random(1).shuffle(order)
+    captures: dict[tuple[int, int], Capture] = {}
+    with _own_server(serve_arguments) as client:
+        for seed, (pair, kind) in enumerate(order):
+            captures[pair, kind] = _listen(client, body | {"prompt": pairs[pair][kind], "seed": seed})
+            advance(1)
+    features = np.array([[_features(captures[pair, kind]) for kind in (0, 1)] for pair in range(len(pairs))])
+    right = cross_validate(features)
+    low, high = wilson_interval(right, len(order))
+    return {
+        "accuracy": right / len(order),
+        "low": low,
+        "high": high,
+        "leaks": low > 0.5,
+        "responses": len(order),
+        "mean_seconds": float(np.mean([capture[-1][0] for capture in captures.values()])),
+        "mean_bytes": float(np.mean([sum(size for _, size in capture) for capture in captures.values()])),
+    }
+
+
+def cross_validate(features: NDArray[np.float64]) -> int:
+    """Count the right answers of a ridge classifier on each pair in turn, trained on the others."""
+    right = 0
+    for held_out in range(len(features)):
+        training = np.delete(features, held_out, axis=0).reshape(-1, features.shape[2])
+        centre, scale = training.mean(axis=0), training.std(axis=0) + 1e-9
+        scaled, labels = (training - centre) / scale, np.tile([1.0, -1.0], len(features) - 1)
+        weights = np.linalg.solve(scaled.T @ scaled + 4 * np.eye(scaled.shape[1]), scaled.T @ labels)
+        copied, fresh = (features[held_out] - centre) / scale @ weights
+        right += int(copied > 0) + int(fresh <= 0)
+    return right
+
+
+def wilson_interval(right: int, total: int, z: float = 1.96) -> tuple[float, float]:
+    centre = (right + z * z / 2) / (total + z * z)
+    half = z * math.sqrt(right * (total - right) / total + z * z / 4) / (total + z * z)
+    return centre - half, centre + half
+
+
+def _features(capture: Capture) -> list[float]:
+    times, sizes = np.array(capture).T
+    gaps = np.diff(times, prepend=0)
+    return [times[-1], len(times), sizes.sum(), sizes.max(), sizes.std(), np.median(gaps), gaps.std(), gaps.max()]
+
+
+def _listen(client: httpx.Client, body: dict[str, Any]) -> Capture:
+    started = perf_counter()
+    try:
+        with client.stream("POST", "/v1/completions", json=body) as response:
+            return [(perf_counter() - started, len(piece)) for piece in response.raise_for_status().iter_raw()]
+    except httpx.HTTPError as error:
+        raise EchodraftError(f"The audit's own server failed: {error}") from None
+
+
+@contextmanager
+def _own_server(arguments: Sequence[str]) -> Iterator[httpx.Client]:
+    key = secrets.token_hex(16)
+    command = [sys.executable, "-m", "echodraft", "serve", "--host", "127.0.0.1", "--port", "0", *arguments]
+    environment = os.environ | {"ECHODRAFT_API_KEY": key}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace", env=environment) as process:
+        try:
+            said = []
+            for line in process.stderr or ():
+                said.append(line)
+                if address := re.match(r"Serving at (http://[\d.:]+)", line):
+                    break
+            else:
+                raise EchodraftError("".join(said).rpartition("error: ")[2].strip() or "The server did not start.")
+            headers = {"Authorization": f"Bearer {key}"}
+            with httpx.Client(base_url=address[1], headers=headers, timeout=600, trust_env=False) as client:
+                client.get("/health")
+                yield client
+        finally:
+            process.terminate()

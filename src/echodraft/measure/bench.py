@@ -1,0 +1,102 @@
+"""Timing prompts plain and drafted, and summing the times up."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft.measure.subjects import Subject, Timing
+from echodraft.measure.workloads import Sample, by_workload
+
+FLOOR = "floor"
+_BANDS = {"under 25%": 0.25, "25 to 75%": 0.75, "over 75%": 2.0}
+_RUN_OF_WORDS = 3
+_RESAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Measured:
+    workload: str
+    place: str
+    copied: float
+    timings: dict[str, Timing]
+
+
+def measure(subject: Subject, samples: Sequence[Sample]) -> Iterator[Measured]:
+    """Take the workloads in turn and swap the modes' order each round, so that drift in the machine favours none."""
+    for turn, group in enumerate(zip_longest(*by_workload(samples).values())):
+        for index, sample in enumerate(filter(None, group)):
+            order = subject.modes[:: -1 if (turn + index) % 2 else 1]
+            timings = {mode: subject.time(sample, mode) for mode in order}
+            copied = copied_share(timings[subject.modes[0]].text, sample.texts)
+            yield Measured(sample.workload, sample.place, copied, {mode: timings[mode] for mode in subject.modes})
+
+
+def copied_share(output: str, sources: Sequence[str]) -> float:
+    """Return the share of the output's words that lie in a run of three found in the prompt. No drafter is asked."""
+
+    def runs(text: str) -> list[tuple[str, ...]]:
+        words = text.split()
+        return [tuple(words[at : at + _RUN_OF_WORDS]) for at in range(len(words) - _RUN_OF_WORDS + 1)]
+
+    known = {run for source in sources for run in runs(source)}
+    covered = {at + offset for at, run in enumerate(runs(output)) if run in known for offset in range(_RUN_OF_WORDS)}
+    return len(covered) / max(len(output.split()), 1)
+
+
+def summarise(rows: Sequence[Measured]) -> dict[str, Any]:
+    bands: dict[str, list[Measured]] = {name: [] for name in _BANDS}
+    for row in rows:
+        bands[next(name for name, limit in _BANDS.items() if row.copied < limit)].append(row)
+    return {
+        "workloads": {name: _summary(group) for name, group in by_workload(rows).items()},
+        "by_copied_share": {name: _summary(group) for name, group in bands.items() if group},
+        "prompts": [
+            {"place": row.place, "workload": row.workload, "copied": row.copied}
+            | {
+                mode: {"tokens": t.tokens, "first_token_s": t.first_token_s, "decode_s": t.decode_s}
+                for mode, t in row.timings.items()
+            }
+            for row in rows
+        ],
+    }
+
+
+def _summary(rows: Sequence[Measured]) -> dict[str, Any]:
+    # Row 0 is the sample itself. The other rows resample its prompts, the same ones for every mode.
+    picks = np.vstack([np.arange(len(rows)), np.random.default_rng(0).integers(len(rows), size=(_RESAMPLES, len(rows)))])
+    modes, speeds = {}, {}
+    for mode in rows[0].timings:
+        timings = [row.timings[mode] for row in rows]
+        tokens, first, decode = np.array([(t.tokens, t.first_token_s, t.decode_s) for t in timings]).T
+        speeds[mode] = _ratio((tokens - 1).clip(0)[picks].sum(axis=1), decode[picks].sum(axis=1))
+        modes[mode] = {
+            "tokens_per_second": _interval(speeds[mode], len(rows)),
+            "first_token_s": _percentiles(first),
+            "latency_s": _percentiles(first + decode),
+            "mean_tokens": float(tokens.mean()),
+            "mean_seconds": float((first + decode).mean()),
+        }
+    summary: dict[str, Any] = {"prompts": len(rows), "copied": float(np.mean([row.copied for row in rows])), "modes": modes}
+    if "plain" in speeds:
+        summary["speedup"] = _interval(_ratio(speeds["drafted"], speeds["plain"]), len(rows))
+        summary["same_text"] = sum(row.timings["plain"].text == row.timings["drafted"].text for row in rows)
+    return summary
+
+
+def _ratio(over: NDArray[np.float64], under: NDArray[np.float64]) -> NDArray[np.float64]:
+    ratio: NDArray[np.float64] = np.divide(over, under, out=np.zeros_like(over), where=under > 0)
+    return ratio
+
+
+def _interval(resampled: NDArray[np.float64], count: int) -> dict[str, float | None]:
+    """One prompt says nothing of its own spread."""
+    low, high = np.percentile(resampled[1:], [2.5, 97.5]).tolist() if count > 1 else (None, None)
+    return {"value": float(resampled[0]), "low": low, "high": high}
+
+
+def _percentiles(values: NDArray[np.float64]) -> dict[str, float]:
+    return {f"p{rank}": float(np.percentile(values, rank)) for rank in (50, 95, 99)}

@@ -1,0 +1,38 @@
+"""A benchmark's report as one self-contained web page."""
+
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from echodraft.measure.bench import Measured
+from echodraft.measure.tables import bench_tables
+
+
+def render_report(report: Mapping[str, Any], rows: Sequence[Measured]) -> str:
+    template = resources.files("echodraft.measure").joinpath("report.html.jinja").read_text("utf-8")
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    bars = [
+        {"workload": name, "mode": mode, **times["tokens_per_second"]}
+        for name, summary in report["workloads"].items()
+        for mode, times in summary["modes"].items()
+    ]
+    points = [
+        {"copied": row.copied, "mode": mode, "speed": (timing.tokens - 1) / timing.decode_s, "place": row.place}
+        for row in rows
+        for mode, timing in row.timings.items()
+        if timing.decode_s and timing.tokens
+    ]
+    # A sample that shows both copying and fresh text.
+    sample = min(rows, key=lambda row: abs(row.copied - 0.7))
+    return environment.from_string(template).render(
+        report=report,
+        tables=list(bench_tables(report)),
+        modes=list(sample.timings),
+        bars=bars,
+        points=points,
+        top=max([1.0, *(bar["high"] or bar["value"] for bar in bars), *(point["speed"] for point in points)]),
+        place=sample.place,
+        spans=list(sample.timings.values())[-1].spans,
+    )

@@ -1,0 +1,124 @@
+"""What `bench` can time: a model of our own, or any OpenAI-compatible server."""
+
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import httpx
+
+from echodraft.decoding.completion import Options
+from echodraft.engine import Runtime
+from echodraft.errors import EchodraftError
+from echodraft.measure.workloads import Sample, naming
+
+
+@dataclass(frozen=True)
+class Timing:
+    tokens: int
+    first_token_s: float
+    decode_s: float
+    spans: list[tuple[str, str]]  # the output's text, with where each part came from
+
+    @property
+    def text(self) -> str:
+        return "".join(text for text, _ in self.spans)
+
+
+class Subject(Protocol):
+    modes: Sequence[str]
+
+    def time(self, sample: Sample, mode: str) -> Timing: ...
+
+
+class LocalModel:
+    modes: Sequence[str] = ("plain", "drafted")
+
+    def __init__(self, runtime: Runtime, options: Options, samples: Sequence[Sample]) -> None:
+        self._runtime, self._options = runtime, options
+        check_prompts(runtime, options, samples)
+
+    def time(self, sample: Sample, mode: str) -> Timing:
+        runtime = self._runtime
+        runtime.decoder.forget_prompts()  # or the second mode would find its prompt already read
+        options = replace(self._options, prediction=sample.prediction)
+        completion = runtime.prompter.prepare(sample.prompt, options, runtime.drafter if mode == "drafted" else None)
+        stats = runtime.complete(completion).stats
+        spans = list(runtime.spans(completion.generation.steps))
+        return Timing(stats.output_tokens, stats.first_token_s, stats.decode_s, spans)
+
+
+def check_prompts(runtime: Runtime, options: Options, samples: Sequence[Sample]) -> None:
+    """Find a prompt that cannot be run now, and not an hour into the work."""
+    for sample in samples:
+        with naming(sample.place):
+            runtime.prompter.prepare(sample.prompt, options, None)
+
+
+class RemoteModel:
+    """Our own server can be asked not to draft. Any other is measured as it is configured."""
+
+    def __init__(self, url: str, model: str | None, api_key: str | None, options: Options) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise EchodraftError(f"--url must begin with http:// or https://, as in http://127.0.0.1:8080/v1, not {url!r}.")
+        self._url, self._options = url, options
+        try:
+            base = httpx.URL(url.rstrip("/"))
+            headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+            self._client = httpx.Client(base_url=base.join("/v1") if base.path == "/" else base, headers=headers, timeout=600)
+            listing = self._client.get("models")
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise EchodraftError(f"Cannot reach {url}: {error}.") from None
+        try:
+            card = dict(listing.json()["data"][0])
+        except (ValueError, LookupError, TypeError):
+            card = {}
+        if not (model or card):
+            raise EchodraftError(f"{url} did not list its models (status {listing.status_code}). Check it, or give -m.")
+        self.name = model or str(card.get("id"))
+        self.modes: Sequence[str] = ("plain", "drafted") if card.get("owned_by") == "echodraft" else ("server",)
+
+    def time(self, sample: Sample, mode: str) -> Timing:
+        route = "completions" if isinstance(sample.prompt, str) else "chat/completions"
+        texts, arrivals, tokens = [], [], 0
+        started = time.perf_counter()
+        try:
+            with self._client.stream("POST", route, json=self._body(sample, mode)) as response:
+                if not response.is_success:
+                    raise EchodraftError(f"{sample.place}: {self._url} answered {response.status_code}: {response.read()!r:.300}")
+                for line in response.iter_lines():
+                    if line.startswith("data:") and "[DONE]" not in line[:13]:
+                        text, count = _read_chunk(json.loads(line[5:]))
+                        tokens = count or tokens
+                        if text:
+                            texts.append(text)
+                            arrivals.append(time.perf_counter() - started)
+        except (httpx.HTTPError, LookupError, TypeError, AttributeError, json.JSONDecodeError) as error:
+            raise EchodraftError(f"{sample.place}: the stream from {self._url} broke: {error!r:.300}") from None
+        arrivals = arrivals or [time.perf_counter() - started]
+        return Timing(tokens or len(texts), arrivals[0], arrivals[-1] - arrivals[0], [("".join(texts), "model")])
+
+    def _body(self, sample: Sample, mode: str) -> dict[str, Any]:
+        sampling = self._options.sampling
+        body = {
+            "model": self.name,
+            "prompt" if isinstance(sample.prompt, str) else "messages": sample.prompt,
+            "max_tokens": self._options.max_tokens,
+            "temperature": sampling.temperature,
+            "seed": sampling.seed,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "prediction": sample.prediction and {"type": "content", "content": sample.prediction},
+            "draft": False if mode == "plain" else None,
+        }
+        return {name: value for name, value in body.items() if value is not None}
+
+
+def _read_chunk(chunk: dict[str, Any]) -> tuple[str, int]:
+    if "error" in chunk:
+        raise LookupError(chunk["error"])
+    choice = (chunk.get("choices") or [{}])[0]
+    delta = choice.get("delta") or {}
+    text = choice.get("text") or delta.get("content") or delta.get("reasoning_content") or ""
+    return str(text), int((chunk.get("usage") or {}).get("completion_tokens") or 0)

@@ -1,0 +1,46 @@
+"""A benchmark's report as tables of text, for the terminal and the web page alike."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+
+class Table(NamedTuple):
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+
+
+def bench_tables(report: Mapping[str, Any]) -> Iterator[Table]:
+    yield _speeds("Decode speed in tokens/s, with 95% intervals", "workload", report["workloads"])
+    yield _speeds("The same, by the share of the output that was copied", "share", report["by_copied_share"])
+    rows = [
+        [name, mode, f"{times['first_token_s']['p50']:.2f}", *(f"{value:.2f}" for value in times["latency_s"].values())]
+        for name, summary in report["workloads"].items()
+        for mode, times in summary["modes"].items()
+    ]
+    yield Table("Seconds for a request", ["workload", "mode", "first token, p50", "p50", "p95", "p99"], rows)
+    if capacity := report.get("capacity"):
+        points = [("your mix", capacity), *((f"{capacity['moving']} {p['share']:.0%}", p) for p in capacity["sweep"])]
+        rows = [
+            [name, mode, *("-" if value is None else f"{value:,.2f}" for value in figures.values())]
+            for name, point in points
+            for mode, figures in point["modes"].items()
+        ]
+        columns = ["mix", "mode", "tokens/s", "requests/hour", "cost of 1M tokens"]
+        yield Table("Capacity, one request at a time, with prompts included", columns, rows)
+
+
+def _speeds(title: str, label: str, groups: Mapping[str, Any]) -> Table:
+    first = next(iter(groups.values()))
+    columns = [label, "n", "copied", *first["modes"], *(["speed-up", "same"] if "speedup" in first else [])]
+    rows = []
+    for name, summary in groups.items():
+        row = [name, str(summary["prompts"]), f"{summary['copied']:.0%}"]
+        row += [_interval(times["tokens_per_second"], 1) for times in summary["modes"].values()]
+        rows.append(row + ([_interval(summary["speedup"], 2), str(summary["same_text"])] if "speedup" in first else []))
+    return Table(title, columns, rows)
+
+
+def _interval(figure: Mapping[str, Any], digits: int) -> str:
+    spread = "" if figure["low"] is None else f" ({figure['low']:.{digits}f}-{figure['high']:.{digits}f})"
+    return f"{figure['value']:.{digits}f}{spread}"

@@ -1,0 +1,118 @@
+"""Checking that drafting leaves the output alone, and telling rounding from a fault when it does not."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft.decoding.backend import Feed, Logits
+from echodraft.decoding.completion import Options
+from echodraft.decoding.sampling import Sampler
+from echodraft.engine import Runtime
+from echodraft.measure.workloads import Sample
+
+_WATCHED = 8  # of the plain run's best tokens at each position
+_HEADROOM = 3.0  # how far past the rounding that was measured a drift may go
+_LEAST_ROUNDING = 1e-3
+_REGROUPED_ROWS = (4, 8, 3, 16)
+
+
+@dataclass
+class Trail:
+    """A plain run: each choice, end token included, and the best scores there."""
+
+    tokens: list[int] = field(default_factory=list)
+    leaders: list[tuple[NDArray[np.intp], Logits]] = field(default_factory=list)
+
+    def watch(self, token: int, scores: Logits) -> None:
+        best = np.argpartition(scores, -min(_WATCHED, len(scores)))[-_WATCHED:]
+        self.tokens.append(token)
+        self.leaders.append((best, scores[best]))
+
+    def drift(self, position: int, scores: Logits) -> float:
+        best, theirs = self.leaders[position]
+        return float(np.nan_to_num(np.abs(scores[best] - theirs).max(), nan=1e9, posinf=1e9))
+
+    def margin(self, position: int, rival: int) -> float:
+        """How far `rival` was behind; for one outside the best few, the least that it can have been."""
+        best, scores = self.leaders[position]
+        return float(scores.max() - (scores[best == rival][0] if rival in best else scores.min()))
+
+
+class Verifier:
+    def __init__(self, runtime: Runtime, options: Options, exact: bool) -> None:
+        self._runtime, self._options, self._exact = runtime, options, exact
+        self._rounding = 0.0  # the most that regrouping alone has moved a logit
+
+    def check(self, sample: Sample) -> dict[str, Any]:
+        """Run a prompt both ways. Logits are compared too, so a fault shows even where the text survives it."""
+        plain, drafted, drifts = Trail(), list[int](), [0.0]
+
+        def watch(token: int, scores: Logits) -> None:
+            if len(drafted) < len(plain.tokens) and drafted == plain.tokens[: len(drafted)]:
+                drifts.append(plain.drift(len(drafted), scores))
+            drafted.append(token)
+
+        prompt, _ = self._run(sample, plain.watch, draft=False)
+        _, accepted = self._run(sample, watch, draft=True)
+        drift = max(drifts)
+        if not self._exact and drift > self._allowance():
+            self._rounding = max(self._rounding, self._measure_rounding(prompt, plain))
+        difference = describe_difference(self._runtime, plain.tokens, drafted)
+        if difference:
+            difference["margin"] = plain.margin(difference["position"], difference["found"]["id"])
+        explained = drift <= self._allowance() and (not difference or difference["margin"] <= 2 * self._allowance())
+        return {
+            "place": sample.place,
+            "same": not difference,
+            "sound": explained and not (self._exact and difference),
+            "difference": difference and difference | {"rounding_explains": explained and not self._exact},
+            "logit_drift": drift,
+            "drift_allowed": self._allowance(),
+            "accepted": accepted,
+            "tokens": drafted,
+        }
+
+    def _allowance(self) -> float:
+        return 0.0 if self._exact else _HEADROOM * max(self._rounding, _LEAST_ROUNDING)
+
+    def _run(self, sample: Sample, watch: Callable[[int, Logits], None], draft: bool) -> tuple[list[int], int]:
+        runtime = self._runtime
+        runtime.decoder.forget_prompts()
+        options = replace(self._options, prediction=sample.prediction)
+        completion = runtime.prompter.prepare(sample.prompt, options, runtime.drafter if draft else None)
+        completion.generation.watch_scores = watch
+        prompt = list(completion.generation.tokens)
+        return prompt, runtime.complete(completion).stats.accepted
+
+    def _measure_rounding(self, prompt: list[int], plain: Trail) -> float:
+        """Feed the plain output in batches, with nothing ever rolled back: what moves then is rounding alone."""
+        backend = self._runtime.decoder.backend
+        self._runtime.decoder.forget_prompts()
+        sampler, drifts = Sampler(self._options.sampling, prompt), [0.0]
+        try:
+            for at in range(0, len(prompt), backend.max_rows):
+                (logits,) = backend.forward([Feed(0, prompt[at : at + backend.max_rows], 1)])
+            rest, sizes = plain.tokens[:-1], cycle(_REGROUPED_ROWS)
+            while True:
+                for row in logits:
+                    drifts.append(plain.drift(len(drifts) - 1, sampler.choose(row)[1]))
+                if not rest:
+                    return max(drifts)
+                size = min(next(sizes), len(rest), backend.max_rows)
+                (logits,), rest = backend.forward([Feed(0, rest[:size], size)]), rest[size:]
+        finally:
+            backend.truncate(0, 0)
+
+
+def describe_difference(runtime: Runtime, expected: Sequence[int], found: Sequence[int]) -> dict[str, Any] | None:
+    """Runs that agree up to the end of one have both ended there, since end tokens are listed and limits are equal."""
+    tokenizer = runtime.tokenizer
+    for position, pair in enumerate(zip(expected, found, strict=False)):
+        if pair[0] != pair[1]:
+            tokens = [{"id": token, "text": tokenizer.decode([token]) or tokenizer.names[token]} for token in pair]
+            return {"position": position, "expected": tokens[0], "found": tokens[1]}
+    return None

@@ -1,0 +1,34 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+from typing import Any
+
+from echodraft.decoding.completion import ContextOverflow
+from echodraft.errors import EchodraftError
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, EchodraftError):
+            return cls(400, str(error), code="context_length_exceeded" if isinstance(error, ContextOverflow) else None)
+        # Only the type is logged, since a message could quote the prompt.
+        logging.getLogger("echodraft").error("A request failed with %s.", type(error).__name__)
+        return cls(500, "The server failed on this request.")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": "1"} if self.status in (429, 503) else {}
+
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, usual)
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

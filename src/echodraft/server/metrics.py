@@ -1,0 +1,45 @@
+"""What /metrics reports."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+from echodraft.decoding.generation import Stats
+
+_FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28)
+
+
+class Metrics:
+    def __init__(self, *, shows_drafts: bool) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, shown: bool = True) -> Counter:
+            return Counter(f"echodraft_{name}", text, registry=registry if shown else None)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"echodraft_{name}", text, buckets=buckets, registry=registry)
+
+        self.busy = counter("busy_seconds", "Time spent running passes; scale on its rate")
+        self.waiting = Gauge("echodraft_queue_depth", "Requests waiting for a slot", registry=registry)
+        self.running = Gauge("echodraft_running_requests", "Requests in a slot", registry=registry)
+        self.outcomes = Counter("echodraft_requests", "Requests by how they ended", ["outcome"], registry=registry)
+        self._first_token = histogram("first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_BUCKETS)
+        self._token = histogram("token_seconds", "Each request's mean time for a token after the first", _TOKEN_BUCKETS)
+        self._prompt = counter("prompt_tokens", "Prompt tokens, cached or not")
+        self._output = counter("output_tokens", "Tokens generated")
+        self._drafted = counter("drafted_tokens", "Drafted tokens sent to the model", shows_drafts)
+        self._accepted = counter("accepted_tokens", "Drafted tokens that the model accepted", shows_drafts)
+
+    def record(self, outcome: str, stats: Stats) -> None:
+        self.outcomes.labels(outcome).inc()
+        if stats.passes:
+            self._first_token.observe(stats.first_token_s)
+            self._prompt.inc(stats.prompt_tokens)
+        if stats.tokens_per_second:
+            self._token.observe(1 / stats.tokens_per_second)
+        self._output.inc(stats.output_tokens)
+        self._drafted.inc(stats.drafted)
+        self._accepted.inc(stats.accepted)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

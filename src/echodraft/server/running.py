@@ -1,0 +1,85 @@
+"""Starting and stopping the server."""
+
+import os
+import socket
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+import uvicorn
+
+from echodraft.decoding.backend import Backend, Feed
+from echodraft.engine import Runtime
+from echodraft.errors import EchodraftError
+from echodraft.server.metrics import Metrics
+from echodraft.server.pacing import Pace
+from echodraft.server.routes import Service, create_app
+from echodraft.server.scheduler import Scheduler
+from echodraft.server.tenants import Tenants
+
+GRACE_S = 10  # for running requests after SIGTERM
+_STRICT_SHARE = 0.5  # of plain speed with every slot busy, leaving room for long contexts and noise
+
+
+@dataclass(frozen=True)
+class Policy:
+    keys: Sequence[str] = ()
+    static: Path | None = None
+    dynamic: Path | None = None
+    queue_limit: int = 64
+    draft: bool = True
+    pace: Pace | None = None
+
+
+class Server(uvicorn.Server):
+    def __init__(self, runtime: Runtime, name: str, policy: Policy) -> None:
+        self._tenants = Tenants(policy.keys, runtime.tokenizer, policy.static, policy.dynamic)
+        metrics = Metrics(shows_drafts=not policy.pace)
+        self._scheduler = Scheduler(runtime.decoder, policy.queue_limit, metrics)
+        service = Service(name, runtime.prompter, self._scheduler, self._tenants, metrics, policy.draft, policy.pace)
+        config = uvicorn.Config(
+            create_app(service), log_level="error", access_log=False, timeout_graceful_shutdown=2 * GRACE_S
+        )
+        super().__init__(config)
+
+    def serve_on(self, listener: socket.socket) -> None:
+        """Serve until a signal or `should_exit`, and then save the dynamic caches."""
+        try:
+            self.run([listener])
+        finally:
+            self._scheduler.stop()
+            for drafter in self._tenants.drafters:
+                drafter.save()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, this does not raise the signal again afterwards, which would skip the saving."""
+        self._scheduler.drain(0 if self.should_exit else GRACE_S)
+        self.should_exit = True
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take the port before the model is loaded, so that a clash shows at once. Connections are refused until then."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise EchodraftError(f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port.") from None
+    return listener
+
+
+def strict_rate(backend: Backend) -> float:
+    """Return a speed that even output with nothing to reuse should beat. Call it before any request."""
+    times = []
+    for _ in range(min(9, backend.n_ctx)):
+        started = time.perf_counter()
+        backend.forward([Feed(slot, [0], 1) for slot in range(backend.slots)])
+        times.append(time.perf_counter() - started)
+    for slot in range(backend.slots):
+        backend.truncate(slot, 0)
+    return _STRICT_SHARE / statistics.median(times)

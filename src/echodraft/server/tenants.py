@@ -1,0 +1,38 @@
+"""API keys, and the drafter that is private to each."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+from pathlib import Path
+
+from echodraft.drafting.drafter import Drafter
+from echodraft.errors import EchodraftError
+from echodraft.server.errors import ApiError
+from echodraft.tokenizer import Tokenizer
+
+
+class Tenants:
+    def __init__(self, keys: Sequence[str], tokenizer: Tokenizer, static: Path | None, dynamic: Path | None) -> None:
+        if not all(key and key.isascii() and key.isprintable() for key in keys):
+            raise EchodraftError("--api-key must be printable ASCII, and not empty.")
+        keys = list(dict.fromkeys(keys))
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+        files = [_own_file(dynamic, key) for key in keys] if dynamic and len(keys) > 1 else [dynamic] * max(len(keys), 1)
+        self.drafters = [Drafter(static=static, dynamic=file, _tokenizer=tokenizer) for file in files]
+
+    def drafter_for(self, authorization: str) -> Drafter:
+        """Check an Authorization header, in time that depends on neither the keys nor which one matches."""
+        if not self._digests:
+            return self.drafters[0]
+        scheme, _, key = authorization.partition(" ")
+        digest = hashlib.sha256(key.strip().encode()).digest()
+        matches = [hmac.compare_digest(digest, known) for known in self._digests]
+        if scheme.lower() != "bearer" or not any(matches):
+            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+        return self.drafters[matches.index(True)]
+
+
+def _own_file(dynamic: Path, key: str) -> Path:
+    """Name a key's file by a slow hash, so that a listing of the folder is little help in guessing the key."""
+    tag = hashlib.pbkdf2_hmac("sha256", key.encode(), b"echodraft", 100_000).hex()[:16]
+    return dynamic.with_name(f"{dynamic.stem}.{tag}{dynamic.suffix}")

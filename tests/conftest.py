@@ -1,0 +1,35 @@
+import os
+
+import pytest
+from helpers import SMALL_MODEL
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def model():
+    from echodraft.backends.models import find_gguf
+
+    return find_gguf(SMALL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def tokenizer(model):
+    from echodraft.backends.opening import open_tokenizer
+
+    return open_tokenizer(model)
+
+
+@pytest.fixture(scope="session")
+def engine(model):
+    """Exact, so that tests may demand the same tokens with and without drafting."""
+    import echodraft
+
+    with echodraft.load(model, n_ctx=1024, exact=True) as loaded:
+        yield loaded
+
+
+@pytest.fixture
+def own_cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ECHODRAFT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

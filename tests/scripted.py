@@ -1,0 +1,155 @@
+"""A scripted model whose logits depend on all the history that it holds, so that a bad rollback shows."""
+
+import zlib
+
+import numpy as np
+
+from echodraft import Drafter
+from echodraft.decoding.backend import NoRoom
+from echodraft.decoding.completion import Options, Prompter
+from echodraft.decoding.loop import Decoder
+from echodraft.drafting.cost import CostModel
+from echodraft.drafting.planner import Planner
+from echodraft.drafting.rules import Guess
+from echodraft.tokenizer import Tokenizer
+
+END, OTHER_END, SIZE = 256, 257, 258
+
+
+class ByteTokenizer(Tokenizer):
+    size, chat_template, bos_text, eos_text = SIZE, None, "", "<end>"
+    names = (*(f"<{byte}>" for byte in range(256)), "<end>", "<other>")
+    pieces = (*(bytes([byte]) for byte in range(256)), b"", b"")
+
+    def __init__(self, end_tokens=(END,)):
+        self.end_tokens = frozenset(end_tokens)
+
+    def encode(self, text, *, control=False, start=False):
+        return list(text.encode())
+
+
+def noise(history):
+    return np.random.default_rng(zlib.crc32(np.array(history, np.int32).tobytes())).random(SIZE, np.float32)
+
+
+def says(prompt, answer, lead=6.0):
+    """A model that gives `answer` after `prompt`, and noise after any other history."""
+    whole = [*prompt, *answer]
+
+    def logits(history):
+        row = noise(history)
+        if len(history) < len(whole) and history == whole[: len(history)]:
+            row[whole[len(history)]] += lead
+        return row
+
+    return logits
+
+
+def repeats(history):
+    """A model that mostly goes on as it did after the last such token, with wobbles that the whole history decides."""
+    row = 4 * noise(history)
+    row[128:] = -30
+    earlier = [at for at in range(len(history) - 1) if history[at] == history[-1]]
+    if earlier and row[0] > 0.4:
+        row[history[earlier[-1] + 1]] += 8
+    return row
+
+
+class ScriptedBackend:
+    identity = "scripted"
+
+    def __init__(self, logits, *, n_ctx=4096, max_rows=512, slots=1, rewinds=True, room=None):
+        self.logits, self.n_ctx, self.max_rows, self.slots, self.rewinds = logits, n_ctx, max_rows, slots, rewinds
+        self.room = room or (lambda rows: True)
+        self.held = [[] for _ in range(slots)]
+        self.snapshots = [0] * slots
+        self.passes = []
+
+    def forward(self, feeds):
+        rows = sum(len(feed.tokens) for feed in feeds)
+        assert 0 < rows <= self.max_rows
+        if not self.room(rows):
+            raise NoRoom
+        self.passes.append(feeds)
+        results = []
+        for feed in feeds:
+            held = self.held[feed.slot]
+            if feed.outputs > 1:
+                self.snapshots[feed.slot] = len(held)
+            held += feed.tokens
+            assert len(held) <= self.n_ctx
+            assert all(0 <= token < SIZE for token in feed.tokens)
+            results.append(np.array([self.logits(held[: len(held) - back]) for back in reversed(range(feed.outputs))]))
+        return results
+
+    def truncate(self, slot, length):
+        if not self.rewinds and length < len(self.held[slot]):
+            length = self.snapshots[slot] = self.snapshots[slot] if self.snapshots[slot] <= length else 0
+        del self.held[slot][length:]
+        return len(self.held[slot])
+
+    def close(self):
+        pass
+
+
+class FixedCosts(CostModel):
+    def __init__(self, slope):
+        super().__init__()
+        self.slope = slope
+
+    def observe(self, rows, context, seconds):
+        pass
+
+    def curve(self, rows, longest, context):
+        return [1 + self.slope * k / (1 + self.slope * (rows - 1)) for k in range(longest + 1)]
+
+
+class Insisting:
+    """Stands in for a drafter: it always drafts whatever `guess` makes of the output so far."""
+
+    def __init__(self, guess):
+        self.guess, self.output = guess, []
+
+    def start(self, *args, **kwargs):
+        return self
+
+    def _guess(self, cost, limit, given=()):
+        tokens = self.guess(self.output)[:limit]
+        return Guess(tokens, [1.0] * len(tokens), [1e9] * len(tokens), [0] * len(tokens))
+
+    def extend(self, tokens):
+        self.output += tokens
+
+    def finish(self):
+        pass
+
+
+def knowing(answer, length=32):
+    return Insisting(lambda output: list(answer[len(output) : len(output) + length]))
+
+
+class Rig:
+    def __init__(self, logits, *, slope=0.02, end_tokens=(END,), exact_rows=None, **backend):
+        self.backend = ScriptedBackend(logits, **backend)
+        planner = Planner(FixedCosts(slope), 64, rewinds=self.backend.rewinds)
+        self.decoder = Decoder(self.backend, planner, SIZE, exact_rows)
+        self.prompter = Prompter(ByteTokenizer(end_tokens), self.backend.n_ctx)
+        self.drafter = Drafter()
+
+    def start(self, prompt, drafter="own", owner=None, **options):
+        prompt = list(prompt) if isinstance(prompt, bytes) else prompt
+        drafter = self.drafter if drafter == "own" else drafter
+        completion = self.prompter.prepare(prompt, Options(**options), drafter, owner)
+        self.decoder.admit(completion.generation)
+        return completion
+
+    def run(self, prompt, drafter="own", **options):
+        self.completion, self.chunks = self.start(prompt, drafter, **options), []
+        generation = self.completion.generation
+        while not generation.done:
+            self.decoder.step()
+            self.chunks.append(self.completion.take()[0])
+        if generation.error:
+            raise generation.error
+        generation.finish_drafting()
+        return self.completion.result()
