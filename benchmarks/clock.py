@@ -57,10 +57,12 @@ def race(runners: dict[str, Iterator[list[int]]]) -> dict[str, Lap]:
     return laps
 
 
-def prompts_for(data: Path, workload: str, count: int, template: ChatTemplate) -> list[list[int]]:
+def prompts_for(data: Path, workload: str, count: int | None, template: ChatTemplate) -> list[list[int]]:
     if workload.startswith("spec/"):
         rows = [json.loads(line) for line in (data / "spec_bench.jsonl").read_text("utf-8").splitlines()]
-        rows = [row for row in rows if (row["category"] if row["category"] in SPEC_BENCH else "mt_bench") == workload[5:]]
+        rows = [
+            row for row in rows if (row["category"] if row["category"] in SPEC_BENCH else "mt_bench") == workload[5:]
+        ]
         chats = [[{"role": "user", "content": row["turns"][0]}] for row in rows]
     else:
         chats = [sample.prompt for sample in read_samples([data / "traces" / f"{workload}.jsonl"])]
@@ -69,7 +71,7 @@ def prompts_for(data: Path, workload: str, count: int, template: ChatTemplate) -
     if workload == "json_extract":
         chats = [[{"role": "user", "content": f"{chat[-1]['content']}{JSON_INSTRUCTION}"}] for chat in chats]
     prompts = [prompt for prompt in map(template.encode, chats) if len(prompt) <= LONGEST_PROMPT]
-    return random.Random(0).sample(prompts, count)
+    return random.Random(0).sample(prompts, count or len(prompts))
 
 
 class Field:
@@ -89,7 +91,9 @@ class Field:
             if args.draft_model:
                 modes["draft model"] = ("draft-simple", "-md", find_gguf(args.draft_model), "--spec-draft-n-max", 3)
             for name, mode in modes.items():
-                self.servers[name] = stack.enter_context(serving(llama_server(args.llama_server, model, threads, *mode, *common)))
+                self.servers[name] = stack.enter_context(
+                    serving(llama_server(args.llama_server, model, threads, *mode, *common))
+                )
             self.lookup = Bindings.with_lookup(model, threads)
 
     def measure(self, prompt: list[int], workload: str, baseline: bool, sampled: bool) -> dict[str, object]:
@@ -148,7 +152,11 @@ def main() -> None:
             for index, prompt in enumerate(prompts_for(args.data, workload, args.prompts, template)):
                 baseline = args.baseline and workload in ("code_edit", "chat")
                 row = {"model": args.name or args.model, "workload": workload, "prompt_tokens": len(prompt)}
-                print(json.dumps(row | contenders.measure(prompt, workload, baseline, index < args.sampled)), file=results, flush=True)
+                print(
+                    json.dumps(row | contenders.measure(prompt, workload, baseline, index < args.sampled)),
+                    file=results,
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

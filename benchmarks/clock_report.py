@@ -15,7 +15,9 @@ Rows = list[dict]
 
 
 def ratios(rows: Iterable[dict], name: str, base: str = "plain") -> list[float]:
-    return [row["speeds"][name] / row["speeds"][base] for row in rows if row["speeds"].get(name) and row["speeds"].get(base)]
+    return [
+        row["speeds"][name] / row["speeds"][base] for row in rows if row["speeds"].get(name) and row["speeds"].get(base)
+    ]
 
 
 def cell(rows: Rows, name: str, base: str = "plain") -> str:
@@ -27,20 +29,30 @@ def best_peer(rows: Rows) -> str:
 
 
 def report(model: str, groups: dict[str, Rows]) -> None:
-    lines = [["Plain, tokens/s", *(f"{median(row['speeds']['plain'] for row in rows):.1f}" for rows in groups.values())]]
+    lines = [
+        ["Plain, tokens/s", *(f"{median(row['speeds']['plain'] for row in rows):.1f}" for rows in groups.values())]
+    ]
     for name in ("echodraft", "ceiling", *PEERS, "draft model", "Llama"):
         lines.append([name, *(cell(rows, name) for rows in groups.values())])
-    lines.append(["echodraft at 0.7", *(cell(rows, "echodraft, sampled", "plain, sampled") for rows in groups.values())])
+    lines.append(
+        ["echodraft at 0.7", *(cell(rows, "echodraft, sampled", "plain, sampled") for rows in groups.values())]
+    )
     everything = [row for rows in groups.values() for row in rows]
     raced = any(ratios(rows, PEERS[0]) for rows in groups.values())
     if raced:
-        lines.append(["Lead over the best peer", *(cell(rows, "echodraft", best_peer(rows)) for rows in groups.values())])
+        lines.append(
+            ["Lead over the best peer", *(cell(rows, "echodraft", best_peer(rows)) for rows in groups.values())]
+        )
     print_table(f"{model}: decode speed over plain", ["", *groups], (line for line in lines if set(line[1:]) != {"-"}))
     print(f"\n{sum(row['same'] for row in everything)} of {len(everything)} greedy outputs equalled plain.")
     if raced:
         leads = [median(ratios(groups[w], "echodraft", best_peer(groups[w]))) for w in COPYING if w in groups]
-        firsts = (row["first_token_s"]["echodraft"] / row["first_token_s"]["llama-server"] for row in everything if len(row["first_token_s"]) > 1)
-        print(f"Lead where there is text to copy: {geometric_mean(leads):.2f}. First token over llama-server's: {spread(firsts)}.")
+        firsts = (
+            row["first_token_s"]["echodraft"] / row["first_token_s"]["llama-server"]
+            for row in everything
+            if len(row["first_token_s"]) > 1
+        )
+        print(f"Mean lead: {geometric_mean(leads):.2f}. First token over llama-server's: {spread(firsts)}.")
 
 
 def plot(models: dict[str, dict[str, Rows]], path: Path) -> None:

@@ -128,7 +128,16 @@ def settings() -> Iterator[tuple[str, str, Callable[[], Start]]]:
         yield "vLLM ngram", f"{shortest=} {length=}", partial(partial, EarliestMatch, shortest, 8, length)
     for size, length in ((2, 2), (2, 16), (3, 3), (3, 32), (4, 4), (4, 8), (4, 48), (6, 6), (8, 8), (12, 12), (12, 48)):
         yield "ngram-simple", f"{size=} {length=}", partial(partial, NgramSimple, size, length)
-    for size, fewest, most in ((3, 0, 2), (3, 0, 16), (4, 0, 4), (4, 0, 32), (8, 0, 4), (8, 0, 12), (8, 0, 64), (24, 48, 64)):
+    for size, fewest, most in (
+        (3, 0, 2),
+        (3, 0, 16),
+        (4, 0, 4),
+        (4, 0, 32),
+        (8, 0, 4),
+        (8, 0, 12),
+        (8, 0, 64),
+        (24, 48, 64),
+    ):
         yield "ngram-mod", f"{size=} {fewest=} {most=}", lambda a=(size, fewest, most): partial(NgramMod, {}, *a)
     for length in (1, 2, 4, 8, 16, 64):
         yield "ngram-cache", f"{length=}", lambda n=length: Drafter([1.0] * (n + 1), rule="classic").start

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Sequence
 def spread(values: Iterable[float], digits: int = 2) -> str:
     """Format the median, and the range or, for eight values or more, the quartiles."""
     ordered = sorted(values)
-    low, _, high = statistics.quantiles(ordered, method="inclusive") if len(ordered) >= 8 else (ordered[0], 0, ordered[-1])
+    low, _, high = (
+        statistics.quantiles(ordered, method="inclusive") if len(ordered) >= 8 else (ordered[0], 0, ordered[-1])
+    )
     return f"{statistics.median(ordered):,.{digits}f} ({low:,.{digits}f}-{high:,.{digits}f})"
 
 

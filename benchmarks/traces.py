@@ -76,7 +76,9 @@ def compare(workloads: Sequence[list[Trace]], own: dict[str, list[float]]) -> No
         for index, traces in enumerate(workloads):
             rivals = (entry for entry in tried if entry[0] == "SuffixDecoding")
             make = max(rivals, key=lambda entry: entry[2][index].speedup(cost))[1]
-            pairs = [[s.seconds / s.passes.total() for s in (ours(traces, curve), theirs(traces, make()))] for _ in range(3)]
+            pairs = [
+                [s.seconds / s.passes.total() for s in (ours(traces, curve), theirs(traces, make()))] for _ in range(3)
+            ]
             shares.append(float(np.median([mine / rival for mine, rival in pairs])))
             times.append(1e6 * float(np.median([mine for mine, _ in pairs])))
         rows += [row("Our step, µs", times), row("Our step over SuffixDecoding's", shares)]

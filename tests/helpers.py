@@ -15,7 +15,7 @@ CODE = """def total_price(items, tax_rate):
         total += item.price * item.count
     return round(total * (1 + tax_rate), 2)
 """
-COPY_PROMPT = f"{CODE}\n# The same function again\n{CODE[:22]}"
+COPY_PROMPT = f"{CODE}\n{CODE}\n{CODE[:22]}"
 EDIT_CHAT = [{"role": "user", "content": f"Repeat this code exactly:\n```python\n{CODE}```"}]
 
 

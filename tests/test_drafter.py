@@ -97,10 +97,11 @@ def test_only_finished_requests_are_drawn_on():
 
 def test_probabilities_are_calibrated():
     choose = random.Random(3)
-    request, curve = Drafter().start(TEXT), _core.CostCurve([1, 1])
+    drafter, curve = Drafter(), _core.CostCurve([1, 1])
     chances, hits = [], []
-    for _ in range(10):
-        for token in TEXT:
+    for _ in range(30):  # copies of new texts, with a fifth of the tokens replaced
+        request = drafter.start(source := choose.sample(range(50_000), 400))
+        for token in source:
             actual = token if choose.random() < 0.8 else choose.randrange(60_000, 10**6)
             if (guess := request._guess(curve, 1)).tokens:
                 chances.append(guess.survival[0])
@@ -132,7 +133,9 @@ def test_history_is_bounded_and_keeps_the_latest():
 
 
 @pytest.mark.parametrize("rule", ["mixer", "classic"])
-@pytest.mark.parametrize("tokens", [[-1], [2**31], [2**70], [1.5], ["a"], [None], "text", b"ab", 5, None, np.array([-3], np.int32)])
+@pytest.mark.parametrize(
+    "tokens", [[-1], [2**31], [2**70], [1.5], ["a"], [None], "text", b"ab", 5, None, np.array([-3], np.int32)]
+)
 def test_bad_tokens_are_refused_and_change_nothing(rule, tokens):
     request = Drafter(rule=rule).start(TEXT + TEXT[:30])
     with pytest.raises(ValueError, match="token id"):
@@ -185,7 +188,9 @@ def test_the_cost_model_finds_the_curve_through_noise_and_drift(truth):
         busy = (1.5 if index > 300 else 1) * (20 if index % 97 == 50 else 1)
         costs.observe(rows, 500, 0.02 * truth(rows) * busy * choose.lognormvariate(0, 0.05))
     curve = CostModel.restore(costs.state()).curve(1, 15, 500)
-    assert [curve[rows - 1] for rows in (2, 3, 4, 8, 16)] == pytest.approx([truth(r) for r in (2, 3, 4, 8, 16)], rel=0.08)
+    assert [curve[rows - 1] for rows in (2, 3, 4, 8, 16)] == pytest.approx(
+        [truth(r) for r in (2, 3, 4, 8, 16)], rel=0.08
+    )
 
 
 @pytest.mark.parametrize("state", [None, [], {}, {"mean": [1], "covariance": "x", "observed": 1}])

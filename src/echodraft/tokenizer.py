@@ -11,7 +11,7 @@ PROBE_TEXT = (
     "It's 12345.678, isn't it? WE'LL see: a+=b[0x1F];\n\n\tif (x)  {\r\n        return  42;\n}\n"
     "naïve café — 你好, мир ½ ٣٤ \U0001f600\u00a0end  \n \n#tag_name __init__(self) camelCaseWord 'd.'s\n\n\n/a/b\n"
 )
-# Tokenizers join a space to what follows it and keep letters apart from line ends, so a cut after this changes no token.
+# Tokenizers join a space to what follows it and keep letters apart from line ends, so a cut here changes no token.
 SAFE_CUT = r"(?:\S(?= )|[^\W\d_](?=\n))"
 
 

@@ -46,7 +46,11 @@ class BulkTokenizer:
         pieces = list(_pieces(text))
         encoded = fast(pieces)
         for index, piece in enumerate(pieces):
-            if len(piece) > 4 * _PIECE or _ODD_APOSTROPHE.search(piece) or piece.encode().translate(None, _ORDINARY_BYTES):
+            if (
+                len(piece) > 4 * _PIECE
+                or _ODD_APOSTROPHE.search(piece)
+                or piece.encode().translate(None, _ORDINARY_BYTES)
+            ):
                 encoded[index] = self._exact(piece)
             elif next(self._pieces_seen) % _CHECK_EVERY == 0 and not np.array_equal(encoded[index], self._exact(piece)):
                 self._fast = None

@@ -86,7 +86,11 @@ class LlamaBackend:
         logits = []
         for feed in feeds:  # the rows lie in the order of the batch
             rows = (ctypes.c_float * (feed.outputs * self._vocabulary_size)).from_address(address)
-            logits.append(np.ndarray((feed.outputs, self._vocabulary_size), np.float32, rows) if feed.outputs else _NO_LOGITS)
+            logits.append(
+                np.ndarray((feed.outputs, self._vocabulary_size), np.float32, memoryview(rows))
+                if feed.outputs
+                else _NO_LOGITS
+            )
             address += ctypes.sizeof(rows)
         return logits
 
@@ -110,7 +114,13 @@ class LlamaBackend:
         if not 0 < rows <= self.max_rows:  # llama.cpp would abort the process
             raise EchodraftError(f"A pass takes 1 to {self.max_rows} tokens, not {rows}.")
         batch, row = self._batch, 0
-        tokens, positions, counts, sequences, wanted = batch.token, batch.pos, batch.n_seq_id, batch.seq_id, batch.logits
+        tokens, positions, counts, sequences, wanted = (
+            batch.token,
+            batch.pos,
+            batch.n_seq_id,
+            batch.seq_id,
+            batch.logits,
+        )
         for feed in feeds:
             first_output = len(feed.tokens) - feed.outputs
             for offset, token in enumerate(feed.tokens):

@@ -114,7 +114,9 @@ def _llama(setup: Setup) -> tuple[list[_Candidate], str]:
         choices = [Kernels(True, kv, repack, False) for repack in (True, False) for kv in ("bf16", "q8_0")]
         choices.insert(0, Kernels(shared_kv=False))
     common = {"n_ctx": setup.n_ctx, "threads": threads, "slots": setup.slots, "gpu_layers": setup.gpu_layers}
-    candidates = [_Candidate(str(kernels), partial(LlamaBackend, path, kernels=kernels, **common)) for kernels in choices]
+    candidates = [
+        _Candidate(str(kernels), partial(LlamaBackend, path, kernels=kernels, **common)) for kernels in choices
+    ]
     return candidates, describe(path, threads, setup.gpu_layers, setup.slots > 1, min(setup.n_ctx, 1024), choices)
 
 

@@ -28,7 +28,9 @@ def describe(model: Any) -> str:
     """Name everything that could change a pass's speed or its rounding."""
     device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else processor_name()
     versions = (torch.__version__, transformers.__version__, torch.get_num_threads())
-    return repr((model.name_or_path, model.num_parameters(), model.dtype, model.device, device, platform.node(), versions))
+    return repr(
+        (model.name_or_path, model.num_parameters(), model.dtype, model.device, device, platform.node(), versions)
+    )
 
 
 @dataclass

@@ -53,7 +53,9 @@ class TransformersTokenizer(Tokenizer):
         ends = getattr(config, "eos_token_id", None)
         with suppress(EchodraftError):  # not every model has one
             ends = from_pretrained(transformers.GenerationConfig.from_pretrained, model).eos_token_id or ends
-        return cls(tokenizer, config.vocab_size, [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])])
+        return cls(
+            tokenizer, config.vocab_size, [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+        )
 
     def encode(self, text: str, *, control: bool = False, start: bool = False) -> list[int]:
         backend = self._reading_controls if control else self._reading_text
@@ -75,7 +77,9 @@ class TransformersTokenizer(Tokenizer):
                 return b"" if added[token].special else name.encode()
             if byte_level and all(character in _BYTE_OF for character in name):
                 return bytes(_BYTE_OF[character] for character in name)
-            return bytes.fromhex(name[3:5]) if re.fullmatch(r"<0x[0-9A-F]{2}>", name) else name.replace("▁", " ").encode()
+            return (
+                bytes.fromhex(name[3:5]) if re.fullmatch(r"<0x[0-9A-F]{2}>", name) else name.replace("▁", " ").encode()
+            )
 
         return [piece(token, name) for token, name in enumerate(self.names)]
 

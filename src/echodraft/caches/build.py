@@ -50,7 +50,7 @@ def tokenise(
     documents: Iterable[Document], tokenizer: Tokenizer, encode: Encode, threads: int
 ) -> Iterator[tuple[Tokens, bool]]:
     """Yield the tokens of each block in order, and whether it opens a document."""
-    adds_space = tokenizer.decode(tokenizer.encode("a")) == " a"
+    adds_space = tokenizer.decode(tokenizer.encode("a")) in (" a", "▁a")
 
     def run(job: list[_Block]) -> list[tuple[Tokens, bool]]:
         return [(encode(block.text), block.opens_document) for block in job]

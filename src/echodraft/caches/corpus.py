@@ -37,7 +37,8 @@ codecs.register_error("echodraft-latin", _read_as_windows_1252)
 def find_files(inputs: Sequence[str]) -> list[Path]:
     files: list[Path] = []
     for name in inputs:
-        matches = [name] if name == "-" or os.path.lexists(name) else sorted(glob.glob(name, recursive=True))
+        literal = name == "-" or os.path.lexists(name)
+        matches = [name] if literal else sorted(glob.glob(name, recursive=True))  # noqa: PTH207  # it may be absolute
         if not matches:
             raise EchodraftError(f"{name} does not exist and matches no file.")
         found: list[Path] = []

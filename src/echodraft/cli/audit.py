@@ -15,7 +15,9 @@ def audit(
     files: o.Prompts = None,
     model: o.Model = defaults.MODEL,
     pairs: Annotated[int, Option(help="Pairs of one copied and one fresh response, for each setting.", min=4)] = 20,
-    max_tokens: Annotated[int, Option("-n", "--n-predict", "--max-tokens", help="Of each response.", min=4, max=2048)] = 32,
+    max_tokens: Annotated[
+        int, Option("-n", "--n-predict", "--max-tokens", help="Of each response.", min=4, max=2048)
+    ] = 32,
     settings: Annotated[str, Option(help="Which of the settings to audit.")] = "off,on,paced,strict",
     threads: o.Threads = None,
     gpu_layers: o.GpuLayers = -1,

@@ -2,7 +2,7 @@
 
 import signal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -85,10 +85,16 @@ def bench(
             say(f"Stopped after {len(rows)} of {len(samples)} prompts.")
 
     if rows:
-        report = {"model": model, "url": url, "max_tokens": max_tokens, "temperature": temperature, "complete": not stopped}
-        report |= (summary := timing.summarise(rows))
-        if shares and shares.keys() <= summary["workloads"].keys():
-            report["capacity"] = capacity(summary["workloads"], shares, price)
+        report: dict[str, Any] = {
+            "model": model,
+            "url": url,
+            "max_tokens": max_tokens,
+            "temperature": temperature,
+            "complete": not stopped,
+        }
+        report |= timing.summarise(rows)
+        if shares and shares.keys() <= report["workloads"].keys():
+            report["capacity"] = capacity(report["workloads"], shares, price)
         if as_json:
             print_json(report)
         else:

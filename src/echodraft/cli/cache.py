@@ -121,6 +121,10 @@ def _tokenizer(model: str | None) -> "Tokenizer | None":
 
 def _wrote(path: Path, as_json: bool, **facts: object) -> None:
     size = path.stat().st_size
-    say(printable(f"Wrote {path} ({size:,} bytes" + (f", from {facts['tokens']:,} tokens)" if "tokens" in facts else ")")))
+    say(
+        printable(
+            f"Wrote {path} ({size:,} bytes" + (f", from {facts['tokens']:,} tokens)" if "tokens" in facts else ")")
+        )
+    )
     if as_json:
         print_json({"path": str(path), "bytes": size, **facts})

@@ -16,7 +16,9 @@ from echodraft.progress import say
 
 def generate(
     model: o.Model = defaults.MODEL,
-    prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt. With -f, it goes before the file.")] = None,
+    prompt: Annotated[
+        str | None, Option("-p", "--prompt", help="The prompt. With -f, it goes before the file.")
+    ] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from a file.")] = None,
     raw: Annotated[bool, Option("--raw", "-no-cnv", help="Complete the text as it is, with no chat template.")] = False,
     system: Annotated[str | None, Option("-sys", "--system", help="A system message.")] = None,
@@ -64,7 +66,9 @@ def generate(
     with closing(Runtime.open(setup, static=static, dynamic=dynamic, rule=rule, longest=longest)) as runtime:
         messages = [{"role": role, "content": part} for role, part in (("system", system), ("user", text)) if part]
         as_chat = not raw and (runtime.tokenizer.chat_template or system)
-        completion = runtime.prompter.prepare(messages if as_chat else text, options, runtime.drafter if draft else None)
+        completion = runtime.prompter.prepare(
+            messages if as_chat else text, options, runtime.drafter if draft else None
+        )
         for piece, _ in runtime.run(completion):
             if not as_json:
                 print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)

@@ -50,7 +50,9 @@ def replay(
     else:
         text = text.replace("\r\n", "\n").removesuffix("\n")  # llama.cpp's tools drop the last newline too
         blocks = (text[at : at + 2**18] for at in range(0, len(text), 2**18))
-        parts = tokenise([blocks], tokenizer, lambda t: np.array(tokenizer.encode(t, control=True), np.int32), threads or 2)
+        parts = tokenise(
+            [blocks], tokenizer, lambda t: np.array(tokenizer.encode(t, control=True), np.int32), threads or 2
+        )
         tokens = np.concatenate([np.array(tokenizer.encode("", start=True), np.int32), *(part for part, _ in parts)])
         score = replaying.replay_text(drafter, tokens, n_ctx)
     report = {"rule": rule, **score.report(curve), "load_ms": load_ms}

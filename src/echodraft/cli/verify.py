@@ -117,6 +117,6 @@ def _print(report: dict[str, Any], results: list[dict[str, Any]]) -> None:
         print_table("Differences", ("prompt", "position", "plain", "drafted", "margin", "logit drift", "cause"), rows)
     if changes := [[result["place"], *where(result["change"])] for result in results if result.get("change")]:
         print_table("Changes from the reference", ("prompt", "position", "reference", "now"), changes)
-    print(f"{report['same']} of {report['prompts']} outputs are the same, with {report['accepted']:,} drafted tokens accepted.")
+    print(f"{report['same']} of {report['prompts']} are the same, with {report['accepted']:,} drafted tokens accepted.")
     print(f"Kernels: {report['kernels']}.")
     print("Passed." if report["passed"] else "FAILED.")

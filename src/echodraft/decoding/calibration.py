@@ -8,7 +8,7 @@ from echodraft.drafting.cost import CostModel
 from echodraft.remembered import recall, remember
 
 # Single rows recur, since every other size is judged against them.
-_SIZES = (1, 1, 4, 16, 1, 2, 8, 1, 3, 32, 1, 5, 12, 1, 4, 16, 1, 6, 7, 8, 1, 2, 3, 9, 1, 24, 1, 64, 1, 32, 1)
+_SIZES = (1, 4, 1, 8, 2, 1, 16, 4, 3, 1, 8, 5, 4, 1, 12, 1, 32, 1, 6, 7, 2, 16, 3, 1, 9, 24, 1, 64, 1, 32, 1)
 _ALWAYS = 5  # sizes measured however slow the model is
 _BUDGET_S = 6.0
 _KIND = "cost-1"

@@ -62,7 +62,9 @@ class Decoder:
             if slot.owner != generation.owner or self.exact_rows:
                 return 0
             pairs = zip(slot.held, generation.tokens[:-1], strict=False)  # the last token is fed for its logits
-            return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(slot.held), len(generation.tokens) - 1))
+            return next(
+                (i for i, (a, b) in enumerate(pairs) if a != b), min(len(slot.held), len(generation.tokens) - 1)
+            )
 
         def merit(slot: _Slot) -> tuple[int, int]:
             # A few shared tokens are not worth the loss of another conversation's cache.

@@ -26,7 +26,7 @@ def respellings(texts: Sequence[str], *, writes_json: bool) -> list[str]:
 def _respell(text: str, writes_json: bool) -> Iterator[str]:
     if "\r\n" in text:
         yield (text := text.replace("\r\n", "\n"))
-    if '\\n' in text and (unescaped := "\n".join(_escaped_strings(text))):
+    if "\\n" in text and (unescaped := "\n".join(_escaped_strings(text))):
         yield unescaped
         text = f"{text}\n{unescaped}" if _LINE_NUMBER.search(unescaped) else text
     numbered = [line[prefix.end() :] for line in text.split("\n") if (prefix := _LINE_NUMBER.match(line))]

@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 Vector = NDArray[np.float64]
 
-_KNOTS = np.array([1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 128, 256])
+_KNOTS = np.array([1, 2, 3, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256])
 MAX_ROWS = int(_KNOTS[-1])
 _SPEED, _RESHAPE, _CONTEXT, _CONTEXT_BY_ROWS = range(4)
 _REMAINDERS = slice(4, 7)
 _ROWS = slice(7, 7 + len(_KNOTS))
 _SIZE = _ROWS.stop
 
-_NOISE = 0.08  # of one measurement, in log time
-_SPEED_DRIFT = 0.02  # a pass
-_FORGETTING = 1e-4  # a pass, toward the prior's uncertainty
+_NOISE = 0.12  # of one measurement, in log time
+_SPEED_DRIFT = 0.04  # a pass
+_FORGETTING = 3e-4  # a pass, toward the prior's uncertainty
 _OPTIMISM = 1.0  # standard deviations: a length measured once at a bad moment gets another chance
 
 
@@ -32,7 +32,9 @@ def _row_features() -> Vector:
     features[:, _SPEED] = 1
     features[:, _ROWS] = np.array([np.interp(np.log(rows), np.log(_KNOTS), unit) for unit in np.eye(len(_KNOTS))]).T
     # Kernels work in tiles of four rows, and what is left over costs extra.
-    features[:, _REMAINDERS] = (rows[:, None] % 4 == [1, 2, 3]) * np.where(rows > 8, 8 / rows, 0)[:, None]
+    features[:, _REMAINDERS] = (rows[:, None] % 4 == [1, 2, 3]) * np.where(rows > 4, np.minimum(7 / rows, 1), 0)[
+        :, None
+    ]
     return features
 
 
@@ -42,7 +44,8 @@ def _prior() -> tuple[Vector, Vector]:
     mean[_ROWS] = np.log(1 + 0.3 * (_KNOTS - 1))
     mean[[_RESHAPE, _CONTEXT]] = 0.02, 0.2
     spread[[_RESHAPE, _CONTEXT, _CONTEXT_BY_ROWS]] = 0.02, 0.2, 0.04
-    spread[_REMAINDERS] = spread[_ROWS] = 0.12
+    mean[_REMAINDERS] = 0.15, 0.12, 0.06
+    spread[_REMAINDERS] = spread[_ROWS] = 0.08
     covariance = np.diag(spread**2)
     # Neighbouring sizes cost about the same, and the whole curve may be much flatter or steeper.
     covariance[_ROWS, _ROWS] += 0.04 * np.minimum.outer(doublings, doublings) + 0.09 * np.outer(doublings, doublings)
@@ -80,8 +83,8 @@ class CostModel:
             self._covariance += _RELAPSE
             link = self._covariance @ features
             variance = features @ link + _NOISE**2
-            # A pass that was interrupted can take any time at all, so a great surprise counts for less.
-            variance = max(variance, surprise**2 / 4, abs(surprise) * math.sqrt(variance) / 1.5)
+            # A pass that was interrupted can take any time at all, so a great delay counts for less.
+            variance = max(variance, surprise**2 / 4, surprise * math.sqrt(variance))
             self._mean += link * (surprise / variance)
             self._covariance -= np.outer(link, link) / variance
             self.observed += 1

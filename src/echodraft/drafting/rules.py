@@ -26,15 +26,15 @@ class Guess(NamedTuple):
 class RuleRequest(Protocol):
     def draft(self, cost: _core.CostCurve, limit: int, /) -> list[int]: ...
 
-    def guess(
-        self, cost: _core.CostCurve, limit: int, given: Sequence[int], /
-    ) -> _Columns: ...
+    def guess(self, cost: _core.CostCurve, limit: int, given: Sequence[int], /) -> _Columns: ...
 
     def extend(self, tokens: Iterable[int], /) -> list[int]: ...
 
 
 class Rule(Protocol):
-    def start(self, prompt: list[int], prediction: Iterable[int], references: Sequence[Sequence[int]]) -> RuleRequest: ...
+    def start(
+        self, prompt: list[int], prediction: Iterable[int], references: Sequence[Sequence[int]]
+    ) -> RuleRequest: ...
 
     def remember(self, text: Text) -> None: ...
 
@@ -98,9 +98,7 @@ class _ClassicRequest:
     def draft(self, cost: _core.CostCurve, limit: int, /) -> list[int]:
         return self._native.draft(min(limit, cost.longest))
 
-    def guess(
-        self, cost: _core.CostCurve, limit: int, given: Sequence[int], /
-    ) -> _Columns:
+    def guess(self, cost: _core.CostCurve, limit: int, given: Sequence[int], /) -> _Columns:
         tokens = list(given[:limit]) or self.draft(cost, limit)
         return tokens, [1.0] * len(tokens), [_ALWAYS_WORTH_IT] * len(tokens), [0] * len(tokens)
 

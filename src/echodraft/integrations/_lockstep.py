@@ -20,13 +20,17 @@ class Lockstep:
     def draft(self, limit: int, context: int) -> list[list[int]]:
         """Return one draft for each row, all of one length. Rows that have ended get filler."""
         length = len(self._planner.plan([Bid(self, limit)], 1, limit, context)[0].tokens)
-        return [self._guesses[row].tokens[:length] if row in self._guesses else [0] * length for row in range(self._rows)]
+        return [
+            self._guesses[row].tokens[:length] if row in self._guesses else [0] * length for row in range(self._rows)
+        ]
 
-    def extend(self, tokens: Sequence[int], unfinished: Sequence[bool]) -> None:
-        for row, request in list(self._requests.items()):
-            request.extend([tokens[row]])
-            if not unfinished[row]:
-                self._requests.pop(row).finish()
+    def extend(self, steps: Sequence[tuple[list[int], list[bool]]]) -> None:
+        """Each step is every row's token, and whether the row goes on after it."""
+        for tokens, unfinished in steps:
+            for row, request in list(self._requests.items()):
+                request.extend([tokens[row]])
+                if not unfinished[row]:
+                    self._requests.pop(row).finish()
 
     def _guess(self, cost: _core.CostCurve, limit: int, given: Sequence[int] = ()) -> Guess:
         """Join the rows' guesses: a position is kept only if it is in every row."""

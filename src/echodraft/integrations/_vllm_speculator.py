@@ -43,7 +43,7 @@ class Speculator(BaseSpeculator):  # type: ignore[misc]
         # Sorted, since a set's order differs between workers and what is learned depends on it.
         for slot in map(self._states.req_id_to_index.get, sorted(finished_req_ids)):
             if entry := self._requests.pop(slot, None):
-                self._guard.run(lambda: self._drafters.finish(entry[0]))  # noqa: B023
+                self._guard.run(lambda: self._drafters.finish(entry[0]))
 
     def propose(
         self,
@@ -65,15 +65,22 @@ class Speculator(BaseSpeculator):  # type: ignore[misc]
         drafts = None if dummy_run else self._guard.run(lambda: self._propose(slots, num_sampled))
         if drafts is None:
             return fillers[:, None].repeat(1, longest)
-        rows = [draft + [filler] * (longest - len(draft)) for draft, filler in zip(drafts, fillers.tolist(), strict=True)]
+        rows = [
+            draft + [filler] * (longest - len(draft)) for draft, filler in zip(drafts, fillers.tolist(), strict=True)
+        ]
         return torch.tensor(rows, dtype=torch.int64, device=self._device).view(-1, longest)
 
     def _propose(self, slots: Any, num_sampled: Any) -> list[list[int]]:
         tokens, lengths = self._states.all_token_ids.gpu, self._states.total_len.gpu[slots].long()
         # One copy brings every request's newest tokens; only a new request needs another.
         places = lengths[:, None] + torch.arange(-self._drafters.longest - 1, 0, device=lengths.device)
-        facts = [slots[:, None], lengths[:, None], num_sampled[: len(slots), None], tokens[slots[:, None], places.clamp(0)]]
-        drafts = []
+        facts = [
+            slots[:, None],
+            lengths[:, None],
+            num_sampled[: len(slots), None],
+            tokens[slots[:, None], places.clamp(0)],
+        ]
+        drafts: list[list[int]] = []
         for slot, length, sampled, *newest in torch.cat([fact.long() for fact in facts], 1).tolist():
             if not sampled:  # still reading its prompt
                 drafts.append([])

@@ -55,7 +55,7 @@ def generate(
 
     def start() -> Lockstep:
         lessons.drafter = lessons.drafter or Drafter(static=static, dynamic=dynamic)
-        mask = model_kwargs.get("attention_mask")
+        mask: Any = model_kwargs.get("attention_mask")
         padded = mask is not None and mask.shape == input_ids.shape
         prompts = [(row[mask[i].bool()] if padded else row).tolist() for i, row in enumerate(input_ids)]
         return Lockstep(lessons.drafter, planner, prompts, model.config.get_text_config().vocab_size)
@@ -69,7 +69,7 @@ def generate(
     while True:
         model_kwargs = model._update_model_kwargs_for_generation(passed, model_kwargs, num_new_tokens=accepted + 1)
         if drafting:
-            lessons.guard.run(lambda: [drafting.extend(*step) for step in output.take_steps()])
+            lessons.guard.run(lambda: drafting.extend(output.take_steps()))
         if not output.unfinished.any():
             return output.finish(cache)
         length = output.ids.shape[1]
@@ -92,7 +92,9 @@ def _check(model: Any, last_pass: Any, model_kwargs: dict[str, Any], ids: Any, d
     if drafted:
         model_kwargs = model._update_model_kwargs_for_generation(last_pass, dict(model_kwargs), num_new_tokens=drafted)
         model_kwargs |= {"logits_to_keep": 1 + drafted} if "logits_to_keep" in model_kwargs else {}
-    inputs = model.prepare_inputs_for_generation(torch.cat([ids, draft], 1), next_sequence_length=1 + drafted, **model_kwargs)
+    inputs = model.prepare_inputs_for_generation(
+        torch.cat([ids, draft], 1), next_sequence_length=1 + drafted, **model_kwargs
+    )
     return model(**inputs, return_dict=True)
 
 

@@ -45,7 +45,11 @@ def make_pairs(samples: Sequence[Sample], tokenizer: Tokenizer, count: int, leng
 
 
 def audit_setting(
-    serve_arguments: Sequence[str], pairs: Sequence[Pair], length: int, tokenizer: Tokenizer, advance: Callable[[int], None]
+    serve_arguments: Sequence[str],
+    pairs: Sequence[Pair],
+    length: int,
+    tokenizer: Tokenizer,
+    advance: Callable[[int], None],
 ) -> dict[str, Any]:
     never_end = dict.fromkeys(map(str, tokenizer.end_tokens), -100)
     body = {"max_tokens": length, "temperature": _TEMPERATURE, "logit_bias": never_end, "stream": True}

@@ -67,7 +67,9 @@ def summarise(rows: Sequence[Measured]) -> dict[str, Any]:
 
 def _summary(rows: Sequence[Measured]) -> dict[str, Any]:
     # Row 0 is the sample itself. The other rows resample its prompts, the same ones for every mode.
-    picks = np.vstack([np.arange(len(rows)), np.random.default_rng(0).integers(len(rows), size=(_RESAMPLES, len(rows)))])
+    picks = np.vstack(
+        [np.arange(len(rows)), np.random.default_rng(0).integers(len(rows), size=(_RESAMPLES, len(rows)))]
+    )
     modes, speeds = {}, {}
     for mode in rows[0].timings:
         timings = [row.timings[mode] for row in rows]
@@ -80,7 +82,11 @@ def _summary(rows: Sequence[Measured]) -> dict[str, Any]:
             "mean_tokens": float(tokens.mean()),
             "mean_seconds": float((first + decode).mean()),
         }
-    summary: dict[str, Any] = {"prompts": len(rows), "copied": float(np.mean([row.copied for row in rows])), "modes": modes}
+    summary: dict[str, Any] = {
+        "prompts": len(rows),
+        "copied": float(np.mean([row.copied for row in rows])),
+        "modes": modes,
+    }
     if "plain" in speeds:
         summary["speedup"] = _interval(_ratio(speeds["drafted"], speeds["plain"]), len(rows))
         summary["same_text"] = sum(row.timings["plain"].text == row.timings["drafted"].text for row in rows)

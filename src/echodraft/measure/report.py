@@ -18,7 +18,7 @@ def render_report(report: Mapping[str, Any], rows: Sequence[Measured]) -> str:
         for name, summary in report["workloads"].items()
         for mode, times in summary["modes"].items()
     ]
-    points = [
+    points: list[dict[str, Any]] = [
         {"copied": row.copied, "mode": mode, "speed": (timing.tokens - 1) / timing.decode_s, "place": row.place}
         for row in rows
         for mode, timing in row.timings.items()

@@ -61,12 +61,16 @@ class RemoteModel:
 
     def __init__(self, url: str, model: str | None, api_key: str | None, options: Options) -> None:
         if not url.startswith(("http://", "https://")):
-            raise EchodraftError(f"--url must begin with http:// or https://, as in http://127.0.0.1:8080/v1, not {url!r}.")
+            raise EchodraftError(
+                f"--url must begin with http:// or https://, as in http://127.0.0.1:8080/v1, not {url!r}."
+            )
         self._url, self._options = url, options
         try:
             base = httpx.URL(url.rstrip("/"))
             headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-            self._client = httpx.Client(base_url=base.join("/v1") if base.path == "/" else base, headers=headers, timeout=600)
+            self._client = httpx.Client(
+                base_url=base.join("/v1") if base.path == "/" else base, headers=headers, timeout=600
+            )
             listing = self._client.get("models")
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             raise EchodraftError(f"Cannot reach {url}: {error}.") from None
@@ -86,7 +90,9 @@ class RemoteModel:
         try:
             with self._client.stream("POST", route, json=self._body(sample, mode)) as response:
                 if not response.is_success:
-                    raise EchodraftError(f"{sample.place}: {self._url} answered {response.status_code}: {response.read()!r:.300}")
+                    raise EchodraftError(
+                        f"{sample.place}: {self._url} answered {response.status_code}: {response.read()!r:.300}"
+                    )
                 for line in response.iter_lines():
                     if line.startswith("data:") and "[DONE]" not in line[:13]:
                         text, count = _read_chunk(json.loads(line[5:]))

@@ -143,7 +143,7 @@ def _sample(row: Any, place: str, workload: str) -> Sample:
         return Sample(
             place,
             str(row.get("workload") or workload),
-            prompt,  # type: ignore[arg-type]  # a string or the checked messages
+            prompt,
             None if output is None else content_text(output, "output"),
             None if prediction is None else content_text(prediction, "prediction"),
         )

@@ -77,7 +77,11 @@ class Reply:
                 choice["delta"]["content"] = delta.text
         else:
             choice["text"] = delta.text
-        return {**self._head, "object": "chat.completion.chunk" if self._chat else "text_completion", "choices": [choice]}
+        return {
+            **self._head,
+            "object": "chat.completion.chunk" if self._chat else "text_completion",
+            "choices": [choice],
+        }
 
     def closing(self) -> list[Json]:
         chunks = [self.chunk(Delta(), self._finish_reason())]
@@ -125,7 +129,8 @@ class Reply:
 
     def _logprobs(self, steps: list[Step]) -> Json | None:
         entries = [
-            self._entry(step.token, step.logprobs.chosen) | {"top_logprobs": [self._entry(*p) for p in step.logprobs.top]}
+            self._entry(step.token, step.logprobs.chosen)
+            | {"top_logprobs": [self._entry(*p) for p in step.logprobs.top]}
             for step in steps
             if step.logprobs
         ]

@@ -20,7 +20,16 @@ MAX_STOP_CHARACTERS = 1_024
 
 # Options that cannot change the answer.
 _HARMLESS = frozenset(
-    "user metadata store service_tier safety_identifier prompt_cache_key prompt_cache_retention cache_prompt".split()
+    [
+        "user",
+        "metadata",
+        "store",
+        "service_tier",
+        "safety_identifier",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "cache_prompt",
+    ]
 )
 # Options that we do not have, with the value that asks for nothing.
 _OFF = {
@@ -196,7 +205,9 @@ def parse_body(data: bytes, kind: type[B]) -> B:
     for name, value in given.items():
         if name not in kind.model_fields and name not in _HARMLESS and _OFF.get(name) != value:
             allowed = f" other than {json.dumps(_OFF[name])}" if name in _OFF else ""
-            raise ApiError(400, f"The option {name[:80]!r}{allowed} is not supported.", name[:80], "unsupported_parameter")
+            raise ApiError(
+                400, f"The option {name[:80]!r}{allowed} is not supported.", name[:80], "unsupported_parameter"
+            )
     try:
         return kind.model_validate(given)
     except ValidationError as error:

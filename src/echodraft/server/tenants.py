@@ -17,7 +17,9 @@ class Tenants:
             raise EchodraftError("--api-key must be printable ASCII, and not empty.")
         keys = list(dict.fromkeys(keys))
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
-        files = [_own_file(dynamic, key) for key in keys] if dynamic and len(keys) > 1 else [dynamic] * max(len(keys), 1)
+        files = (
+            [_own_file(dynamic, key) for key in keys] if dynamic and len(keys) > 1 else [dynamic] * max(len(keys), 1)
+        )
         self.drafters = [Drafter(static=static, dynamic=file, _tokenizer=tokenizer) for file in files]
 
     def drafter_for(self, authorization: str) -> Drafter:

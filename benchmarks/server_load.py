@@ -1,0 +1,95 @@
+"""The server's throughput on mixed traffic, beside its own plain decoding, llama-server and the library."""
+
+import argparse
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+from clock import prompts_for
+from contenders import llama_server, serving
+from processes import ECHODRAFT
+from tables import print_table, spread
+
+import echodraft
+from echodraft import defaults
+from echodraft.backends.machine import default_threads
+from echodraft.backends.models import find_gguf
+from echodraft.backends.opening import open_tokenizer
+from echodraft.decoding.templates import ChatTemplate
+
+CLIENTS = (1, 2, 4, 8)
+LONGEST_PROMPT = 200  # tokens; with long prompts, this would measure how fast they are read
+
+
+def throughput(client: httpx.Client, prompts: list[list[int]], clients: int, tokens: int) -> float:
+    def complete(prompt: list[int]) -> int:
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0}
+        return client.post("/v1/completions", json=body).raise_for_status().json()["usage"]["completion_tokens"]
+
+    started = time.perf_counter()
+    with ThreadPoolExecutor(clients) as pool:
+        return sum(pool.map(complete, prompts)) / (time.perf_counter() - started)
+
+
+def streamed_share(model: Path, prompts: list[list[int]], tokens: int) -> list[float]:
+    """One streaming client's speed over the library's, from sending the prompt to the last token."""
+    with serving([*ECHODRAFT, "serve", "-m", model]) as client, echodraft.load(model) as engine:
+
+        def over_http(prompt: list[int]) -> None:
+            client.post(
+                "/v1/completions", json={"prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": True}
+            )
+
+        shares = []
+        for index, prompt in enumerate(prompts):
+            times = {}
+            for way in (over_http, lambda prompt: engine.generate(prompt, tokens))[:: 1 if index % 2 else -1]:
+                started = time.perf_counter()
+                way(prompt)
+                times[way is over_http] = time.perf_counter() - started
+            shares.append(times[False] / times[True])
+        return shares
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with traces/WORKLOAD.jsonl")
+    parser.add_argument("--llama-server", type=Path, required=True)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=64)
+    args = parser.parse_args()
+    model = find_gguf(defaults.MODEL)
+    template = ChatTemplate(open_tokenizer(model))
+    edits, rewrites, chats = (prompts_for(args.data, name, None, template) for name in ("code_edit", "rewrite", "chat"))
+    copying = [prompt for prompt in edits + rewrites if len(prompt) <= LONGEST_PROMPT]
+    chats = [prompt for prompt in chats if len(prompt) <= LONGEST_PROMPT]
+    random.Random(0).shuffle(copying)
+    mixed = [prompt for pair in zip(copying, chats, strict=False) for prompt in pair]
+
+    rows = []
+    for clients in CLIENTS:
+        serve = [*ECHODRAFT, "serve", "-m", model, "-np", clients, "-c", 1024]
+        commands = {"drafted": serve, "plain": [*serve, "--no-draft"]}
+        for mode in ("ngram-simple", "ngram-mod"):
+            commands[mode] = llama_server(
+                args.llama_server, model, default_threads(), mode, "-np", clients, "-c", 1024 * clients, "--kv-unified"
+            )
+        speeds = {name: [] for name in commands}
+        with ExitStack() as stack:  # new servers, so that none has seen these prompts
+            servers = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
+            count = max(clients, 2)
+            for turn in range(args.rounds):
+                for name in random.sample(list(servers), len(servers)):
+                    speeds[name].append(throughput(servers[name], mixed[turn * count :][:count], clients, args.tokens))
+        own = speeds.pop("drafted")
+        ratios = (spread(a / b for a, b in zip(own, other, strict=True)) for other in speeds.values())
+        rows.append([clients, spread(own, 1), *ratios])
+    print_table("Throughput, prompts included", ["Clients", "tokens/s", *(f"Over {name}" for name in speeds)], rows)
+    print(f"\nOne streaming client over the library: {spread(streamed_share(model, mixed[:10], args.tokens), 3)}")
+
+
+if __name__ == "__main__":
+    main()

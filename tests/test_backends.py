@@ -1,0 +1,102 @@
+"""One contract for both back ends, over attention, sliding-window, recurrent and hybrid models."""
+
+import random
+
+import numpy as np
+import pytest
+from scripted import FixedCosts, Insisting
+from tiny_models import KINDS, VOCABULARY, torch_model, write_gguf
+
+from echodraft import EchodraftError
+from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.transformers import TransformersBackend
+from echodraft.decoding.backend import Feed, NoRoom
+from echodraft.decoding.generation import Generation
+from echodraft.decoding.loop import Decoder
+from echodraft.decoding.sampling import Sampler, Sampling
+from echodraft.drafting.planner import Planner
+
+TOKENS = random.Random(0).choices(range(3, VOCABULARY), k=700)
+
+
+@pytest.fixture(params=[(engine, kind) for engine in ("llama.cpp", "transformers") for kind in KINDS], ids="-".join)
+def backend(request, tmp_path):
+    engine, kind = request.param
+    if engine == "llama.cpp":
+        opened = LlamaBackend(write_gguf(tmp_path / "tiny.gguf", kind), n_ctx=1024, threads=1, slots=2, max_rows=32)
+    else:
+        opened = TransformersBackend(torch_model(kind), n_ctx=1024, slots=2, max_rows=32)
+    yield opened
+    opened.close()
+
+
+def feed(backend, slot, tokens, held=0):
+    """Feed what the slot lacks of `tokens`, and return the last logits."""
+    for at in range(held, len(tokens), backend.max_rows):
+        (logits,) = backend.forward([Feed(slot, tokens[at : at + backend.max_rows], 1)])
+    return logits[0].copy()
+
+
+def fresh(backend, tokens):
+    return feed(backend, 1, tokens, backend.truncate(1, 0))
+
+
+def close(a, b):
+    return np.abs(a - b).max() < 0.02 * b.std()
+
+
+def test_logits_after_any_rollback_are_those_of_a_fresh_run(backend):
+    history = TOKENS[:20]
+    feed(backend, 0, history)
+    for drafted in range(1, 6):
+        for accepted in range(drafted + 1):
+            rows = TOKENS[len(history) :][: 1 + accepted] + [7] * (drafted - accepted)
+            logits = backend.forward([Feed(0, rows, len(rows))])[0].copy()
+            history = history + rows[: 1 + accepted]
+            held = backend.truncate(0, len(history))
+            assert close(logits[accepted], fresh(backend, history))
+            assert held >= len(history) - (0 if backend.rewinds else 1 + accepted)
+            history = TOKENS[: len(history) + 1]
+            assert close(feed(backend, 0, history, held), fresh(backend, history))
+    assert not close(fresh(backend, [*history[:-2], 9, history[-1]]), fresh(backend, history))  # history does matter
+
+
+@pytest.mark.parametrize("shared", [30, 400, 697])
+def test_an_old_prefix_is_reused_rightly_or_not_at_all(backend, shared):
+    feed(backend, 0, TOKENS)
+    other = [*TOKENS[:shared], 5, 6]
+    assert close(feed(backend, 0, other, backend.truncate(0, shared)), fresh(backend, other))
+
+
+def test_sequences_share_a_pass(backend):
+    first, second = (rows.copy() for rows in backend.forward([Feed(0, TOKENS[:9], 2), Feed(1, TOKENS[9:13], 1)]))
+    assert close(first[0], fresh(backend, TOKENS[:8]))
+    assert close(second[0], fresh(backend, TOKENS[9:13]))
+
+
+def test_the_loop_gives_plain_output_and_a_token_every_pass(backend):
+    def generate(drafter):
+        decoder = Decoder(backend, Planner(FixedCosts(0.02), 8, rewinds=backend.rewinds), VOCABULARY)
+        backend.truncate(0, 0)
+        generation = Generation(TOKENS[:12], 40, Sampler(Sampling(1.0, seed=3), []), (), drafter and drafter.start)
+        decoder.admit(generation)
+        while not generation.done:
+            before = len(generation.steps)
+            decoder.step()
+            assert len(generation.steps) > before
+        return generation
+
+    answer = generate(None).tokens[12:]
+    drafted = generate(Insisting(lambda output: [*answer[len(output) :][: len(output) % 4], 7, 7]))
+    assert drafted.tokens[12:] == answer
+    assert 0 < drafted.stats.accepted < drafted.stats.drafted
+
+
+def test_llama_cpp_is_kept_from_aborting(tmp_path):
+    backend = LlamaBackend(write_gguf(tmp_path / "tiny.gguf", "attention"), n_ctx=256, threads=1, max_rows=16)
+    with pytest.raises(EchodraftError, match="1 to 16"):
+        backend.forward([Feed(0, TOKENS[:17], 1)])
+    expected = feed(backend, 0, TOKENS[:250])
+    with pytest.raises(NoRoom):
+        backend.forward([Feed(0, TOKENS[:10], 10)])
+    assert close(feed(backend, 0, TOKENS[:250], backend.truncate(0, 249)), expected)

@@ -1,0 +1,87 @@
+import json
+import signal
+import subprocess
+
+import pytest
+from helpers import CODE, COMMAND, COPY_PROMPT, refusal, report, run
+
+import echodraft
+
+
+def test_version():
+    assert run("--version").stdout == f"echodraft {echodraft.__version__}\n"
+
+
+def test_generate_streams_the_text_and_keeps_a_dynamic_cache(model, tmp_path):
+    common = ("generate", "-m", model, "-c", 512, "-n", 24, "--raw", "-lcd", tmp_path / "d.edc")
+    first = run(*common, stdin=b"The three primary colours are")
+    assert "tokens/s, first token in" in first.stderr
+    again = report(*common, "-p", "The three primary colours are")
+    assert again["text"][:20] == first.stdout[:20]
+    assert again["stats"]["accepted"] > 8
+
+
+@pytest.mark.parametrize(("flags", "drafts"), [(["--no-draft"], False), (["--rule", "classic"], True)])
+def test_generate_rules(model, flags, drafts):
+    result = report("generate", "-m", model, "-c", 512, "-n", 20, "--raw", "-p", COPY_PROMPT, *flags)
+    assert CODE[22:].startswith(result["text"])
+    assert bool(result["stats"]["accepted"]) == drafts
+
+
+def test_demo(model):
+    shown = report("demo", "-m", model, "-c", 1024, "-n", 40, "--exact")
+    assert shown["same_text"]
+    assert shown["plain"]["drafted"] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "cause"),
+    [
+        (["-m", "missing.gguf"], b"Hi", "does not exist"),
+        (["-m", "text.txt"], b"Hi", "not a GGUF"),
+        (["-m", "cut.gguf"], b"Hi", "cut off"),
+        (["-m", "header.gguf"], b"Hi", "cut off"),
+        ([], b" \n", "empty"),
+        ([], b"caf\xe9", "not valid UTF-8"),
+        (["-f", "missing.txt"], b"", "Cannot read missing.txt"),
+        (["-c", "16"], b"word " * 50, "context"),
+        (["-c", "0"], b"Hi", "context length"),
+        (["--temp", "-1"], b"Hi", "temperature"),
+        (["--rule", "magic"], b"Hi", "rule"),
+        (["-lcs", "text.txt"], b"Hi", "not a cache"),
+    ],
+)
+def test_bad_input_gets_one_message(model, tmp_path, arguments, stdin, cause):
+    (tmp_path / "text.txt").write_text(CODE)
+    with model.open("rb") as file:
+        head = file.read(3_000_000)
+    (tmp_path / "cut.gguf").write_bytes(head)
+    (tmp_path / "header.gguf").write_bytes(head[:1000])
+    assert cause in refusal("generate", "-m", model, *arguments, stdin=stdin, cwd=tmp_path)
+
+
+def test_ctrl_c_exits_cleanly(model):
+    command = [*COMMAND, "generate", "-m", model, "--raw", "-p", "1, 2, 3,", "--no-draft"]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  # a background job ignores it
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=restore) as process:
+        process.stdout.read(3)
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert b"Traceback" not in errors
+
+
+def test_replay_of_traces(model, tmp_path):
+    row = json.dumps({"messages": [{"role": "user", "content": CODE}], "output": CODE})
+    (tmp_path / "t.jsonl").write_text(row)
+    steep, flat = (
+        report("replay", "-m", model, "-f", tmp_path / "t.jsonl", "--cost", cost) for cost in ("steep", "flat")
+    )
+    assert flat["speedup"] > steep["speedup"] > 1.3
+    assert steep["speedup"] == pytest.approx((steep["n_predict"] - 1) / (steep["passes"] + 0.4 * steep["n_drafted"]))
+
+
+@pytest.mark.parametrize(("text", "cause"), [("", "empty"), ("short", "smaller -c"), ('{"prompt": "a"}', "output")])
+def test_replay_of_too_little(model, tmp_path, text, cause):
+    (tmp_path / "text").write_text(text)
+    assert cause in refusal("replay", "-m", model, "-f", tmp_path / "text")

@@ -1,0 +1,171 @@
+"""bench, verify, audit and the exactness probe."""
+
+import json
+
+import numpy as np
+import pytest
+from helpers import CODE, COPY_PROMPT, ROOT, refusal, report, run, serving
+from scripted import SIZE, ScriptedBackend, noise
+from typer.testing import CliRunner
+
+from echodraft import EchodraftError
+from echodraft.backends.llama import LlamaBackend
+from echodraft.cli.main import app
+from echodraft.decoding.exactness import exact_rows
+from echodraft.measure import audit, subjects
+from echodraft.measure.bench import copied_share
+from echodraft.measure.capacity import capacity, parse_mix
+from echodraft.measure.reference import Reference
+from echodraft.measure.workloads import load_samples
+
+ROWS = [{"prompt": "café"}, {"messages": [{"role": "user", "content": "two\nlines"}]}]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+# Its copy departs from the source, so that some drafts are rejected.
+EDITED = f"{CODE}\n{CODE.replace('item', 'part')[:75]}"
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    (tmp_path / "mine.jsonl").write_text("\n".join(json.dumps({"prompt": text}) for text in (COPY_PROMPT, EDITED)))
+    return tmp_path / "mine.jsonl"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "\n".join(LINES).encode("utf-8-sig"),
+        ("\r\n\r\n".join(LINES) + "\r\n").encode(),
+        "\n".join(LINES).encode("utf-16"),
+        json.dumps(ROWS, indent=2).encode(),
+        "\n".join(json.dumps({"custom_id": "a", "method": "POST", "body": row}) for row in ROWS).encode(),
+        "\n".join(LINES * 2).encode(),
+    ],
+    ids=["mark", "crlf", "utf-16", "array", "batch", "repeats"],
+)
+def test_workloads_as_people_save_them(tmp_path, data):
+    (tmp_path / "w.jsonl").write_bytes(data)
+    assert [sample.prompt for sample in load_samples([tmp_path / "w.jsonl"])] == ["café", ROWS[1]["messages"]]
+
+
+@pytest.mark.parametrize("row", ["{oops", "5", '{"id": 1}', '{"prompt": 7}', '{"messages": [{"content": "a"}]}'])
+def test_a_bad_row_is_named_by_its_line(tmp_path, row):
+    (tmp_path / "w.jsonl").write_text(f"{LINES[1]}\n\n{row}\n")
+    with pytest.raises(EchodraftError, match=r"w\.jsonl, line 3"):
+        load_samples([tmp_path / "w.jsonl"])
+
+
+def test_a_folder_of_texts(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"one\r\ntwo")
+    (tmp_path / ".hidden").write_text("no")
+    assert [(sample.workload, sample.texts) for sample in load_samples([tmp_path])] == [(tmp_path.name, ["one\ntwo"])]
+
+
+def test_copied_share():
+    assert copied_share("x a b c y b c z", ["a b c d"]) == 3 / 8
+
+
+def test_capacity_adds_times_and_not_speeds():
+    means = {"edit": (100, 1), "chat": (100, 4)}
+    workloads = {name: {"modes": {"m": {"mean_tokens": t, "mean_seconds": s}}} for name, (t, s) in means.items()}
+    found = capacity(workloads, parse_mix("edit=1,chat=1", means), price_per_hour=3.6)
+    assert found["modes"]["m"] == pytest.approx(
+        {"tokens_per_second": 40, "requests_per_hour": 1440, "cost_per_million_tokens": 25}
+    )
+    assert [point["modes"]["m"]["tokens_per_second"] for point in found["sweep"][::4]] == [25, 100]
+    for bad in ("edit", "other=1", "edit=-1", "edit=0", "edit=nan"):
+        with pytest.raises(EchodraftError, match="--mix"):
+            parse_mix(bad, means)
+
+
+def test_bench_includes_the_floor_and_escapes_its_page(model, tmp_path):
+    (tmp_path / "w.jsonl").write_text(json.dumps({"prompt": "<script>alert(1)</script>\n" * 3, "workload": "<b>x"}))
+    arguments = ("-f", tmp_path / "w.jsonl", "--limit", 1, "-n", 16, "--price", 1, "--report", tmp_path / "r.html")
+    found = report("bench", "-m", model, "-c", 512, *arguments)
+    assert list(found["workloads"]) == ["<b>x", "floor"]
+    assert found["capacity"]["modes"]["drafted"]["cost_per_million_tokens"] > 0
+    page = (tmp_path / "r.html").read_text("utf-8")
+    assert "&lt;b&gt;x" in page
+    assert not any(text in page for text in ("<script", "<b>", "://"))
+
+
+def test_an_interrupted_bench_keeps_what_it_measured(model, prompts, monkeypatch):
+    time, calls = subjects.LocalModel.time, iter(range(3))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def interrupted(*arguments):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        return time(*arguments)
+
+    monkeypatch.setattr(subjects.LocalModel, "time", interrupted)
+    done = CliRunner().invoke(app, ["bench", "-m", str(model), "-c", "512", "-n", "4", "-f", str(prompts), "--json"])
+    found = json.loads(done.stdout)
+    assert (done.exit_code, found["complete"], len(found["prompts"])) == (130, False, 1)
+
+
+def test_bench_of_a_server(model, prompts):
+    with serving("-m", model, "-c", 512) as process:
+        found = report("bench", "--url", process.url, "-f", prompts, "-n", 8, "--limit", 1)
+    assert [row["drafted"]["tokens"] for row in found["prompts"]] == [8, 8]
+    assert "Cannot reach" in refusal("bench", "--url", process.url)
+
+
+def test_verify_against_a_reference(model, prompts, tmp_path):
+    common, saved = ("verify", "-m", model, "-c", 1024), tmp_path / "reference.json"
+    assert report(*common, "--exact", "-f", prompts, "-n", 24, "--temp", 0.7, "--save", saved)["same"] == 2
+    assert run(*common, "--check", saved).returncode == 0
+    reference = Reference.load(saved)
+    reference.cases[1].tokens[3] += 1
+    reference.save(saved)
+    done = run(*common, "--check", saved, "--json")
+    assert (done.returncode, json.loads(done.stdout)["results"][1]["change"]["position"]) == (1, 3)
+
+
+def test_the_first_reference_format_still_opens():
+    reference = Reference.load(ROOT / "tests/fixtures/reference-1.json")
+    assert (reference.seed, reference.cases[0].prompt, reference.cases[0].tokens) == (7, "Hi", [5, 2])
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_verify_fails_on_a_broken_rollback(model, prompts, monkeypatch, broken):
+    if broken:  # rejected tokens stay in the KV cache
+        truncate = LlamaBackend.truncate
+        monkeypatch.setattr(LlamaBackend, "truncate", lambda self, slot, length: length or truncate(self, slot, 0))
+    done = CliRunner().invoke(app, ["verify", "-m", str(model), "-c", "1024", "-n", "60", "-f", str(prompts), "--json"])
+    assert (done.exit_code, json.loads(done.stdout)["passed"]) == (int(broken), not broken)
+
+
+@pytest.mark.parametrize(
+    ("rounds_otherwise", "rows"),
+    [
+        (lambda rows, held: False, None),
+        (lambda rows, held: rows > 1, 1),
+        (lambda rows, held: rows > 3, 3),
+        (lambda rows, held: rows >= 32, 17),
+        (lambda rows, held: rows == 1 and held > 512, 1),
+    ],
+)
+def test_the_probe_finds_where_kernels_switch(rounds_otherwise, rows):
+    backend = ScriptedBackend(lambda history: noise(history[-3:]), slots=2)
+    forward = backend.forward
+
+    def rounding(feeds):
+        total = sum(len(feed.tokens) for feed in feeds)
+        return [logits + np.float32(1e-6) * rounds_otherwise(total, len(backend.held[0])) for logits in forward(feeds)]
+
+    backend.forward = rounding
+    assert exact_rows(backend, SIZE) == rows
+
+
+def test_the_classifier_finds_a_leak_only_where_there_is_one():
+    features = np.random.default_rng(0).standard_normal((30, 2, 8))
+    low, high = audit.wilson_interval(audit.cross_validate(features), 60)
+    assert low < 0.5 < high
+    features[:, 0, 3] += 4
+    assert audit.wilson_interval(audit.cross_validate(features), 60)[0] > 0.8
+
+
+def test_audit_listens_to_a_real_server(model):
+    found = report("audit", "-m", model, "--pairs", 4, "-n", 12, "--settings", "on,paced")["settings"]
+    assert found["on"]["responses"] == 8
+    assert found["paced"]["mean_bytes"] > found["on"]["mean_bytes"]
