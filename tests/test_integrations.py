@@ -42,7 +42,7 @@ def test_transformers_gives_plain_ids_for_padded_batches(kind, sampling, monkeyp
         torch_model(kind), monkeypatch, input_ids=ids, attention_mask=(ids > 0).long(), **sampling
     )
     assert all(torch.equal(plain, each) for each in drafted)
-    assert passes < 30
+    assert (passes < 30) == (kind != "recurrent")  # Mamba cannot check a draft, and says so
 
 
 def test_transformers_honours_ends_processors_and_scores(monkeypatch):

@@ -4,7 +4,7 @@ import copy
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -33,6 +33,24 @@ def describe(model: Any) -> str:
     )
 
 
+class CacheHabits(NamedTuple):
+    keeps_all: bool  # it forgets nothing, so it can go back any distance
+    continues: bool  # it can take several tokens at once after some are cached
+    rewinds: bool  # it can then drop the last of them
+
+
+def cache_habits(model: Any) -> CacheHabits:
+    """Try the model's cache out. Some, such as Mamba's, silently start afresh when given several tokens."""
+    tokens = torch.arange(3, 9, device=model.device)[None]
+    cache = model(input_ids=tokens[:, :3], use_cache=True).cache
+    if all(type(layer) is transformers.DynamicLayer for layer in cache.layers):
+        return CacheHabits(keeps_all=True, continues=True, rewinds=True)
+    whole = model(input_ids=tokens, use_cache=False).logits[:, 3:].float()
+    continued = model(input_ids=tokens[:, 3:], cache=cache, use_cache=True).logits.float()
+    continues = bool((continued - whole).abs().mean() < 0.03 * whole.std())
+    return CacheHabits(keeps_all=False, continues=continues, rewinds=continues and cache.is_croppable)
+
+
 @dataclass
 class _Slot:
     cache: Any = None
@@ -52,9 +70,8 @@ class TransformersBackend:
         self.max_rows = max_rows
         self.identity = describe(model)
         with torch.inference_mode():
-            cache = model(input_ids=torch.zeros((1, 1), dtype=torch.long, device=model.device), use_cache=True).cache
-        self.rewinds: bool = cache.is_croppable
-        self._keeps_all = all(type(layer) is transformers.DynamicLayer for layer in cache.layers)
+            self._habits = cache_habits(model)
+        self.rewinds = self._habits.rewinds
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         with torch.inference_mode():
@@ -65,7 +82,7 @@ class TransformersBackend:
         surplus = state.length - length
         if surplus <= 0:
             return state.length
-        if self.rewinds and length and state.cache is not None and (self._keeps_all or surplus <= state.recorded):
+        if self.rewinds and length and state.cache is not None and (self._habits.keeps_all or surplus <= state.recorded):
             with torch.inference_mode():
                 state.cache.crop(-surplus)
             state.length, state.recorded = length, 0
@@ -88,7 +105,11 @@ class TransformersBackend:
         state.length += len(feed.tokens)
         tokens = torch.tensor([feed.tokens], device=self._model.device)
         kept = {"logits_to_keep": max(feed.outputs, 1)} if self._model._supports_logits_to_keep() else {}
-        output = self._model(input_ids=tokens, cache=cache, use_cache=True, **kept)
-        state.cache = output.cache
-        logits: Logits = output.logits[0, output.logits.shape[1] - feed.outputs :].float().cpu().numpy()
+        rows = []
+        for part in [tokens] if cache is None or self._habits.continues else tokens.split(1, dim=1):
+            output = self._model(input_ids=part, cache=cache, use_cache=True, **kept)
+            cache = output.cache
+            rows += output.logits[0, -max(feed.outputs, 1) :]
+        state.cache = cache
+        logits: Logits = torch.stack(rows)[len(rows) - feed.outputs :].float().cpu().numpy()
         return logits

@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from echodraft.backends.transformers import cache_habits
 from echodraft.defaults import LONGEST_DRAFT
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.drafter import Drafter
@@ -54,6 +55,8 @@ def generate(
     planner = lessons.planners.setdefault(len(input_ids), Planner(CostModel(), LONGEST_DRAFT))
 
     def start() -> Lockstep:
+        if not cache.is_croppable or not (lessons.drafter or cache_habits(model).rewinds):
+            raise EchodraftError("this model's cache cannot check several tokens and drop the rejected ones.")
         lessons.drafter = lessons.drafter or Drafter(static=static, dynamic=dynamic)
         mask: Any = model_kwargs.get("attention_mask")
         padded = mask is not None and mask.shape == input_ids.shape
@@ -63,8 +66,6 @@ def generate(
     passed = model._prefill(input_ids, generation_config, model_kwargs)
     cache, draft = passed.cache, input_ids[:, :0]
     output.add(passed.logits[:, -1])
-    if not cache.is_croppable:
-        lessons.guard.run(_cannot_rewind)
     drafting, accepted = lessons.guard.run(start), 0
     while True:
         model_kwargs = model._update_model_kwargs_for_generation(passed, model_kwargs, num_new_tokens=accepted + 1)
@@ -162,7 +163,3 @@ def _check_supported(model: Any, config: Any, model_kwargs: dict[str, Any]) -> N
     for name, present in obstacles.items():
         if present:
             raise EchodraftError(f"echodraft cannot speed up {name}. Call generate without custom_generate.")
-
-
-def _cannot_rewind() -> None:
-    raise EchodraftError("this model's cache cannot drop rejected tokens. echodraft.load(backend='transformers') can.")
