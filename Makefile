@@ -22,7 +22,7 @@ lint: $(VENV)/.developing
 fuzz: $(VENV)/.developing build/fuzz-address build/fuzz-thread
 	build/fuzz-address $(SECONDS_OF_FUZZING) 1 1
 	build/fuzz-thread $(SECONDS_OF_FUZZING) 2 4
-	$(BIN)/python tests/native/fuzz_files.py $(SECONDS_OF_FUZZING) 3
+	$(BIN)/python -W error tests/native/fuzz_files.py $(SECONDS_OF_FUZZING) 3
 
 build/fuzz-address: tests/native/fuzz.cpp $(SOURCES)
 	mkdir -p build && $(SANITIZE) -fsanitize=address,undefined,float-cast-overflow $< -o $@

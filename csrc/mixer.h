@@ -100,7 +100,7 @@ public:
     }
 
 private:
-    static constexpr float kBaseLogOdds = 4;    // evidence counts from about a 2% chance upward
+    static constexpr float kBaseLogOdds = 4;     // evidence counts from about a 2% chance upward
     static constexpr float kPriorVotes = 12.0f;  // how many real votes a prior counts as
     static constexpr float kTallyFading = 0.998f;
     static constexpr float kMoodFading = 0.99f;

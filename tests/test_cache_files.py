@@ -118,6 +118,14 @@ def test_a_flipped_byte_is_harmless_and_the_full_check_finds_it(path):
         del drafter, request  # they map the file that is about to be written over
 
 
+def test_tables_that_outputs_are_counted_into_are_checked_whole(path):
+    data = bytearray((ROOT / "tests/fixtures/format-1.edc").read_bytes())
+    data[20 + struct.unpack_from("<I", data, 12)[0] + 7] ^= 0x80  # where the first slot's followers begin
+    path.write_bytes(data)
+    with pytest.raises(EchodraftError, match="fails its checksum"):
+        Drafter(static=path)
+
+
 def test_a_newer_version_and_another_tokenizer_are_named(path, tokenizer):
     with pytest.raises(EchodraftError, match=r"another tokenizer \(258 tokens; this model has 49,152\)"):
         open_cache(path, tokenizer)

@@ -63,7 +63,8 @@ void check(const std::vector<Token>& draft, std::size_t limit) {
 
 void run_request(Dice& dice, const std::shared_ptr<Memory>& memory, const std::shared_ptr<classic::Memory>& counts) {
     std::vector<double> times(1 + dice.below(70));
-    for (double& time : times) time = dice.below(50) == 0 ? std::pow(10, dice.below(600) - 300.0) : 1 + dice.below(9) / 50.0;
+    for (double& time : times)
+        time = dice.below(50) == 0 ? std::pow(10, dice.below(600) - 300.0) : 1 + dice.below(9) / 50.0;
     const CostCurve cost(times);
     const std::vector<Token> reference = dice.text(50);
     Request request(memory, dice.text(400), dice.text(60), {reference});

@@ -82,7 +82,12 @@ class TransformersBackend:
         surplus = state.length - length
         if surplus <= 0:
             return state.length
-        if self.rewinds and length and state.cache is not None and (self._habits.keeps_all or surplus <= state.recorded):
+        if (
+            self.rewinds
+            and length
+            and state.cache is not None
+            and (self._habits.keeps_all or surplus <= state.recorded)
+        ):
             with torch.inference_mode():
                 state.cache.crop(-surplus)
             state.length, state.recorded = length, 0

@@ -44,7 +44,7 @@ def write(cache: Cache, file: BinaryIO) -> None:
 
 
 def read(data: bytes | mmap.mmap, *, thorough: bool) -> Cache:
-    """Open a file's bytes. Unless `thorough`, the tables are not read, so that opening takes no time."""
+    """Open a file's bytes. Unless `thorough`, a file of tables alone is not read, so that opening takes no time."""
     if len(data) < _PREFIX.size:
         raise Unreadable("is cut off")
     _, version, header_size, header_crc = _PREFIX.unpack_from(data)
@@ -57,6 +57,8 @@ def read(data: bytes | mmap.mmap, *, thorough: bool) -> Cache:
         raise Unreadable("is damaged: its header fails its checksum")
     try:
         header = json.loads(encoded)
+        # Texts are counted into the tables on opening, and that reads all of both.
+        thorough |= any(section["name"] == "extents" and section["bytes"] for section in header["sections"])
         return _assemble(header, _sections(memoryview(data)[_PREFIX.size + header_size :], header, thorough), thorough)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, zlib.error):
         raise Unreadable("is damaged: its parts do not fit together") from None
@@ -70,8 +72,7 @@ def _sections(body: memoryview, header: dict[str, Any], thorough: bool) -> dict[
         if not at <= at + size <= end <= len(body):
             raise Unreadable("is cut off")
         sections[name] = body[at : at + size]
-        checked = thorough or name in ("texts", "extents")
-        if checked and (zlib.crc32(sections[name]) != section["crc"] or any(body[at + size : end])):
+        if thorough and (zlib.crc32(sections[name]) != section["crc"] or any(body[at + size : end])):
             raise Unreadable(f"is damaged: its section {name!r} fails its checksum")
         at = end
     if at != len(body):

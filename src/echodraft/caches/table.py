@@ -71,7 +71,9 @@ class Table:
         places, values = self.large_counts.reshape(2, -1)
         spans_followers = begins[0] == 0 and begins[-1] == len(self.followers) and (np.diff(begins) >= 0).all()
         keys_fit = self.narrow or (self._rows()[:, :-2] < 1 << TOKEN_BITS).all()
-        return bool(spans_followers and keys_fit and (places < len(self.followers)).all() and (values < 2**31).all())
+        counted = (self.followers % np.uint32(1 << _count_bits(self.narrow))).all() and values.all()
+        large_fit = (places < len(self.followers)).all() and (values < 2**31).all()
+        return bool(spans_followers and keys_fit and counted and large_fit)
 
     def native(self, token_limit: int) -> _core.CountTable:
         return _core.CountTable(
