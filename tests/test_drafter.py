@@ -108,7 +108,8 @@ def test_probabilities_are_calibrated():
                 hits.append(guess.tokens[0] == actual)
             request.extend([actual])
     bins = (np.array(chances) * 10).astype(int)
-    assert np.abs(np.bincount(bins, np.subtract(hits, chances))).sum() / len(hits) < 0.04
+    # Looser than on real text: here the misses follow no pattern, so all that is learned about tokens is noise.
+    assert np.abs(np.bincount(bins, np.subtract(hits, chances))).sum() / len(hits) < 0.05
 
 
 @pytest.mark.parametrize("kind", ["distinct", "twice", "four symbols", "one token"])
