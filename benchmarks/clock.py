@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from contenders import N_CTX, SERVER_MODES, Bindings, Ours, llama_server, server_complete, serving
+from contenders import N_CTX, SERVER_MODES, Bindings, Ours, add_peer_setting, llama_server, server_complete, serving
 
 from echodraft.backends.machine import default_threads
 from echodraft.backends.models import find_gguf
@@ -91,9 +91,7 @@ class Field:
             if args.draft_model:
                 modes["draft model"] = ("draft-simple", "-md", find_gguf(args.draft_model), "--spec-draft-n-max", 3)
             for name, mode in modes.items():
-                self.servers[name] = stack.enter_context(
-                    serving(llama_server(args.llama_server, model, threads, *mode, *common))
-                )
+                self.servers[name] = stack.enter_context(serving(llama_server(args, model, *mode, *common)))
             self.lookup = Bindings.with_lookup(model, threads)
 
     def measure(self, prompt: list[int], workload: str, baseline: bool, sampled: bool) -> dict[str, object]:
@@ -143,6 +141,7 @@ def main() -> None:
     parser.add_argument("--draft-model", help="a small model for llama-server to draft with")
     parser.add_argument("--baseline", action="store_true", help="add llama_cpp.Llama and the ceiling on edits and chat")
     parser.add_argument("--sampled", type=int, default=0, help="prompts of each workload to repeat at temperature 0.7")
+    add_peer_setting(parser)
     args = parser.parse_args()
     workloads = [f"spec/{name}" for name in SPEC_BENCH] if args.workloads == ["spec"] else args.workloads
     with ExitStack() as stack, args.results.open("a") as results:

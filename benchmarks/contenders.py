@@ -1,5 +1,6 @@
 """The engines that `clock.py` races. Each decodes from the same prompt tokens with the same kernels."""
 
+import argparse
 import ctypes
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import httpx
 import llama_cpp
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
+from echodraft.backends.machine import default_threads
 from echodraft.backends.opening import Setup
 from echodraft.decoding.completion import Options
 from echodraft.decoding.sampling import Sampler, Sampling
@@ -20,14 +22,20 @@ from echodraft.drafting.rules import Guess
 from echodraft.engine import Runtime
 
 N_CTX = 4096
-# The best of a replayed grid under this machine's cost curve. The defaults draft 48 tokens or more, which suits a GPU.
 SERVER_MODES = {
-    "ngram-simple": "--spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 7",
-    "ngram-map-k": "--spec-ngram-map-k-size-n 6 --spec-ngram-map-k-size-m 7",
-    "ngram-map-k4v": "--spec-ngram-map-k4v-size-n 8 --spec-ngram-map-k4v-size-m 15",
-    "ngram-mod": "--spec-ngram-mod-n-match 6 --spec-ngram-mod-n-min 3 --spec-ngram-mod-n-max 7",
+    "ngram-simple": "--spec-ngram-simple-size-n {match} --spec-ngram-simple-size-m {draft}",
+    "ngram-map-k": "--spec-ngram-map-k-size-n {match} --spec-ngram-map-k-size-m {draft}",
+    "ngram-map-k4v": "--spec-ngram-map-k4v-size-n {match} --spec-ngram-map-k4v-size-m {draft}",
+    "ngram-mod": "--spec-ngram-mod-n-match {match} --spec-ngram-mod-n-min 3 --spec-ngram-mod-n-max {draft}",
     "ngram-cache": "",
 }
+
+
+def add_peer_setting(parser: argparse.ArgumentParser) -> None:
+    """llama-server's defaults draft 48 tokens or more, which suits a GPU. `peer_grid.py` finds a better setting."""
+    parser.add_argument(
+        "--peer-setting", type=int, nargs=2, default=(7, 11), metavar=("MATCH", "DRAFT"), help="for llama-server"
+    )
 
 
 def copy_kv(source: object, target: object) -> None:
@@ -111,7 +119,7 @@ class Bindings:
 
     @classmethod
     def with_lookup(cls, model: Path, threads: int) -> "Bindings":
-        return cls(model, threads, LlamaPromptLookupDecoding(max_ngram_size=8, num_pred_tokens=2))
+        return cls(model, threads, LlamaPromptLookupDecoding(max_ngram_size=8, num_pred_tokens=3))
 
     def take_prompt(self, reader: Ours, prompt: list[int]) -> None:
         copy_kv(reader.context, self.llama.ctx)
@@ -156,9 +164,10 @@ def _healthy(client: httpx.Client) -> bool:
         return False
 
 
-def llama_server(program: Path, model: Path, threads: int, mode: str, *extra: object) -> list[object]:
-    drafting = ["--spec-type", mode, *SERVER_MODES.get(mode, "").split()]
-    return [program, "-m", model, "-t", threads, "--cache-ram", 0, *drafting, *extra]
+def llama_server(args: argparse.Namespace, model: Path, mode: str, *extra: object) -> list[object]:
+    match, draft = args.peer_setting
+    drafting = ["--spec-type", mode, *SERVER_MODES.get(mode, "").format(match=match, draft=draft).split()]
+    return [args.llama_server, "-m", model, "-t", default_threads(), "--cache-ram", 0, *drafting, *extra]
 
 
 def server_complete(client: httpx.Client, prompt: list[int], limit: int) -> dict[str, float]:

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import httpx
 from clock import prompts_for
-from contenders import llama_server, serving
+from contenders import add_peer_setting, llama_server, serving
 from processes import ECHODRAFT
 from tables import print_table, spread
 
 import echodraft
 from echodraft import defaults
-from echodraft.backends.machine import default_threads
 from echodraft.backends.models import find_gguf
 from echodraft.backends.opening import open_tokenizer
 from echodraft.decoding.templates import ChatTemplate
@@ -60,6 +59,7 @@ def main() -> None:
     parser.add_argument("--llama-server", type=Path, required=True)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=64)
+    add_peer_setting(parser)
     args = parser.parse_args()
     model = find_gguf(defaults.MODEL)
     template = ChatTemplate(open_tokenizer(model))
@@ -74,9 +74,7 @@ def main() -> None:
         serve = [*ECHODRAFT, "serve", "-m", model, "-np", clients, "-c", 1024]
         commands = {"drafted": serve, "plain": [*serve, "--no-draft"]}
         for mode in ("ngram-simple", "ngram-mod"):
-            commands[mode] = llama_server(
-                args.llama_server, model, default_threads(), mode, "-np", clients, "-c", 1024 * clients, "--kv-unified"
-            )
+            commands[mode] = llama_server(args, model, mode, "-np", clients, "-c", 1024 * clients, "--kv-unified")
         speeds = {name: [] for name in commands}
         with ExitStack() as stack:  # new servers, so that none has seen these prompts
             servers = {name: stack.enter_context(serving(command)) for name, command in commands.items()}

@@ -14,9 +14,7 @@ from echodraft.files import read_text
 def demo(
     model: o.Model = defaults.MODEL,
     file: Annotated[Path | None, Option("-f", "--file", help="The file to edit. Default: one of our own.")] = None,
-    instruction: Annotated[str, Option("-p", "--prompt", help="The edit to make.")] = (
-        "Rename the parameter `path` to `location` everywhere."
-    ),
+    instruction: Annotated[str, Option("-p", "--prompt", help="The edit to make.")] = "Use sha512 instead of sha256.",
     max_tokens: o.MaxTokens = 1024,
     exact: o.Exact = False,
     n_ctx: o.Context = defaults.N_CTX,
@@ -38,8 +36,11 @@ def demo(
     from echodraft.engine import Runtime
 
     path = file or Path(remembered.__file__)
-    request = f"```\n{read_text(path)}```\n\n{instruction} Reply with the whole file."
-    options = Options(max_tokens)
+    if path.suffix == ".py":
+        request = f"Rewrite this Python code. {instruction}\n\n```python\n{read_text(path)}```"
+    else:
+        request = f"Rewrite this file. {instruction}\n\n```{path.suffix[1:]}\n{read_text(path)}```"
+    options = Options(max_tokens, stop=[] if file else ["\n```\n"])  # the default model goes on to explain itself
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
 
     def edit(runtime: Runtime, drafted: bool) -> Result:

@@ -1,0 +1,60 @@
+"""Find the peers' best settings for the clock: replay a grid of them under a model's measured cost curve."""
+
+import argparse
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from itertools import product
+from pathlib import Path
+from statistics import geometric_mean
+
+from clock_report import COPYING
+from contenders import N_CTX
+from peer_rules import EarliestMatch, NgramMod, NgramSimple, Start
+from tables import print_table
+
+from echodraft import Drafter
+from echodraft.backends.opening import Setup
+from echodraft.engine import Runtime
+from echodraft.measure.replay import Score, Trace, encode_traces, replay_output
+from echodraft.measure.workloads import read_samples
+
+TRACES, RUN, TOKENS = 40, 5, 128  # as on the clock, a drafter meets only a few short answers
+CONTEXT = 600
+
+
+def speedup(workloads: list[list[Trace]], cost: list[float], make: Callable[[], Start]) -> float:
+    scores = [Score() for _ in workloads]
+    for traces, score in zip(workloads, scores, strict=True):
+        for index, trace in enumerate(traces):
+            if index % RUN == 0:
+                start = make()
+            replay_output(start(trace.prompt), trace.output[:TOKENS], len(cost) - 1, score)
+    return geometric_mean(score.speedup(cost) for score in scores)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with traces/WORKLOAD.jsonl")
+    parser.add_argument("-m", "--model", required=True)
+    args = parser.parse_args()
+    with closing(Runtime.open(Setup(args.model, n_ctx=N_CTX))) as runtime:
+        cost = runtime.decoder.planner.costs.curve(1, 64, CONTEXT)
+        samples = (read_samples([args.data / "traces" / f"{name}.jsonl"])[:TRACES] for name in COPYING)
+        workloads = [encode_traces(each, runtime.tokenizer) for each in samples]
+    print("Rows:", ", ".join(f"{rows} cost {cost[rows - 1]:.1f}" for rows in (1, 2, 4, 8, 16, 32)))
+    rules = {
+        "ngram-simple": lambda match, draft: partial(NgramSimple, match, draft),
+        "ngram-mod": lambda match, draft: partial(NgramMod, {}, match, 3, draft),
+        "llama-cpp-python": lambda match, draft: partial(EarliestMatch, 1, match, draft),
+    }
+    rows = [["echodraft", "", "", f"{speedup(workloads, cost, lambda: Drafter(cost).start):.2f}"]]
+    for name, rule in rules.items():
+        grid = product((3, 4, 6, 8, 12), (3, 7, 11, 15))
+        best, *setting = max((speedup(workloads, cost, partial(rule, *each)), *each) for each in grid)
+        rows.append([name, *setting, f"{best:.2f}"])
+    print_table("Best settings", ["", "Match", "Draft", "Speed-up"], rows)
+
+
+if __name__ == "__main__":
+    main()
