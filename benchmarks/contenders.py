@@ -92,7 +92,7 @@ class _Oracle(Sampler):
 
     def _guess(self, cost, limit, given):
         tokens = self.rest[: min(limit, cost.longest)]
-        token_time = min(time / rows for rows, time in enumerate(self.planner._times, 1))
+        token_time = min(time / rows for rows, time in enumerate(self.planner._times[: len(tokens) + 1], 1))
         return Guess(tokens, [1.0] * len(tokens), [token_time] * len(tokens), [0] * len(tokens))
 
     def extend(self, tokens):

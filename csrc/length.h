@@ -1,7 +1,7 @@
-// The choice of how many drafted tokens to send: the length that is expected to save the most time.
+// The choice of how many drafted tokens to send.
 //
-// A pass always yields one token of its own, so an accepted draft token really buys the token after it. That is worth
-// a whole pass if the token after is a surprise, and little if the next draft would have had it anyway.
+// However a run of guesses is split into passes, some pass ends at its first wrong guess, and from there on all splits
+// are alike. So the best split is the one that is expected to get there soonest, which is a shortest path.
 #pragma once
 
 #include <algorithm>
@@ -31,62 +31,111 @@ public:
         }
         for (std::size_t bin = 0; bin <= kBins; ++bin) {
             const double root = static_cast<double>(bin) / kBins;
-            double survival = 1, tokens = 0;
-            token_time_[bin] = cost_[0];
-            for (const double time : cost_) {
-                tokens += survival;
-                token_time_[bin] = std::min(token_time_[bin], time / tokens);
-                if ((survival *= 1 - root * root) < 1e-9) break;
-            }
+            token_time_[bin] = token_time(1 - root * root, longest());
         }
     }
 
     std::size_t longest() const { return cost_.size() - 1; }
 
-    // The least time a token can take, in text whose tokens are each guessed with this chance.
-    double token_time(double chance) const {
-        return token_time_[static_cast<std::size_t>(std::sqrt(std::clamp(1 - chance, 0.0, 1.0)) * kBins + 0.5)];
-    }
-
 private:
     friend class LengthChoice;
     static constexpr std::size_t kBins = 64;
+
+    // Whether a token with this chance of being kept could pay for its row, as the next after `length`.
+    bool may_pay(double survival, std::size_t length) const { return survival * cost_[0] > cheapest_step_[length]; }
+
+    // The least time a token can take, in text whose tokens are each guessed with this chance.
+    double token_time(double chance, std::size_t limit) const {
+        double best_time = cost_[0], best_tokens = 1, tokens = 1, survival = chance;
+        for (std::size_t k = 0; k < limit && may_pay(survival, k); ++k, survival *= chance) {
+            tokens += survival;
+            if (cost_[k + 1] * best_tokens >= best_time * tokens) continue;
+            best_time = cost_[k + 1];
+            best_tokens = tokens;
+        }
+        return best_time / best_tokens;
+    }
+
+    double rough_token_time(double chance) const {
+        return token_time_[static_cast<std::size_t>(std::sqrt(std::clamp(1 - chance, 0.0, 1.0)) * kBins + 0.5)];
+    }
 
     std::vector<double> cost_;
     std::vector<double> cheapest_step_;  // the least cost a token of going on from each length to any longer one
     std::array<double, kBins + 1> token_time_;
 };
 
-// Takes the time that each token of a draft would save, and keeps the best length so far.
-// It tries every length: kernels work in tiles, so four rows can cost less than three.
+// Takes the chance of each guess in a run, says when to stop guessing, and then values each token of the draft.
 class LengthChoice {
 public:
-    explicit LengthChoice(const CostCurve& curve) : curve_(curve) {}
-
-    // Whether a next token with this chance of being kept, or any after it, could still be worth its row.
-    bool open(double survival) const {
-        const double most = survival * curve_.cost_[0];
-        return most > curve_.cheapest_step_[length_] && losses_ < kPatience * most;
+    void restart(const CostCurve& curve, std::size_t limit) {
+        curve_ = &curve;
+        limit_ = std::min(limit, curve.longest());
+        reach_.assign(1, 1.0);
+        losses_ = 0;
     }
 
-    // Call only for a token that open() allowed.
-    void add(double saving) {
-        losses_ = std::max(losses_ + curve_.cheapest_step_[length_] - saving, 0.0);
-        saved_ += saving;
-        const double gain = saved_ - (curve_.cost_[++length_] - curve_.cost_[0]);
-        if (gain <= best_gain_) return;
-        best_gain_ = gain;
-        best_length_ = length_;
+    double survival() const { return reach_.back(); }
+
+    // Returns whether this guess, or any after it, could be worth sending. The first that cannot ends the run.
+    bool add(double chance) {
+        const std::size_t length = reach_.size() - 1;
+        if (length > 0) {
+            const double worth = survival() * curve_->rough_token_time(chance);
+            losses_ = std::max(losses_ + curve_->cheapest_step_[length - 1] - worth, 0.0);
+        }
+        last_chance_ = std::min(chance, kSurest);
+        reach_.push_back(survival() * chance);
+        return length < limit_ && curve_->may_pay(survival(), length) &&
+               losses_ < kPatience * survival() * curve_->cost_[0];
     }
 
-    std::size_t best_length() const { return best_length_; }
+    // Lists the time that sending each token saves, before the cost of its row, and returns the best length.
+    // It tries every length: kernels work in tiles, so four rows can cost less than three.
+    std::size_t choose(std::vector<double>& savings) {
+        const std::size_t length = reach_.size() - 2;
+        if (length == 0) return 0;
+        find_times_to_go();
+        const std::vector<double>& cost = curve_->cost_;
+        std::size_t best = 0;
+        for (std::size_t k = 1; k <= length; ++k) {
+            savings.push_back(to_go_[k] - to_go_[k + 1]);
+            if (cost[k] + to_go_[k + 1] < cost[best] + to_go_[best + 1]) best = k;
+        }
+        return best;
+    }
 
 private:
     static constexpr double kPatience = 0.2;  // looking further than this found no better drafts
-    const CostCurve& curve_;
-    double saved_ = 0, best_gain_ = 0;
+    static constexpr double kSurest = 0.9999;
+
+    // Past the last guess, the text is taken to go on as predictably as that one.
+    void find_times_to_go() {
+        const std::size_t last = reach_.size() - 2;
+        const double onward = curve_->token_time(last_chance_, limit_) / (1 - last_chance_);
+        reach_.pop_back();
+        to_go_.resize(last);
+        const auto look_past = [&] { to_go_.push_back(reach_.emplace_back(reach_.back() * last_chance_) * onward); };
+        to_go_.push_back(reach_.back() * onward);
+        look_past();
+        for (std::size_t at = last - 1; at > 0; --at) {
+            const double here = reach_[at];
+            double best = here * curve_->cost_[0] + to_go_[at + 1];
+            for (std::size_t k = 1; k <= limit_; ++k) {
+                if (reach_[at + k] * curve_->cost_[0] <= here * curve_->cheapest_step_[k - 1]) break;
+                if (at + k + 1 == to_go_.size()) look_past();
+                best = std::min(best, here * curve_->cost_[k] + to_go_[at + k + 1]);
+            }
+            to_go_[at] = best;
+        }
+    }
+
+    const CostCurve* curve_ = nullptr;
+    std::size_t limit_ = 0;
+    std::vector<double> reach_;  // the chance that the first so many guesses are right
+    std::vector<double> to_go_;  // from there, the expected time to the first wrong guess, times that chance
+    double last_chance_ = 0;
     double losses_ = 0;  // of the latest tokens; a surprise further on could still make up for small ones
-    std::size_t length_ = 0, best_length_ = 0;
 };
 
 }  // namespace echodraft

@@ -17,6 +17,13 @@ struct Guess {
     std::vector<double> savings;   // the time that sending each is expected to save, before the cost of its row
     std::vector<Source> sources;
     std::size_t worthwhile = 0;  // how many of the tokens to send
+
+    void reserve(std::size_t length) {
+        tokens.reserve(length);
+        survival.reserve(length);
+        savings.reserve(length);
+        sources.reserve(length);
+    }
 };
 
 class Request {
@@ -38,25 +45,25 @@ public:
         const std::scoped_lock lock(memory_->mutex_);
         Guess guess;
         State state = state_;
-        LengthChoice choice(cost);
-        for (double survival = 1;;) {
+        choice_.restart(cost, limit);
+        for (;;) {
             const std::size_t length = guess.tokens.size();
             // One token past the end is looked at too, since it sets what the last is worth.
-            Ballot ballot;
-            const Ballot::Candidate* favourite = poll(ballot, state, context_hashes(context_.end()));
+            if (length == trail_.size()) trail_.emplace_back();
+            const Ballot::Candidate* favourite = poll(trail_[length], state);
             const bool forced = length < given.size();
             const double chance = forced ? 1 : favourite ? static_cast<double>(favourite->probability) : 0;
-            if (length > 0) choice.add(guess.savings.emplace_back(survival * cost.token_time(chance)));
-            survival *= chance;
-            if (length == limit || !choice.open(survival) || !(forced || favourite)) break;
+            if (!choice_.add(chance) || !(forced || favourite)) break;
+            if (length == 0) guess.reserve(std::min(limit, cost.longest()));
             guess.tokens.push_back(forced ? given[length] : favourite->token);
-            guess.survival.push_back(survival);
+            guess.survival.push_back(choice_.survival());
             guess.sources.push_back(forced ? Source::context : source_of(*favourite, state));
             context_.push_unindexed(guess.tokens.back());
             advance(state, true);
         }
         context_.pop_unindexed(guess.tokens.size());
-        guess.worthwhile = choice.best_length();
+        guess.worthwhile = choice_.choose(guess.savings);
+        trail_length_ = given.empty() ? guess.tokens.size() + 1 : 1;
         return guess;
     }
 
@@ -64,14 +71,18 @@ public:
     void extend(Tokens tokens) {
         const std::scoped_lock lock(memory_->mutex_);
         check_tokens(tokens, context_.size());
-        for (const Token token : tokens) {
-            Ballot ballot;
-            const ContextHashes hashes = context_hashes(context_.end());
-            const Ballot::Candidate* favourite = poll(ballot, state_, hashes);
-            memory_->mixer_.learn(ballot, token, mood_);
-            if (on_track(state_.main)) renames_.learn(context_.at(state_.main.position), token);
-            context_.push(token, hashes);
-            advance(state_, favourite && favourite->token == token);
+        // For as long as the tokens are the guessed ones, the polls that were taken for the guess still hold.
+        std::size_t still_true = std::exchange(trail_length_, 0);
+        for (std::size_t i = 0; i < tokens.size(); ++i) {
+            Poll& taken = trail_[i < still_true ? i : 0];
+            if (i < still_true) state_ = taken.state;
+            else poll(taken, state_);
+            const bool hit = taken.favourite == tokens[i];
+            if (!hit) still_true = 0;
+            memory_->mixer_.learn(taken.ballot, tokens[i], mood_);
+            if (on_track(state_.main)) renames_.learn(context_.at(state_.main.position), tokens[i]);
+            context_.push(tokens[i], taken.hashes);
+            advance(state_, hit);
         }
     }
 
@@ -114,6 +125,13 @@ private:
         unsigned recent_hits = 0;
     };
 
+    struct Poll {
+        ContextHashes hashes;
+        State state;
+        Token favourite;
+        Ballot ballot;
+    };
+
     static bool on_track(const Cursor& cursor) { return cursor.run >= 2 && cursor.adrift == 0; }
 
     void add_text(Tokens text) {
@@ -126,9 +144,12 @@ private:
         return cursor.position < prediction_end_ ? 0 : cursor.position < output_from_ ? 1 : 2;
     }
 
-    const Ballot::Candidate* poll(Ballot& ballot, State& state, const ContextHashes& hashes) const {
+    const Ballot::Candidate* poll(Poll& record, State& state) const {
         const Memory& memory = *memory_;
         const Token* end = context_.end();
+        const ContextHashes& hashes = record.hashes = context_hashes(end);
+        Ballot& ballot = record.ballot;
+        ballot.vote_count = ballot.candidate_count = 0;
         context_.prefetch_homes(hashes);
         memory.history_.prefetch_homes(hashes);
         ballot.previous = end[-1];
@@ -146,7 +167,10 @@ private:
             if (on_track(state.main)) renames_.vote(ballot, context_.at(state.main.position));
         }
         vote_corpus(ballot, memory.tables_, end);
-        return memory.mixer_.weigh(ballot, mood_);
+        const Ballot::Candidate* favourite = memory.mixer_.weigh(ballot, mood_);
+        record.state = state;
+        record.favourite = favourite ? favourite->token : kNoToken;
+        return favourite;
     }
 
     // Moves cursors to matches that beat what they are following.
@@ -185,6 +209,9 @@ private:
     State state_;
     Renames renames_;
     Mixer::Mood mood_;
+    LengthChoice choice_;                             // kept for its buffers
+    std::vector<Poll> trail_ = std::vector<Poll>(1);  // the latest guess's polls, of which `trail_length_` are current
+    std::size_t trail_length_ = 0;
 };
 
 }  // namespace echodraft

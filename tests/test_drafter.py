@@ -12,6 +12,7 @@ from echodraft.drafting.cost import CostModel
 from echodraft.drafting.rules import HISTORY_TOKENS
 
 FLAT = [1 + 0.02 * k for k in range(65)]
+CONCAVE = np.interp(range(65), [0, 1, 7, 31, 64], [1, 2, 4.5, 11, 17]).tolist()  # only long drafts are cheap by the row
 TEXT = random.Random(0).sample(range(50_000), 400)
 
 
@@ -59,6 +60,21 @@ def test_the_length_follows_the_curve_even_where_it_is_not_a_line(cost, length):
     request = Drafter(cost=cost).start(TEXT)
     request.extend(TEXT[:30])
     assert len(request.draft(64)) == length
+
+
+@pytest.mark.parametrize("limit", [3, 20, 40])
+def test_a_draft_is_not_put_off_for_a_length_that_the_limit_forbids(limit):
+    request = Drafter(CONCAVE).start(TEXT)
+    request.extend(TEXT[:80])
+    assert request.draft(limit) == TEXT[80 : 80 + limit]
+
+
+@pytest.mark.parametrize("length", [3, 20, 40])
+def test_a_sure_run_that_ends_soon_is_worth_one_pass(length):
+    savings = Drafter().start([1])._guess(_core.CostCurve(CONCAVE), 64, TEXT[:length]).savings
+    gains = np.cumsum(savings) - CONCAVE[1 : length + 1] + CONCAVE[0]
+    assert gains.argmax() == length - 1
+    assert gains.max() > 0
 
 
 @pytest.mark.parametrize("as_prediction", [False, True])

@@ -60,9 +60,6 @@ class Planner:
         if key == self._key:
             return
         self._key = key
-        self._times = own = self.costs.curve(sequences, longest, context)
-        if sequences > 1 and len(own) > 1:
-            # As one sequence sees a shared pass: it owes its share of it, and can hope for the cheapest rows there are.
-            cheapest = min((time - 1) / rows for rows, time in enumerate(own) if rows)
-            own = [1 / sequences + cheapest * rows for rows in range(len(own))]
-        self._own_curve = _core.CostCurve(own)
+        self._times = self.costs.curve(sequences, longest, context)
+        # As one sequence sees a shared pass: it owes its share of it, and all that its own draft adds.
+        self._own_curve = _core.CostCurve([time - 1 + 1 / sequences for time in self._times])
