@@ -6,16 +6,17 @@ import re
 import subprocess
 import sys
 
-from helpers import CODE, ROOT, SMALL_MODEL
+from helpers import ROOT, SMALL_MODEL
 
-PROMPTS = [f"{CODE}\n# Again\n{CODE[:22]}", f"{CODE}\n{CODE.replace('item', 'part')[:75]}", "The capital of France is"]
+ROWS = (ROOT / "src/echodraft/measure/built_in.jsonl").read_text("utf-8").splitlines()
+CHATS = [json.loads(row)["messages"] for row in ROWS[::2]]
 ENGINE = """
 import json, sys, vllm
 llm = vllm.LLM(
-    sys.argv[1], dtype="float32", max_model_len=512, enforce_eager=True, disable_log_stats=False,
+    sys.argv[1], dtype="float32", max_model_len=1024, enforce_eager=True, disable_log_stats=False,
     kv_cache_memory_bytes=1 << 29, gpu_memory_utilization=0.2, **json.loads(sys.argv[2]),
 )
-outputs = llm.generate(json.loads(sys.argv[3]), vllm.SamplingParams(temperature=0, max_tokens=44))
+outputs = llm.chat(json.loads(sys.argv[3]), vllm.SamplingParams(temperature=0, max_tokens=64))
 counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
 accepted = counts.get("vllm:spec_decode_num_accepted_tokens", 0)
 print("RESULT", json.dumps([[list(output.outputs[0].token_ids) for output in outputs], accepted]))
@@ -29,7 +30,7 @@ LOCAL = {
 
 
 def generate(**options):
-    command = [sys.executable, "-c", ENGINE, SMALL_MODEL, json.dumps(options), json.dumps(PROMPTS)]
+    command = [sys.executable, "-c", ENGINE, SMALL_MODEL, json.dumps(options), json.dumps(CHATS)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | LOCAL)
     assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
     return json.loads(done.stdout.split("RESULT")[1].splitlines()[0])

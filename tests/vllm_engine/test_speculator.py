@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import ROOT, SMALL_MODEL
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
+from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu.spec_decode import init_speculator
@@ -61,6 +62,8 @@ class Worker:
 @pytest.fixture(autouse=True)
 def without_a_gpu(monkeypatch):
     monkeypatch.setattr(buffer_utils, "is_uva_available", lambda: False)
+    monkeypatch.setattr(buffer_utils, "is_pin_memory_available", lambda: False)
+    monkeypatch.setattr(current_platform, "device_type", "cpu")
 
 
 def test_drafts_are_full_and_survive_preemption():
