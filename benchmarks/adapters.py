@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from clock import prompts_for, race
+from clock import prompts_for
 from contenders import Bindings, Ours
 from tables import print_table, spread
+from turns import race
 
 from echodraft import defaults
 from echodraft.backends.machine import default_threads

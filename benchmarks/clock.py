@@ -7,14 +7,13 @@ import argparse
 import json
 import random
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from contenders import N_CTX, SERVER_MODES, Bindings, Ours, add_peer_setting, llama_server, server_complete, serving
+from turns import TURN_S, Lap, Served, in_process, race, take_turns
 
 from echodraft.backends.machine import default_threads
 from echodraft.backends.models import find_gguf
@@ -30,31 +29,6 @@ JSON_INSTRUCTION = (
     'Extract each material in the text as a JSON list of objects with the keys "name", "formula", "acronym", '
     '"description", "structure_or_phase" and "applications". Reply with JSON only.'
 )
-
-
-@dataclass
-class Lap:
-    tokens: list[int] = field(default_factory=list)
-    seconds: float = 0.0
-
-    @property
-    def speed(self) -> float:
-        return (len(self.tokens) - 1) / self.seconds if self.seconds else 0.0
-
-
-def race(runners: dict[str, Iterator[list[int]]]) -> dict[str, Lap]:
-    """Advance whichever runner is behind by one pass, so that all meet the same noise. The first pass is not timed."""
-    laps = {name: Lap(next(runner, [])) for name, runner in runners.items()}
-    while runners:
-        name = min(runners, key=lambda name: len(laps[name].tokens))
-        started = time.perf_counter()
-        tokens = next(runners[name], None)
-        laps[name].seconds += time.perf_counter() - started
-        if tokens is None:
-            del runners[name]
-        else:
-            laps[name].tokens += tokens
-    return laps
 
 
 def prompts_for(data: Path, workload: str, count: int | None, template: ChatTemplate) -> list[list[int]]:
@@ -97,35 +71,47 @@ class Field:
     def measure(self, prompt: list[int], workload: str, baseline: bool, sampled: bool) -> dict[str, object]:
         first_token = {"echodraft": self.reader.read(prompt)}
 
-        def run(entrants: dict[str, Ours | Bindings], *how: object) -> dict[str, Lap]:
+        def start(entrants: dict[str, Ours | Bindings], *how: object) -> dict[str, Iterator[list[int]]]:
             for entrant in entrants.values():
                 entrant.take_prompt(self.reader, prompt)
-            return race({name: entrant.passes(prompt, self.limit, *how) for name, entrant in entrants.items()})
+            return {name: entrant.passes(prompt, self.limit, *how) for name, entrant in entrants.items()}
 
-        # Racing pass by pass is the more precise, but the runners crowd each other out of the processor's cache.
-        # So where the peers are the question, everyone runs alone as they must, in a shuffled order.
-        plain = {"plain": self.plain} | ({"Llama": self.bindings} if baseline else {})
-        drafted = {"echodraft": self.drafted}
-        heats = [partial(run, plain | drafted)]
+        entrants = {"plain": self.plain, "echodraft": self.drafted} | ({"Llama": self.bindings} if baseline else {})
         if self.servers and workload != "chat":
             first_token["llama-server"] = server_complete(self.servers["none"], prompt, 1)["prompt_ms"] / 1000
-            self.servers["none"].post("/slots/0?action=save", json={"filename": "kv"}).raise_for_status()
-            heats = [partial(run, entrants) for entrants in (plain, drafted, {"llama-cpp-python": self.lookup})]
-            heats += [partial(self._serve, name, prompt) for name in self.servers if name != "none"]
-        laps = {name: lap for heat in random.sample(heats, len(heats)) for name, lap in heat().items()}
+            laps = self._among_peers(start(entrants | {"llama-cpp-python": self.lookup}), prompt)
+        else:
+            laps = race(start(entrants))
         if baseline:
             self.other.take_prompt(self.reader, prompt)
             laps |= race({"ceiling": self.other.passes_knowing(prompt, laps["plain"].tokens)})
         if sampled:
-            laps |= run({"plain, sampled": self.plain, "echodraft, sampled": self.other}, 0.7)
+            laps |= race(start({"plain, sampled": self.plain, "echodraft, sampled": self.other}, 0.7))
         speeds = {name: lap.speed for name, lap in laps.items()}
         same = laps["plain"].tokens == laps["echodraft"].tokens
         return {"tokens": len(laps["plain"].tokens), "same": same, "speeds": speeds, "first_token_s": first_token}
 
-    def _serve(self, name: str, prompt: list[int]) -> dict[str, Lap]:
-        self.servers[name].post("/slots/0?action=restore", json={"filename": "kv"}).raise_for_status()
-        timings = server_complete(self.servers[name], prompt, self.limit)
-        return {name: Lap([0] * int(timings["predicted_n"]), timings["predicted_ms"] / 1000)}
+    def _among_peers(self, runners: dict[str, Iterator[list[int]]], prompt: list[int]) -> dict[str, Lap]:
+        self.servers["none"].post("/slots/0?action=save", json={"filename": "kv"}).raise_for_status()
+        laps, served = {name: Lap() for name in runners}, {}
+        for name, server in self.servers.items():
+            if name in SERVER_MODES:
+                server.post("/slots/0?action=restore", json={"filename": "kv"}).raise_for_status()
+            elif name == "draft model" and len(prompt) <= LONGEST_PROMPT:
+                server_complete(server, prompt, 2)  # both of its models must read the prompt
+            else:
+                continue
+            # Its clock starts at its first token, which must come before the first pause.
+            served[name] = Served(server.pid, partial(server_complete, server, prompt, self.limit), first_turn_s=0.5)
+        take_turns([*(in_process(runners[name], laps[name]) for name in laps), *map(Served.turns, served.values())])
+        for name, each in served.items():
+            if each.result["prompt_ms"] > 1000 * each.first_turn_s:
+                continue
+            seconds = each.result["predicted_ms"] / 1000 - each.paused
+            if seconds < (outside := each.seconds - each.result["prompt_ms"] / 1000) - TURN_S / 2:
+                seconds = outside  # a pause fell just after its clock had stopped
+            laps[name] = Lap([0] * int(each.result["predicted_n"]), seconds)
+        return laps
 
 
 def main() -> None:

@@ -7,10 +7,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from clock import prompts_for, race
+from clock import prompts_for
 from contenders import N_CTX, Ours
 from processes import ECHODRAFT, run
 from tables import spread
+from turns import race
 
 import echodraft
 from echodraft import defaults

@@ -5,6 +5,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -12,6 +13,7 @@ from clock import prompts_for
 from contenders import add_peer_setting, llama_server, serving
 from processes import ECHODRAFT
 from tables import print_table, spread
+from turns import Served, take_turns
 
 import echodraft
 from echodraft import defaults
@@ -23,14 +25,13 @@ CLIENTS = (1, 2, 4, 8)
 LONGEST_PROMPT = 200  # tokens; with long prompts, this would measure how fast they are read
 
 
-def throughput(client: httpx.Client, prompts: list[list[int]], clients: int, tokens: int) -> float:
+def send_all(client: httpx.Client, prompts: list[list[int]], clients: int, tokens: int) -> int:
     def complete(prompt: list[int]) -> int:
         body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0}
         return client.post("/v1/completions", json=body).raise_for_status().json()["usage"]["completion_tokens"]
 
-    started = time.perf_counter()
     with ThreadPoolExecutor(clients) as pool:
-        return sum(pool.map(complete, prompts)) / (time.perf_counter() - started)
+        return sum(pool.map(complete, prompts))
 
 
 def streamed_share(model: Path, prompts: list[list[int]], tokens: int) -> list[float]:
@@ -80,8 +81,11 @@ def main() -> None:
             servers = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
             count = max(clients, 2)
             for turn in range(args.rounds):
-                for name in random.sample(list(servers), len(servers)):
-                    speeds[name].append(throughput(servers[name], mixed[turn * count :][:count], clients, args.tokens))
+                load = partial(send_all, prompts=mixed[turn * count :][:count], clients=clients, tokens=args.tokens)
+                served = {name: Served(server.pid, partial(load, server)) for name, server in servers.items()}
+                take_turns(map(Served.turns, served.values()))
+                for name, each in served.items():
+                    speeds[name].append(each.result / each.seconds)
         own = speeds.pop("drafted")
         ratios = (spread(a / b for a, b in zip(own, other, strict=True)) for other in speeds.values())
         rows.append([clients, spread(own, 1), *ratios])
