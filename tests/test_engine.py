@@ -147,3 +147,20 @@ def test_public_names_and_signatures():
         "text tokens finish_reason stats",
         "prompt_tokens output_tokens passes drafted accepted first_token_s decode_s cached_tokens",
     ]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU OpenMP needs this")
+def test_no_idle_workers_are_left_to_slow_another_thread(model):
+    script = f"""
+import echodraft, psutil, time
+def threads():
+    time.sleep(0.2)
+    return psutil.Process().num_threads()
+with echodraft.load({str(model)!r}, n_ctx=64, threads=2) as engine:
+    loaded, stream = threads(), engine.stream("1, 2, 3,", max_tokens=3)
+    next(stream)
+    running = threads()
+    list(stream)
+    assert loaded == threads() == running - 1
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,6 +8,7 @@ from typing import TypedDict
 
 from typing_extensions import Unpack
 
+from echodraft.backends.machine import dismiss_workers
 from echodraft.backends.opening import Opened, Setup, open_backend, open_tokenizer
 from echodraft.decoding.calibration import load_costs, save_costs
 from echodraft.decoding.completion import Chunk, Completion, Options, Prompt, Prompter, Result
@@ -63,6 +64,7 @@ class Runtime:
         self.prompter = Prompter(tokenizer, backend.n_ctx)
         self._lock = threading.RLock()
         self._closed = False
+        dismiss_workers()  # here and after each request, since the next may come on another thread
 
     @classmethod
     def open(
@@ -102,6 +104,7 @@ class Runtime:
         finally:
             with self._lock:
                 self.decoder.release(generation)
+            dismiss_workers()
 
     def complete(self, completion: Completion) -> Result:
         with self._lock:  # threads take turns by request and not by pass, which would evict each other's KV cache

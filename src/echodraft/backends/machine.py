@@ -1,9 +1,12 @@
-"""Facts about this machine."""
+"""This machine's processors and threads."""
 
+import ctypes
 import os
 import platform
 from contextlib import suppress
 from pathlib import Path
+
+_SOFT_PAUSE = 1
 
 
 def usable_cores() -> int:
@@ -20,6 +23,16 @@ def default_threads() -> int:
     import psutil
 
     return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+
+
+def dismiss_workers() -> None:
+    """End the OpenMP threads that the calling thread started. They start again when it next runs a model.
+
+    GNU OpenMP keeps a team for each thread that has used it. Once they outnumber the cores, even if all but one are
+    idle, they sleep between kernels in place of spinning, which costs a small model a quarter of its speed.
+    """
+    with suppress(OSError, AttributeError):  # another OpenMP, or none
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_SOFT_PAUSE)
 
 
 def processor_name() -> str:

@@ -11,6 +11,7 @@ from types import FrameType
 
 import uvicorn
 
+from echodraft.backends.machine import dismiss_workers
 from echodraft.decoding.backend import Backend, Feed
 from echodraft.engine import Runtime
 from echodraft.errors import EchodraftError
@@ -82,4 +83,5 @@ def strict_rate(backend: Backend) -> float:
         times.append(time.perf_counter() - started)
     for slot in range(backend.slots):
         backend.truncate(slot, 0)
+    dismiss_workers()
     return _STRICT_SHARE / statistics.median(times)
