@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
 
-import psutil
 from processes import ECHODRAFT, run
 from tables import print_table
 
@@ -28,12 +27,11 @@ def one_request(tokens: list[int]) -> tuple[float, float]:
 
 
 def many_requests(tokens: list[int], count: int) -> tuple[float, float]:
-    stream = cycle(tokens)
-    next(islice(stream, len(tokens), None))  # cycle keeps a copy, which is not the drafter's memory
-    drafter, before, started = Drafter(CURVE), psutil.Process().memory_info().rss, time.perf_counter()
+    stream, drafter, started, most = cycle(tokens), Drafter(CURVE), time.perf_counter(), 0
     for _ in range(count):
         replay_output(drafter.start(list(islice(stream, OUTPUT))), list(islice(stream, OUTPUT)), 64, Score())
-    return time.perf_counter() - started, (psutil.Process().memory_info().rss - before) / 1e6
+        most = max(most, drafter._rule._memory.history_bytes())
+    return time.perf_counter() - started, most / 1e6
 
 
 def build(corpus: Path, copies: int) -> tuple[float, float]:

@@ -13,6 +13,8 @@ from echodraft.errors import EchodraftError, check_text
 from echodraft.files import read_text
 from echodraft.progress import say
 
+_LONG_PROMPT = 1000  # tokens; on a processor, seconds pass before any text shows
+
 
 def generate(
     model: o.Model = defaults.MODEL,
@@ -69,6 +71,8 @@ def generate(
         completion = runtime.prompter.prepare(
             messages if as_chat else text, options, runtime.drafter if draft else None
         )
+        if (size := completion.generation.stats.prompt_tokens) > _LONG_PROMPT:
+            say(f"Reading {size:,} tokens of prompt...")
         for piece, _ in runtime.run(completion):
             if not as_json:
                 print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
