@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -13,20 +14,26 @@ from tables import print_table
 from echodraft import Drafter, _core, defaults
 from echodraft.backends.opening import open_tokenizer
 from echodraft.caches.cache import Cache
-from echodraft.drafting.rules import MixerRule
+from echodraft.drafting.rules import SOURCES, MixerRule
 from echodraft.measure.replay import SLOPES, Score, Trace, cost_curve, encode_traces, replay_output, replay_traces
 from echodraft.measure.workloads import read_samples
+from echodraft.tokenizer import Tokenizer
 
 WORKLOADS = ("code_edit", "agent", "tool_calls", "json_extract", "rewrite", "sql", "rag", "chat")
 CURVES = {name: cost_curve(name, 64) for name in SLOPES}
 
 
+@cache
+def tokenizer() -> Tokenizer:
+    return open_tokenizer(defaults.MODEL)
+
+
 def ours(traces: Sequence[Trace], curve: str, without: str = "") -> Score:
-    drafter = Drafter(CURVES[curve])
+    drafter = Drafter(CURVES[curve], _tokenizer=None if without == "token kinds" else tokenizer())
     if without == "respellings":
         traces = [replace(trace, references=()) for trace in traces]
-    elif without:
-        drafter._rule = MixerRule(Cache(), Cache(), [without])
+    elif without in SOURCES:
+        drafter._rule = MixerRule(Cache(), Cache(), tokenizer().kinds, [without])
     return replay_traces(drafter, traces)
 
 
@@ -39,7 +46,7 @@ def theirs(traces: Sequence[Trace], start: Start) -> Score:
 
 def calibration_error(traces: Sequence[Trace]) -> float:
     """The expected calibration error, over ten bins, of the chance given to each guessed token that was reached."""
-    drafter, curve = Drafter(), _core.CostCurve(CURVES["flat"])
+    drafter, curve = Drafter(_tokenizer=tokenizer()), _core.CostCurve(CURVES["flat"])
     chances, hits = [], []
     for trace in traces:
         request = drafter.start(trace.prompt, _references=trace.references)
@@ -90,11 +97,12 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with traces/WORKLOAD.jsonl")
     parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args()
-    tokenizer = open_tokenizer(defaults.MODEL)
-    workloads = [encode_traces(read_samples([args.data / "traces" / f"{name}.jsonl"]), tokenizer) for name in WORKLOADS]
+    workloads = [
+        encode_traces(read_samples([args.data / "traces" / f"{name}.jsonl"]), tokenizer()) for name in WORKLOADS
+    ]
     speedups = {
         without: {curve: [ours(t, curve, without).speedup(CURVES[curve]) for t in workloads] for curve in CURVES}
-        for without in ("", "history", "cursor", "respellings")
+        for without in ("", "history", "cursor", "token kinds", "respellings")
     }
     rows = [row(f"{f'Without {w}' if w else 'All'}, {curve}", speedups[w][curve]) for curve in CURVES for w in speedups]
     print_table("Ablations", ["", *WORKLOADS, "geometric mean"], rows)

@@ -10,17 +10,17 @@ namespace echodraft {
 // Where a guess came from. The values are bits of the mask that turns sources off for ablations.
 enum class Source : std::uint8_t { context, cursor, history, corpus, prediction };
 
+// What a token looks like: a word, a digit, a line end. The caller numbers the kinds.
+using Kind = std::uint8_t;
+
 enum Predictor : std::uint8_t {
     kContextLongest,
     kContextShorter,
-    kContextShortest,
     kContextLatest,
     kHistoryLongest,
     kHistoryShorter,
-    kHistoryShortest,
     kHistoryLatest,
-    kMainCursor,
-    kSideCursor,
+    kContextCursor,
     kHistoryCursor,
     kResume,
     kRename,
@@ -44,7 +44,8 @@ struct Ballot {
     struct Candidate {
         Token token;
         std::uint32_t voters;  // a bit for each predictor
-        float probability;     // this and the next two are set by the mixer
+        Kind kind;
+        float probability;  // this and the next two are set by the mixer
         float best_evidence;
         Predictor best_voter;
 
@@ -54,7 +55,7 @@ struct Ballot {
                 return (voters & ((2u << last) - (1u << first))) != 0 ? 1u : 0u;
             };
             return any(kContextLongest, kContextLatest) | any(kHistoryLongest, kHistoryLatest) << 1 |
-                   any(kMainCursor, kSideCursor) << 2 | any(kHistoryCursor, kHistoryCursor) << 3;
+                   any(kContextCursor, kContextCursor) << 2 | any(kHistoryCursor, kHistoryCursor) << 3;
         }
     };
 
@@ -62,16 +63,26 @@ struct Ballot {
     std::array<Candidate, kMostVotes> candidates;
     unsigned vote_count = 0, candidate_count = 0;
     Token previous = kNoToken;
+    Kind previous_kind = 0;
     unsigned recent_hits = 0;  // a bit for each of the last tokens: was it the favourite?
 
     void cast(Predictor predictor, Token token, unsigned circumstance, float prior) {
         if (token == kNoToken || vote_count == kMostVotes) return;
         unsigned index = 0;
         while (index < candidate_count && candidates[index].token != token) ++index;
-        if (index == candidate_count) candidates[candidate_count++] = {token, 0, 0, 0, predictor};
+        if (index == candidate_count) candidates[candidate_count++] = {token, 0, 0, 0, 0, predictor};
         candidates[index].voters |= 1u << predictor;
         votes[vote_count++] = {predictor, static_cast<std::uint8_t>(index),
                                static_cast<std::uint16_t>(circumstance % kCircumstances), prior, 0};
+    }
+
+    // The likeliest candidate once they are weighed, or null if nobody voted.
+    const Candidate* favourite() const {
+        const Candidate* best = nullptr;
+        for (const Candidate& candidate : std::span(candidates).first(candidate_count)) {
+            if (!best || candidate.probability > best->probability) best = &candidate;
+        }
+        return best;
     }
 
     std::span<Vote> cast_votes() { return {votes.data(), vote_count}; }

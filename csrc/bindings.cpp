@@ -73,7 +73,14 @@ void bind_default_rule(nb::module_& module) {
         .def_prop_ro("longest", &CostCurve::longest);
 
     nb::class_<Memory>(module, "Memory")
-        .def(nb::init<std::vector<CountTable>, std::size_t, unsigned>(), nb::keep_alive<1, 2>())
+        .def(
+            "__init__",
+            [](Memory* self, std::vector<CountTable> tables, nb::bytes kinds, std::size_t history_limit,
+               unsigned muted) {
+                const auto* first = static_cast<const Kind*>(kinds.data());
+                new (self) Memory(std::move(tables), {first, first + kinds.size()}, history_limit, muted);
+            },
+            nb::keep_alive<1, 2>())
         .def("remember", remember<Memory>)
         .def("history_bytes", &Memory::history_bytes);
 

@@ -12,7 +12,11 @@ struct Cursor {
     unsigned adrift = 0;         // tokens since the anchor last moved
     float strength = 0;          // how much it has copied lately
 
-    void place(std::uint32_t at, unsigned matched) { *this = {at, at, matched, 0, static_cast<float>(matched)}; }
+    // Moves to a match that beats what it is following. The more it has copied lately, the better it keeps its place.
+    void take_up(std::uint32_t at, unsigned matched) {
+        const auto length = static_cast<float>(matched);
+        if (matched > run && length > 0.5f * strength) *this = {at, at, matched, 0, length};
+    }
 
     // Follows the token before `output_end`. Only tokens of `source` before `limit` can be where it was copied from.
     void follow(const TextIndex& source, std::uint32_t limit, const Token* output_end) {
@@ -39,7 +43,18 @@ private:
     static constexpr unsigned kBackwardPenalty = 4;
     static constexpr unsigned kTokenMerit = 48;  // a matched token outweighs this much distance
     static constexpr unsigned kGiveUpAfter = 400;
-    static constexpr std::uint32_t kBehind = 24, kAhead = 72;
+    static constexpr std::uint32_t kBehind = 24, kAhead = 72, kBlock = 16;
+
+    // Skips whole blocks, which compilers check with vector instructions.
+    static std::uint32_t find(const Token* text, std::uint32_t at, std::uint32_t last, Token token) {
+        for (; at + kBlock <= last; at += kBlock) {
+            int found = 0;
+            for (const Token each : std::span<const Token, kBlock>(text + at, kBlock)) found |= -(each == token);
+            if (found) break;
+        }
+        while (at < last && text[at] != token) ++at;
+        return at;
+    }
 
     void search(const TextIndex& source, std::uint32_t limit, const Token* output_end) {
         const Token* text = source.data();
@@ -48,8 +63,7 @@ private:
         position = anchor;
         run = 0;
         int best = -1000;
-        for (std::uint32_t at = first; at < last; ++at) {
-            if (text[at] != output_end[-1]) continue;
+        for (std::uint32_t at = first; (at = find(text, at, last, output_end[-1])) < last; ++at) {
             const unsigned matched = shared_suffix(text + at + 1, output_end, 8);
             // Edits mostly move on through their source, and not far.
             const std::uint32_t distance = at >= anchor ? at - anchor : kBackwardPenalty * (anchor - at);

@@ -41,8 +41,11 @@ private:
     friend class LengthChoice;
     static constexpr std::size_t kBins = 64;
 
-    // Whether a token with this chance of being kept could pay for its row, as the next after `length`.
-    bool may_pay(double survival, std::size_t length) const { return survival * cost_[0] > cheapest_step_[length]; }
+    // Whether a token could pay for its row as the next after `length`, if its chance of being kept is `survival`
+    // and that of its pass being run at all is `reached`.
+    bool may_pay(double survival, std::size_t length, double reached = 1) const {
+        return survival * cost_[0] > reached * cheapest_step_[length];
+    }
 
     // The least time a token can take, in text whose tokens are each guessed with this chance.
     double token_time(double chance, std::size_t limit) const {
@@ -121,8 +124,7 @@ private:
         for (std::size_t at = last - 1; at > 0; --at) {
             const double here = reach_[at];
             double best = here * curve_->cost_[0] + to_go_[at + 1];
-            for (std::size_t k = 1; k <= limit_; ++k) {
-                if (reach_[at + k] * curve_->cost_[0] <= here * curve_->cheapest_step_[k - 1]) break;
+            for (std::size_t k = 1; k <= limit_ && curve_->may_pay(reach_[at + k], k - 1, here); ++k) {
                 if (at + k + 1 == to_go_.size()) look_past();
                 best = std::min(best, here * curve_->cost_[k] + to_go_[at + k + 1]);
             }

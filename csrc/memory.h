@@ -12,8 +12,8 @@ namespace echodraft {
 
 class Memory {
 public:
-    Memory(std::vector<CountTable> tables, std::size_t history_limit, unsigned muted)
-        : tables_(std::move(tables)), history_limit_(history_limit), muted_(muted) {
+    Memory(std::vector<CountTable> tables, std::vector<Kind> kinds, std::size_t history_limit, unsigned muted)
+        : tables_(std::move(tables)), kinds_(std::move(kinds)), history_limit_(history_limit), muted_(muted) {
         if (history_limit < 64 || history_limit > kMaxRequestTokens) {
             throw std::invalid_argument("The history limit is out of range.");
         }
@@ -48,6 +48,11 @@ private:
 
     bool uses(Source source) const { return (muted_ >> static_cast<unsigned>(source) & 1) == 0; }
 
+    Kind kind(Token token) const {
+        const auto id = static_cast<std::uint32_t>(token);
+        return id < kinds_.size() ? kinds_[id] : 0;
+    }
+
     void append(Tokens text, std::size_t skip) {
         extents_.push_back({history_.size(), text.size(), skip});
         for (const Token token : text.first(skip)) history_.push_unindexed(token);
@@ -67,6 +72,7 @@ private:
 
     std::mutex mutex_;  // guards this object and all its requests
     std::vector<CountTable> tables_;
+    std::vector<Kind> kinds_;
     TextIndex history_;
     std::deque<Extent> extents_;
     Mixer mixer_;

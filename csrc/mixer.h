@@ -41,8 +41,8 @@ public:
         for (Weight& weight : scales_) weight.value = 0.03f;
     }
 
-    // Sets each candidate's probability, and returns the favourite, or null if nobody voted.
-    const Ballot::Candidate* weigh(Ballot& ballot, const Mood& mood) const {
+    // Sets each candidate's probability.
+    void weigh(Ballot& ballot, const Mood& mood) const {
         std::array<float, Ballot::kMostVotes> scores;
         std::fill_n(scores.begin(), ballot.candidate_count, 0.0f);
         for (Ballot::Vote& vote : ballot.cast_votes()) {
@@ -66,12 +66,7 @@ public:
             for (const std::size_t offset : own_offsets(ballot, candidate)) score += offsets_[offset].value;
             sum += candidate.probability = quick_exp(score);
         }
-        const Ballot::Candidate* favourite = nullptr;
-        for (Ballot::Candidate& candidate : ballot.running()) {
-            candidate.probability /= sum;
-            if (!favourite || candidate.probability > favourite->probability) favourite = &candidate;
-        }
-        return favourite;
+        for (Ballot::Candidate& candidate : ballot.running()) candidate.probability /= sum;
     }
 
     // Learns from a ballot that has been weighed.
@@ -142,13 +137,15 @@ private:
         return {offset_index(1, static_cast<std::uint32_t>(ballot.previous)), offset_index(2, ballot.recent_hits & 15)};
     }
 
-    static std::array<std::size_t, 4> own_offsets(const Ballot& ballot, const Ballot::Candidate& candidate) {
+    static std::array<std::size_t, 6> own_offsets(const Ballot& ballot, const Ballot::Candidate& candidate) {
         const auto token = static_cast<std::uint32_t>(candidate.token);
         const auto previous = static_cast<std::uint32_t>(ballot.previous);
         // After some tokens the output copies the prompt, and after others it follows earlier outputs.
         const unsigned sides = candidate.sides();
         return {offset_index(3, token, sides), offset_index(4, token, previous), offset_index(5, candidate.voters),
-                offset_index(6, previous, sides)};
+                offset_index(6, previous, sides),
+                // Kinds are few, so what is learned about them carries over to tokens never met before.
+                offset_index(7, candidate.kind, sides), offset_index(8, candidate.kind, ballot.previous_kind)};
     }
 
     std::vector<Tally> tallies_ = std::vector<Tally>(kPredictors * Ballot::kCircumstances);

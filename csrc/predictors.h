@@ -22,16 +22,18 @@ inline float repeat_chance(float count, float total, unsigned matched) {
     return count / (total + 2 / (length + 0.05f * length * length));
 }
 
+inline constexpr unsigned kContextsAsked = 2;  // the longest known ones; a third added nothing
+
 struct Match {
     std::uint32_t position = 0;
     unsigned length = 0;
 };
 
 // Votes for the followers of the longest known contexts, and returns the latest longest match. `longest` is the
-// first of this index's four predictors; positions from `own_from` on are the request's own output.
+// first of this index's predictors; positions from `own_from` on are the request's own output.
 inline Match vote_matches(Ballot& ballot, const TextIndex& index, const ContextHashes& hashes, const Token* end,
                           Predictor longest, std::uint32_t own_from) {
-    std::array<TextIndex::Context, 3> found;
+    std::array<TextIndex::Context, kContextsAsked> found;
     const unsigned count = index.lookup(hashes, found);
     if (count == 0) return {};
     const Match match{found[0].position, shared_suffix(index.data() + found[0].position, end, kLongestMatch)};
@@ -51,7 +53,7 @@ inline Match vote_matches(Ballot& ballot, const TextIndex& index, const ContextH
     if (found[0].second.count != 0) {
         const auto age = static_cast<unsigned>(std::bit_width(index.size() - match.position));
         ballot.cast(
-            static_cast<Predictor>(longest + 3), index.at(match.position),
+            static_cast<Predictor>(longest + kContextsAsked), index.at(match.position),
             (coarse(match.length, 10) * 4 + std::min(coarse(found[0].total, 8) / 2, 3u)) * 16 + std::min(age, 15u),
             repeat_chance(1, 2, match.length));
     }

@@ -36,7 +36,7 @@ public:
         for (const Tokens reference : references) add_text(reference);
         add_text(prompt);
         output_from_ = context_.size();
-        if (!prediction.empty()) state_.main = {kLongestMatch + 1, kLongestMatch + 1, 0, 0, kPredictionStrength};
+        if (!prediction.empty()) state_.context = {kLongestMatch + 1, kLongestMatch + 1, 0, 0, kPredictionStrength};
     }
 
     // Guesses up to `limit` tokens, the first of them `given`, and stops once more could not pay under `cost`.
@@ -50,7 +50,8 @@ public:
             const std::size_t length = guess.tokens.size();
             // One token past the end is looked at too, since it sets what the last is worth.
             if (length == trail_.size()) trail_.emplace_back();
-            const Ballot::Candidate* favourite = poll(trail_[length], state);
+            poll(trail_[length], state);
+            const Ballot::Candidate* favourite = trail_[length].ballot.favourite();
             const bool forced = length < given.size();
             const double chance = forced ? 1 : favourite ? static_cast<double>(favourite->probability) : 0;
             if (!choice_.add(chance) || !(forced || favourite)) break;
@@ -77,10 +78,11 @@ public:
             Poll& taken = trail_[i < still_true ? i : 0];
             if (i < still_true) state_ = taken.state;
             else poll(taken, state_);
-            const bool hit = taken.favourite == tokens[i];
+            const Ballot::Candidate* favourite = taken.ballot.favourite();
+            const bool hit = favourite && favourite->token == tokens[i];
             if (!hit) still_true = 0;
             memory_->mixer_.learn(taken.ballot, tokens[i], mood_);
-            if (on_track(state_.main)) renames_.learn(context_.at(state_.main.position), tokens[i]);
+            if (on_track(state_.context)) renames_.learn(context_.at(state_.context.position), tokens[i]);
             context_.push(tokens[i], taken.hashes);
             advance(state_, hit);
         }
@@ -102,7 +104,7 @@ public:
     // What the index knows of the present context, for the tests' twin to check: totals, top counts and last followers.
     std::vector<std::tuple<unsigned, unsigned, Token>> contexts() const {
         const std::scoped_lock lock(memory_->mutex_);
-        std::array<TextIndex::Context, 3> found;
+        std::array<TextIndex::Context, kContextsAsked> found;
         std::vector<std::tuple<unsigned, unsigned, Token>> facts;
         for (const auto& each : std::span(found).first(context_.lookup(context_hashes(context_.end()), found))) {
             facts.emplace_back(each.total, each.first.count, context_.at(each.position));
@@ -120,15 +122,13 @@ private:
 
     // All that changes along a draft, small enough to copy.
     struct State {
-        Cursor main, side;  // the side cursor follows borrowings from elsewhere, so the main one keeps its place
-        Cursor history;
+        Cursor context, history;
         unsigned recent_hits = 0;
     };
 
     struct Poll {
         ContextHashes hashes;
         State state;
-        Token favourite;
         Ballot ballot;
     };
 
@@ -144,7 +144,7 @@ private:
         return cursor.position < prediction_end_ ? 0 : cursor.position < output_from_ ? 1 : 2;
     }
 
-    const Ballot::Candidate* poll(Poll& record, State& state) const {
+    void poll(Poll& record, State& state) const {
         const Memory& memory = *memory_;
         const Token* end = context_.end();
         const ContextHashes& hashes = record.hashes = context_hashes(end);
@@ -153,50 +153,34 @@ private:
         context_.prefetch_homes(hashes);
         memory.history_.prefetch_homes(hashes);
         ballot.previous = end[-1];
+        ballot.previous_kind = memory.kind(end[-1]);
         ballot.recent_hits = state.recent_hits;
         const Match here = vote_matches(ballot, context_, hashes, end, kContextLongest, output_from_);
         Match earlier;
         if (memory.uses(Source::history))
             earlier = vote_matches(ballot, memory.history_, hashes, end, kHistoryLongest, 0);
         if (memory.uses(Source::cursor)) {
-            take_up(state, here, earlier);
-            vote_cursor(ballot, kMainCursor, state.main, context_, region(state.main));
-            vote_cursor(ballot, kSideCursor, state.side, context_, region(state.side));
+            state.context.take_up(here.position, here.length);
+            state.history.take_up(earlier.position, earlier.length);
+            vote_cursor(ballot, kContextCursor, state.context, context_, region(state.context));
             vote_cursor(ballot, kHistoryCursor, state.history, memory.history_, 0);
-            vote_resume(ballot, state.main, context_);
-            if (on_track(state.main)) renames_.vote(ballot, context_.at(state.main.position));
+            vote_resume(ballot, state.context, context_);
+            if (on_track(state.context)) renames_.vote(ballot, context_.at(state.context.position));
         }
         vote_corpus(ballot, memory.tables_, end);
-        const Ballot::Candidate* favourite = memory.mixer_.weigh(ballot, mood_);
+        for (Ballot::Candidate& candidate : ballot.running()) candidate.kind = memory.kind(candidate.token);
+        memory.mixer_.weigh(ballot, mood_);
         record.state = state;
-        record.favourite = favourite ? favourite->token : kNoToken;
-        return favourite;
-    }
-
-    // Moves cursors to matches that beat what they are following.
-    static void take_up(State& state, Match here, Match earlier) {
-        const auto beats = [](Match match, const Cursor& cursor) {
-            return match.length > cursor.run && static_cast<float>(match.length) > 0.5f * cursor.strength;
-        };
-        if (here.length > state.main.run && beats(here, state.side)) state.side.place(here.position, here.length);
-        if (state.side.strength > state.main.strength && state.side.run > state.main.run)
-            std::swap(state.main, state.side);
-        if (state.side.position == state.main.position) state.side = {};
-        if (beats(earlier, state.history)) state.history.place(earlier.position, earlier.length);
     }
 
     void advance(State& state, bool hit) const {
-        state.main.follow(context_, context_.size() - 1, context_.end());
-        state.side.follow(context_, context_.size() - 1, context_.end());
+        state.context.follow(context_, context_.size() - 1, context_.end());
         state.history.follow(memory_->history_, memory_->history_.size(), context_.end());
         state.recent_hits = state.recent_hits << 1 | (hit ? 1 : 0);
     }
 
     Source source_of(const Ballot::Candidate& candidate, const State& state) const {
-        const auto predicted = [&](Predictor predictor, const Cursor& cursor) {
-            return (candidate.voters >> predictor & 1) != 0 && region(cursor) == 0;
-        };
-        if (predicted(kMainCursor, state.main) || predicted(kSideCursor, state.side)) return Source::prediction;
+        if ((candidate.voters >> kContextCursor & 1) != 0 && region(state.context) == 0) return Source::prediction;
         const Predictor voter = candidate.best_voter;
         if (voter >= kCorpusLongest) return Source::corpus;
         const bool history = voter == kHistoryCursor || (voter >= kHistoryLongest && voter <= kHistoryLatest);

@@ -13,18 +13,28 @@
 
 namespace echodraft {
 
-inline constexpr std::array<unsigned, 7> kContextOrders{1, 2, 3, 4, 6, 10, 16};
+inline constexpr std::array<unsigned, 6> kContextOrders{1, 2, 3, 5, 8, 16};
 inline constexpr unsigned kLevels = kContextOrders.size();
 inline constexpr unsigned kLongestMatch = 32;  // matches are measured up to this, and texts are padded by it
 
 using ContextHashes = std::array<std::uint32_t, kLevels>;
 
-inline ContextHashes context_hashes(const Token* end, unsigned levels = kLevels) {
-    ContextHashes hashes{};
-    std::uint64_t hash = kHashSeed;
-    for (unsigned level = 0, length = 0; level < levels; ++level) {
-        for (; length < kContextOrders[level]; ++length) hash = hash_step(hash, *--end);
-        hashes[level] = static_cast<std::uint32_t>(hash >> 32);
+// A context's hash is a sum with a term for each of its tokens, since the terms need not wait for each other.
+inline constexpr auto kHashFactors = [] {
+    std::array<std::uint64_t, kContextOrders.back()> factors{};
+    std::uint64_t factor = kHashSeed;
+    for (std::uint64_t& each : factors) each = (factor = hash_step(factor, 1)) | 1;
+    return factors;
+}();
+
+inline ContextHashes context_hashes(const Token* end) {
+    ContextHashes hashes;
+    std::uint64_t sum = 0;
+    for (unsigned level = 0, length = 0; level < kLevels; ++level) {
+        sum += kHashSeed;  // or a token 0 would add nothing
+        for (; length < kContextOrders[level]; ++length)
+            sum += static_cast<std::uint32_t>(*--end) * kHashFactors[length];
+        hashes[level] = static_cast<std::uint32_t>(sum >> 32);
     }
     return hashes;
 }

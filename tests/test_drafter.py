@@ -30,14 +30,14 @@ def passes(request, output):
 
 
 def twin_contexts(text):
-    """The index's plain twin: the three longest contexts that have occurred, with the followers of each."""
+    """The index's plain twin: the two longest contexts that have occurred, with the followers of each."""
     found = []
-    for order in (16, 10, 6, 4, 3, 2, 1):
+    for order in (16, 8, 5, 3, 2, 1):
         padded = [-1] * 16 + text
         followers = [padded[at] for at in range(16, len(padded)) if padded[at - order : at] == padded[-order:]]
         if followers and (not found or len(followers) != found[-1][0]):
             found.append((len(followers), sorted(Counter(followers).values(), reverse=True)[0], followers[-1]))
-    return found[:3]
+    return found[:2]
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)

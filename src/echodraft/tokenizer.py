@@ -13,6 +13,13 @@ PROBE_TEXT = (
 )
 # Tokenizers join a space to what follows it and keep letters apart from line ends, so a cut here changes no token.
 SAFE_CUT = r"(?:\S(?= )|[^\W\d_](?=\n))"
+# A token's kind is the first of these that fits its start. A copy seldom breaks inside a word, and often at a full stop.
+_KINDS = re.compile(
+    rb"""(\Z) | (.*\n) | (\s+\Z) | ([ ]?\d)  # a control token, a line end, spaces, a number
+    | ([ ][A-Z]) | ([A-Z]) | ([ ][a-z\x80-\xff]) | ([a-z\x80-\xff])  # letters that start a word, or go on with one
+    | (.*") | ([.!?]\Z) | (,\Z) | ([ ]) | ()  # punctuation""",
+    re.VERBOSE,
+)
 
 
 class Tokenizer(ABC):
@@ -40,6 +47,11 @@ class Tokenizer(ABC):
     @cached_property
     def control_texts(self) -> list[str]:
         return [name for name, piece in zip(self.names, self.pieces, strict=True) if name and not piece]
+
+    @cached_property
+    def kinds(self) -> bytes:
+        """A number for what each token looks like, which the drafter takes as evidence."""
+        return bytes(match.lastindex or 0 if (match := _KINDS.match(piece)) else 0 for piece in self.pieces)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -94,7 +94,10 @@ int main(int argc, char** argv) {
     std::atomic<long> requests = 0;
     do {
         const DamagedTable pairs(dice, 2), other(dice, 1 + dice.below(8));
-        const auto memory = std::make_shared<Memory>(std::vector{*pairs.table, *other.table}, 64 + dice.below(2000), 0);
+        std::vector<Kind> kinds(dice.below(2 * kTokenLimit));
+        for (Kind& kind : kinds) kind = static_cast<Kind>(dice.below(256));
+        const auto memory =
+            std::make_shared<Memory>(std::vector{*pairs.table, *other.table}, kinds, 64 + dice.below(2000), 0);
         const auto counts = std::make_shared<classic::Memory>(pairs.table);
         std::vector<std::thread> threads;
         for (int index = std::atoi(argv[3]); index-- > 0;) {

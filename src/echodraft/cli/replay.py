@@ -41,7 +41,7 @@ def replay(
         raise EchodraftError(f"{file} is empty, so there is nothing to replay.")
     curve = replaying.cost_curve(cost, defaults.longest_draft(rule, longest))
     tokenizer = open_tokenizer(model)
-    _ = tokenizer.fingerprint  # part of loading the model, not the caches
+    _ = tokenizer.fingerprint, tokenizer.kinds  # part of loading the model, not the caches
     started = time.perf_counter()
     drafter = Drafter(curve, static, dynamic, rule=rule, _tokenizer=tokenizer, _saves=False)
     load_ms = 1000 * (time.perf_counter() - started)

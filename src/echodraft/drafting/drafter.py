@@ -1,8 +1,8 @@
-"""The drafter, for any engine: it sees token ids only."""
+"""The drafter, for any engine: it needs token ids only."""
 
 import copy
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import TracebackType
 
@@ -12,7 +12,7 @@ from echodraft import _core
 from echodraft.caches.cache import Cache, Text
 from echodraft.caches.dynamic import DynamicFile, read_dynamic
 from echodraft.caches.storage import open_cache
-from echodraft.drafting.rules import RULES, Guess, Rule, RuleRequest
+from echodraft.drafting.rules import RULES, ClassicRule, Guess, MixerRule, Rule, RuleRequest
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
 from echodraft.tokenizer import Tokenizer
@@ -43,8 +43,12 @@ class Drafter:
         self._file = DynamicFile(dynamic, _tokenizer) if dynamic is not None and _saves else None
         corpus = Cache() if static is None else open_cache(static, _tokenizer).as_corpus()
         earlier = Cache() if dynamic is None else read_dynamic(dynamic, _tokenizer)
-        self._rule: Rule = RULES[rule](corpus, earlier)
-        self._new_rule = partial(RULES[rule], corpus, Cache())
+        self._new_rule: Callable[[Cache], Rule] = (
+            partial(MixerRule, corpus, kinds=_tokenizer.kinds if _tokenizer else b"")
+            if rule == "mixer"
+            else partial(ClassicRule, corpus)
+        )
+        self._rule = self._new_rule(earlier)
         if self._file:
             weakref.finalize(self, self._file.save_or_warn)
 
@@ -82,7 +86,7 @@ class Drafter:
     def _stranger(self) -> "Drafter":
         """Return a drafter that shares this one's static cache and knows nothing else."""
         other = copy.copy(self)
-        other._rule, other._file = self._new_rule(), None
+        other._rule, other._file = self._new_rule(Cache()), None
         return other
 
     def __enter__(self) -> "Drafter":

@@ -1,11 +1,12 @@
 """The two ways to guess: the calibrated mixer, and llama.cpp's three-tier rule."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from echodraft import _core
 from echodraft.caches.cache import CLASSIC_ORDERS, Cache, Text
 
+RULES = ("mixer", "classic")
 SOURCES = ("context", "cursor", "history", "corpus", "prediction")  # as numbered in csrc/ballot.h
 HISTORY_TOKENS = 1 << 20  # when the history is full, its older half goes
 CLASSIC_NGRAMS = 1 << 22  # when the classic rule's dynamic counts pass this, they start again
@@ -43,10 +44,11 @@ class Rule(Protocol):
 
 
 class MixerRule:
-    def __init__(self, static: Cache, dynamic: Cache, without: Sequence[str] = ()) -> None:
+    def __init__(self, static: Cache, dynamic: Cache, kinds: bytes = b"", without: Sequence[str] = ()) -> None:
         tables = [table.native(static.token_limit) for table in static.tables]
         tables += [table.native(dynamic.token_limit) for table in dynamic.tables]
-        self._memory = _core.Memory(tuple(tables), HISTORY_TOKENS, sum(1 << SOURCES.index(name) for name in without))
+        muted = sum(1 << SOURCES.index(name) for name in without)
+        self._memory = _core.Memory(tuple(tables), kinds, HISTORY_TOKENS, muted)
         for text in dynamic.texts:
             self.remember(text)
 
@@ -104,6 +106,3 @@ class _ClassicRequest:
 
     def extend(self, tokens: Iterable[int], /) -> list[int]:
         return self._native.extend(tokens)
-
-
-RULES: dict[str, Callable[[Cache, Cache], Rule]] = {"mixer": MixerRule, "classic": ClassicRule}
