@@ -75,8 +75,8 @@ public:
     void append(Tokens tokens) {
         std::uint32_t position = size();
         text_.insert(text_.end(), tokens.begin(), tokens.end());
-        if (const std::size_t likely = used_ + 3 * tokens.size(); 3 * likely > 2 * slots_.size()) {
-            rehash(std::max(3 * likely / 2, 3 * slots_.size() / 2));
+        if (const std::size_t likely = used_ + 3 * tokens.size(); 2 * likely > slots_.size()) {
+            rehash(std::max(2 * likely, 3 * slots_.size() / 2));
         }
         // Hash a block ahead, so that its cache misses overlap.
         std::array<ContextHashes, 8> block;
@@ -176,7 +176,7 @@ private:
     }
 
     void index(std::uint32_t position, const ContextHashes& hashes) {
-        if (3 * (used_ + 2 * kLevels) > 2 * slots_.size()) rehash(3 * slots_.size() / 2);
+        if (2 * (used_ + 2 * kLevels) > slots_.size()) rehash(3 * slots_.size() / 2);
         std::uint32_t hashed = 0;
         ContextHashes earlier{};
         for (unsigned level = 0; level < kLevels; ++level) {
@@ -213,7 +213,7 @@ private:
     }
 
     std::vector<Token> text_ = std::vector<Token>(kLongestMatch, kNoToken);
-    std::vector<Slot> slots_ = std::vector<Slot>(64);
+    std::vector<Slot> slots_ = std::vector<Slot>(64);  // at most half full: most lookups miss, and probe to a gap
     std::vector<Fork> forks_;
     std::size_t used_ = 0;
 };
