@@ -64,6 +64,7 @@ class Generation:
     steps: list[Step] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: Exception | None = None
+    spent_on_drafts: float = 0.0  # in passes
     prediction_accepted: int = 0
     prediction_rejected: int = 0
 
@@ -83,7 +84,8 @@ class Generation:
         limit = self.max_tokens - len(self.steps) - 1
         if limit < 1 or not self.start_drafting:
             return None
-        return Bid(self._caught_up(self.start_drafting), limit, self.constraint.forced() if self.constraint else ())
+        forced = self.constraint.forced() if self.constraint else ()
+        return Bid(self._caught_up(self.start_drafting), limit, forced, self.stats.accepted - self.spent_on_drafts)
 
     def usable(self, guess: Guess, vocabulary_size: int) -> Guess:
         """Cut a draft before its first token that need not, or must not, reach the model."""

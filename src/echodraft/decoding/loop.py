@@ -137,6 +137,7 @@ class Decoder:
             for (part, _), guess in zip(bidders, guesses, strict=True):
                 with _failing_alone(part.generation):
                     part.guess = part.generation.usable(guess, self._vocabulary_size) if guess.tokens else guess
+                part.generation.spent_on_drafts += self.planner.price(len(part.guess.tokens))
 
     def _run(self, parts: list[_Part]) -> list[Logits]:
         """Run the pass, making it smaller until it fits. `parts` is left as what was run."""

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 Vector = NDArray[np.float64]
 
 _KNOTS = np.array([1, 2, 3, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256])
+_TILE = 4  # kernels work in tiles of this many rows, and what is left over costs extra
 MAX_ROWS = int(_KNOTS[-1])
 _SPEED, _RESHAPE, _CONTEXT, _CONTEXT_BY_ROWS = range(4)
 _REMAINDERS = slice(4, 7)
@@ -31,10 +32,8 @@ def _row_features() -> Vector:
     features = np.zeros((len(rows), _SIZE))
     features[:, _SPEED] = 1
     features[:, _ROWS] = np.array([np.interp(np.log(rows), np.log(_KNOTS), unit) for unit in np.eye(len(_KNOTS))]).T
-    # Kernels work in tiles of four rows, and what is left over costs extra.
-    features[:, _REMAINDERS] = (rows[:, None] % 4 == [1, 2, 3]) * np.where(rows > 4, np.minimum(7 / rows, 1), 0)[
-        :, None
-    ]
+    remainder_weight = np.where(rows > _TILE, np.minimum(7 / rows, 1), 0)
+    features[:, _REMAINDERS] = (rows[:, None] % _TILE == [1, 2, 3]) * remainder_weight[:, None]
     return features
 
 
@@ -96,8 +95,10 @@ class CostModel:
         features -= features[0].copy()
         doubt = np.sqrt(np.maximum(((features @ self._covariance) * features).sum(axis=1), 0))
         logs = features @ self._mean - _OPTIMISM * np.minimum(doubt, 0.2)
-        logs[1:] = np.maximum(logs[1:], 0) + max(self._mean[_RESHAPE], 0.005)
-        times: list[float] = np.exp(logs.clip(0, 20)).tolist()
+        # Filling up a tile can make a pass cheaper. Any other saving from more rows is an error of measurement.
+        floor = min(logs[: 1 + -rows % _TILE].min(), 0) if rows > 1 else 0
+        logs[1:] = np.maximum(logs[1:], floor) + max(self._mean[_RESHAPE], 0.005)
+        times: list[float] = np.exp(logs.clip(-1, 20)).tolist()
         return times
 
     def state(self) -> dict[str, Any]:

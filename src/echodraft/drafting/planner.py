@@ -1,5 +1,6 @@
 """Sharing one budget of rows among the drafts of a pass."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -8,6 +9,7 @@ from echodraft.drafting.cost import CostModel
 from echodraft.drafting.rules import Guess
 
 _REFRESH_PASSES = 8
+_CAUTION = 0.5  # time lost to plain decoding counts this much more than time won
 
 
 class Guesser(Protocol):
@@ -18,6 +20,7 @@ class Bid(NamedTuple):
     request: Guesser
     limit: int
     forced: Sequence[int] = ()  # tokens that a grammar leaves no choice about
+    lead: float = math.inf  # how many passes its drafts have put it ahead of plain decoding
 
 
 class Planner:
@@ -47,13 +50,20 @@ class Planner:
         for rows, (chance, owner, place) in enumerate(ranked, 1):
             gain += guesses[owner].savings[place] - (self._times[rows] - self._times[rows - 1])
             if not self._rewinds:  # a rejection here means feeding the kept tokens again in the next pass
-                gain -= (survival + chance) * (self._times[rows] - 1)
+                gain -= (survival + chance) * self.price(rows)
                 survival = -chance
-            if gain > best_gain:
-                best_gain, sent = gain, rows
+            worth = gain
+            if sequences == 1 and worth > best_gain:
+                worth -= _CAUTION * _shortfall(guesses[0].survival[:rows], self.price(rows) - max(bids[0].lead, 0))
+            if worth > best_gain:
+                best_gain, sent = worth, rows
         for _, owner, _ in ranked[:sent]:
             lengths[owner] += 1
         return [guess.first(length) for guess, length in zip(guesses, lengths, strict=True)]
+
+    def price(self, drafted: int) -> float:
+        """Return the time that this many drafted tokens add to the pass just planned, in passes."""
+        return self._times[drafted] - 1
 
     def _refresh(self, sequences: int, longest: int, context: int) -> None:
         key = (sequences, longest, context.bit_length(), self.costs.observed // _REFRESH_PASSES)
@@ -62,4 +72,11 @@ class Planner:
         self._key = key
         self._times = self.costs.curve(sequences, longest, context)
         # As one sequence sees a shared pass: it owes its share of it, and all that its own draft adds.
-        self._own_curve = _core.CostCurve([time - 1 + 1 / sequences for time in self._times])
+        least = min(self._times)
+        own = [time - least + least / sequences for time in self._times]
+        self._own_curve = _core.CostCurve([min(own), *own[1:]])
+
+
+def _shortfall(survival: Sequence[float], needed: float) -> float:
+    """Return by how much the number of accepted tokens is expected to fall short of `needed`."""
+    return sum((1 - chance) * min(needed - place, 1) for place, chance in enumerate(survival) if place < needed)

@@ -40,7 +40,7 @@ class _Follower:
         self._request: Request | None = None
         self._history = b""
         self._sent = 0
-        self._sent_at = 0.0
+        self._sent_at = self._lead = 0.0
         self._highest = 0  # the hook is not told the vocabulary's size, and one id beyond it would fail the request
 
     def draft(self, tokens: NDArray[np.int32]) -> list[int]:
@@ -50,15 +50,17 @@ class _Follower:
         history, known = tokens.tobytes(), len(self._history) // tokens.itemsize
         if self._request and 0 < len(tokens) - known <= self._sent + 1 and history.startswith(self._history):
             self._planner.costs.observe(1 + self._sent, known, elapsed)
+            self._lead += len(tokens) - known - 1 - self._planner.price(self._sent)
         else:  # the first call of a request comes after its first token
             self.finish()
-            known = len(tokens) - 1
+            known, self._lead = len(tokens) - 1, 0.0
             self._request = self._drafter.start(tokens[:known].tolist())
             self._highest = max(self._highest, int(tokens.max()))
         produced = tokens[known:].tolist()
         self._request.extend(produced)
         self._highest = max(self._highest, *produced)
-        (guess,) = self._planner.plan([Bid(self._request, LONGEST_DRAFT)], 1, LONGEST_DRAFT, len(tokens))
+        bid = Bid(self._request, LONGEST_DRAFT, lead=self._lead)
+        (guess,) = self._planner.plan([bid], 1, LONGEST_DRAFT, len(tokens))
         draft = known_prefix(guess.tokens, self._highest + 1)
         self._history, self._sent, self._sent_at = history, len(draft), time.perf_counter()
         return draft
