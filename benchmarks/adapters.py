@@ -4,12 +4,12 @@ import argparse
 import random
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
 from clock import prompts_for
 from contenders import Bindings, Ours
+from peer_grid import best_settings
 from tables import print_table, spread
 from turns import race
 
@@ -64,7 +64,7 @@ def in_transformers(limit: int, lengths: list[int]) -> Measure:
     return measure
 
 
-def in_llama_cpp_python(limit: int) -> Measure:
+def in_llama_cpp_python(limit: int, data: Path) -> Measure:
     from echodraft.integrations.llama_cpp import DraftModel
 
     model, threads = find_gguf(defaults.MODEL), default_threads()
@@ -72,7 +72,7 @@ def in_llama_cpp_python(limit: int) -> Measure:
     entrants = {
         "plain": Bindings(model, threads),
         "echodraft": Bindings(model, threads, DraftModel()),
-        "built-in lookup, tuned": Bindings.with_lookup(model, threads),
+        "built-in lookup, tuned": Bindings.with_lookup(model, threads, best_settings(data, reader.runtime)),
     }
 
     def measure(prompt: list[int]) -> dict[str, float]:
@@ -94,10 +94,11 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--lookup-lengths", type=int, nargs="+", default=[2, 10])
     args = parser.parse_args()
-    start = (
-        partial(in_transformers, lengths=args.lookup_lengths) if args.engine == "transformers" else in_llama_cpp_python
-    )
-    measure, template = start(args.tokens), ChatTemplate(open_tokenizer(defaults.MODEL))
+    if args.engine == "transformers":
+        measure = in_transformers(args.tokens, args.lookup_lengths)
+    else:
+        measure = in_llama_cpp_python(args.tokens, args.data)
+    template = ChatTemplate(open_tokenizer(defaults.MODEL))
     results = []
     for workload in WORKLOADS:
         prompts = [

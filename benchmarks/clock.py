@@ -6,13 +6,16 @@ Each prompt's speeds are appended to a JSONL file, which `clock_report.py` turns
 import argparse
 import json
 import random
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
-from contenders import N_CTX, SERVER_MODES, Bindings, Ours, add_peer_setting, llama_server, server_complete, serving
+from contenders import N_CTX, SERVER_MODES, Bindings, Ours, llama_server, server_complete, serving
+from peer_grid import add_peer_setting, chosen_settings
 from turns import TURN_S, Lap, Served, in_process, race, take_turns
 
 from echodraft.backends.machine import default_threads
@@ -23,7 +26,8 @@ from echodraft.measure.workloads import read_samples
 WORKLOADS = ("code_edit", "rewrite", "json_extract", "agent", "chat")
 SPEC_BENCH = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")
 LONGEST_PROMPT = 900  # tokens, except for agents
-AGENT_TURNS = 2  # later ones outgrow the context
+LONGEST_AGENT_PROMPT = 3000
+FIRST_TURN_S = 0.8
 # The model that wrote these traces was fine-tuned, so their prompts do not say what is wanted.
 JSON_INSTRUCTION = (
     'Extract each material in the text as a JSON list of objects with the keys "name", "formula", "acronym", '
@@ -40,8 +44,9 @@ def prompts_for(data: Path, workload: str, count: int | None, template: ChatTemp
         chats = [[{"role": "user", "content": row["turns"][0]}] for row in rows]
     else:
         chats = [sample.prompt for sample in read_samples([data / "traces" / f"{workload}.jsonl"])]
-    if workload == "agent":  # consecutive turns from the second on, as an agent sends them
-        return [template.encode(chat) for chat in chats[1 : min(count, AGENT_TURNS) + 1]]
+    if workload == "agent":  # in order, as an agent sends them, from the second turn of each task on
+        turns = (template.encode(chat) for chat in chats if any(message["role"] == "assistant" for message in chat))
+        return list(islice((turn for turn in turns if len(turn) <= LONGEST_AGENT_PROMPT), count))
     if workload == "json_extract":
         chats = [[{"role": "user", "content": f"{chat[-1]['content']}{JSON_INSTRUCTION}"}] for chat in chats]
     prompts = [prompt for prompt in map(template.encode, chats) if len(prompt) <= LONGEST_PROMPT]
@@ -59,14 +64,16 @@ class Field:
         self.bindings = Bindings(model, threads) if args.baseline else None
         self.servers, self.lookup = {}, None
         if args.llama_server:
+            settings = chosen_settings(args, self.reader.runtime)
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             common = ("-c", N_CTX, "-np", 1, "--slot-save-path", folder)
             modes = {mode: (mode,) for mode in ("none", *SERVER_MODES)}
             if args.draft_model:
                 modes["draft model"] = ("draft-simple", "-md", find_gguf(args.draft_model), "--spec-draft-n-max", 3)
             for name, mode in modes.items():
-                self.servers[name] = stack.enter_context(serving(llama_server(args, model, *mode, *common)))
-            self.lookup = Bindings.with_lookup(model, threads)
+                command = llama_server(args.llama_server, model, settings, *mode, *common)
+                self.servers[name] = stack.enter_context(serving(command))
+            self.lookup = Bindings.with_lookup(model, threads, settings)
 
     def measure(self, prompt: list[int], workload: str, baseline: bool, sampled: bool) -> dict[str, object]:
         first_token = {"echodraft": self.reader.read(prompt)}
@@ -102,10 +109,11 @@ class Field:
             else:
                 continue
             # Its clock starts at its first token, which must come before the first pause.
-            served[name] = Served(server.pid, partial(server_complete, server, prompt, self.limit), first_turn_s=0.5)
+            served[name] = Served(server.pid, partial(server_complete, server, prompt, self.limit), FIRST_TURN_S)
         take_turns([*(in_process(runners[name], laps[name]) for name in laps), *map(Served.turns, served.values())])
         for name, each in served.items():
-            if each.result["prompt_ms"] > 1000 * each.first_turn_s:
+            if each.result["prompt_ms"] > 1000 * FIRST_TURN_S:
+                print(f"Left {name} out of one prompt: it was paused before its first token.", file=sys.stderr)
                 continue
             seconds = each.result["predicted_ms"] / 1000 - each.paused
             if seconds < (outside := each.seconds - each.result["prompt_ms"] / 1000) - TURN_S / 2:

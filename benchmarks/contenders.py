@@ -1,6 +1,5 @@
 """The engines that `clock.py` races. Each decodes from the same prompt tokens with the same kernels."""
 
-import argparse
 import ctypes
 import socket
 import subprocess
@@ -31,11 +30,7 @@ SERVER_MODES = {
 }
 
 
-def add_peer_setting(parser: argparse.ArgumentParser) -> None:
-    """llama-server's defaults draft 48 tokens or more, which suits a GPU. `peer_grid.py` finds a better setting."""
-    parser.add_argument(
-        "--peer-setting", type=int, nargs=2, default=(7, 11), metavar=("MATCH", "DRAFT"), help="for llama-server"
-    )
+Settings = dict[str, tuple[int, int]]  # each peer's match and draft lengths
 
 
 def copy_kv(source: object, target: object) -> None:
@@ -118,8 +113,9 @@ class Bindings:
         )
 
     @classmethod
-    def with_lookup(cls, model: Path, threads: int) -> "Bindings":
-        return cls(model, threads, LlamaPromptLookupDecoding(max_ngram_size=8, num_pred_tokens=3))
+    def with_lookup(cls, model: Path, threads: int, settings: Settings) -> "Bindings":
+        match, draft = settings["llama-cpp-python"]
+        return cls(model, threads, LlamaPromptLookupDecoding(max_ngram_size=match, num_pred_tokens=draft))
 
     def take_prompt(self, reader: Ours, prompt: list[int]) -> None:
         copy_kv(reader.context, self.llama.ctx)
@@ -164,10 +160,10 @@ def _healthy(client: httpx.Client) -> bool:
         return False
 
 
-def llama_server(args: argparse.Namespace, model: Path, mode: str, *extra: object) -> list[object]:
-    match, draft = args.peer_setting
+def llama_server(program: Path, model: Path, settings: Settings, mode: str, *extra: object) -> list[object]:
+    match, draft = settings.get(mode, settings["ngram-simple"])  # the map modes refine that rule
     drafting = ["--spec-type", mode, *SERVER_MODES.get(mode, "").format(match=match, draft=draft).split()]
-    return [args.llama_server, "-m", model, "-t", default_threads(), "--cache-ram", 0, *drafting, *extra]
+    return [program, "-m", model, "-t", default_threads(), "--cache-ram", 0, *drafting, *extra]
 
 
 def server_complete(client: httpx.Client, prompt: list[int], limit: int) -> dict[str, float]:

@@ -4,13 +4,14 @@ import argparse
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 import httpx
 from clock import prompts_for
-from contenders import add_peer_setting, llama_server, serving
+from contenders import N_CTX, llama_server, serving
+from peer_grid import add_peer_setting, chosen_settings
 from processes import ECHODRAFT
 from tables import print_table, spread
 from turns import Served, take_turns
@@ -18,11 +19,11 @@ from turns import Served, take_turns
 import echodraft
 from echodraft import defaults
 from echodraft.backends.models import find_gguf
-from echodraft.backends.opening import open_tokenizer
+from echodraft.backends.opening import Setup
 from echodraft.decoding.templates import ChatTemplate
+from echodraft.engine import Runtime
 
-CLIENTS = (1, 2, 4, 8)
-LONGEST_PROMPT = 200  # tokens; with long prompts, this would measure how fast they are read
+LONGEST_PROMPT = 250  # tokens; with long prompts, this would measure how fast they are read
 
 
 def send_all(client: httpx.Client, prompts: list[list[int]], clients: int, tokens: int) -> int:
@@ -58,28 +59,34 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with traces/WORKLOAD.jsonl")
     parser.add_argument("--llama-server", type=Path, required=True)
+    parser.add_argument("--clients", type=int, nargs="+", default=(1, 2, 4, 8))
+    parser.add_argument("--requests", type=int, default=3, help="that each client sends in a round, one after another")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=64)
     add_peer_setting(parser)
     args = parser.parse_args()
     model = find_gguf(defaults.MODEL)
-    template = ChatTemplate(open_tokenizer(model))
+    with closing(Runtime.open(Setup(model, n_ctx=N_CTX))) as runtime:
+        settings, template = chosen_settings(args, runtime), ChatTemplate(runtime.tokenizer)
     edits, rewrites, chats = (prompts_for(args.data, name, None, template) for name in ("code_edit", "rewrite", "chat"))
     copying = [prompt for prompt in edits + rewrites if len(prompt) <= LONGEST_PROMPT]
     chats = [prompt for prompt in chats if len(prompt) <= LONGEST_PROMPT]
     random.Random(0).shuffle(copying)
     mixed = [prompt for pair in zip(copying, chats, strict=False) for prompt in pair]
+    if len(mixed) < args.rounds * (max(args.clients) * args.requests + 1):
+        parser.error(f"{len(mixed)} short prompts are too few for so many rounds and requests.")
 
     rows = []
-    for clients in CLIENTS:
+    for clients in args.clients:
         serve = [*ECHODRAFT, "serve", "-m", model, "-np", clients, "-c", 1024]
         commands = {"drafted": serve, "plain": [*serve, "--no-draft"]}
         for mode in ("ngram-simple", "ngram-mod"):
-            commands[mode] = llama_server(args, model, mode, "-np", clients, "-c", 1024 * clients, "--kv-unified")
+            slots = ("-np", clients, "-c", 1024 * clients, "--kv-unified")
+            commands[mode] = llama_server(args.llama_server, model, settings, mode, *slots)
         speeds = {name: [] for name in commands}
         with ExitStack() as stack:  # new servers, so that none has seen these prompts
             servers = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
-            count = max(clients, 2)
+            count = clients * args.requests + clients * args.requests % 2  # as many of each kind
             for turn in range(args.rounds):
                 load = partial(send_all, prompts=mixed[turn * count :][:count], clients=clients, tokens=args.tokens)
                 served = {name: Served(server.pid, partial(load, server)) for name, server in servers.items()}
