@@ -13,7 +13,7 @@ PROBE_TEXT = (
 )
 # Tokenizers join a space to what follows it and keep letters apart from line ends, so a cut here changes no token.
 SAFE_CUT = r"(?:\S(?= )|[^\W\d_](?=\n))"
-# A token's kind is the first of these that fits its start. A copy seldom breaks inside a word, and often at a full stop.
+# A token's kind is the first of these to fit its start. A copy seldom breaks inside a word, and often at a stop.
 _KINDS = re.compile(
     rb"""(\Z) | (.*\n) | (\s+\Z) | ([ ]?\d)  # a control token, a line end, spaces, a number
     | ([ ][A-Z]) | ([A-Z]) | ([ ][a-z\x80-\xff]) | ([a-z\x80-\xff])  # letters that start a word, or go on with one

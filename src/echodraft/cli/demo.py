@@ -14,7 +14,7 @@ from echodraft.files import read_text
 def demo(
     model: o.Model = defaults.MODEL,
     file: Annotated[Path | None, Option("-f", "--file", help="The file to edit. Default: one of our own.")] = None,
-    instruction: Annotated[str, Option("-p", "--prompt", help="The edit to make.")] = "Use sha512 instead of sha256.",
+    instruction: Annotated[str | None, Option("-p", "--prompt", help="The edit to make. Default: a small one.")] = None,
     max_tokens: o.MaxTokens = 1024,
     exact: o.Exact = False,
     n_ctx: o.Context = defaults.N_CTX,
@@ -36,10 +36,9 @@ def demo(
     from echodraft.engine import Runtime
 
     path = file or Path(remembered.__file__)
-    if path.suffix == ".py":
-        request = f"Rewrite this Python code. {instruction}\n\n```python\n{read_text(path)}```"
-    else:
-        request = f"Rewrite this file. {instruction}\n\n```{path.suffix[1:]}\n{read_text(path)}```"
+    instruction = instruction or ("Fix any spelling mistakes." if file else "Use sha512 instead of sha256.")
+    what, language = ("Python code", "python") if path.suffix == ".py" else ("file", path.suffix[1:])
+    request = f"Rewrite this {what}. {instruction}\n\n```{language}\n{read_text(path)}```"
     options = Options(max_tokens, stop=[] if file else ["\n```\n"])  # the default model goes on to explain itself
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
 

@@ -48,7 +48,7 @@ class Drafter:
             if rule == "mixer"
             else partial(ClassicRule, corpus)
         )
-        self._rule = self._new_rule(earlier)
+        self._rule: Rule = self._new_rule(earlier)
         if self._file:
             weakref.finalize(self, self._file.save_or_warn)
 

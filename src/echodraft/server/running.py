@@ -38,6 +38,7 @@ class Policy:
 class Server(uvicorn.Server):
     def __init__(self, runtime: Runtime, name: str, policy: Policy) -> None:
         self._tenants = Tenants(policy.keys, runtime.tokenizer, policy.static, policy.dynamic)
+        dismiss_workers()  # from here on, the scheduler's thread runs the model
         metrics = Metrics(shows_drafts=not policy.pace)
         self._scheduler = Scheduler(runtime.decoder, policy.queue_limit, metrics)
         service = Service(name, runtime.prompter, self._scheduler, self._tenants, metrics, policy.draft, policy.pace)
@@ -83,5 +84,4 @@ def strict_rate(backend: Backend) -> float:
         times.append(time.perf_counter() - started)
     for slot in range(backend.slots):
         backend.truncate(slot, 0)
-    dismiss_workers()
     return _STRICT_SHARE / statistics.median(times)
