@@ -5,10 +5,18 @@ SECONDS_OF_FUZZING ?= 8
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 SANITIZE := $(CXX) -std=c++20 -O1 -g -pthread -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all -Icsrc
 
-.PHONY: demo test lint fuzz test-vllm
+.PHONY: demo prefetch test lint fuzz test-vllm
 
 demo: $(VENV)/.installed
 	$(BIN)/echodraft demo
+
+# Compiles llama.cpp again, with a patch that makes short drafts cheap to check for Q8_0 models on x86-64.
+prefetch: $(VENV)/.installed
+	rm -rf build/llama-cpp-python && mkdir -p build/llama-cpp-python
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest build llama-cpp-python==0.3.38
+	tar -xzf build/llama_cpp_python-0.3.38.tar.gz -C build/llama-cpp-python --strip-components=1
+	patch -d build/llama-cpp-python/vendor/llama.cpp -p1 < patches/llama.cpp-prefetch.diff
+	$(BIN)/pip install --quiet --no-deps --force-reinstall build/llama-cpp-python
 
 test: lint fuzz
 	$(BIN)/pytest

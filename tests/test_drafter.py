@@ -1,12 +1,12 @@
 import random
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripted import ByteTokenizer
 
 from echodraft import Drafter, _core
 from echodraft.drafting.cost import CostModel
@@ -101,8 +101,7 @@ def test_a_rename_is_learned():
 
 
 def test_what_is_learned_about_a_kind_of_token_carries_over_to_new_ones():
-    class Digits(ByteTokenizer):
-        pieces = tuple(b"%d" % token if token % 5 == 0 else b" word" for token in range(50_000))
+    tokenizer = SimpleNamespace(kinds=bytes(token % 5 == 0 for token in range(50_000)))
 
     def chance_of(drafter, token):
         source = [*range(49_001, 49_005), token]
@@ -110,18 +109,11 @@ def test_what_is_learned_about_a_kind_of_token_carries_over_to_new_ones():
         request.extend(source[:-1])
         return request._guess(_core.CostCurve([1, 1]), 1).survival[0]
 
-    choose, drafter = random.Random(2), Drafter(_tokenizer=Digits())
-    for _ in range(5):  # copies in which every number is changed
+    choose, drafter = random.Random(2), Drafter(_tokenizer=tokenizer)
+    for _ in range(5):  # copies in which every token of one kind is changed
         source = choose.sample(range(40_000), 400)
         drafter.start(source).extend(token if token % 5 else 5 * choose.randrange(8_000) for token in source)
     assert chance_of(drafter, 49_010) < 0.2 < 0.8 < chance_of(drafter, 49_011)
-
-
-def test_kinds_tell_apart_words_their_continuations_and_punctuation():
-    class Samples(ByteTokenizer):
-        pieces = (b"", b";\n", b"  ", b"7", b" Oslo", b"Name", b" the", b"ing", b'":', b".", b",", b" (", b"_")
-
-    assert len(set(Samples().kinds)) == len(Samples.pieces)
 
 
 def test_only_finished_requests_are_drawn_on():

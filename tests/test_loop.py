@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripted import END, OTHER_END, SIZE, Insisting, Rig, knowing, noise, repeats, says
+from scripted import END, OTHER_END, SIZE, ByteTokenizer, Insisting, Rig, knowing, noise, repeats, says
 
 from echodraft import EchodraftError
 from echodraft.decoding.grammar import json_rule
@@ -258,3 +258,10 @@ def test_the_budget_goes_to_the_likeliest_and_shrinks_as_the_batch_fills():
         return copier.generation.stats.drafted / copier.generation.stats.passes
 
     assert drafted_by_the_copier(0) > 1.3 * drafted_by_the_copier(7) > 1
+
+
+def test_kinds_tell_apart_words_their_continuations_and_punctuation():
+    class Samples(ByteTokenizer):
+        pieces = (b"", b";\n", b"  ", b"7", b" Oslo", b"Name", b" the", b"ing", b'":', b".", b",", b" (", b"_")
+
+    assert len(set(Samples().kinds)) == len(Samples.pieces)

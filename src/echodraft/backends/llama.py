@@ -157,7 +157,8 @@ def describe(path: Path, *settings: object) -> str:
     """Name everything that could change a pass's speed or its rounding."""
     stat = path.stat()
     model = (str(path.resolve()), stat.st_size, stat.st_mtime_ns)
-    build = (api.__version__, api.llama_print_system_info(), api.llama_supports_gpu_offload())
+    installed = Path(api.__file__).stat().st_mtime_ns  # one version can be compiled in many ways
+    build = (api.__version__, installed, api.llama_print_system_info(), api.llama_supports_gpu_offload())
     switches = sorted(item for item in os.environ.items() if item[0].startswith(("GGML_", "CUDA_VISIBLE")))
     return repr((model, build, switches, platform.node(), processor_name(), settings))
 
