@@ -53,6 +53,11 @@ def prompts_for(data: Path, workload: str, count: int | None, template: ChatTemp
     return random.Random(0).sample(prompts, count or len(prompts))
 
 
+def _strays(tokens: list[int], answer: list[int]) -> bool:
+    """Engines differ on whether the end token is part of an answer, so lengths are not compared."""
+    return any(token != wanted for token, wanted in zip(tokens, answer, strict=False))
+
+
 class Field:
     """All the contenders for one model."""
 
@@ -65,9 +70,9 @@ class Field:
         self.servers, self.lookup = {}, None
         if args.llama_server:
             settings = chosen_settings(args, self.reader.runtime)
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            common = ("-c", N_CTX, "-np", 1, "--slot-save-path", folder)
-            modes = {mode: (mode,) for mode in ("none", *SERVER_MODES)}
+            self.slot_file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "kv")
+            common = ("-c", N_CTX, "-np", 1, "--slot-save-path", self.slot_file.parent)
+            modes = {"llama-server": ("none",)} | {mode: (mode,) for mode in SERVER_MODES}
             if args.draft_model:
                 modes["draft model"] = ("draft-simple", "-md", find_gguf(args.draft_model), "--spec-draft-n-max", 3)
             for name, mode in modes.items():
@@ -85,25 +90,33 @@ class Field:
 
         entrants = {"plain": self.plain, "echodraft": self.drafted} | ({"Llama": self.bindings} if baseline else {})
         if self.servers and workload != "chat":
-            first_token["llama-server"] = server_complete(self.servers["none"], prompt, 1)["prompt_ms"] / 1000
-            laps = self._among_peers(start(entrants | {"llama-cpp-python": self.lookup}), prompt)
+            first_token["llama-server"] = server_complete(self.servers["llama-server"], prompt, 1)["prompt_ms"] / 1000
+            laps = self._among_peers(start(entrants | {"llama-cpp-python": self.lookup}), prompt, baseline)
         else:
             laps = race(start(entrants))
+        answer = laps["plain"].tokens
+        strayed = [name for name, lap in laps.items() if _strays(lap.tokens, answer)]
         if baseline:
             self.other.take_prompt(self.reader, prompt)
-            laps |= race({"ceiling": self.other.passes_knowing(prompt, laps["plain"].tokens)})
+            laps |= race({"ceiling": self.other.passes_knowing(prompt, answer)})
         if sampled:
             laps |= race(start({"plain, sampled": self.plain, "echodraft, sampled": self.other}, 0.7))
-        speeds = {name: lap.speed for name, lap in laps.items()}
-        same = laps["plain"].tokens == laps["echodraft"].tokens
-        return {"tokens": len(laps["plain"].tokens), "same": same, "speeds": speeds, "first_token_s": first_token}
+        return {
+            "tokens": len(answer),
+            "same": laps["echodraft"].tokens == answer,
+            "strayed": strayed,
+            "speeds": {name: lap.speed for name, lap in laps.items()},
+            "first_token_s": first_token,
+        }
 
-    def _among_peers(self, runners: dict[str, Iterator[list[int]]], prompt: list[int]) -> dict[str, Lap]:
-        self.servers["none"].post("/slots/0?action=save", json={"filename": "kv"}).raise_for_status()
+    def _among_peers(
+        self, runners: dict[str, Iterator[list[int]]], prompt: list[int], baseline: bool
+    ) -> dict[str, Lap]:
+        self.reader.save_prompt(prompt, self.slot_file)
         laps, served = {name: Lap() for name in runners}, {}
         for name, server in self.servers.items():
-            if name in SERVER_MODES:
-                server.post("/slots/0?action=restore", json={"filename": "kv"}).raise_for_status()
+            if name in SERVER_MODES or (name == "llama-server" and baseline):
+                server.post("/slots/0?action=restore", json={"filename": self.slot_file.name}).raise_for_status()
             elif name == "draft model" and len(prompt) <= LONGEST_PROMPT:
                 server_complete(server, prompt, 2)  # both of its models must read the prompt
             else:
@@ -118,7 +131,7 @@ class Field:
             seconds = each.result["predicted_ms"] / 1000 - each.paused
             if seconds < (outside := each.seconds - each.result["prompt_ms"] / 1000) - TURN_S / 2:
                 seconds = outside  # a pause fell just after its clock had stopped
-            laps[name] = Lap([0] * int(each.result["predicted_n"]), seconds)
+            laps[name] = Lap(each.result["tokens"], seconds)
         return laps
 
 
@@ -133,7 +146,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--llama-server", type=Path, help="race the peers too, with this program")
     parser.add_argument("--draft-model", help="a small model for llama-server to draft with")
-    parser.add_argument("--baseline", action="store_true", help="add llama_cpp.Llama and the ceiling on edits and chat")
+    parser.add_argument("--baseline", action="store_true", help="add plain peers and the ceiling on edits and chat")
     parser.add_argument("--sampled", type=int, default=0, help="prompts of each workload to repeat at temperature 0.7")
     add_peer_setting(parser)
     args = parser.parse_args()

@@ -60,6 +60,12 @@ class Ours:
         self.runtime.decoder._slots[0].held = list(prompt)
         self.runtime.decoder.backend._lengths[0] = len(prompt)
 
+    def save_prompt(self, prompt: list[int], path: Path) -> None:
+        """Write a slot file for llama-server. If it read the prompt itself, rounding could change its answer."""
+        tokens = (llama_cpp.llama_token * len(prompt))(*prompt)
+        if not llama_cpp.llama_state_seq_save_file(self.context, bytes(path), 0, tokens, len(prompt)):
+            raise RuntimeError(f"The KV cache could not be written to {path}.")
+
     def passes(self, prompt: list[int], limit: int, temperature: float = 0.0) -> Iterator[list[int]]:
         options = Options(limit, Sampling(temperature, seed=0))
         completion = self.runtime.prompter.prepare(prompt, options, self.runtime.drafter if self.draft else None)
@@ -166,6 +172,8 @@ def llama_server(program: Path, model: Path, settings: Settings, mode: str, *ext
     return [program, "-m", model, "-t", default_threads(), "--cache-ram", 0, *drafting, *extra]
 
 
-def server_complete(client: httpx.Client, prompt: list[int], limit: int) -> dict[str, float]:
-    request = {"prompt": prompt, "n_predict": limit, "temperature": 0, "top_k": 1}
-    return client.post("/completion", json=request).raise_for_status().json()["timings"]
+def server_complete(client: httpx.Client, prompt: list[int], limit: int) -> dict:
+    """Return the answer's `tokens`, and its timings."""
+    request = {"prompt": prompt, "n_predict": limit, "temperature": 0, "top_k": 1, "return_tokens": True}
+    answer = client.post("/completion", json=request).raise_for_status().json()
+    return answer["timings"] | {"tokens": answer["tokens"]}

@@ -23,7 +23,7 @@ from echodraft.measure.workloads import read_samples
 
 TRACES, RUN, TOKENS = 40, 5, 128  # as on the clock, a drafter meets only a few short answers
 CONTEXT = 600
-GRID = list(product((3, 4, 6, 8, 12), (3, 7, 11, 15, 23)))  # with the certain token, these drafts fill whole tiles
+GRID = list(product((2, 3, 4, 6, 8, 12), (3, 7, 11, 15, 23)))  # with the certain token, these drafts fill whole tiles
 RULES = {
     "ngram-simple": lambda match, draft: partial(NgramSimple, match, draft),
     "ngram-mod": lambda match, draft: partial(NgramMod, {}, match, 3, draft),
