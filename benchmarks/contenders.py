@@ -1,6 +1,7 @@
 """The engines that `clock.py` races. Each decodes from the same prompt tokens with the same kernels."""
 
 import ctypes
+import os
 import socket
 import subprocess
 import time
@@ -141,11 +142,12 @@ def free_port() -> int:
 
 
 @contextmanager
-def serving(command: Sequence[object]) -> Iterator[httpx.Client]:
+def serving(command: Sequence[object], variables: dict[str, str] | None = None) -> Iterator[httpx.Client]:
     """Start a server on loopback, and yield a client once it is healthy."""
     port = free_port()
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    environment = os.environ | (variables or {})
+    process = subprocess.Popen(arguments, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=900, trust_env=False) as client:
             client.pid = process.pid

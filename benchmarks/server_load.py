@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 from clock import prompts_for
@@ -24,6 +25,8 @@ from echodraft.decoding.templates import ChatTemplate
 from echodraft.engine import Runtime
 
 LONGEST_PROMPT = 250  # tokens; with long prompts, this would measure how fast they are read
+TURN_S = 1.0  # our server times its passes, so a pause must fall in few of them
+STREAMED_PROMPTS = 24
 
 
 def send_all(client: httpx.Client, prompts: list[list[int]], clients: int, tokens: int) -> int:
@@ -85,11 +88,15 @@ def main() -> None:
             commands[mode] = llama_server(args.llama_server, model, settings, mode, *slots)
         speeds = {name: [] for name in commands}
         with ExitStack() as stack:  # new servers, so that none has seen these prompts
-            servers = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
+            # Costs measured between pauses must not be remembered for other runs.
+            forgetful = {"ECHODRAFT_CACHE": stack.enter_context(TemporaryDirectory())}
+            servers = {name: stack.enter_context(serving(command, forgetful)) for name, command in commands.items()}
             count = clients * args.requests + clients * args.requests % 2  # as many of each kind
             for turn in range(args.rounds):
                 load = partial(send_all, prompts=mixed[turn * count :][:count], clients=clients, tokens=args.tokens)
-                served = {name: Served(server.pid, partial(load, server)) for name, server in servers.items()}
+                served = {
+                    name: Served(server.pid, partial(load, server), TURN_S, TURN_S) for name, server in servers.items()
+                }
                 take_turns(map(Served.turns, served.values()))
                 for name, each in served.items():
                     speeds[name].append(each.result / each.seconds)
@@ -97,7 +104,8 @@ def main() -> None:
         ratios = (spread(a / b for a, b in zip(own, other, strict=True)) for other in speeds.values())
         rows.append([clients, spread(own, 1), *ratios])
     print_table("Throughput, prompts included", ["Clients", "tokens/s", *(f"Over {name}" for name in speeds)], rows)
-    print(f"\nOne streaming client over the library: {spread(streamed_share(model, mixed[:10], args.tokens), 3)}")
+    shares = streamed_share(model, mixed[:STREAMED_PROMPTS], args.tokens)
+    print(f"\nOne streaming client over the library: {spread(shares, 3)}")
 
 
 if __name__ == "__main__":

@@ -49,8 +49,8 @@ def in_process(passes: Iterator[list[int]], lap: Lap) -> Turns:
 class Served:
     """Work that waits on a server of our own starting. `paused` is the time to take off what the work measured."""
 
-    def __init__(self, pid: int, work: Callable[[], object], first_turn_s: float = TURN_S) -> None:
-        self.pid, self.work, self.first_turn_s = pid, work, first_turn_s
+    def __init__(self, pid: int, work: Callable[[], object], first_turn_s: float, turn_s: float = TURN_S) -> None:
+        self.pid, self.work, self.first_turn_s, self.turn_s = pid, work, first_turn_s, turn_s
         self.result, self.paused, self.waited = None, 0.0, 0.0
 
     def turns(self) -> Turns:
@@ -58,7 +58,7 @@ class Served:
             future, turn = pool.submit(self._timed), self.first_turn_s
             while not wait([future], turn).done:
                 os.kill(self.pid, signal.SIGSTOP)
-                stopped, turn = time.perf_counter(), TURN_S
+                stopped, turn = time.perf_counter(), self.turn_s
                 try:
                     if wait([future], SETTLE_S).done:  # its answer was already on the way
                         break

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scripted import FixedCosts
 
+from echodraft import Drafter
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.planner import Bid, Planner
 from echodraft.drafting.rules import Guess
@@ -44,3 +45,9 @@ def test_a_narrow_bet_is_taken_only_with_a_lead_to_lose(chance, lead, drafts):
     planner = Planner(FixedCosts(0.4), 15)
     (guess,) = planner.plan([Bid(Expecting(chance, 1), 64, lead=lead)], 1, 64, 200)
     assert bool(guess.tokens) == drafts
+
+
+def test_a_token_saves_a_batch_more_than_its_row_and_less_than_its_share_of_the_pass():
+    planner = Planner(FixedCosts(0.1), 15)
+    (guess,) = planner.plan([Bid(Drafter().start([1, 2, 3]), 1, forced=[9])], 4, 64, 200)
+    assert 1.1 * planner.price(1) < guess.savings[0] < 0.9 / 4

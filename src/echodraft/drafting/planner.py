@@ -73,7 +73,13 @@ class Planner:
         self._times = self.costs.curve(sequences, longest, context)
         # As one sequence sees a shared pass: it owes its share of it, and all that its own draft adds.
         least = min(self._times)
-        own = [time - least + least / sequences for time in self._times]
+        share = least / sequences
+        if sequences > 1:
+            # A pass that one sequence skips still runs for the others. Beyond its row, that saves time only if another
+            # request takes its slot, or it would have been the last to end.
+            row = min((self._times[-1] - least) / max(len(self._times) - 1, 1), share)
+            share = row + (share - row) / (1 + _CAUTION)
+        own = [time - least + share for time in self._times]
         self._own_curve = _core.CostCurve([min(own), *own[1:]])
 
 
