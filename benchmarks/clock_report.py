@@ -28,6 +28,10 @@ def best_peer(rows: Rows) -> str:
     return max(PEERS, key=lambda peer: median(ratios(rows, peer) or [0]))
 
 
+def _compared(row: dict, peer: str) -> bool:
+    return "strayed" in row and peer in row["speeds"]
+
+
 def report(model: str, groups: dict[str, Rows]) -> None:
     lines = [
         ["Plain, tokens/s", *(f"{median(row['speeds']['plain'] for row in rows):.1f}" for rows in groups.values())]
@@ -46,8 +50,8 @@ def report(model: str, groups: dict[str, Rows]) -> None:
     print_table(f"{model}: decode speed over plain", ["", *groups], (line for line in lines if set(line[1:]) != {"-"}))
     print(f"\n{sum(row['same'] for row in everything)} of {len(everything)} greedy outputs equalled plain.")
     if raced:
-        runs = [peer in row.get("strayed", ()) for row in everything for peer in PEERS if peer in row["speeds"]]
-        print(f"So did {runs.count(False)} of the peers' {len(runs)}.")
+        if runs := [peer in row["strayed"] for row in everything for peer in PEERS if _compared(row, peer)]:
+            print(f"So did {runs.count(False)} of the peers' {len(runs)}.")
         leads = [median(ratios(groups[w], "echodraft", best_peer(groups[w]))) for w in COPYING if w in groups]
         firsts = (
             row["first_token_s"]["echodraft"] / row["first_token_s"]["llama-server"]
