@@ -32,8 +32,7 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, An
     model = description["model"]
     if model.get("type", "BPE") != "BPE":
         raise EchodraftError(f"{folder} has a {model['type']} tokenizer; only BPE is converted. Give a GGUF file.")
-    reference = tokenizers.Tokenizer.from_str(json.dumps(description))
-    ids: dict[str, int] = reference.get_vocab()
+    ids: dict[str, int] = model["vocab"] | {new["content"]: new["id"] for new in description.get("added_tokens", [])}
     spelled = {token: name for name, token in ids.items()}
     names = [spelled.get(t, f"[PAD{t}]") for t in range(max(config["vocab_size"], max(spelled) + 1))]
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
@@ -49,22 +48,36 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, An
                 kinds[token] = gguf.TokenType.BYTE
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(rank.get(name, len(merges))) for name in names])
-        writer.add_add_space_prefix(reference.encode("a", add_special_tokens=False).tokens[0].startswith("▁"))
+        writer.add_add_space_prefix(names[_encode(description, "a", special=False)[0]].startswith("▁"))
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_splitter_name(reference, folder))
+        writer.add_tokenizer_pre(_splitter_name(description, folder))
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_token_list(names)
     writer.add_token_types(kinds)
-    _write_roles(writer, folder, config, ids, reference.encode("").ids)
+    _write_roles(writer, folder, config, ids, _encode(description, "", special=True))
 
 
-def _splitter_name(reference: tokenizers.Tokenizer, folder: Path) -> str:
+def _encode(description: dict[str, Any], text: str, *, special: bool) -> list[int]:
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
+    # From tokenizers 1.0 on, only a compiled one encodes. transformers still needs the versions before that.
+    encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return list(encoder.encode(text, add_special_tokens=special).ids)
+
+
+def _splitter_name(description: dict[str, Any], folder: Path) -> str:
     """Recognise the splitter by what it does: one splitter has many spellings."""
-    wanted = reference.pre_tokenizer and reference.pre_tokenizer.pre_tokenize_str(PROBE_TEXT)
+
+    def cuts(splitter: dict[str, Any]) -> list[int]:
+        # A token for each byte, and another for it at the end of a piece, so that the ids show every cut.
+        letters = [letter + end for letter in gguf.vocab.bytes_to_unicode().values() for end in ("", "</w>")]
+        marking = tokenizer_json("gpt-2", {letter: token for token, letter in enumerate(letters)}, [])
+        marking["model"]["end_of_word_suffix"] = "</w>"
+        return _encode(marking | {"pre_tokenizer": splitter["pre_tokenizer"]}, PROBE_TEXT, special=False)
+
+    wanted = description.get("pre_tokenizer") and cuts(description)
     for name in SPLITTER_NAMES:
-        known = tokenizers.Tokenizer.from_str(json.dumps(tokenizer_json(name, {}, [])))
-        if known.pre_tokenizer.pre_tokenize_str(PROBE_TEXT) == wanted:
+        if cuts(tokenizer_json(name, {}, [])) == wanted:
             return name
     raise EchodraftError(f"The tokenizer of {folder} splits text in a way that is not converted. Give a GGUF file.")
 
