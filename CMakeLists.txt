@@ -7,7 +7,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS csrc/bindings.cpp)
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS csrc/drafter/bindings.cpp)
 
 if(MSVC)
   target_compile_options(_core PRIVATE /W3 $<$<BOOL:${ECHODRAFT_WERROR}>:/WX>)

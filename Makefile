@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SECONDS_OF_FUZZING ?= 8
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
-SANITIZE := $(CXX) -std=c++20 -O1 -g -pthread -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all -Icsrc
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
+SANITIZE := $(CXX) -std=c++20 -O1 -g -pthread -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all -Icsrc/drafter
 
 .PHONY: demo prefetch test lint fuzz test-vllm
 
