@@ -1,0 +1,97 @@
+// The weight types that have kernels, and how they are packed.
+//
+// A GGUF row is a run of blocks, each with a few narrow fields (scales) and some 32-bit words (codes). A panel is 32
+// rows with every field interleaved, so that each 32-bit lane of a vector works on one output:
+//   narrow field 0:  row0 row1 ... row31
+//   ...
+//   word 0:          row0 row1 ... row31
+//   word 1:          row0 row1 ... row31
+// A panel has the very bytes of its rows, so packing loses nothing and adds nothing to read. No sum crosses lanes, so
+// an output's rounding cannot depend on how many rows of input share the pass.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace echodraft::kernels {
+
+using std::size_t;
+
+constexpr size_t kPanel = 32;  // weight rows a panel
+constexpr size_t kBlock = 32;  // inputs that share a scale
+
+enum class Type { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS };
+constexpr size_t kTypes = 16;
+
+// A quantised weight is scale * (code - zero), or scale * code + minimum if `zero` is 0. Codes are unsigned.
+struct Format {
+    const char* name;    // ggml's
+    size_t size, bytes;  // of a block
+    size_t narrow_at, narrows, narrow_bytes;
+    size_t words_at;
+    size_t group = 0;  // weights that share a scale; 0 for floats
+    int zero = 0;
+    int largest_code = 0;
+
+    constexpr bool quantised() const { return group != 0; }
+    constexpr size_t words() const { return (bytes - narrows * narrow_bytes) / 4; }
+    constexpr size_t row_bytes(size_t columns) const { return columns / size * bytes; }
+};
+
+// clang-format off
+constexpr Format kFormats[kTypes] = {
+    // name   size bytes  narrow fields  words  group zero largest
+    {"f32",     32, 128,    0,  0, 0,     0},
+    {"f16",     32,  64,    0, 32, 2,     0},
+    {"bf16",    32,  64,    0, 32, 2,     0},
+    {"q8_0",    32,  34,    0,  1, 2,     2,    32,  128, 255},
+    {"q4_0",    32,  18,    0,  1, 2,     2,    32,    8,  15},
+    {"q4_1",    32,  20,    0,  2, 2,     4,    32,    0,  15},
+    {"q5_0",    32,  22,    0,  1, 2,     2,    32,   16,  31},
+    {"q5_1",    32,  24,    0,  2, 2,     4,    32,    0,  31},
+    {"iq4_nl",  32,  18,    0,  1, 2,     2,    32,  128, 241},
+    {"mxfp4",   32,  17,    0,  1, 1,     1,    32,   12,  24},
+    {"q2_K",   256,  84,   80,  2, 2,     0,    16,    0,   3},
+    {"q3_K",   256, 110,  108,  1, 2,     0,    16,    4,   7},
+    {"q4_K",   256, 144,    0,  2, 2,     4,    32,    0,  15},
+    {"q5_K",   256, 176,    0,  2, 2,     4,    32,    0,  31},
+    {"q6_K",   256, 210,  208,  1, 2,     0,    16,   32,  63},
+    {"iq4_xs", 256, 136,    0,  2, 2,     4,    32,  128, 241},
+};
+// clang-format on
+
+constexpr const Format& format(Type type) { return kFormats[static_cast<size_t>(type)]; }
+
+// What each of the sixteen nibbles stands for, plus the format's zero.
+constexpr uint8_t kIq4Codes[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
+constexpr uint8_t kMxfp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+// A block of inputs in 8 bits. Its scale is chosen so that each even code and the next add up to at most 128 either
+// way. Then a pair of products with any unsigned byte fits in 16 bits, which saves processors without VNNI a quarter of
+// their work on 8-bit weights, and lets them add up 5-bit and 6-bit products in 16 bits too.
+struct alignas(16) Quantised {
+    int8_t codes[kBlock];
+    float scale;
+    float offsets[2];  // for each group: its sum times -zero, or its plain sum if the format has minimums
+    int32_t total;     // of the codes
+};
+
+constexpr float kSmallestScaled = 1e-30f;  // a block under this is all zeros, since its inverse could overflow
+
+template <Type T>
+struct TypeTag {
+    static constexpr Type value = T;
+};
+
+// Calls `function` with the type as a constant.
+template <size_t I = 0, class Function>
+[[gnu::always_inline]] inline auto with_type(Type type, Function&& function) {
+    if constexpr (I + 1 < kTypes) {
+        if (static_cast<size_t>(type) != I) return with_type<I + 1>(type, function);
+    }
+    return function(TypeTag<static_cast<Type>(I)>{});
+}
+
+constexpr size_t ceil_div(size_t count, size_t step) { return (count + step - 1) / step; }
+
+}  // namespace echodraft::kernels

@@ -1,0 +1,80 @@
+// What each instruction set provides. All give the same bits as the scalar twin, which defines the order of sums.
+#pragma once
+
+#include <span>
+
+#include "formats.h"
+
+namespace echodraft::kernels {
+
+// One head of keys or of values.
+struct CacheHead {
+    Type type;  // F32, F16, BF16 or Q8_0
+    const uint8_t* data;
+    size_t stride;  // bytes from a cell to the next
+    size_t size;    // numbers in a cell; a multiple of 16
+};
+
+struct Query {
+    const float* vector;
+    float* output;
+    size_t first, last;  // it sees cells[first] to cells[last - 1]
+    float sink;          // a score that takes weight but has no value, or -infinity
+};
+
+// Queries that attend to one head of one sequence.
+struct AttentionTask {
+    CacheHead keys, values;
+    const int32_t* cells;  // oldest first
+    size_t cell_count;
+    const Query* queries;
+    size_t query_count;
+    float scale;
+    float soft_cap;  // 0 for none
+};
+
+constexpr size_t kTile = 32;      // attention and float products work on squares of this side
+constexpr size_t kSumLanes = 16;  // a softmax's total is gathered in this many parts, whatever the vectors' width
+
+constexpr size_t attention_scratch(size_t key_size, size_t value_size, size_t cells, size_t queries) {
+    return queries * kTile * (ceil_div(key_size, kTile) + ceil_div(value_size, kTile) + ceil_div(cells, kTile) + 1);
+}
+
+// The exponential that every instruction set uses, for x <= 0: 2^n times a polynomial in what is left.
+constexpr float kExpFloor = -60.f;  // gives 0 under this, so that no product is a slow subnormal
+constexpr float kLog2E = 1.44269504f, kLn2 = 0.69314718f;
+constexpr float kRounder = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
+constexpr float kExpSeries[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f};
+constexpr float kLowestScore = -3e38f;
+
+struct Kernels {
+    const char* name;
+    // Quantises `blocks` blocks of one row for weights of `type`, and writes them `stride` apart.
+    void (*quantise)(Type type, const float* row, size_t blocks, Quantised* output, size_t stride);
+    // Sets sums[row][32] to a panel times `inputs`, which are [block][row] of Quantised, or of 32 floats for float
+    // weights. The scalar twin has none: it reads rows as the file has them.
+    void (*multiply)(Type type, const uint8_t* panel, size_t blocks, const void* inputs, size_t rows, float* sums);
+    // `scratch` holds attention_scratch() floats.
+    void (*attend)(const AttentionTask& task, float* scratch);
+};
+
+// Those that this processor can run, from the scalar twin to the fastest.
+std::span<const Kernels* const> supported_kernels();
+
+// Products one row and one output at a time, in the shape of ggml's own functions.
+struct RowKernels {
+    void (*convert)(const float* row, void* converted, int64_t columns);
+    void (*dot)(int columns, float* output, size_t, const void* weights, size_t, const void* converted, size_t, int);
+    size_t converted_bytes;  // of a row
+};
+
+namespace scalar {
+extern const Kernels kKernels;
+RowKernels row_kernels(Type type, size_t columns);
+float weight(Type type, const uint8_t* row, size_t column);
+}  // namespace scalar
+
+// Packs up to 32 rows as formats.h describes, with zeros for those that are missing.
+void pack_panel(Type type, const uint8_t* rows, size_t count, size_t columns, uint8_t* panel);
+
+}  // namespace echodraft::kernels
