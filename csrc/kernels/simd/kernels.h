@@ -1,0 +1,6 @@
+// The kernels, written once over the operations that each instruction set defines.
+// clang-format off
+#include "decode.h"
+#include "tile.h"
+#include "product.h"
+#include "attention.h"
