@@ -1,0 +1,50 @@
+// Memory on huge pages, since streaming weights through 4 KiB pages spends much of its time on address translation.
+#pragma once
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <memory>
+#include <new>
+
+#include "formats.h"
+
+namespace echodraft::kernels {
+
+// Zeroed memory that takes room only as it is touched.
+class Pages {
+public:
+    Pages() = default;
+    explicit Pages(size_t bytes) : size_(ceil_div(bytes, kHugePage) * kHugePage) {
+        void* start = mmap(nullptr, size_ + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (start == MAP_FAILED) throw std::bad_alloc();
+        mapping_ = {start, Unmap{size_ + kHugePage}};
+        data_ = reinterpret_cast<uint8_t*>(ceil_div(reinterpret_cast<uintptr_t>(start), kHugePage) * kHugePage);
+#ifdef MADV_HUGEPAGE
+        madvise(data_, size_, MADV_HUGEPAGE);
+#endif
+    }
+
+    uint8_t* data() const { return data_; }
+    size_t size() const { return size_; }
+
+private:
+    static constexpr size_t kHugePage = 2 << 20;
+    struct Unmap {
+        size_t bytes;
+        void operator()(void* start) const { munmap(start, bytes); }
+    };
+
+    size_t size_ = 0;
+    std::unique_ptr<void, Unmap> mapping_{nullptr, Unmap{0}};
+    uint8_t* data_ = nullptr;
+};
+
+// Gives the system advice on the whole pages within a range.
+inline void advise(const void* start, size_t bytes, int advice) {
+    const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE)), address = reinterpret_cast<uintptr_t>(start);
+    const size_t first = ceil_div(address, page) * page, last = (address + bytes) / page * page;
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, advice);
+}
+
+}  // namespace echodraft::kernels

@@ -1,0 +1,78 @@
+#include "visibility.h"
+
+#include <algorithm>
+
+namespace echodraft::kernels {
+namespace {
+
+constexpr uint16_t kNegativeZero = 0x8000;
+
+struct Column {
+    size_t index;
+    int32_t cell;
+};
+
+std::vector<Column> oldest_first(const Mask& mask, size_t slice, const CellAges& ages) {
+    std::vector<Column> columns;
+    columns.reserve(mask.columns);
+    for (size_t index = 0; index < mask.columns; ++index) {
+        const int32_t cell = mask.cells ? mask.cells[slice * mask.columns + index]
+                                        : static_cast<int32_t>(slice * mask.slice_cells + index);
+        if (cell >= 0) columns.push_back({index, cell});
+    }
+    const auto age = [&](const Column& column) {
+        return ages.written_at(mask.first_cell + static_cast<size_t>(column.cell));
+    };
+    if (!std::ranges::is_sorted(columns, {}, age)) std::ranges::stable_sort(columns, {}, age);
+    return columns;
+}
+
+// Adds a row to the last sequence if its cells carry on that one's list, and else starts another.
+void add_row(const std::vector<int32_t>& seen, Visibility& visibility) {
+    if (!visibility.sequences.empty() && !seen.empty()) {
+        Visibility::Sequence& last = visibility.sequences.back();
+        const auto start = std::ranges::find(last.cells, seen[0]);
+        const auto [listed, fresh] = std::mismatch(start, last.cells.end(), seen.begin(), seen.end());
+        if (start != last.cells.end() && (listed == last.cells.end() || fresh == seen.end())) {
+            const auto first = static_cast<size_t>(start - last.cells.begin());
+            last.cells.insert(last.cells.end(), fresh, seen.end());
+            ++last.rows;
+            return visibility.runs.push_back({first, first + seen.size()});
+        }
+    }
+    visibility.sequences.push_back({visibility.runs.size(), 1, seen});
+    visibility.runs.push_back({0, seen.size()});
+}
+
+}  // namespace
+
+void CellAges::write(std::span<const int64_t> cells) {
+    for (const int64_t cell : cells) {
+        if (cell < 0) continue;
+        times_.resize(std::max(times_.size(), static_cast<size_t>(cell) + 1));
+        times_[static_cast<size_t>(cell)] = ++clock_;
+    }
+}
+
+std::optional<Visibility> find_visibility(const Mask& mask, const CellAges& ages) {
+    Visibility visibility;
+    std::vector<int32_t> seen;
+    for (size_t slice = 0; slice < mask.slices; ++slice) {
+        const std::vector<Column> columns = oldest_first(mask, slice, ages);
+        for (size_t row = 0; row < mask.rows; ++row) {
+            const auto* values =
+                reinterpret_cast<const uint16_t*>(mask.data + slice * mask.slice_stride + row * mask.row_stride);
+            seen.clear();
+            for (const Column& column : columns) {
+                const uint16_t value = values[column.index];
+                if (value == Mask::kHidden) continue;
+                if (value != 0 && value != kNegativeZero) return std::nullopt;
+                seen.push_back(column.cell);
+            }
+            add_row(seen, visibility);
+        }
+    }
+    return visibility;
+}
+
+}  // namespace echodraft::kernels
