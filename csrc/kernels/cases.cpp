@@ -1,0 +1,161 @@
+#include "cases.h"
+
+#include <bit>
+#include <cstring>
+#include <numeric>
+
+#include "weights.h"
+
+namespace echodraft::kernels {
+namespace {
+
+const uint8_t* bytes_of(const auto& vector) { return reinterpret_cast<const uint8_t*>(vector.data()); }
+
+// Any sign and fraction, between 1/16 and 1 in size.
+uint16_t random_half(Random& random) { return static_cast<uint16_t>((random() & 0x8FFF) + 0x2C00); }
+
+std::vector<uint8_t> scattered(const std::vector<uint8_t>& tokens, const std::vector<int64_t>& cells) {
+    const size_t bytes = tokens.size() / cells.size();
+    std::vector<uint8_t> cache(tokens.size());
+    for (size_t token = 0; token < cells.size(); ++token) {
+        std::memcpy(&cache[static_cast<size_t>(cells[token]) * bytes], &tokens[token * bytes], bytes);
+    }
+    return cache;
+}
+
+}  // namespace
+
+std::vector<float> random_floats(Random& random, size_t count) {
+    std::vector<float> floats(count);
+    for (float& number : floats) number = std::uniform_real_distribution<float>(-1, 1)(random);
+    return floats;
+}
+
+std::vector<uint8_t> random_weights(Random& random, Type type, size_t count) {
+    const Format& f = format(type);
+    std::vector<uint8_t> bytes(count * f.bytes / f.size);
+    const auto put = [&](size_t at, auto value) { std::memcpy(&bytes[at], &value, sizeof value); };
+    if (!f.quantised()) {
+        const std::vector<float> floats = random_floats(random, count);
+        for (size_t i = 0; i < count; ++i) {
+            if (type == Type::F32) put(4 * i, floats[i]);
+            if (type == Type::F16) put(2 * i, random_half(random));
+            if (type == Type::BF16) put(2 * i, static_cast<uint16_t>(std::bit_cast<uint32_t>(floats[i]) >> 16));
+        }
+        return bytes;
+    }
+    for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random());
+    for (size_t at = f.narrow_at; at < bytes.size(); at += f.bytes) {
+        for (size_t field = 0; field < (type == Type::IQ4_XS ? 1 : f.narrows); ++field) {
+            type == Type::MXFP4 ? put(at, static_cast<uint8_t>(random() % 8 ? 120 + random() % 8 : random() % 3))
+                                : put(at + 2 * field, static_cast<uint16_t>(random_half(random) - 0x1800));
+        }
+    }
+    return bytes;
+}
+
+void run_job(Job& job, size_t workers) {
+    constexpr std::align_val_t kAligned{64};
+    const auto free = [](uint8_t* bytes) { operator delete(bytes, kAligned); };
+    const std::unique_ptr<uint8_t, decltype(free)> scratch(
+        static_cast<uint8_t*>(operator new(job.scratch_bytes(), kAligned)));
+    std::vector<std::thread> threads;
+    for (size_t index = 1; index < workers; ++index) {
+        threads.emplace_back([&, index] { job.run({index, workers}, scratch.get()); });
+    }
+    job.run({0, workers}, scratch.get());
+    for (std::thread& thread : threads) thread.join();
+}
+
+ProductCase::ProductCase(Random& random, Type kind, size_t width, size_t height, size_t rows, size_t count)
+    : type(kind),
+      columns(width),
+      outputs(height),
+      experts(count),
+      weights(random_weights(random, type, columns * outputs * experts)),
+      inputs(random_floats(random, rows * columns)),
+      choices(rows) {
+    for (int32_t& choice : choices) choice = static_cast<int32_t>(random() % experts);
+}
+
+std::vector<float> ProductCase::run(const Kernels& kernels, size_t workers) const {
+    const size_t rows = choices.size(), row_bytes = format(type).row_bytes(columns);
+    std::vector<float> result(rows * outputs, -1);
+    Matrix matrix{weights.data(), type, outputs, row_bytes, outputs * row_bytes, nullptr};
+    PackedWeights packed;
+    std::vector<std::unique_ptr<Job>> jobs;
+    if (kernels.multiply) matrix = packed.find({type, weights.data(), columns, outputs, experts, false}, jobs);
+    for (const auto& job : jobs) run_job(*job, workers);
+    matrix.result = result.data();
+    Product product(kernels, {bytes_of(inputs), columns, {1, rows, 1}, {0, columns * sizeof(float), 0}},
+                    {experts, experts > 1 ? bytes_of(choices) : nullptr, sizeof(int32_t)},
+                    kernels.multiply ? std::nullopt : std::optional(scalar::row_kernels(type, columns)));
+    product.add(matrix);
+    run_job(product, workers);
+    return result;
+}
+
+AttentionCase::AttentionCase(Random& random, const Shape& s)
+    : shape(s),
+      keys(random_weights(random, s.key_type, s.length * s.cache_heads * s.key_size)),
+      values(random_weights(random, s.value_type, s.length * s.cache_heads * s.value_size)),
+      queries(random_floats(random, s.rows * s.cache_heads * s.group * s.key_size)),
+      sinks(random_floats(random, s.sinks ? s.cache_heads * s.group : 0)) {}
+
+std::vector<float> AttentionCase::run(const Kernels& kernels, size_t workers, size_t first, size_t count,
+                                      unsigned placement) const {
+    const Shape& s = shape;
+    std::vector<int64_t> cells(s.length);
+    std::iota(cells.begin(), cells.end(), 0);
+    std::shuffle(cells.begin(), cells.end(), Random(placement));
+    CellAges ages;
+    ages.write(cells);
+    std::vector<uint16_t> mask(count * s.length, Mask::kHidden);
+    for (size_t row = 0; row < count; ++row) {
+        const size_t end = s.length - s.rows + first + row + 1;
+        for (size_t token = end - std::min(end, s.window); token < end; ++token) {
+            mask[row * s.length + static_cast<size_t>(cells[token])] = 0;
+        }
+    }
+    const Visibility visibility =
+        *find_visibility({bytes_of(mask), s.length, count, 1, 2 * s.length, 0, nullptr, 0, 0}, ages);
+    const std::vector<uint8_t> key_cache = scattered(keys, cells), value_cache = scattered(values, cells);
+    const size_t heads = s.cache_heads * s.group, query_bytes = s.key_size * sizeof(float);
+    const size_t key_bytes = keys.size() / s.length, value_bytes = values.size() / s.length;
+    std::vector<float> output(count * heads * s.value_size);
+    const AttentionLayer layer{.queries = bytes_of(queries) + first * heads * query_bytes,
+                               .heads = heads,
+                               .slice_rows = count,
+                               .head_stride = query_bytes,
+                               .row_stride = heads * query_bytes,
+                               .slice_stride = 0,
+                               .keys = {s.key_type, key_cache.data(), key_bytes, s.key_size},
+                               .values = {s.value_type, value_cache.data(), value_bytes, s.value_size},
+                               .cache_heads = s.cache_heads,
+                               .key_head_stride = key_bytes / s.cache_heads,
+                               .value_head_stride = value_bytes / s.cache_heads,
+                               .scale = 0.7f,
+                               .soft_cap = s.soft_cap,
+                               .sinks = s.sinks ? sinks.data() : nullptr,
+                               .output = output.data()};
+    Attention attention(kernels, layer, visibility, workers);
+    run_job(attention, workers);
+    return output;
+}
+
+bool passes_self_test(const Kernels& kernels) {
+    Random random(0);
+    for (size_t index = 0; index < kTypes; ++index) {
+        const auto type = static_cast<Type>(index);
+        const ProductCase product(random, type, std::max(format(type).size, 2 * kBlock), kPanel, 5, 1);
+        if (product.run(kernels, 1) != product.run(scalar::kKernels, 1)) return false;
+    }
+    for (const Type type : {Type::F16, Type::BF16, Type::Q8_0}) {
+        const AttentionCase attention(random,
+                                      {type, type, 64, 32, 1, 2, 50, 7, 40, type == Type::F16 ? 0.f : 3.f, true});
+        if (attention.run(kernels, 1, 0, 7, 0) != attention.run(scalar::kKernels, 1, 0, 7, 1)) return false;
+    }
+    return true;
+}
+
+}  // namespace echodraft::kernels

@@ -1,0 +1,146 @@
+// All that leans on ggml's private structs, as llama-cpp-python 0.3.38 has them.
+//
+// Two of the CPU device's functions are wrapped, and pass straight through unless the calling thread has asked. Then
+// llama.cpp leaves the weights as the file has them, and the context's back end has its graphs rewritten before ggml
+// runs them. Our jobs are custom nodes there, so they run on ggml's own threads and the graph is not split.
+#include "hook.h"
+
+namespace echodraft::kernels {
+
+struct ggml::Graph {
+    int capacity, node_count, leaf_count;
+    Tensor** nodes;
+    void *gradients, *accumulators, *leaves, *use_counts;
+    size_t hash_size;
+    void *hash_used, *hash_keys;
+    int order;
+    uint64_t uid;
+};
+
+struct ggml::Device {
+    const char* (*name)(Device*);
+    void* describing[4];
+    Backend* (*init_backend)(Device*, const char*);
+    void* buffers[3];
+    bool (*supports_op)(Device*, const Tensor*);
+    void* others[5];
+    void* registry;
+};
+
+struct ggml::Backend {
+    struct Cpu {
+        int threads;
+    };
+
+    void* guid;
+    const char* (*name)(Backend*);
+    void (*free)(Backend*);
+    void* transfers_and_plans[10];
+    int (*compute)(Backend*, Graph*);
+    void* events[2];
+    void (*optimise)(Backend*, Graph*, void*);
+    Device* device;
+    Cpu* cpu;
+};
+
+namespace {
+
+using namespace ggml;
+
+constexpr int kCpuDevice = 0, kDefaultThreads = 4;
+
+Device stock_device;
+Backend stock_backend;
+thread_local std::shared_ptr<Request> asked;
+
+// ggml only ever holds a pointer to a back end, so ours is a copy with more behind it.
+struct Hooked : Backend {
+    Backend* stock;
+    Rewriter rewriter;
+};
+
+std::span<Tensor*> nodes_of(Graph* graph) { return {graph->nodes, static_cast<size_t>(graph->node_count)}; }
+
+// The copy keeps the use counts, which ggml consults when it fuses the nodes that we leave to it.
+int compute_nodes(Backend* backend, Graph graph, std::span<Tensor*> nodes) {
+    graph.nodes = nodes.data();
+    graph.node_count = static_cast<int>(nodes.size());
+    return nodes.empty() ? kSuccess : stock_backend.compute(backend, &graph);
+}
+
+int compute(Backend* backend, Graph* graph) {
+    Rewriter& rewriter = static_cast<Hooked*>(backend)->rewriter;
+    int status = kAllocationFailed;
+    try {
+        const int threads = backend->cpu->threads > 0 ? backend->cpu->threads : kDefaultThreads;
+        rewriter.rewrite(nodes_of(graph), static_cast<size_t>(threads));
+        status = compute_nodes(backend, *graph, rewriter.packing_nodes());
+    } catch (const std::bad_alloc&) {
+    }
+    if (status == kSuccess) return compute_nodes(backend, *graph, rewriter.nodes());
+    rewriter.forget_weights();
+    return status;
+}
+
+Backend* init_backend(Device* device, const char* parameters) {
+    Backend* stock = stock_device.init_backend(device, parameters);
+    if (!stock || !asked) return stock;
+    auto* hooked = new Hooked{*stock, stock, Rewriter(asked)};
+    hooked->compute = compute;
+    hooked->optimise = [](Backend*, Graph* graph, void*) { gather_products(nodes_of(graph)); };
+    hooked->free = [](Backend* backend) {
+        const std::unique_ptr<Hooked> owned(static_cast<Hooked*>(backend));
+        stock_backend.free(owned->stock);
+    };
+    return hooked;
+}
+
+// The loader asks about each weight with an empty buffer of each kind. Those that are not plain memory would repack it.
+bool supports_op(Device* device, const Tensor* op) {
+    Buffer* buffer = asked && op->src[0] ? op->src[0]->buffer : nullptr;
+    if (buffer && api.backend_buffer_get_size(buffer) == 0 && !api.backend_buffer_is_host(buffer)) return false;
+    return stock_device.supports_op(device, op);
+}
+
+void check_graph() {
+    Context* context = api.init({1 << 16, nullptr, false});
+    require(context, "a context cannot be made");
+    Graph* graph = api.new_graph_custom(context, 7, false);
+    Tensor* view = api.view_1d(context, api.new_tensor_2d(context, kF32, 2, 2), 1, 0);
+    api.build_forward_expand(graph, view);
+    const bool matches = graph->capacity == 7 && graph->node_count == 1 && graph->nodes == api.graph_nodes(graph) &&
+                         static_cast<void*>(graph->nodes) == graph + 1 && view->flags == kComputeFlag;
+    api.free(context);
+    require(matches, "its graphs are laid out differently");
+}
+
+void check_backend(Device* device) {
+    require(device && device->registry == api.backend_dev_backend_reg(device), "its devices are laid out differently");
+    Backend* backend = api.backend_dev_init(device, nullptr);
+    require(backend, "its CPU back end does not start");
+    api.backend_cpu_set_n_threads(backend, 37);
+    stock_backend = *backend;
+    const bool matches = backend->device == device && backend->compute && !backend->events[0] && !backend->optimise &&
+                         backend->cpu->threads == 37;
+    api.backend_free(backend);
+    require(matches, "its back ends are laid out differently");
+}
+
+}  // namespace
+
+void install(void* library) {
+    static std::mutex mutex;
+    const std::lock_guard lock(mutex);
+    if (stock_device.init_backend) return;
+    connect(library);
+    check_graph();
+    Device* device = api.backend_dev_by_type(kCpuDevice);
+    check_backend(device);
+    stock_device = *device;
+    device->init_backend = init_backend;
+    device->supports_op = supports_op;
+}
+
+void ask(std::shared_ptr<Request> request) { asked = std::move(request); }
+
+}  // namespace echodraft::kernels
