@@ -2,19 +2,40 @@ cmake_minimum_required(VERSION 3.18...3.30)
 project(echodraft LANGUAGES CXX)
 
 option(ECHODRAFT_WERROR "Treat compiler warnings as errors" OFF)
+option(ECHODRAFT_KERNEL_TESTS "Build the kernels' own test and benchmark in place of the Python modules" OFF)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS csrc/drafter/bindings.cpp)
-
-if(MSVC)
-  target_compile_options(_core PRIVATE /W3 $<$<BOOL:${ECHODRAFT_WERROR}>:/WX>)
-else()
-  # No fused multiply-add: workers on different processors must round alike to propose the same tokens.
-  target_compile_options(_core PRIVATE -ffp-contract=off -fno-math-errno
-    -Wall -Wextra -Wshadow -Wconversion $<$<BOOL:${ECHODRAFT_WERROR}>:-Werror>)
+if(NOT ECHODRAFT_KERNEL_TESTS)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS csrc/drafter/bindings.cpp)
+  install(TARGETS _core LIBRARY DESTINATION echodraft)
 endif()
 
-install(TARGETS _core LIBRARY DESTINATION echodraft)
+if(MSVC)  # the kernels use GCC's and Clang's vector types, so this build has only llama.cpp's
+  target_compile_options(_core PRIVATE /W3 $<$<BOOL:${ECHODRAFT_WERROR}>:/WX>)
+  return()
+endif()
+
+# No multiply-add is fused unless the code says so: every processor must round alike, in the drafter and the kernels.
+add_compile_options(-ffp-contract=off -fno-math-errno
+  -Wall -Wextra -Wshadow -Wconversion $<$<BOOL:${ECHODRAFT_WERROR}>:-Werror>)
+add_subdirectory(csrc/kernels)
+find_package(Threads REQUIRED)
+
+if(ECHODRAFT_KERNEL_TESTS)
+  add_executable(test-kernels tests/native/kernels.cpp ${KERNEL_OBJECTS})
+  add_executable(limits EXCLUDE_FROM_ALL benchmarks/limits.cpp ${KERNEL_OBJECTS})
+  foreach(program test-kernels limits)
+    target_include_directories(${program} PRIVATE csrc/kernels)
+    target_link_libraries(${program} PRIVATE Threads::Threads)
+  endforeach()
+else()
+  get_directory_property(OPTIONS COMPILE_OPTIONS)
+  target_compile_options(_core PRIVATE ${OPTIONS})
+  nanobind_add_module(_kernels NOMINSIZE NB_SUPPRESS_WARNINGS
+    csrc/kernels/bindings.cpp csrc/kernels/ggml.cpp csrc/kernels/graph.cpp csrc/kernels/hook.cpp ${KERNEL_OBJECTS})
+  target_link_libraries(_kernels PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  install(TARGETS _kernels LIBRARY DESTINATION echodraft)
+endif()

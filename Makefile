@@ -2,23 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SECONDS_OF_FUZZING ?= 8
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
+KERNEL_ROUNDS ?= 6
+SOURCES := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 SANITIZE := $(CXX) -std=c++20 -O1 -g -pthread -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all -Icsrc/drafter
 
-.PHONY: demo prefetch test lint fuzz test-vllm
+.PHONY: demo prefetch test lint fuzz test-kernels test-arm test-install limits test-vllm
 
 demo: $(VENV)/.installed
 	$(BIN)/echodraft demo
 
-# Compiles llama.cpp again, with a patch that makes short drafts cheap to check for Q8_0 models on x86-64.
-prefetch: $(VENV)/.installed
-	rm -rf build/llama-cpp-python && mkdir -p build/llama-cpp-python
-	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest build llama-cpp-python==0.3.38
-	tar -xzf build/llama_cpp_python-0.3.38.tar.gz -C build/llama-cpp-python --strip-components=1
-	patch -d build/llama-cpp-python/vendor/llama.cpp -p1 < patches/llama.cpp-prefetch.diff
-	$(BIN)/pip install --quiet --no-deps --force-reinstall build/llama-cpp-python
+prefetch:
+	@echo "make prefetch is no longer needed: echodraft's own kernels prefetch, and are the default on the CPU."
 
-test: lint fuzz
+test: lint fuzz test-kernels
 	$(BIN)/pytest
 
 lint: $(VENV)/.developing
@@ -37,6 +33,36 @@ build/fuzz-address: tests/native/fuzz.cpp $(SOURCES)
 
 build/fuzz-thread: tests/native/fuzz.cpp $(SOURCES)
 	mkdir -p build && $(SANITIZE) -fsanitize=thread $< -o $@
+
+# The kernels by themselves: $(call kernels,FOLDER,PROGRAM,C++ FLAGS,CMAKE OPTIONS)
+define kernels
+	$(BIN)/cmake -S . -B build/$1 --log-level=WARNING -DECHODRAFT_KERNEL_TESTS=ON -DECHODRAFT_WERROR=ON \
+		-DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF -DCMAKE_CXX_FLAGS="$3" $4
+	$(BIN)/cmake --build build/$1 --target $2 --parallel 2
+endef
+ADDRESS := -O1 -g1 -D_GLIBCXX_ASSERTIONS -fsanitize=address,undefined -fno-sanitize-recover=all
+ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+
+test-kernels: $(VENV)/.developing
+	$(call kernels,kernels-address,test-kernels,$(ADDRESS))
+	build/kernels-address/test-kernels $(KERNEL_ROUNDS)
+	$(call kernels,kernels-thread,test-kernels,-O1 -g1 -fsanitize=thread)
+	build/kernels-thread/test-kernels $(KERNEL_ROUNDS)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user. Of the emulated processors, the second lacks i8mm, and the third
+# the dot product too.
+test-arm: $(VENV)/.developing
+	$(call kernels,kernels-arm,test-kernels,-O3,$(ARM))
+	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu max build/kernels-arm/test-kernels $(KERNEL_ROUNDS) neon neon-i8mm
+	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1 build/kernels-arm/test-kernels 1 neon
+	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu cortex-a72 build/kernels-arm/test-kernels 1
+
+test-install: $(VENV)/.developing
+	$(BIN)/python tests/clean_install.py
+
+limits: $(VENV)/.developing
+	$(call kernels,kernels,limits,-O3)
+	build/kernels/limits $$($(BIN)/python -c "from echodraft.backends.machine import *; print(default_threads())")
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,194 @@
+// Each kernel as a share of the limit that binds it: the machine's memory bandwidth, or its bare arithmetic. x86 only.
+// Usage: limits THREADS [INSTRUCTION_SET [TYPE...]]
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <functional>
+#include <string>
+
+#include "cases.h"
+#include "memory.h"
+
+using namespace echodraft::kernels;
+
+namespace {
+
+constexpr size_t kBytes = 512 << 20;  // far more than the processor's caches hold
+constexpr size_t kColumns = 2560, kRounds = 5;
+size_t threads;
+
+double seconds(const std::function<void(Worker)>& work) {
+    const auto started = std::chrono::steady_clock::now();
+    std::vector<std::thread> others;
+    for (size_t index = 1; index < threads; ++index) others.emplace_back(work, Worker{index, threads});
+    work({0, threads});
+    for (std::thread& other : others) other.join();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+}
+
+// Bytes a second, by the best of a few ways of reading.
+double bandwidth(const uint8_t* memory) {
+    double best = 0;
+    for (const size_t streams : {1u, 4u}) {
+        best = std::max(best, kBytes / seconds([&](Worker worker) {
+                                  const size_t length = kBytes / threads / streams;
+                                  const volatile uint8_t* own = memory + worker.index * streams * length;
+                                  for (size_t at = 0; at < length; at += 64) {
+                                      for (size_t stream = 0; stream < streams; ++stream) {
+                                          __builtin_prefetch(
+                                              const_cast<const uint8_t*>(own) + stream * length + at + 4096, 0, 2);
+                                          own[stream * length + at];
+                                      }
+                                  }
+                              }));
+    }
+    return best;
+}
+
+// Multiply-adds a second from twelve independent copies of `STEP`, with nothing read from memory.
+#define PEAK(STEP, PRODUCTS)                                                                                    \
+    (static_cast<double>(threads) * 12 * kSteps * (PRODUCTS) / seconds([](Worker) {                             \
+         asm volatile("vzeroall");                                                                              \
+         for (size_t step = 0; step < kSteps; ++step) {                                                         \
+             asm volatile(".irp n,0,1,2,3,4,5,6,7,8,9,10,11\n" STEP "\n.endr" ::                                \
+                              : "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", \
+                                "xmm10", "xmm11", "xmm13");                                                     \
+         }                                                                                                      \
+         asm volatile("vzeroupper");                                                                            \
+     }))
+#define PAIRS(R) "vpmaddubsw %%" R "14, %%" R "15, %%" R "13\n"
+#define PEAK_OF(R, LANES, VEX)                                                                                        \
+    if (!format(type).quantised()) return PEAK("vfmadd231ps %%" R "14, %%" R "15, %%" R "\\n", LANES);                \
+    if (name.ends_with("vnni")) return PEAK(VEX "vpdpbusd %%" R "14, %%" R "15, %%" R "\\n", 4 * LANES);              \
+    if (format(type).largest_code < 128) return PEAK(PAIRS(R) "vpaddw %%" R "13, %%" R "\\n, %%" R "\\n", 4 * LANES); \
+    return PEAK(PAIRS(R) "vpmaddwd %%" R "14, %%" R "13, %%" R "13\nvpaddd %%" R "13, %%" R "\\n, %%" R "\\n",        \
+                4 * LANES);
+
+double arithmetic(const std::string& name, Type type) {
+    constexpr size_t kSteps = 4'000'000;
+    if (name.starts_with("avx512")) {
+        PEAK_OF("zmm", 16, "")
+    }
+    PEAK_OF("ymm", 8, "%{vex%} ")
+}
+
+double median(std::vector<double> values) {
+    std::ranges::sort(values);
+    return values[values.size() / 2];
+}
+
+struct Work {
+    double bytes, products;
+    std::function<double()> time;
+};
+
+// The limits are measured again beside every run, since a shared machine's speed drifts.
+void print_share(const Kernels& kernels, Type type, const uint8_t* memory, const Work& work) {
+    std::vector<double> of_memory, of_arithmetic;
+    for (size_t round = 0; round < kRounds; ++round) {
+        const double read = work.bytes / bandwidth(memory), taken = work.time();
+        of_memory.push_back(read / taken);
+        of_arithmetic.push_back(work.products / arithmetic(kernels.name, type) / taken);
+    }
+    const double m = median(of_memory), a = median(of_arithmetic);
+    std::printf(" %.0f%% %s |", 100 * std::max(m, a), m > a ? "M" : "A");
+    std::fflush(stdout);
+}
+
+double time_job(Job& job) {
+    static Pages scratch(256 << 20);
+    return seconds([&](Worker worker) { job.run(worker, scratch.data()); });
+}
+
+void fill(Random& random, Type type, uint8_t* memory, bool packed) {
+    std::vector<uint8_t> rows = random_weights(random, type, kColumns * kPanel), panel = rows;
+    if (packed) pack_panel(type, rows.data(), kPanel, kColumns, panel.data());
+    for (size_t at = 0; at + panel.size() <= kBytes; at += panel.size()) std::ranges::copy(panel, memory + at);
+}
+
+void print_product(const Kernels& kernels, Type type, const uint8_t* memory, size_t rows) {
+    Random random(0);
+    const size_t panel_bytes = format(type).row_bytes(kColumns) * kPanel;
+    const size_t panels = kBytes / panel_bytes / ceil_div(rows, 16);
+    const std::vector<float> inputs = random_floats(random, rows * kColumns);
+    std::vector<float> result(rows * panels * kPanel);
+    const auto time = [&] {
+        const auto* data = reinterpret_cast<const uint8_t*>(inputs.data());
+        Product product(kernels, {data, kColumns, {rows, 1, 1}, {kColumns * sizeof(float)}}, {});
+        product.add({memory, type, panels * kPanel, panel_bytes, 0, result.data()});
+        return time_job(product);
+    };
+    print_share(kernels, type, memory, {double(panels * panel_bytes), double(result.size() * kColumns), time});
+}
+
+// Layers of 32 heads of 128 in groups of 4, at 4,096 tokens.
+void print_attention(const Kernels& kernels, const uint8_t* memory, size_t rows) {
+    constexpr size_t kCells = 4096, kSize = 128, kHeads = 32, kCacheHeads = 8, kStride = 2 * kSize * kCacheHeads;
+    Random random(0);
+    const size_t layers = kBytes / (2 * kCells * kStride) / ceil_div(rows, 8);
+    const std::vector<float> queries = random_floats(random, rows * kHeads * kSize);
+    std::vector<float> output(queries.size());
+    Visibility visibility{{{0, rows, {}}}, std::vector<Visibility::Run>(rows, {0, kCells})};
+    for (int32_t cell = 0; cell < int32_t{kCells}; ++cell) visibility.sequences[0].cells.push_back(cell);
+    const auto time = [&] {
+        double total = 0;
+        for (const uint8_t* keys = memory; keys < memory + layers * 2 * kCells * kStride;
+             keys += 2 * kCells * kStride) {
+            const AttentionLayer layer{reinterpret_cast<const uint8_t*>(queries.data()),
+                                       kHeads,
+                                       rows,
+                                       4 * kSize,
+                                       4 * kSize * kHeads,
+                                       0,
+                                       {Type::F16, keys, kStride, kSize},
+                                       {Type::F16, keys + kCells * kStride, kStride, kSize},
+                                       kCacheHeads,
+                                       2 * kSize,
+                                       2 * kSize,
+                                       0.1f,
+                                       0,
+                                       nullptr,
+                                       output.data()};
+            Attention attention(kernels, layer, visibility, threads);
+            total += time_job(attention);
+        }
+        return total;
+    };
+    print_share(kernels, Type::F32, memory,
+                {double(layers * 2 * kCells * kStride), double(layers * 2 * kCells * queries.size()), time});
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+    threads = std::stoul(count > 1 ? arguments[1] : "1");
+    const Kernels* kernels = supported_kernels().back();
+    for (const Kernels* other : supported_kernels().subspan(1)) {
+        if (count > 2 && !std::strcmp(arguments[2], other->name)) kernels = other;
+    }
+    const auto wanted = [&](const std::string& name) {
+        return count < 4 || std::count(arguments + 3, arguments + count, name);
+    };
+    const Pages memory(kBytes);
+    std::memset(memory.data(), 1, kBytes);
+    std::printf(
+        "%s, %zu threads: %.1f GB/s; billions of multiply-adds a second: %.0f of 8 bits, %.0f of fewer, %.0f of "
+        "floats\n",
+        kernels->name, threads, bandwidth(memory.data()) / 1e9, arithmetic(kernels->name, Type::Q8_0) / 1e9,
+        arithmetic(kernels->name, Type::Q4_0) / 1e9, arithmetic(kernels->name, Type::F32) / 1e9);
+    std::printf("\n| Rows | 1 | 4 | 8 | 16 | 256 |\n|---|---|---|---|---|---|\n");
+    Random random(0);
+    for (size_t index = 0; index <= kTypes; ++index) {
+        const bool attention = index == kTypes;
+        const Type type = attention ? Type::F16 : static_cast<Type>(index);
+        const char* name = attention ? "attention" : format(type).name;
+        if (!wanted(name)) continue;
+        fill(random, type, memory.data(), !attention);
+        std::printf("| %s |", name);
+        for (const size_t rows : {1u, 4u, 8u, 16u, 256u}) {
+            attention ? print_attention(*kernels, memory.data(), rows)
+                      : print_product(*kernels, type, memory.data(), rows);
+        }
+        std::printf("\n");
+    }
+}
