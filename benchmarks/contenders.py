@@ -45,7 +45,7 @@ def copy_kv(source: object, target: object) -> None:
 
 class Ours:
     def __init__(self, model: Path, draft: bool) -> None:
-        self.runtime = Runtime.open(Setup(model, n_ctx=N_CTX))
+        self.runtime = Runtime.open(Setup(model, n_ctx=N_CTX, kernels="stock"))
         self.context = self.runtime.decoder.backend._context
         self.draft = draft
 
@@ -88,9 +88,9 @@ class _Oracle(Sampler):
         self.rest, self.planner = answer, runtime.decoder.planner
 
     def choose(self, logits, allowed=None):
-        _, scores = super().choose(logits, allowed)
+        super().choose(logits, allowed)
         token, *self.rest = self.rest
-        return token, scores
+        return token
 
     def _guess(self, cost, limit, given):
         tokens = self.rest[: min(limit, cost.longest)]

@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with traces/WORKLOAD.jsonl")
     parser.add_argument("-m", "--model", required=True)
     args = parser.parse_args()
-    with closing(Runtime.open(Setup(args.model, n_ctx=N_CTX))) as runtime:
+    with closing(Runtime.open(Setup(args.model, n_ctx=N_CTX, kernels="stock"))) as runtime:
         best_settings(args.data, runtime)
 
 

@@ -60,13 +60,13 @@ def main() -> None:
     plain, exact = Ours(model, draft=False), Ours(model, draft=True)
     template = ChatTemplate(plain.runtime.tokenizer)
     print(f"First token over plain: {spread(first_token_ratios(plain, prompts_for(data, 'chat', 12, template)), 3)}")
-    plain.draft, exact.runtime = False, Runtime.open(Setup(model, n_ctx=N_CTX, exact=True))
+    plain.draft, exact.runtime = False, Runtime.open(Setup(model, n_ctx=N_CTX, exact=True, kernels="stock"))
     speeds, reads = [], []
     for prompt in prompts_for(data, "code_edit", 4, template):
         reads.append(exact.read(prompt) / plain.read(prompt))
         laps = race({"plain": plain.passes(prompt, 96), "exact": exact.passes(prompt, 96)})
         speeds.append(laps["exact"].speed / laps["plain"].speed)
-    print(f"Exact ({exact.runtime.kernels}) over plain on code edits: {spread(speeds)}; first token {spread(reads)}")
+    print(f"Exact ({exact.runtime.opened.kernels}) over plain on edits: {spread(speeds)}; first token {spread(reads)}")
     print(f"Capacity, predicted over real: {capacity_ratio(model):.3f}")
 
 

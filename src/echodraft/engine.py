@@ -14,12 +14,14 @@ from echodraft.decoding.calibration import load_costs, save_costs
 from echodraft.decoding.completion import Chunk, Completion, Options, Prompt, Prompter, Result
 from echodraft.decoding.generation import Step
 from echodraft.decoding.loop import Decoder
+from echodraft.decoding.noise import DenseNoise, LazyNoise
 from echodraft.decoding.sampling import Sampling
 from echodraft.defaults import LONGEST_DRAFT, MODEL, N_CTX, longest_draft
 from echodraft.drafting.drafter import Drafter
 from echodraft.drafting.planner import Planner
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
+from echodraft.progress import say_once
 from echodraft.tokenizer import Tokenizer
 
 
@@ -42,13 +44,19 @@ def load(
     *,
     backend: str = "llama.cpp",
     gpu_layers: int = -1,
+    kernels: str = "auto",
 ) -> "Engine":
     """Load a GGUF file, a model folder or a Hugging Face name.
 
-    `exact` picks kernels under which drafting cannot change a single token. `static` and `dynamic` are cache files.
+    `kernels` is "auto" for our own on the CPU, under which drafting cannot change a single token, or "stock" for
+    llama.cpp's. `exact` finds settings that give the same promise where ours do not. `static` and `dynamic` are cache
+    files.
     """
-    setup = Setup(model, backend, n_ctx, threads, gpu_layers, exact=exact)
-    return Engine(Runtime.open(setup, static=static, dynamic=dynamic))
+    setup = Setup(model, backend, n_ctx, threads, gpu_layers, exact=exact, kernels=kernels)
+    runtime = Runtime.open(setup, static=static, dynamic=dynamic)
+    if runtime.opened.backend.uncovered:
+        say_once(runtime.opened.summary())
+    return Engine(runtime)
 
 
 class Runtime:
@@ -59,9 +67,9 @@ class Runtime:
         planner = Planner(load_costs(backend, tokenizer.size), longest, rewinds=backend.rewinds)
         self.tokenizer = tokenizer
         self.drafter = drafter
-        self.kernels = opened.kernels
+        self.opened = opened
         self.decoder = Decoder(backend, planner, tokenizer.size, opened.exact_rows)
-        self.prompter = Prompter(tokenizer, backend.n_ctx)
+        self.prompter = Prompter(tokenizer, backend.n_ctx, LazyNoise if opened.own_kernels else DenseNoise)
         self._lock = threading.RLock()
         self._closed = False
         dismiss_workers()  # here and after each request, since the next may come on another thread

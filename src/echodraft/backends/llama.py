@@ -5,34 +5,45 @@ import os
 import platform
 import weakref
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from echodraft.backends.llama_library import api, first_cause, load_model, logged_errors
+from echodraft.backends.kernels import asking, fits_packed
+from echodraft.backends.llama_library import api, device_count, first_cause, load_model, logged_errors
 from echodraft.backends.machine import processor_name
 from echodraft.decoding.backend import Feed, Logits, NoRoom
+from echodraft.defaults import KV_TYPE, STOCK_TILE
 from echodraft.errors import EchodraftError
 
-_KV_TYPES = {"f32": 0, "f16": 1, "q8_0": 8, "bf16": 30}  # ggml's numbers for them
+# The types that llama.cpp offers for the KV cache, and ggml's numbers for them.
+KV_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2, "q4_1": 3, "iq4_nl": 20, "q5_0": 6, "q5_1": 7}
+# How far llama.cpp can roll back the models for which it keeps past states. Each costs one more state for each slot.
+_ROLLBACK_TOKENS = 7
 _NO_LOGITS = np.empty((0, 0), np.float32)
 _PARTIAL_STATE = 1  # only the part of a sequence that cannot be rewound
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """The settings that decide which of llama.cpp's kernels run."""
+    """The settings that decide which kernels run."""
 
     flash: bool | None = None  # None leaves it to llama.cpp
-    kv_type: str = "f16"
+    kv_types: tuple[str, str] = (KV_TYPE, KV_TYPE)  # of keys and of values
     repack: bool = True
     shared_kv: bool = True  # one pool for all slots, so that drafts of unequal length still make one batch
+    instruction_set: str | None = None  # of our own kernels; None for llama.cpp's
+    insists: bool = False  # that ours take even the weights for which llama.cpp's are much faster
 
     def __str__(self) -> str:
+        cache = f"{' and '.join(dict.fromkeys(self.kv_types))} KV cache"
+        if self.instruction_set:
+            return f"echodraft's for {self.instruction_set}, {cache}"
         flash = {None: "auto", True: "on", False: "off"}[self.flash]
-        return f"flash attention {flash}, {self.kv_type} KV cache, {'repacked' if self.repack else 'plain'} weights"
+        return f"stock, flash attention {flash}, {cache}, {'repacked' if self.repack else 'plain'} weights"
 
 
 class LlamaBackend:
@@ -49,17 +60,24 @@ class LlamaBackend:
     ) -> None:
         # A processor gains nothing from larger passes, and Ctrl-C and cancellation wait for the one that is running.
         max_rows = max_rows or (512 if gpu_layers and api.llama_supports_gpu_offload() else 256)
-        model = load_model(path, gpu_layers=gpu_layers, repack=kernels.repack)
+        own = kernels.instruction_set
+        model = load_model(path, gpu_layers=gpu_layers, repack=kernels.repack and not own)
         try:
-            self._context = _new_context(model, path, n_ctx, threads, slots, kernels, max_rows)
+            packs = bool(own) and fits_packed(api.llama_model_size(model))
+            with asking(own, packs=packs, insists=kernels.insists) if own else nullcontext() as request:
+                self._context = _new_context(model, path, n_ctx, threads, slots, kernels, max_rows)
         except BaseException:
             api.llama_model_free(model)
             raise
         self.slots = slots
         self.n_ctx = n_ctx
         self.max_rows: int = min(max_rows, api.llama_n_batch(self._context))
-        self.rewinds = not (api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model))
-        self.identity = describe(path, threads, gpu_layers, kernels)
+        self._recurrent: bool = api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model)
+        rollback: int = api.llama_n_rs_seq(self._context)
+        self.rewinds = not self._recurrent or rollback > 0
+        self.max_draft = rollback or self.max_rows
+        self.tile = 1 if packs else STOCK_TILE
+        self.identity = describe(path, threads, gpu_layers, kernels, packs)
         self._memory = api.llama_get_memory(self._context)
         self._window: int = api.llama_model_n_swa(model)
         self._vocabulary_size: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
@@ -68,6 +86,12 @@ class LlamaBackend:
         self._batch = api.llama_batch_init(self.max_rows, 0, 1)
         self._free = weakref.finalize(self, _free, model, self._context, self._batch)
         self._free.atexit = False  # another thread may still be inside a pass
+        self.uncovered: Sequence[str] = ()
+        if request:
+            self.forward([Feed(0, [0], 1)])  # packs the weights, and shows them the model's graph
+            self.truncate(0, 0)
+            self.uncovered = sorted(request.uncovered) + ["other devices"] * (device_count() > 1)
+        self.exact = bool(request) and not self.uncovered
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         self._fill_batch(feeds)
@@ -134,7 +158,7 @@ class LlamaBackend:
 
     def _has_window(self, slot: int, length: int) -> bool:
         """With a sliding window, removal succeeds even when the cells that the next token needs are gone."""
-        if not self._window or not self.rewinds:
+        if not self._window or self._recurrent:
             return True
         return bool(0 <= api.llama_memory_seq_pos_min(self._memory, slot) <= max(0, length - self._window + 1))
 
@@ -172,15 +196,19 @@ def _new_context(model: Any, path: Path, n_ctx: int, threads: int, slots: int, k
     params.n_seq_max = slots
     params.n_threads = params.n_threads_batch = threads
     params.flash_attn_type = -1 if kernels.flash is None else int(kernels.flash)
-    params.type_k = params.type_v = _KV_TYPES[kernels.kv_type]
+    params.type_k, params.type_v = (KV_TYPES[name] for name in kernels.kv_types)
+    # Keeping past states changes the graph, and stock kernels must round as they did in earlier releases.
+    rolls_back = kernels.instruction_set and params.n_batch > _ROLLBACK_TOKENS * slots + slots
+    params.n_rs_seq = _ROLLBACK_TOKENS if rolls_back else 0
     params.kv_unified = kernels.shared_kv
     params.swa_full = False
     params.no_perf = True
     with logged_errors() as errors:
         context = api.llama_init_from_model(model, params)
     if not context:
+        advice = "a smaller -c" if set(kernels.kv_types) == {KV_TYPE} else "a smaller -c, or another -ctk and -ctv"
         raise EchodraftError(
-            f"Cannot set up a context of {n_ctx * slots:,} tokens for {path} ({first_cause(errors)}). Try a smaller -c."
+            f"Cannot set up a context of {n_ctx * slots:,} tokens for {path} ({first_cause(errors)}). Try {advice}."
         )
     if not api.llama_get_memory(context):
         api.llama_free(context)

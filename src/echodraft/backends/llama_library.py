@@ -59,6 +59,11 @@ def load_model(path: Path, *, gpu_layers: int = -1, repack: bool = True, vocabul
     return model
 
 
+def device_count() -> int:
+    """Count the CPU, and any GPU or BLAS library to which llama.cpp may hand part of a pass."""
+    return int(api.llama_cpp._lib.ggml_backend_dev_count())
+
+
 def first_cause(errors: deque[str]) -> str:
     return errors[0].split(": ", 1)[-1] if errors else "llama.cpp gave no reason"
 

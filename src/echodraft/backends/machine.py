@@ -1,4 +1,4 @@
-"""This machine's processors and threads."""
+"""This machine's processors, threads and memory."""
 
 import ctypes
 import os
@@ -23,6 +23,16 @@ def default_threads() -> int:
     import psutil
 
     return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+
+
+def free_memory() -> int:
+    """Count the bytes that this process could take without swapping, within any container's limit."""
+    import psutil
+
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
 
 
 def dismiss_workers() -> None:

@@ -1,16 +1,20 @@
-"""Opening a model with the back end that was asked for, with exact kernels if those were."""
+"""Opening a model with the back end that was asked for, and choosing its kernels."""
 
 import os
+import random
+import statistics
+import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from echodraft.backends.machine import default_threads, usable_cores
 from echodraft.backends.models import find_gguf
-from echodraft.decoding.backend import Backend
+from echodraft.decoding.backend import Backend, Feed
 from echodraft.decoding.exactness import exact_rows
-from echodraft.defaults import N_CTX
+from echodraft.defaults import KV_TYPE, N_CTX
 from echodraft.errors import EchodraftError, check_integer
 from echodraft.files import PathLike
 from echodraft.progress import say
@@ -18,8 +22,10 @@ from echodraft.remembered import recall, remember
 from echodraft.tokenizer import Tokenizer
 
 BACKENDS = ("llama.cpp", "transformers")
+KERNELS = ("auto", "stock")
 MAX_SLOTS = 64
-_KIND = "exact-1"
+_KIND, _TIMED_KIND = "exact-1", "kernels-1"
+_UNMEASURED = "neon"  # we have never timed these kernels, so each machine does
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,19 @@ class Setup:
     gpu_layers: int = -1
     slots: int = 1
     exact: bool = False
+    kernels: str = "auto"
+    cache_type_k: str | None = None
+    cache_type_v: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
             raise EchodraftError(f"model must be a path or a Hugging Face name, not {type(self.model).__name__}.")
         if self.backend not in BACKENDS:
             raise EchodraftError(f"backend must be {' or '.join(BACKENDS)}, not {self.backend!r}.")
+        if self.kernels not in KERNELS:
+            raise EchodraftError(f"kernels must be {' or '.join(KERNELS)}, not {self.kernels!r}.")
+        if self.backend != "llama.cpp" and (self.cache_type_k or self.cache_type_v):
+            raise EchodraftError("The cache types (-ctk, -ctv) are for the llama.cpp back end only.")
         check_integer("The number of parallel requests (-np)", self.slots, 1, MAX_SLOTS)
         check_integer("The context length (-c, n_ctx)", self.n_ctx, 2, 2**23 // self.slots)
         check_integer("The number of GPU layers (-ngl, gpu_layers)", self.gpu_layers, -1)
@@ -48,11 +61,23 @@ class Opened(NamedTuple):
     backend: Backend
     kernels: str
     exact_rows: int | None
+    own_kernels: bool
+    exact: bool  # by construction, or as far as the probe can tell
+
+    def report(self) -> dict[str, object]:
+        return {"kernels": self.kernels, "exact": self.exact}
+
+    def summary(self) -> str:
+        """Say in one line which kernels run, and whether drafting can change the output."""
+        gaps = f" (left to llama.cpp: {', '.join(self.backend.uncovered)})" if self.backend.uncovered else ""
+        verdict = "exact" if self.exact else "not exact: at a near tie, drafting can change it. --exact prevents that"
+        return f"Kernels: {self.kernels}{gaps}. Output is {verdict}."
 
 
 class _Candidate(NamedTuple):
     name: str
     open: Callable[[], Backend]
+    own: bool = False
 
 
 def open_tokenizer(model: PathLike, backend: str = "llama.cpp", *, alone: bool = True) -> Tokenizer:
@@ -70,14 +95,51 @@ def open_tokenizer(model: PathLike, backend: str = "llama.cpp", *, alone: bool =
 def open_backend(setup: Setup, vocabulary_size: int) -> Opened:
     candidates, identity = (_transformers if setup.backend == "transformers" else _llama)(setup)
     if not setup.exact:
-        return Opened(candidates[0].open(), candidates[0].name, None)
+        return _opened(candidates[_fastest(candidates, identity, vocabulary_size)], None, probed=False)
+    if candidates[0].own:
+        if (opened := _opened(candidates[0], None, probed=False)).exact:
+            return opened
+        opened.backend.close()
+    if setup.backend == "llama.cpp":
+        # llama.cpp reads this once, at its first pass. If that has been, the probe finds out what is still exact.
+        os.environ.setdefault("GGML_CPU_TILED_MM", "0")
     known = recall(_KIND, identity)
     valid = isinstance(known, list) and len(known) == 2 and known[0] in range(len(candidates))
     index, rows = known if valid and isinstance(known[1], int | None) else _probe(candidates, vocabulary_size)
     remember(_KIND, identity, [index, rows])
     if rows == 1:
         say("No settings give bit-equal logits for this model on this machine, so exact mode will not draft.")
-    return Opened(candidates[index].open(), candidates[index].name, rows)
+    return _opened(candidates[index], rows, probed=True)
+
+
+def _opened(candidate: _Candidate, rows: int | None, *, probed: bool) -> Opened:
+    backend = candidate.open()
+    return Opened(backend, candidate.name, rows, candidate.own, probed or backend.exact)
+
+
+def _fastest(candidates: Sequence[_Candidate], identity: str, vocabulary_size: int) -> int:
+    if len(candidates) == 1:
+        return 0
+    if (index := recall(_TIMED_KIND, identity)) not in range(len(candidates)):
+        say("Timing echodraft's kernels beside llama.cpp's (once for each model and machine)...")
+        times = []
+        for candidate in candidates:
+            with closing(candidate.open()) as backend:
+                times.append(typical_pass_time(backend, vocabulary_size))
+        remember(_TIMED_KIND, identity, index := times.index(min(times)))
+    return int(index)
+
+
+def typical_pass_time(backend: Backend, vocabulary_size: int) -> float:
+    """Return the geometric mean of the times of a plain pass, a drafted one and a short prompt, each at its best."""
+    choose, times = random.Random(0), dict[int, float]()
+    for rows in (1, 8, 32) * 3:
+        tokens = choose.choices(range(vocabulary_size), k=min(rows, backend.n_ctx))
+        started = time.perf_counter()
+        backend.forward([Feed(0, tokens, len(tokens))])
+        times[rows] = min(times.get(rows, float("inf")), time.perf_counter() - started)
+        backend.truncate(0, 0)
+    return statistics.geometric_mean(times.values())
 
 
 def _probe(candidates: Sequence[_Candidate], vocabulary_size: int) -> tuple[int, int | None]:
@@ -102,21 +164,30 @@ def _probe(candidates: Sequence[_Candidate], vocabulary_size: int) -> tuple[int,
 
 
 def _llama(setup: Setup) -> tuple[list[_Candidate], str]:
-    from echodraft.backends.llama import Kernels, LlamaBackend, describe
+    from echodraft.backends.kernels import instruction_set
+    from echodraft.backends.llama import KV_TYPES, Kernels, LlamaBackend, describe
 
+    kv_types = (setup.cache_type_k or KV_TYPE, setup.cache_type_v or KV_TYPE)
+    for flag, name in zip(("-ctk", "-ctv"), kv_types, strict=True):
+        if name not in tuple(KV_TYPES):
+            raise EchodraftError(f"The cache type ({flag}) must be one of {', '.join(KV_TYPES)}, not {name!r}.")
     path = find_gguf(setup.model)
     threads = setup.threads or default_threads()
-    choices = [Kernels()]
+    choices = [Kernels(kv_types=kv_types, shared_kv=not setup.exact)]
     if setup.exact:
-        # llama.cpp reads this once, at its first pass. If that has been, the probe finds out what is still exact.
-        os.environ.setdefault("GGML_CPU_TILED_MM", "0")
         # Separate caches, since in a shared one the order of cells, and so of sums, depends on the other requests.
-        choices = [Kernels(True, kv, repack, False) for repack in (True, False) for kv in ("bf16", "q8_0")]
-        choices.insert(0, Kernels(shared_kv=False))
-    common = {"n_ctx": setup.n_ctx, "threads": threads, "slots": setup.slots, "gpu_layers": setup.gpu_layers}
-    candidates = [
-        _Candidate(str(kernels), partial(LlamaBackend, path, kernels=kernels, **common)) for kernels in choices
-    ]
+        others = [kv_types] if setup.cache_type_k or setup.cache_type_v else [("bf16", "bf16"), ("q8_0", "q8_0")]
+        choices += [Kernels(True, types, repack, False) for repack in (True, False) for types in others]
+    if own := instruction_set() if setup.kernels == "auto" else None:
+        ours = Kernels(kv_types=kv_types, instruction_set=own, insists=setup.exact)
+        choices = [ours, *choices] if setup.exact or own.startswith(_UNMEASURED) else [ours]
+
+    def open_with(kernels: Kernels) -> Backend:
+        return LlamaBackend(
+            path, n_ctx=setup.n_ctx, threads=threads, slots=setup.slots, gpu_layers=setup.gpu_layers, kernels=kernels
+        )
+
+    candidates = [_Candidate(str(each), partial(open_with, each), bool(each.instruction_set)) for each in choices]
     return candidates, describe(path, threads, setup.gpu_layers, setup.slots > 1, min(setup.n_ctx, 1024), choices)
 
 

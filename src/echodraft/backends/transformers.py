@@ -62,12 +62,15 @@ class _Slot:
 class TransformersBackend:
     """Each slot has a cache of its own, and the sequences of a pass run one after another."""
 
+    tile, exact = 1, False
+    uncovered: Sequence[str] = ()
+
     def __init__(self, model: Any, *, n_ctx: int, slots: int = 1, max_rows: int = 512) -> None:
         self._model = model
         self._slots = [_Slot() for _ in range(slots)]
         self.slots = slots
         self.n_ctx = min(n_ctx, getattr(model.config.get_text_config(), "max_position_embeddings", None) or n_ctx)
-        self.max_rows = max_rows
+        self.max_rows = self.max_draft = max_rows
         self.identity = describe(model)
         with torch.inference_mode():
             self._habits = cache_habits(model)

@@ -19,6 +19,7 @@ def audit(
         int, Option("-n", "--n-predict", "--max-tokens", help="Of each response.", min=4, max=2048)
     ] = 32,
     settings: Annotated[str, Option(help="Which of the settings to audit.")] = "off,on,paced,strict",
+    kernels: o.Kernels = "auto",
     threads: o.Threads = None,
     gpu_layers: o.GpuLayers = -1,
     backend: o.Backend = "llama.cpp",
@@ -32,11 +33,11 @@ def audit(
     names = [name.strip() for name in settings.split(",")]
     if not set(names) <= SETTINGS.keys():
         raise EchodraftError(f"--settings must list some of {', '.join(SETTINGS)}, not {settings!r}.")
-    setup = Setup(model, backend, 2 * max_tokens + 64, threads, gpu_layers)
+    setup = Setup(model, backend, 2 * max_tokens + 64, threads, gpu_layers, kernels=kernels)
     samples = load_samples(files)
     tokenizer = open_tokenizer(model, backend, alone=False)
     prompts = make_pairs(samples, tokenizer, pairs, max_tokens)
-    serving = ["-m", model, "--backend", backend, "-c", str(setup.n_ctx), "-ngl", str(gpu_layers)]
+    serving = ["-m", model, "--backend", backend, "--kernels", kernels, "-c", str(setup.n_ctx), "-ngl", str(gpu_layers)]
     serving += ["-t", str(threads)] if threads else []
     results = {}
     for name in names:

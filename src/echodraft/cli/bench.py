@@ -27,6 +27,9 @@ def bench(
     price: Annotated[float | None, Option("--price", "--price-per-hour", help="The machine's price per hour.")] = None,
     page: Annotated[Path | None, Option("--report", help="Write a self-contained web page too.")] = None,
     exact: o.Exact = False,
+    kernels: o.Kernels = "auto",
+    cache_type_k: o.CacheTypeK = None,
+    cache_type_v: o.CacheTypeV = None,
     static: o.Static = None,
     dynamic: o.ReadOnlyDynamic = None,
     n_ctx: o.Context = defaults.N_CTX,
@@ -59,8 +62,10 @@ def bench(
         shares = shares or {name: count / sum(counts.values()) for name, count in counts.items()}
     if page:
         check_writable(page)
-    if url and (exact or static or dynamic):
-        raise EchodraftError("--exact, -lcs and -lcd are settings of the server, so they cannot go with --url.")
+    if url and (exact or static or dynamic or kernels != "auto" or cache_type_k or cache_type_v):
+        raise EchodraftError(
+            "--exact, --kernels, -ctk, -ctv, -lcs and -lcd are settings of the server, so they cannot go with --url."
+        )
     options = Options(max_tokens, Sampling(temperature, seed))
 
     rows: list[timing.Measured] = []
@@ -72,8 +77,10 @@ def bench(
             subject = remote = RemoteModel(url, model, api_key, options)
             model = remote.name
         else:
-            setup = Setup(model := model or defaults.MODEL, backend, n_ctx, threads, gpu_layers, exact=exact)
+            model = model or defaults.MODEL
+            setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
             runtime = stack.enter_context(closing(Runtime.open(setup, static=static, dynamic=dynamic, saves=False)))
+            say(runtime.opened.summary())
             subject = LocalModel(runtime, options, samples)
         try:
             with progress(f"Timing {len(samples)} prompts", len(samples)) as advance:
@@ -92,6 +99,7 @@ def bench(
             "temperature": temperature,
             "complete": not stopped,
         }
+        report |= {} if url else runtime.opened.report()
         report |= timing.summarise(rows)
         if shares and shares.keys() <= report["workloads"].keys():
             report["capacity"] = capacity(report["workloads"], shares, price)

@@ -17,15 +17,16 @@ def demo(
     instruction: Annotated[str | None, Option("-p", "--prompt", help="The edit to make. Default: a small one.")] = None,
     max_tokens: o.MaxTokens = 1024,
     exact: o.Exact = False,
+    kernels: o.Kernels = "auto",
     n_ctx: o.Context = defaults.N_CTX,
     threads: o.Threads = None,
     gpu_layers: o.GpuLayers = -1,
     backend: o.Backend = "llama.cpp",
     as_json: o.Json = False,
 ) -> None:
-    """Edit a source file plain and drafted, and show both speeds. The file itself is not changed."""
+    """Edit a source file plain, drafted and on llama.cpp's kernels, and show the speeds. The file is not changed."""
     from contextlib import closing
-    from dataclasses import asdict
+    from dataclasses import asdict, replace
 
     from rich.console import Console
     from rich.text import Text
@@ -42,8 +43,8 @@ def demo(
     options = Options(max_tokens, stop=[] if file else ["\n```\n"])  # the default model goes on to explain itself
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
 
-    def edit(runtime: Runtime, drafted: bool) -> Result:
-        console.rule("Drafted (accepted guesses in green)" if drafted else Text(f"Plain: {printable(path.name)}"))
+    def edit(runtime: Runtime, title: str, drafted: bool = False) -> Result:
+        console.rule(Text(f"{title}: {printable(path.name)}"))
         runtime.decoder.forget_prompts()
         drafter = runtime.drafter if drafted else None
         completion = runtime.prompter.prepare([{"role": "user", "content": request}], options, drafter)
@@ -52,18 +53,25 @@ def demo(
         console.print()
         return completion.result()
 
-    with closing(Runtime.open(Setup(model, backend, n_ctx, threads, gpu_layers, exact=exact))) as runtime:
-        plain, drafted = edit(runtime, False), edit(runtime, True)
-    slow, fast = plain.stats.tokens_per_second, drafted.stats.tokens_per_second
-    speedup, same = fast / slow if slow else 1.0, plain.text == drafted.text
+    setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels)
+    with closing(Runtime.open(setup)) as runtime:
+        runs = {"plain": edit(runtime, "Plain"), "drafted": edit(runtime, "Drafted (accepted guesses in green)", True)}
+        opened = runtime.opened
+    if opened.own_kernels:
+        with closing(Runtime.open(replace(setup, kernels="stock", exact=False))) as runtime:
+            runs = {"stock": edit(runtime, "Plain, on llama.cpp's kernels")} | runs
+    speeds = {name: run.stats.tokens_per_second for name, run in runs.items()}
+    slowest, stats = next(iter(speeds.values())), runs["drafted"].stats
+    same = runs["plain"].text == runs["drafted"].text
     console.rule()
-    console.print(f"plain    {slow:6.1f} tokens/s")
-    console.print(
-        f"drafted  {fast:6.1f} tokens/s: {speedup:.2f} times as fast "
-        f"({drafted.stats.accepted} of {drafted.stats.drafted} drafted tokens accepted)"
-    )
-    console.print("The texts match." if same else "The texts differ: batched passes round differently. Try --exact.")
+    console.print(Text(opened.summary()))
+    labels = {"stock": "stock plain", "plain": "our plain" if opened.own_kernels else "plain", "drafted": "drafted"}
+    for index, (name, speed) in enumerate(speeds.items()):
+        gain = f": {speed / slowest:.2f} times as fast" if index and slowest else ""
+        console.print(f"{labels[name]:12}{speed:6.1f} tokens/s{gain}")
+    verdict = "matches our plain text" if same else "differs from plain, since batched passes round differently"
+    console.print(f"{stats.accepted} of {stats.drafted} drafted tokens were accepted, and the text {verdict}.")
     if as_json:
-        runs = {"plain": plain, "drafted": drafted}
-        report = {name: asdict(r.stats) | {"tokens_per_second": r.stats.tokens_per_second} for name, r in runs.items()}
-        print_json(report | {"speedup": speedup, "same_text": same})
+        report = {name: asdict(run.stats) | {"tokens_per_second": speeds[name]} for name, run in runs.items()}
+        speedup = speeds["drafted"] / speeds["plain"] if speeds["plain"] else 1.0
+        print_json(report | {"speedup": speedup, "same_text": same} | opened.report())

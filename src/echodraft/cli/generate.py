@@ -39,6 +39,9 @@ def generate(
     presence_penalty: Annotated[float, Option(help="0 is off.")] = 0.0,
     draft: o.Draft = True,
     exact: o.Exact = False,
+    kernels: o.Kernels = "auto",
+    cache_type_k: o.CacheTypeK = None,
+    cache_type_v: o.CacheTypeV = None,
     rule: o.Rule = "mixer",
     longest: o.Longest = None,
     static: o.Static = None,
@@ -64,8 +67,9 @@ def generate(
     sampling = Sampling(temperature, seed, top_k, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty)
     guess = read_text(prediction) if prediction else None
     options = Options(None if max_tokens == -1 else max_tokens, sampling, stop or (), guess)
-    setup = Setup(model, backend, n_ctx, threads, gpu_layers, exact=exact)
+    setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
     with closing(Runtime.open(setup, static=static, dynamic=dynamic, rule=rule, longest=longest)) as runtime:
+        say(runtime.opened.summary())
         messages = [{"role": role, "content": part} for role, part in (("system", system), ("user", text)) if part]
         as_chat = not raw and (runtime.tokenizer.chat_template or system)
         completion = runtime.prompter.prepare(
@@ -79,7 +83,7 @@ def generate(
         result = completion.result()
         stats = result.stats
         if as_json:
-            print_json(asdict(result) | {"tokens_per_second": stats.tokens_per_second})
+            print_json(asdict(result) | {"tokens_per_second": stats.tokens_per_second} | runtime.opened.report())
         elif not result.text.endswith("\n"):
             print(flush=True)
         cut_short = ", cut short by the length limit" if result.finish_reason == "length" else ""

@@ -16,7 +16,12 @@ GpuLayers = Annotated[int, Option("-ngl", "--n-gpu-layers", "--gpu-layers", help
 MaxTokens = Annotated[int, Option("-n", "--n-predict", "--max-tokens", help="The most tokens to generate.")]
 Temperature = Annotated[float, Option("--temp", "--temperature", help="0 is greedy.")]
 Seed = Annotated[int | None, Option("-s", "--seed", help="Makes sampling repeatable.")]
-Exact = Annotated[bool, Option("--exact", help="Use kernels under which drafting cannot change any token.")]
+Exact = Annotated[
+    bool, Option("--exact", help="Never let drafting change a token, even where echodraft's kernels do not run.")
+]
+Kernels = Annotated[str, Option(help="auto for echodraft's own on the CPU, or stock for llama.cpp's.")]
+CacheTypeK = Annotated[str | None, Option("-ctk", "--cache-type-k", help="Of the KV cache's keys: f16, bf16, q8_0...")]
+CacheTypeV = Annotated[str | None, Option("-ctv", "--cache-type-v", help="The same for its values. Default: f16.")]
 Draft = Annotated[bool, Option("--draft/--no-draft", help="Whether to draft.")]
 Static = Annotated[Path | None, Option("-lcs", "--lookup-cache-static", "--static", help="A static cache file.")]
 Dynamic = Annotated[

@@ -28,6 +28,9 @@ def serve(
     ] = None,
     draft: o.Draft = True,
     exact: o.Exact = False,
+    kernels: o.Kernels = "auto",
+    cache_type_k: o.CacheTypeK = None,
+    cache_type_v: o.CacheTypeV = None,
     longest: o.Longest = None,
     static: o.Static = None,
     dynamic: o.Dynamic = None,
@@ -47,8 +50,9 @@ def serve(
     rate = _rate(pace_rate)
     given = api_key or ([os.environ["ECHODRAFT_API_KEY"]] if "ECHODRAFT_API_KEY" in os.environ else [])
     keys = [key.strip() for listed in given for key in listed.split(",")]
-    setup = Setup(model, backend, n_ctx, threads, gpu_layers, slots, exact)
+    setup = Setup(model, backend, n_ctx, threads, gpu_layers, slots, exact, kernels, cache_type_k, cache_type_v)
     with listen(host, port) as listener, closing(Runtime.open(setup, longest=longest)) as runtime:
+        say(runtime.opened.summary())
         if pace_rate == "strict":
             rate = strict_rate(runtime.decoder.backend)
             say(f"Pacing at {rate:.1f} tokens/s.")

@@ -17,6 +17,9 @@ def verify(
     files: o.Prompts = None,
     model: o.Model = defaults.MODEL,
     exact: o.Exact = False,
+    kernels: o.Kernels = "auto",
+    cache_type_k: o.CacheTypeK = None,
+    cache_type_v: o.CacheTypeV = None,
     save: Annotated[Path | None, Option(help="Save the prompts, settings and outputs as a reference.")] = None,
     check: Annotated[Path | None, Option(help="Run a reference's prompts with its settings, and compare.")] = None,
     limit: o.Limit = None,
@@ -50,24 +53,25 @@ def verify(
             raise EchodraftError(f"{check} was saved from other prompts. Leave out -f to run its own.")
         max_tokens, temperature, seed = reference.max_tokens, reference.temperature, reference.seed
         exact |= reference.exact
+        kernels, cache_type_k, cache_type_v = reference.kernels, reference.cache_type_k, reference.cache_type_v
     else:
         samples = load_samples(files, limit)
     if save:
         check_writable(save)
     options = Options(max_tokens, Sampling(temperature, seed))
-    setup = Setup(model, backend, n_ctx, threads, gpu_layers, exact=exact)
+    setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
     with closing(Runtime.open(setup, static=static, dynamic=dynamic, saves=False)) as runtime:
         if reference and reference.tokenizer != runtime.tokenizer.fingerprint:
             raise EchodraftError(f"{check} was saved with another tokenizer. Give the same model with -m.")
         check_prompts(runtime, options, samples)
-        verifier, results = Verifier(runtime, options, exact), []
+        verifier, results = Verifier(runtime, options, runtime.opened.exact), []
         with progress(f"Verifying {len(samples)} prompts", len(samples)) as advance:
             for index, sample in enumerate(samples):
                 results.append(result := verifier.check(sample))
                 if reference:
                     result["change"] = describe_difference(runtime, reference.cases[index].tokens, result["tokens"])
                 advance(1)
-        kernels, fingerprint = runtime.kernels, runtime.tokenizer.fingerprint
+        opened, fingerprint = runtime.opened, runtime.tokenizer.fingerprint
 
     report = {
         "prompts": len(results),
@@ -75,8 +79,7 @@ def verify(
         "unexplained": sum(not result["sound"] for result in results),
         "changed_from_reference": sum(bool(result["change"]) for result in results) if reference else None,
         "accepted": sum(result["accepted"] for result in results),
-        "exact": exact,
-        "kernels": kernels,
+        **opened.report(),
     }
     report["passed"] = not report["unexplained"] and not report["changed_from_reference"]
     if as_json:
@@ -93,7 +96,12 @@ def verify(
             for sample, result in zip(samples, results, strict=True)
         ]
         settings = {"exact": exact, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-        Reference.model_validate({"tokenizer": fingerprint, "cases": cases, **settings}).save(save)
+        rounding = {
+            "kernels": "auto" if opened.own_kernels else "stock",
+            "cache_type_k": cache_type_k,
+            "cache_type_v": cache_type_v,
+        }
+        Reference.model_validate({"tokenizer": fingerprint, "cases": cases, **settings, **rounding}).save(save)
 
 
 def _print(report: dict[str, Any], results: list[dict[str, Any]]) -> None:

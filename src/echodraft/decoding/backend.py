@@ -28,6 +28,10 @@ class Backend(Protocol):
     n_ctx: int  # tokens a slot
     max_rows: int  # tokens a pass
     rewinds: bool  # whether a slot can drop just its last tokens; if not, a rejection means feeding some again
+    max_draft: int  # drafted tokens a sequence
+    tile: int  # its kernels take this many rows at a time, so that a pass with some left over costs extra
+    exact: bool  # whether a row's logits are known not to depend on the rest of its pass, or on earlier passes' sizes
+    uncovered: Sequence[str]  # what our own kernels, if they run, leave to others that are not
     identity: str  # names the model, settings and machine, for remembering measurements
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:

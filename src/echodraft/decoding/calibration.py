@@ -11,12 +11,12 @@ from echodraft.remembered import recall, remember
 _SIZES = (1, 4, 1, 8, 2, 1, 16, 4, 3, 1, 8, 5, 4, 1, 12, 1, 32, 1, 6, 7, 2, 16, 3, 1, 9, 24, 1, 64, 1, 32, 1)
 _ALWAYS = 5  # sizes measured however slow the model is
 _BUDGET_S = 6.0
-_KIND = "cost-1"
+_KIND = "cost-2"
 
 
 def load_costs(backend: Backend, vocabulary_size: int) -> CostModel:
     """Warm the model up, and return its remembered costs or else newly measured ones."""
-    costs = CostModel.restore(recall(_KIND, backend.identity))
+    costs = CostModel.restore(recall(_KIND, backend.identity), backend.tile)
     backend.forward([Feed(0, [0], 1)])
     if not costs.observed:
         _calibrate(costs, backend, vocabulary_size)

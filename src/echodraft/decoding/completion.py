@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from echodraft.decoding.generation import FinishReason, Generation, Stats, Step
+from echodraft.decoding.noise import DenseNoise, Noise
 from echodraft.decoding.respellings import respellings
 from echodraft.decoding.sampling import Sampler, Sampling
 from echodraft.decoding.templates import ChatTemplate, Message, Tool, plain_messages
@@ -80,8 +81,9 @@ class Completion:
 class Prompter:
     """Checks requests and turns them into generations for one model."""
 
-    def __init__(self, tokenizer: Tokenizer, n_ctx: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, n_ctx: int, noise: type[Noise] = DenseNoise) -> None:
         self.tokenizer = tokenizer
+        self.noise = noise
         self._n_ctx = n_ctx
         self._template = ChatTemplate(tokenizer)
         self._longest_piece = max(map(len, [*tokenizer.pieces, *tokenizer.control_texts]))
@@ -97,7 +99,7 @@ class Prompter:
         generation = Generation(
             list(tokens),
             min(options.max_tokens or self._n_ctx, self._n_ctx - len(tokens)),
-            Sampler(options.sampling, tokens),
+            Sampler(options.sampling, tokens, self.noise),
             self.tokenizer.end_tokens,
             start_drafting=partial(self._start_drafting, drafter, tokens, texts, options) if drafter else None,
             ends_text=stream.add,

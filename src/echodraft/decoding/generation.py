@@ -79,9 +79,9 @@ class Generation:
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
-    def bid(self) -> Bid | None:
+    def bid(self, longest: int) -> Bid | None:
         """Ask for a draft, unless there is no drafter or the one certain token is all that is still wanted."""
-        limit = self.max_tokens - len(self.steps) - 1
+        limit = min(self.max_tokens - len(self.steps) - 1, longest)
         if limit < 1 or not self.start_drafting:
             return None
         forced = self.constraint.forced() if self.constraint else ()
@@ -102,9 +102,9 @@ class Generation:
         """Choose a token from each row, for as long as the choices are the drafted tokens."""
         accepted = 0
         for row in logits:
-            token, scores = self.sampler.choose(row, self.constraint.allowed() if self.constraint else None)
+            token = self.sampler.choose(row, self.constraint.allowed() if self.constraint else None)
             if self.watch_scores:
-                self.watch_scores(token, scores)
+                self.watch_scores(token, self.sampler.last_scores())
             if token in self.end_tokens:
                 self.finish_reason, self._end_token = "stop", [token]
                 break

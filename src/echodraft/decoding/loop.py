@@ -129,7 +129,7 @@ class Decoder:
         bidders = []
         for part in parts:
             with _failing_alone(part.generation):
-                if bid := part.generation.bid():
+                if bid := part.generation.bid(self.backend.max_draft):
                     bidders.append((part, bid))
         if bidders:
             room = self._row_limit() - len(parts)

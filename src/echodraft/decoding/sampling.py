@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft.decoding.backend import Logits
+from echodraft.decoding.noise import DenseNoise, Noise
 from echodraft.errors import EchodraftError, check_integer, check_number
 
 _GREEDY_BELOW = 1e-5
@@ -50,25 +51,33 @@ class Logprobs(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, options: Sampling, prompt: Sequence[int]) -> None:
+    def __init__(self, options: Sampling, prompt: Sequence[int], noise: type[Noise] = DenseNoise) -> None:
         self._options = options
+        self._draw_noise = noise
+        self._noise: Noise | None = None
         self._random = np.random.default_rng(None if options.seed is None else int(options.seed) % 2**64)
         self._seen = set(prompt) if options.repetition_penalty != 1 else set()
         self._produced: Counter[int] = Counter()
 
-    def choose(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> tuple[int, Logits]:
-        """Return the next token and the scores, in units of logits, of which it has the highest."""
+    def choose(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
         scores = self._adjust(logits)
         if allowed is not None:
             scores = np.where(allowed, scores, np.float32(-np.inf))
-        if self._options.temperature >= _GREEDY_BELOW:
-            scores = self._perturb(scores)
-        token = int(scores.argmax())
+        self._scores, temperature = scores, np.float32(self._options.temperature)
+        if self._options.temperature < _GREEDY_BELOW:
+            token = int(scores.argmax())
+        else:
+            self._noise = self._draw_noise(self._random, len(scores))
+            token = self._noise.winner(scores, temperature, self._lowest_kept(scores, temperature))
         if not scores[token] > -np.inf:
             raise EchodraftError("The model gave no usable logits for the next token; its file may be damaged.")
         self._produced[token] += 1
         self._seen.add(token)
-        return token, scores
+        return token
+
+    def last_scores(self) -> Logits:
+        """Return the scores behind the last choice, noise included, in units of logits."""
+        return self._noise.added(self._scores, np.float32(self._options.temperature)) if self._noise else self._scores
 
     def _adjust(self, logits: Logits) -> Logits:
         options = self._options
@@ -84,16 +93,6 @@ class Sampler:
             counts = np.array(list(self._produced.values()), np.float32)
             scores[list(self._produced)] -= options.frequency_penalty * counts + options.presence_penalty
         return scores
-
-    def _perturb(self, scores: Logits) -> Logits:
-        """Gumbel-max sampling: unlike a cumulative sum, it changes its mind over rounding only at a near tie."""
-        temperature = np.float32(self._options.temperature)
-        noise = np.log(self._random.standard_exponential(len(scores), np.float32) + np.float32(1e-30))
-        perturbed: Logits = scores - temperature * noise
-        floor = self._lowest_kept(scores, temperature)
-        if floor > -np.inf:
-            perturbed[scores < floor] = -np.inf
-        return perturbed
 
     def _lowest_kept(self, scores: Logits, temperature: np.float32) -> float:
         """Apply top-k, top-p and min-p, in that order, to the tempered distribution."""

@@ -6,6 +6,7 @@ so a busy moment is not mistaken for a dear draft length.
 """
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,10 @@ from numpy.typing import NDArray
 Vector = NDArray[np.float64]
 
 _KNOTS = np.array([1, 2, 3, 4, 8, 12, 16, 24, 32, 48, 64, 128, 256])
-_TILE = 4  # kernels work in tiles of this many rows, and what is left over costs extra
 MAX_ROWS = int(_KNOTS[-1])
 _SPEED, _RESHAPE, _CONTEXT, _CONTEXT_BY_ROWS = range(4)
-_REMAINDERS = slice(4, 7)
-_ROWS = slice(7, 7 + len(_KNOTS))
-_SIZE = _ROWS.stop
+_ROWS = slice(4, 4 + len(_KNOTS))
+_REMAINDERS = slice(_ROWS.stop, None)  # one for each number of rows that can be left over from whole tiles
 
 _NOISE = 0.12  # of one measurement, in log time
 _SPEED_DRIFT = 0.04  # a pass
@@ -27,23 +26,24 @@ _FORGETTING = 3e-4  # a pass, toward the prior's uncertainty
 _OPTIMISM = 1.0  # standard deviations: a length measured once at a bad moment gets another chance
 
 
-def _row_features() -> Vector:
+@cache
+def _row_features(tile: int) -> Vector:
     rows = np.arange(MAX_ROWS + 1).clip(1)
-    features = np.zeros((len(rows), _SIZE))
+    features = np.zeros((len(rows), _ROWS.stop + tile - 1))
     features[:, _SPEED] = 1
     features[:, _ROWS] = np.array([np.interp(np.log(rows), np.log(_KNOTS), unit) for unit in np.eye(len(_KNOTS))]).T
-    remainder_weight = np.where(rows > _TILE, np.minimum(7 / rows, 1), 0)
-    features[:, _REMAINDERS] = (rows[:, None] % _TILE == [1, 2, 3]) * remainder_weight[:, None]
+    remainder_weight = np.where(rows > tile, np.minimum((2 * tile - 1) / rows, 1), 0)
+    features[:, _REMAINDERS] = (rows[:, None] % tile == np.arange(1, tile)) * remainder_weight[:, None]
     return features
 
 
-def _prior() -> tuple[Vector, Vector]:
-    mean, spread = np.zeros(_SIZE), np.zeros(_SIZE)
+def _prior(tile: int) -> tuple[Vector, Vector]:
+    mean, spread = np.zeros((2, _ROWS.stop + tile - 1))
     doublings = np.log2(_KNOTS)
     mean[_ROWS] = np.log(1 + 0.3 * (_KNOTS - 1))
     mean[[_RESHAPE, _CONTEXT]] = 0.02, 0.2
     spread[[_RESHAPE, _CONTEXT, _CONTEXT_BY_ROWS]] = 0.02, 0.2, 0.04
-    mean[_REMAINDERS] = 0.15, 0.12, 0.06
+    mean[_REMAINDERS] = np.linspace(0.16, 0.06, tile - 1)
     spread[_REMAINDERS] = spread[_ROWS] = 0.08
     covariance = np.diag(spread**2)
     # Neighbouring sizes cost about the same, and the whole curve may be much flatter or steeper.
@@ -51,16 +51,16 @@ def _prior() -> tuple[Vector, Vector]:
     return mean, covariance
 
 
-_FEATURES = _row_features()
 _LOG_ROWS = np.log2(np.arange(MAX_ROWS + 1).clip(1))
-_PRIOR_MEAN, _PRIOR_COVARIANCE = _prior()
-_RELAPSE = _FORGETTING * _PRIOR_COVARIANCE
-_RELAPSE[_SPEED, _SPEED] = _SPEED_DRIFT**2
 
 
 class CostModel:
-    def __init__(self) -> None:
-        self._mean, self._covariance = _PRIOR_MEAN.copy(), _PRIOR_COVARIANCE.copy()
+    def __init__(self, tile: int = 1) -> None:
+        """`tile` is the number of rows that the back end's kernels take at a time."""
+        self._tile = tile
+        self._mean, self._covariance = _prior(tile)
+        self._relapse = _FORGETTING * self._covariance
+        self._relapse[_SPEED, _SPEED] = _SPEED_DRIFT**2
         self._last_rows = self._repeats = 0
         self.observed = 0
 
@@ -79,7 +79,7 @@ class CostModel:
             self._covariance[_SPEED, _SPEED] += 0.25
         else:
             self._covariance *= 1 - _FORGETTING
-            self._covariance += _RELAPSE
+            self._covariance += self._relapse
             link = self._covariance @ features
             variance = features @ link + _NOISE**2
             # A pass that was interrupted can take any time at all, so a great delay counts for less.
@@ -96,7 +96,7 @@ class CostModel:
         doubt = np.sqrt(np.maximum(((features @ self._covariance) * features).sum(axis=1), 0))
         logs = features @ self._mean - _OPTIMISM * np.minimum(doubt, 0.2)
         # Filling up a tile can make a pass cheaper. Any other saving from more rows is an error of measurement.
-        floor = min(logs[: 1 + -rows % _TILE].min(), 0) if rows > 1 else 0
+        floor = min(logs[: 1 + -rows % self._tile].min(), 0) if rows > 1 else 0
         logs[1:] = np.maximum(logs[1:], floor) + max(self._mean[_RESHAPE], 0.005)
         times: list[float] = np.exp(logs.clip(-1, 20)).tolist()
         return times
@@ -105,21 +105,20 @@ class CostModel:
         return {"mean": self._mean.tolist(), "covariance": self._covariance.tolist(), "observed": self.observed}
 
     @classmethod
-    def restore(cls, state: Any) -> "CostModel":
+    def restore(cls, state: Any, tile: int = 1) -> "CostModel":
         """Rebuild a model from `state()`. Anything else gives a new model: it can always be measured again."""
-        model = cls()
+        model = cls(tile)
         try:
             mean, covariance = np.array(state["mean"], float), np.array(state["covariance"], float)
-            fits = mean.shape == (_SIZE,) and covariance.shape == (_SIZE, _SIZE)
+            fits = (mean.shape, covariance.shape) == (model._mean.shape, model._covariance.shape)
             if fits and np.abs(mean).max() < 50 and np.linalg.eigvalsh(covariance).min() > -1e-9:
                 model._mean, model._covariance, model.observed = mean, covariance, int(state["observed"])
         except (LookupError, TypeError, ValueError):
             pass
         return model
 
-    @staticmethod
-    def _features(rows: slice, context: int) -> Vector:
-        features = _FEATURES[rows].copy()
+    def _features(self, rows: slice, context: int) -> Vector:
+        features = _row_features(self._tile)[rows].copy()
         depth = math.log2(1 + context / 2048)
         features[:, _CONTEXT] = depth
         features[:, _CONTEXT_BY_ROWS] = depth * _LOG_ROWS[rows]

@@ -2,19 +2,31 @@
 
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.defaults import LONGEST_DRAFT
+from echodraft.defaults import LONGEST_DRAFT, STOCK_TILE
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.drafter import Drafter, Request
 from echodraft.drafting.planner import Bid, Planner
 from echodraft.files import PathLike
 from echodraft.integrations._guard import Guard, known_prefix, require
 
-__all__ = ["DraftModel"]
+__all__ = ["DraftModel", "own_kernels"]
+
+
+@contextmanager
+def own_kernels() -> Iterator[None]:
+    """Give echodraft's CPU kernels to each `Llama` that this thread makes inside the block, for as long as it lives."""
+    from echodraft.backends.kernels import asking, instruction_set
+
+    chosen = instruction_set()
+    with asking(chosen, packs=True) if chosen else nullcontext():
+        yield
 
 
 class DraftModel:
@@ -36,7 +48,7 @@ class DraftModel:
 class _Follower:
     def __init__(self, drafter: Drafter) -> None:
         self._drafter = drafter
-        self._planner = Planner(CostModel(), LONGEST_DRAFT)
+        self._planner = Planner(CostModel(STOCK_TILE), LONGEST_DRAFT)
         self._request: Request | None = None
         self._history = b""
         self._sent = 0

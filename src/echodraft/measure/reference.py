@@ -2,14 +2,14 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
 from echodraft.errors import EchodraftError
 from echodraft.files import read_text, write_text
 
-VERSION = 1
+VERSION = 2
 
 
 class Case(BaseModel):
@@ -29,6 +29,10 @@ class Reference(BaseModel):
     temperature: float
     seed: int
     cases: list[Case]
+    # Format 1 lacks these, and was saved under their defaults.
+    kernels: Literal["auto", "stock"] = "stock"
+    cache_type_k: str | None = None
+    cache_type_v: str | None = None
 
     def save(self, path: Path) -> None:
         write_text(path, self.model_dump_json())

@@ -92,14 +92,15 @@ class Verifier:
         """Feed the plain output in batches, with nothing ever rolled back: what moves then is rounding alone."""
         backend = self._runtime.decoder.backend
         self._runtime.decoder.forget_prompts()
-        sampler, drifts = Sampler(self._options.sampling, prompt), [0.0]
+        sampler, drifts = Sampler(self._options.sampling, prompt, self._runtime.prompter.noise), [0.0]
         try:
             for at in range(0, len(prompt), backend.max_rows):
                 (logits,) = backend.forward([Feed(0, prompt[at : at + backend.max_rows], 1)])
             rest, sizes = plain.tokens[:-1], cycle(_REGROUPED_ROWS)
             while True:
                 for row in logits:
-                    drifts.append(plain.drift(len(drifts) - 1, sampler.choose(row)[1]))
+                    sampler.choose(row)
+                    drifts.append(plain.drift(len(drifts) - 1, sampler.last_scores()))
                 if not rest:
                     return max(drifts)
                 size = min(next(sizes), len(rest), backend.max_rows)

@@ -1,0 +1,84 @@
+"""The noise of Gumbel-max sampling, in which the token with the highest score plus noise is chosen.
+
+Unlike a cumulative sum, that changes its mind over rounding only at a near tie. Gumbel noise is minus the logarithm of
+an exponential variate, so a token's noise is drawn as its "arrival time", and early arrivals win.
+"""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft.decoding.backend import Logits
+
+Tokens = NDArray[np.intp]
+_BLOCK = 256  # tokens
+_TINY = np.float32(1e-30)
+
+
+class Noise(Protocol):
+    def __init__(self, random: np.random.Generator, size: int) -> None:
+        """Draw the noise for one output token. What this takes from `random` must not depend on the scores."""
+
+    def added(self, scores: Logits, temperature: np.float32) -> Logits:
+        """Return every token's score with its noise."""
+
+    def winner(self, scores: Logits, temperature: np.float32, floor: float) -> int:
+        """Return the token that `added` puts highest, among those that score at least `floor`."""
+
+
+class DenseNoise:
+    """One variate for each token. Seeds have meant this since the first release, and do under stock kernels."""
+
+    def __init__(self, random: np.random.Generator, size: int) -> None:
+        self._logs = np.log(random.standard_exponential(size, np.float32) + _TINY)
+
+    def added(self, scores: Logits, temperature: np.float32) -> Logits:
+        perturbed: Logits = scores - temperature * self._logs
+        return perturbed
+
+    def winner(self, scores: Logits, temperature: np.float32, floor: float) -> int:
+        perturbed = self.added(scores, temperature)
+        if floor > -np.inf:
+            perturbed[scores < floor] = -np.inf
+        return int(perturbed.argmax())
+
+
+class LazyNoise:
+    """The same distribution, worked out only for the few tokens that could win.
+
+    Of 256 exponential variates, the earliest is exponential with 256 times the rate, and is equally likely to be any of
+    them; each of the others comes a fresh exponential variate later. So only the earliest is drawn for each block of
+    tokens, which bounds the block's noise. The delays come from a hash of the token, whenever they are wanted.
+    """
+
+    def __init__(self, random: np.random.Generator, size: int) -> None:
+        self._starts = np.arange(0, size, _BLOCK)
+        self._earliest = random.standard_exponential(len(self._starts)) / _BLOCK + _TINY
+        words = random.bit_generator.random_raw(len(self._starts) + 1)
+        self._first, self._key = self._starts + (words[1:] % _BLOCK).astype(np.intp), words[:1]
+
+    def added(self, scores: Logits, temperature: np.float32) -> Logits:
+        return self._added(np.arange(len(scores)), scores, temperature)
+
+    def winner(self, scores: Logits, temperature: np.float32, floor: float) -> int:
+        highest = np.maximum.reduceat(scores, self._starts)
+        start = self._starts[highest.argmax()]
+        best = np.array([start + scores[start : start + _BLOCK].argmax()])
+        to_beat = self._added(best, scores, temperature)[0]
+        # The margin is for rounding: a token that is let in needlessly changes nothing.
+        needed = np.maximum(to_beat + temperature * np.log(self._earliest) - 1e-5 * (1 + abs(to_beat)), floor)
+        blocks = np.flatnonzero(highest >= needed)
+        tokens = np.minimum(self._starts[blocks, None] + np.arange(_BLOCK), len(scores) - 1)
+        tokens = tokens[scores[tokens] >= needed[blocks, None]]
+        return int(tokens[self._added(tokens, scores, temperature).argmax()] if len(tokens) > 1 else best[0])
+
+    def _added(self, tokens: Tokens, scores: Logits, temperature: np.float32) -> Logits:
+        bits = tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + self._key  # SplitMix64
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+        delays = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+        blocks = tokens // _BLOCK
+        arrivals = self._earliest[blocks] + delays * (tokens != self._first[blocks])
+        perturbed: Logits = (scores[tokens] - temperature * np.log(arrivals)).astype(np.float32)
+        return perturbed
