@@ -22,10 +22,9 @@ def tokenizer(model):
 
 @pytest.fixture(scope="session")
 def engine(model):
-    """Exact, so that tests may demand the same tokens with and without drafting."""
     import echodraft
 
-    with echodraft.load(model, n_ctx=1024, exact=True) as loaded:
+    with echodraft.load(model, n_ctx=1024) as loaded:
         yield loaded
 
 

@@ -56,7 +56,7 @@ def repeats(history):
 
 
 class ScriptedBackend:
-    identity = "scripted"
+    identity, max_draft, tile, exact = "scripted", 255, 1, False
 
     def __init__(self, logits, *, n_ctx=4096, max_rows=512, slots=1, rewinds=True, room=None):
         self.logits, self.n_ctx, self.max_rows, self.slots, self.rewinds = logits, n_ctx, max_rows, slots, rewinds

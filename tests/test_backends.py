@@ -8,7 +8,8 @@ from scripted import FixedCosts, Insisting
 from tiny_models import KINDS, VOCABULARY, torch_model, write_gguf
 
 from echodraft import EchodraftError
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.kernels import instruction_set
+from echodraft.backends.llama import Kernels, LlamaBackend
 from echodraft.backends.transformers import TransformersBackend
 from echodraft.decoding.backend import Feed, NoRoom
 from echodraft.decoding.generation import Generation
@@ -19,11 +20,13 @@ from echodraft.drafting.planner import Planner
 TOKENS = random.Random(0).choices(range(3, VOCABULARY), k=700)
 
 
-@pytest.fixture(params=[(engine, kind) for engine in ("llama.cpp", "transformers") for kind in KINDS], ids="-".join)
+@pytest.fixture(params=[(engine, kind) for engine in ("own", "stock", "transformers") for kind in KINDS], ids="-".join)
 def backend(request, tmp_path):
     engine, kind = request.param
-    if engine == "llama.cpp":
-        opened = LlamaBackend(write_gguf(tmp_path / "tiny.gguf", kind), n_ctx=1024, threads=1, slots=2, max_rows=32)
+    if engine != "transformers":
+        path = write_gguf(tmp_path / "tiny.gguf", kind)
+        kernels = Kernels(instruction_set=instruction_set() if engine == "own" else None)
+        opened = LlamaBackend(path, n_ctx=1024, threads=1, slots=2, kernels=kernels, max_rows=32)
     else:
         opened = TransformersBackend(torch_model(kind), n_ctx=1024, slots=2, max_rows=32)
     yield opened

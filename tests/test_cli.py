@@ -29,9 +29,10 @@ def test_generate_rules(model, flags, drafts):
 
 
 def test_demo(model):
-    shown = report("demo", "-m", model, "-c", 1024, "-n", 40, "--exact")
-    assert shown["same_text"]
-    assert shown["plain"]["drafted"] == 0
+    shown = report("demo", "-m", model, "-c", 1024, "-n", 40)
+    assert shown["same_text"] and shown["exact"]
+    assert shown["stock"]["drafted"] == shown["plain"]["drafted"] == 0 < shown["drafted"]["accepted"]
+    assert shown["stock"]["tokens_per_second"] > 0
 
 
 @pytest.mark.parametrize(

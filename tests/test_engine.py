@@ -124,7 +124,7 @@ def test_public_names_and_signatures():
     generating = "prompt max_tokens=256 temperature=0.0 seed=None stop=() prediction=None draft=True sampling"
     pinned = {
         echodraft.load: "model='HuggingFaceTB/SmolLM2-360M-Instruct' n_ctx=8192 threads=None exact=False static=None "
-        "dynamic=None backend='llama.cpp' gpu_layers=-1",
+        "dynamic=None backend='llama.cpp' gpu_layers=-1 kernels='auto'",
         echodraft.Engine.generate: generating,
         echodraft.Engine.stream: generating,
         echodraft.Engine.close: "",
@@ -135,6 +135,7 @@ def test_public_names_and_signatures():
         echodraft.Request.extend: "tokens",
         echodraft.Request.finish: "",
         llama_cpp.DraftModel: "static=None dynamic=None",
+        llama_cpp.own_kernels: "",
         transformers.generate: "model input_ids logits_processor stopping_criteria generation_config static=None "
         "dynamic=None model_kwargs",
         vllm.Proposer: "vllm_config",

@@ -23,7 +23,7 @@ A, B = (random.Random(seed).sample(range(1000), 200) for seed in (0, 1))
 
 def both_ways(model, monkeypatch, **options):
     """Generate plainly, and then twice drafted, so that the drafter knows the answer. Also count the last's passes."""
-    monkeypatch.setattr(adapter, "CostModel", lambda: FixedCosts(0.02))
+    monkeypatch.setattr(adapter, "CostModel", lambda *_: FixedCosts(0.02))
     options = {"max_new_tokens": 40, "pad_token_id": 0, "eos_token_id": None, **options}
     results, passes = [], []
     model.register_forward_hook(lambda *_: passes.append(1))

@@ -121,17 +121,33 @@ def test_verify_against_a_reference(model, prompts, tmp_path):
     assert (done.returncode, json.loads(done.stdout)["results"][1]["change"]["position"]) == (1, 3)
 
 
-def test_the_first_reference_format_still_opens():
-    reference = Reference.load(ROOT / "tests/fixtures/reference-1.json")
+def test_a_reference_is_checked_with_the_kernels_that_it_was_saved_under(model, prompts, tmp_path):
+    common, saved = ("verify", "-m", model, "-c", 1024), tmp_path / "reference.json"
+    report(*common, "--kernels", "stock", "--exact", "-f", prompts, "-n", 12, "--temp", 1.5, "--save", saved)
+    first = {
+        key: value for key, value in json.loads(saved.read_text()).items() if not key.startswith(("kern", "cache"))
+    }
+    saved.write_text(json.dumps(first | {"echodraft_reference": 1}))
+    assert report(*common, "--check", saved)["kernels"].startswith("stock")
+    saved.write_text(json.dumps(first | {"kernels": "auto"}))
+    assert run(*common, "--check", saved).returncode == 1
+
+
+@pytest.mark.parametrize(("version", "kernels", "keys"), [(1, "stock", None), (2, "auto", "q8_0")])
+def test_every_reference_format_still_opens(version, kernels, keys):
+    reference = Reference.load(ROOT / f"tests/fixtures/reference-{version}.json")
+    assert (reference.kernels, reference.cache_type_k) == (kernels, keys)
     assert (reference.seed, reference.cases[0].prompt, reference.cases[0].tokens) == (7, "Hi", [5, 2])
 
 
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
 @pytest.mark.parametrize("broken", [False, True])
-def test_verify_fails_on_a_broken_rollback(model, prompts, monkeypatch, broken):
+def test_verify_fails_on_a_broken_rollback(model, prompts, monkeypatch, broken, kernels):
     if broken:  # rejected tokens stay in the KV cache
         truncate = LlamaBackend.truncate
         monkeypatch.setattr(LlamaBackend, "truncate", lambda self, slot, length: length or truncate(self, slot, 0))
-    done = CliRunner().invoke(app, ["verify", "-m", str(model), "-c", "1024", "-n", "60", "-f", str(prompts), "--json"])
+    arguments = ["-m", str(model), "-c", "1024", "-n", "60", "-f", str(prompts), "--kernels", kernels, "--json"]
+    done = CliRunner().invoke(app, ["verify", *arguments])
     assert (done.exit_code, json.loads(done.stdout)["passed"]) == (int(broken), not broken)
 
 

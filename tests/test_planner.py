@@ -20,7 +20,7 @@ class Expecting:
 
 
 def planner_for(pass_time):
-    costs = CostModel()
+    costs = CostModel(tile=4)
     for rows in [1, *np.random.default_rng(0).integers(1, 17, 800).tolist()]:
         costs.observe(rows, 200, 0.02 * pass_time(rows))
     return Planner(costs, 15)

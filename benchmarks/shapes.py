@@ -1,0 +1,157 @@
+"""Write GGUF files with random weights and the layer shapes of well-known models.
+
+They say nothing of any worth, but a pass through them costs what the same layers of the real model cost. The vocabulary
+shrinks with the layers, so that the output matrix keeps its share.
+"""
+
+import argparse
+import ctypes
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+POOL_BLOCKS = 4096  # are quantised, and matrices drawn from them
+
+
+@dataclass(frozen=True)
+class Shape:
+    architecture: str
+    layers: int
+    width: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    tied: bool = False
+    window: int = 0
+    experts: int = 0
+    experts_used: int = 0
+    # As in Q4_K_M: the output, and in every other layer the values and the down projection, get more bits.
+    types: tuple[Type, Type] = (Type.Q4_K, Type.Q6_K)
+    expert_type: Type | None = None
+
+    def cut_to(self, layers: int) -> "Shape":
+        return replace(self, layers=layers, vocabulary=self.vocabulary * layers // self.layers // 64 * 64)
+
+
+SHAPES = {
+    "Qwen3-4B": Shape("qwen3", 36, 2560, 9728, 32, 8, 128, 151_936, tied=True).cut_to(4),
+    "Llama-3.1-8B": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128_256).cut_to(2),
+    "Gemma-3-4B": Shape("gemma3", 34, 2560, 10240, 8, 4, 256, 262_208, tied=True, window=1024).cut_to(6),
+    "Qwen3-30B-A3B": Shape("qwen3moe", 48, 2048, 768, 32, 4, 128, 151_936, experts=128, experts_used=8).cut_to(4),
+    "gpt-oss-20b": Shape(
+        "gpt-oss", 24, 2880, 2880, 64, 8, 64, 201_088, False, 128, 32, 4, (Type.Q8_0, Type.Q8_0), Type.MXFP4
+    ).cut_to(2),
+}
+
+
+def write_model(path: Path, shape: Shape) -> Path:
+    writer, random = gguf.GGUFWriter(path, shape.architecture), np.random.default_rng(0)
+    _write_settings(writer, shape)
+    for name, size, kind in _tensors(shape):
+        if "norm" in name:
+            writer.add_tensor(name, np.ones(size, np.float32))
+        elif kind == Type.F32:
+            writer.add_tensor(name, random.standard_normal(size, np.float32) / math.sqrt(size[-1]))
+        else:
+            writer.add_tensor(name, _quantised(random, size, kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _quantised(random: np.random.Generator, size: tuple[int, ...], kind: Type) -> np.ndarray:
+    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    numbers = random.standard_normal((POOL_BLOCKS, block), np.float32) / math.sqrt(size[-1])
+    pool = np.empty((POOL_BLOCKS, block_bytes), np.uint8)
+    source, target = (ctypes.c_void_p(array.ctypes.data) for array in (numbers, pool))
+    llama_cpp.llama_cpp._lib.ggml_quantize_chunk(
+        int(kind), source, target, *map(ctypes.c_int64, (0, POOL_BLOCKS, block)), None
+    )
+    return pool[random.integers(POOL_BLOCKS, size=math.prod(size) // block)].reshape(*size[:-1], -1)
+
+
+def _tensors(s: Shape) -> Iterator[tuple[str, tuple[int, ...], Type]]:
+    usual, finer = s.types
+    biased = s.architecture == "gpt-oss"
+    yield "token_embd.weight", (s.vocabulary, s.width), finer if s.tied else usual
+    yield "output_norm.weight", (s.width,), Type.F32
+    if not s.tied:
+        yield "output.weight", (s.vocabulary, s.width), finer
+    norms = {"attn_norm": s.width, "post_attention_norm" if biased else "ffn_norm": s.width}
+    if s.architecture.startswith("gemma"):
+        norms |= {"post_attention_norm": s.width, "post_ffw_norm": s.width}
+    if s.architecture in ("qwen3", "qwen3moe", "gemma3"):
+        norms |= {"attn_q_norm": s.head_size, "attn_k_norm": s.head_size}
+    for layer in range(s.layers):
+        varying = usual if layer % 2 else finer
+        experts, suffix = ((s.experts,), "_exps") if s.experts else ((), "")
+        matrices = {
+            "attn_q": ((s.heads * s.head_size, s.width), usual),
+            "attn_k": ((s.kv_heads * s.head_size, s.width), usual),
+            "attn_v": ((s.kv_heads * s.head_size, s.width), varying),
+            "attn_output": ((s.width, s.heads * s.head_size), usual),
+            f"ffn_gate{suffix}": ((*experts, s.feed_forward, s.width), s.expert_type or usual),
+            f"ffn_up{suffix}": ((*experts, s.feed_forward, s.width), s.expert_type or usual),
+            f"ffn_down{suffix}": ((*experts, s.width, s.feed_forward), s.expert_type or varying),
+        } | ({"ffn_gate_inp": ((s.experts, s.width), Type.F32)} if s.experts else {})
+        for name, (size, kind) in matrices.items():
+            yield f"blk.{layer}.{name}.weight", size, kind
+            if biased:
+                yield f"blk.{layer}.{name}.bias", size[:-1], Type.F32
+        for name, size in (norms | ({"attn_sinks": s.heads} if biased else {})).items():
+            yield f"blk.{layer}.{name}.weight", (size,), Type.F32
+
+
+def _write_settings(writer: gguf.GGUFWriter, s: Shape) -> None:
+    writer.add_context_length(32768)
+    writer.add_block_count(s.layers)
+    writer.add_embedding_length(s.width)
+    writer.add_feed_forward_length(s.feed_forward)
+    writer.add_head_count(s.heads)
+    writer.add_head_count_kv(s.kv_heads)
+    writer.add_key_length(s.head_size)
+    writer.add_value_length(s.head_size)
+    writer.add_layer_norm_rms_eps(1e-6)
+    if s.window:
+        writer.add_sliding_window(s.window)
+    if s.architecture == "gemma2":
+        writer.add_attn_logit_softcapping(2.0)  # far under the real 50, so that it shows on random weights
+    if s.experts:
+        writer.add_expert_count(s.experts)
+        writer.add_expert_used_count(s.experts_used)
+        writer.add_expert_feed_forward_length(s.feed_forward)
+    words = s.vocabulary - 259
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(
+        ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *(f"▁w{word}" for word in range(words))]
+    )
+    writer.add_token_scores([0.0] * s.vocabulary)
+    kind = gguf.TokenType
+    writer.add_token_types([kind.UNKNOWN, *[kind.CONTROL] * 2, *[kind.BYTE] * 256, *[kind.NORMAL] * words])
+
+
+def requantise(source: Path, target: Path, file_type: str) -> Path:
+    """Write a real model with the mix of types that llama.cpp calls `file_type`, such as Q4_K_M."""
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype, settings.allow_requantize = gguf.LlamaFileType[f"MOSTLY_{file_type}"], True
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
+        raise RuntimeError(f"{source} could not be quantised to {file_type}.")
+    return target
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    for title, each in SHAPES.items():
+        print(write_model(folder / f"{title}.gguf", each))

@@ -1,0 +1,251 @@
+"""Our kernels inside llama.cpp. tests/native/kernels.cpp tests them by themselves."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+from helpers import COPY_PROMPT, EDIT_CHAT, refusal, report, run
+from shapes import Shape, requantise, write_model
+from tiny_models import write_gguf
+
+import echodraft
+from echodraft import _kernels
+from echodraft.backends import kernels, opening
+from echodraft.backends.llama import Kernels, LlamaBackend
+from echodraft.backends.opening import Setup, open_backend
+from echodraft.decoding.backend import Feed
+from echodraft.decoding.completion import Options
+from echodraft.decoding.sampling import Sampling
+from echodraft.engine import Runtime
+from echodraft.progress import say_once
+
+BEST = _kernels.instruction_sets()[-1]
+SMALL = Shape("llama", 2, 256, 512, 4, 2, 64, 301, types=(Type.Q8_0, Type.Q8_0))
+K_MIX = (Type.Q4_K, Type.Q6_K)
+TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS TQ2_0"
+MODELS = {name: replace(SMALL, types=(Type[name],) * 2) for name in TYPES.split()} | {
+    "qwen3": replace(SMALL, architecture="qwen3", head_size=128, kv_heads=1, tied=True, types=K_MIX),
+    "gemma2": replace(SMALL, architecture="gemma2", tied=True, window=37, kv_heads=4),
+    "gemma3": replace(SMALL, architecture="gemma3", layers=6, heads=2, head_size=256, tied=True, window=37),
+    "qwen3moe": replace(SMALL, architecture="qwen3moe", feed_forward=256, experts=12, experts_used=3, types=K_MIX),
+    "gpt-oss": Shape("gpt-oss", 2, 96, 96, 8, 1, 64, 301, False, 20, 6, 2, SMALL.types, Type.MXFP4),
+    "odd widths": Shape("llama", 2, 50, 77, 1, 1, 80, 301, types=(Type.F16, Type.F32)),
+}
+TOKENS = random.Random(0).choices(range(3, 259), k=330)
+
+
+@pytest.fixture
+def opened(tmp_path):
+    backends = []
+
+    def open_one(model, isa=BEST, threads=2, slots=1, n_ctx=512, **settings):
+        path = write_model(tmp_path / f"{len(backends)}.gguf", model) if isinstance(model, Shape) else model
+        chosen = Kernels(instruction_set=isa, **settings)
+        backends.append(LlamaBackend(path, n_ctx=n_ctx, threads=threads, slots=slots, kernels=chosen, max_rows=96))
+        return backends[-1]
+
+    assert kernels.instruction_set()
+    say_once.cache_clear()
+    yield open_one
+    for backend in backends:
+        backend.close()
+
+
+def read(backend, tokens=TOKENS, step=96):
+    backend.truncate(0, 0)
+    pieces = (tokens[at : at + step] for at in range(0, len(tokens), step))
+    return np.concatenate([backend.forward([Feed(0, piece, len(piece))])[0].copy() for piece in pieces])
+
+
+def read_among_others(backend, seed):
+    """Feed TOKENS in uneven drafts with wrong ends, while other sequences come and go and scatter its cells."""
+    choose, rows, held = random.Random(seed), [], [0] * backend.slots
+    while (done := len(rows)) < len(TOKENS):
+        right = TOKENS[done : done + choose.choice([1, 1, 2, 3, 5])]
+        own = right + [7] * choose.choice([0, 0, 1, 3])
+        sizes = {slot: choose.choice([1, len(own), 6]) for slot in range(1, backend.slots) if choose.random() < 0.8}
+        feeds = [Feed(0, own, len(own)), *(Feed(slot, choose.sample(TOKENS, n), 1) for slot, n in sizes.items())]
+        rows += list(backend.forward(feeds)[0][: len(right)].copy())
+        assert backend.truncate(0, len(rows)) == len(rows)
+        for slot, size in sizes.items():
+            held[slot] = backend.truncate(slot, held[slot] + size if choose.random() < 0.9 else 0)
+    return np.array(rows)
+
+
+def error(found, expected):
+    """The median over rows, since rounding can send a token to another expert."""
+    return np.median(np.abs(found - expected).mean(axis=1)) / expected.std()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_are_near_stocks_and_the_same_in_any_batch(opened, name):
+    ours = opened(MODELS[name])
+    expected = read(ours)
+    assert ours.exact
+    assert error(expected, read(opened(MODELS[name], isa=None))) < 0.04
+    assert np.array_equal(read(ours, step=1), expected)
+    assert np.array_equal(read_among_others(opened(MODELS[name], threads=3, slots=4), 0), expected)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "qwen3moe", "gemma2", "gpt-oss"])
+def test_every_instruction_set_and_thread_count_gives_the_twins_bits(opened, name):
+    expected = read(opened(MODELS[name], "scalar"), TOKENS[:45])
+    for isa, threads in zip(_kernels.instruction_sets()[1:], (1, 7, 64, 5), strict=False):
+        assert np.array_equal(read(opened(MODELS[name], isa, threads), TOKENS[:45], 9), expected)
+
+
+@pytest.mark.parametrize("kv_types", [("bf16", "bf16"), ("q8_0", "q8_0"), ("q8_0", "f16")])
+@pytest.mark.parametrize("shared_kv", [True, False])
+def test_other_caches(opened, kv_types, shared_kv):
+    ours = opened(MODELS["gemma2"], slots=3, kv_types=kv_types, shared_kv=shared_kv)
+    found = read_among_others(ours, 1)
+    assert ours.exact
+    assert np.array_equal(found, read(ours))
+    assert error(found, read(opened(MODELS["gemma2"], isa=None, kv_types=kv_types))) < 0.04
+
+
+def test_a_hybrid_model_rolls_back_natively_and_exactly(opened, tmp_path):
+    ours = opened(write_gguf(tmp_path / "hybrid.gguf", "hybrid"), slots=3)
+    assert (ours.rewinds, ours.max_draft, ours.exact) == (True, 7, True)
+    assert np.array_equal(read_among_others(ours, 2), read(ours))
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "gap"),
+    [
+        (replace(SMALL, head_size=72), {}, "attention with heads of 72 over f16 and f16"),
+        (SMALL, {"kv_types": ("q4_0", "q4_0")}, "attention with heads of 64 over q4_0 and q4_0"),
+        (replace(SMALL, types=(Type.IQ3_S, Type.Q6_K)), {}, "iq3_s weights"),
+    ],
+)
+def test_what_is_not_covered_is_named_and_left_to_llama_cpp(opened, shape, settings, gap):
+    ours = opened(shape, **settings)
+    assert (ours.exact, ours.uncovered) == (False, [gap])
+    assert error(read(ours), read(opened(shape, isa=None, **settings))) < 0.1
+
+
+def test_exact_covers_slow_types_itself_and_probes_for_the_rest(tmp_path, own_cache_folder, capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    slow = write_model(tmp_path / "slow.gguf", replace(SMALL, types=(Type.IQ3_S, Type.Q6_K)))
+    for path, probes in ((slow, False), (write_gguf(tmp_path / "mamba.gguf", "recurrent"), True)):
+        chosen = open_backend(Setup(path, n_ctx=128, exact=True), 259)
+        chosen.backend.close()
+        assert chosen.exact
+        assert ("Probing" in capsys.readouterr().err) == probes
+
+
+def test_a_model_that_would_not_fit_stays_mapped(opened, monkeypatch, capsys):
+    expected = read(opened(SMALL))
+    monkeypatch.setattr(kernels, "free_memory", lambda: 1000)
+    mapped = opened(SMALL)
+    assert "stay mapped" in capsys.readouterr().err
+    assert mapped.uncovered == ["q8_0 weights"]
+    assert error(read(mapped), expected) < 0.04
+
+
+def test_the_smallest_context_and_damaged_scales(opened, tmp_path):
+    assert np.array_equal(read(opened(SMALL, n_ctx=1), TOKENS[:1]), read(opened(SMALL), TOKENS[:1]))
+    path = write_model(tmp_path / "damaged.gguf", MODELS["qwen3moe"])
+    data = path.read_bytes()
+    path.write_bytes(data[:-200_000] + b"\xff\x7f\x00\x7c" * 50_000)
+    with pytest.raises(echodraft.EchodraftError, match="no usable logits"), echodraft.load(path, n_ctx=64) as engine:
+        engine.generate([5, 6, 7])
+
+
+@pytest.mark.parametrize("file_type", ["Q8_0", "Q4_0", "Q4_K_M"])
+def test_a_real_model_gives_the_same_logprobs_alone_and_drafted_among_four(model, tmp_path, file_type):
+    path = model if file_type == "Q8_0" else requantise(model, tmp_path / "model.gguf", file_type)
+    prompts = [COPY_PROMPT, EDIT_CHAT, "1, 2, 3, 4, 1, 2, 3, 4,", "The capital of France"]
+    with closing(Runtime.open(Setup(path, n_ctx=256, slots=4))) as runtime:
+
+        def decode(batch, drafter):
+            options = Options(24, Sampling(0.3, seed=1), alternatives=3)
+            generations = [runtime.prompter.prepare(prompt, options, drafter).generation for prompt in batch]
+            runtime.decoder.forget_prompts()
+            for generation in generations:
+                runtime.decoder.admit(generation)
+            while runtime.decoder.running:
+                runtime.decoder.step()
+            return [[(step.token, step.logprobs) for step in each.steps] for each in generations], generations
+
+        together, generations = decode(prompts, runtime.drafter)
+        assert together == [decode([prompt], None)[0][0] for prompt in prompts]
+        assert sum(generation.stats.accepted for generation in generations) > 10
+
+
+def test_other_users_of_llama_cpp_get_our_kernels_only_if_they_ask(tmp_path):
+    path = write_model(tmp_path / "model.gguf", MODELS["Q4_0"])
+    script = f"""
+import json, llama_cpp
+def logits():
+    llama = llama_cpp.Llama({str(path)!r}, flash_attn=True, logits_all=True, verbose=False)
+    llama.eval({TOKENS[:20]})
+    return llama.scores[:20].tolist()
+before = logits()
+from echodraft.integrations.llama_cpp import own_kernels
+with own_kernels():
+    asked = logits()
+print(json.dumps([before, asked, logits()]))
+"""
+    before, asked, after = json.loads(subprocess.check_output([sys.executable, "-c", script]))
+    assert before == after != asked
+    with closing(open_backend(Setup(path), 301).backend) as ours:
+        assert read(ours, TOKENS[:20]).tolist() == asked
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        ("llama_cpp.__version__ = '0.3.39'", "this is 0.3.39"),
+        ("llama_cpp.llama_cpp._lib._handle = ctypes.CDLL('libm.so.6')._handle", "lacks ggml_"),
+        ("_kernels.passes_self_test = lambda _: False", "self-test"),
+    ],
+)
+def test_on_a_mismatch_it_says_so_once_and_uses_stock(tmp_path, spoil, cause):
+    path = write_model(tmp_path / "model.gguf", SMALL)
+    script = f"""
+import ctypes, echodraft, llama_cpp
+from echodraft import _kernels
+{spoil}
+for _ in range(2):
+    with echodraft.load({str(path)!r}, n_ctx=64) as engine:
+        print(engine._runtime.opened.own_kernels, len(engine.generate([5, 6], max_tokens=2).tokens))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.split() == ["False", "2"] * 2, done.stderr
+    assert done.stderr.count(cause) == 1
+
+
+@pytest.mark.parametrize("ours_is_faster", [True, False])
+def test_unmeasured_kernels_are_timed_once(tmp_path, own_cache_folder, monkeypatch, ours_is_faster):
+    timed, measure = [], opening.typical_pass_time
+
+    def pass_time(backend, size):
+        timed.append(measure(backend, size))
+        return 1 if backend.exact == ours_is_faster else 2
+
+    monkeypatch.setattr(opening, "_UNMEASURED", BEST)
+    monkeypatch.setattr(opening, "typical_pass_time", pass_time)
+    setup = Setup(write_model(tmp_path / "model.gguf", SMALL), n_ctx=64)
+    for _ in range(2):
+        chosen = open_backend(setup, 301)
+        chosen.backend.close()
+        assert (chosen.own_kernels, len(timed)) == (ours_is_faster, 2)
+
+
+def test_commands_say_which_kernels_run(tmp_path):
+    common = ("generate", "-m", write_model(tmp_path / "model.gguf", SMALL), "-p", "Hi", "-n", 2, "-c", 64)
+    assert f"Kernels: echodraft's for {BEST}, f16 KV cache. Output is exact.\n" in run(*common).stderr
+    assert "Output is not exact" in run(*common, "--kernels", "stock").stderr
+    forced = report(*common, "-ctk", "q8_0", "-ctv", "bf16", env=os.environ | {"ECHODRAFT_ISA": "scalar"})
+    assert (forced["kernels"], forced["exact"]) == ("echodraft's for scalar, q8_0 and bf16 KV cache", True)
+    assert "runs only scalar" in refusal(*common, env=os.environ | {"ECHODRAFT_ISA": "mmx"})
+    assert "auto or stock" in refusal(*common, "--kernels", "fast")
+    assert "(-ctv) must be one of" in refusal(*common, "-ctv", "q9")
