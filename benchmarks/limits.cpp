@@ -17,13 +17,25 @@ constexpr size_t kBytes = 512 << 20;  // far more than the processor's caches ho
 constexpr size_t kColumns = 2560, kRounds = 5;
 size_t threads;
 
+// The clock starts once all threads are running side by side, since a new one may first wait on its maker's core.
 double seconds(const std::function<void(Worker)>& work) {
-    const auto started = std::chrono::steady_clock::now();
+    using Clock = std::chrono::steady_clock;
+    std::atomic<size_t> turns = 0;
+    std::vector<Clock::time_point> starts(threads), ends(threads);
+    const auto run = [&](size_t index) {
+        for (size_t turn = index; turn < 50 * threads; turn += threads) {
+            while (turns != turn) continue;
+            ++turns;
+        }
+        starts[index] = Clock::now();
+        work({index, threads});
+        ends[index] = Clock::now();
+    };
     std::vector<std::thread> others;
-    for (size_t index = 1; index < threads; ++index) others.emplace_back(work, Worker{index, threads});
-    work({0, threads});
+    for (size_t index = 1; index < threads; ++index) others.emplace_back(run, index);
+    run(0);
     for (std::thread& other : others) other.join();
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+    return std::chrono::duration<double>(std::ranges::max(ends) - std::ranges::min(starts)).count();
 }
 
 // Bytes a second, by the best of a few ways of reading.

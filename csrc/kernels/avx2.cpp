@@ -45,6 +45,16 @@ INLINE float largest_of(Floats a) {
     return larger(a, swap_pairs(a))[0];
 }
 
+// Sixteen bytes each from rows 0 and 8.
+INLINE Words load_every_eighth(const uint8_t* const* rows, size_t offset) {
+    return (Words)_mm256_set_m128i(load<__m128i>(rows[8] + offset), load<__m128i>(rows[0] + offset));
+}
+
+INLINE void zip_shorts(Words a, Words b, Words* zipped) {
+    zipped[0] = (Words)_mm256_unpacklo_epi16((__m256i)a, (__m256i)b);
+    zipped[1] = (Words)_mm256_unpackhi_epi16((__m256i)a, (__m256i)b);
+}
+
 INLINE void transpose(Floats (&rows)[kLanes]) {
     Floats pairs[kLanes], quads[kLanes];
     UNROLLED for (size_t i = 0; i < kLanes; i += 2) {

@@ -43,6 +43,19 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)indices);
 }
 
+// Sixteen bytes each from rows 0, 8, 16 and 24.
+INLINE Words load_every_eighth(const uint8_t* const* rows, size_t offset) {
+    __m512i all = _mm512_castsi128_si512(load<__m128i>(rows[0] + offset));
+    all = _mm512_inserti32x4(all, load<__m128i>(rows[8] + offset), 1);
+    all = _mm512_inserti32x4(all, load<__m128i>(rows[16] + offset), 2);
+    return (Words)_mm512_inserti32x4(all, load<__m128i>(rows[24] + offset), 3);
+}
+
+INLINE void zip_shorts(Words a, Words b, Words* zipped) {
+    zipped[0] = (Words)_mm512_unpacklo_epi16((__m512i)a, (__m512i)b);
+    zipped[1] = (Words)_mm512_unpackhi_epi16((__m512i)a, (__m512i)b);
+}
+
 INLINE void transpose(Floats (&rows)[kLanes]) {
     Floats other[kLanes];
     UNROLLED for (size_t i = 0; i < kLanes; i += 2) {

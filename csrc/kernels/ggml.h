@@ -10,6 +10,7 @@
 namespace echodraft::kernels::ggml {
 
 struct Buffer;
+struct BufferType;
 struct Backend;
 struct Device;
 struct Graph;
@@ -90,6 +91,9 @@ struct InitParams {
     F(void, backend_free, (Backend*))                                                                                 \
     F(void, backend_cpu_set_n_threads, (Backend*, int))                                                               \
     F(const char*, backend_buffer_name, (Buffer*))                                                                    \
+    F(BufferType*, backend_cpu_buffer_type, ())                                                                       \
+    F(const char*, backend_buft_name, (BufferType*))                                                                  \
+    F(void*, backend_buffer_get_base, (Buffer*))                                                                      \
     F(size_t, backend_buffer_get_size, (Buffer*))                                                                     \
     F(int, backend_buffer_get_usage, (Buffer*))                                                                       \
     F(bool, backend_buffer_is_host, (Buffer*))

@@ -1,6 +1,6 @@
 // All that leans on ggml's private structs, as llama-cpp-python 0.3.38 has them.
 //
-// Two of the CPU device's functions are wrapped, and pass straight through unless the calling thread has asked. Then
+// Three of the CPU device's functions are wrapped, and pass straight through unless the calling thread has asked. Then
 // llama.cpp leaves the weights as the file has them, and the context's back end has its graphs rewritten before ggml
 // runs them. Our jobs are custom nodes there, so they run on ggml's own threads and the graph is not split.
 #include "hook.h"
@@ -27,6 +27,11 @@ struct ggml::Device {
     void* registry;
 };
 
+struct ggml::BufferType {
+    const char* (*name)(BufferType*);
+    Buffer* (*allocate)(BufferType*, size_t);
+};
+
 struct ggml::Backend {
     struct Cpu {
         int threads;
@@ -51,6 +56,7 @@ constexpr int kCpuDevice = 0, kDefaultThreads = 4;
 
 Device stock_device;
 Backend stock_backend;
+BufferType stock_buffers;
 thread_local std::shared_ptr<Request> asked;
 
 // ggml only ever holds a pointer to a back end, so ours is a copy with more behind it.
@@ -102,6 +108,13 @@ bool supports_op(Device* device, const Tensor* op) {
     return stock_device.supports_op(device, op);
 }
 
+// Attention reads the KV cache in long strides, which on small pages would miss the TLB at nearly every cell.
+Buffer* allocate(BufferType* type, size_t bytes) {
+    Buffer* buffer = stock_buffers.allocate(type, bytes);
+    if (buffer && asked) prefer_huge_pages(api.backend_buffer_get_base(buffer), bytes);
+    return buffer;
+}
+
 void check_graph() {
     Context* context = api.init({1 << 16, nullptr, false});
     require(context, "a context cannot be made");
@@ -136,6 +149,10 @@ void install(void* library) {
     check_graph();
     Device* device = api.backend_dev_by_type(kCpuDevice);
     check_backend(device);
+    BufferType* buffers = api.backend_cpu_buffer_type();
+    require(buffers->name(buffers) == api.backend_buft_name(buffers), "its buffer types are laid out differently");
+    stock_buffers = *buffers;
+    buffers->allocate = allocate;
     stock_device = *device;
     device->init_backend = init_backend;
     device->supports_op = supports_op;

@@ -25,22 +25,30 @@ public:
 // One step of a job: a number of tasks, any of which any worker can do with the same result.
 class Stage {
 public:
-    // Half the tasks are dealt out evenly, which needs no word between cores. The rest are claimed in shrinking runs,
-    // so that a slow core takes fewer and all finish together. Runs are contiguous, for the sake of prefetching.
-    template <class Task>
-    void share(Worker worker, size_t tasks, Task&& task) {
-        const size_t dealt = tasks / (2 * worker.count), pooled = dealt * worker.count;
+    // Two thirds of the tasks are dealt out evenly, which needs no word between cores. The rest are claimed in
+    // shrinking runs, so that a core of half the speed takes fewer and all finish together. `run` gets each run's
+    // bounds.
+    template <class Run>
+    void share_runs(Worker worker, size_t tasks, Run&& run) {
+        const size_t dealt = 2 * tasks / (3 * worker.count), pooled = dealt * worker.count;
         size_t begin = worker.index * dealt, end = begin + dealt, finished = 0;
         while (true) {
             finished += end - begin;
-            for (; begin < end; ++begin) task(begin);
+            run(begin, end);
             const size_t seen = pooled + claimed_.load(std::memory_order_relaxed);
             if (seen >= tasks) break;
-            const size_t size = ceil_div(tasks - seen, 2 * worker.count);
+            const size_t size = ceil_div(2 * (tasks - seen), 3 * worker.count);
             begin = std::min(tasks, pooled + claimed_.fetch_add(size, std::memory_order_relaxed));
             end = std::min(tasks, begin + size);
         }
         if (finished) finished_.fetch_add(finished, std::memory_order_release);
+    }
+
+    template <class Task>
+    void share(Worker worker, size_t tasks, Task&& task) {
+        share_runs(worker, tasks, [&](size_t begin, size_t end) {
+            for (; begin < end; ++begin) task(begin);
+        });
     }
 
     // Shares the tasks, and returns when all are done, by whichever worker.

@@ -47,13 +47,22 @@ constexpr float kRounder = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest 
 constexpr float kExpSeries[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f};
 constexpr float kLowestScore = -3e38f;
 
+// Panels that are read side by side, since a core draws more from memory with several streams than with one.
+struct Panels {
+    const uint8_t* first;
+    size_t count, stride;
+    size_t blocks;  // of 32 columns, in each
+};
+
+constexpr size_t kPieceBlocks = 16;
+
 struct Kernels {
     const char* name;
-    // Quantises `blocks` blocks of one row for weights of `type`, and writes them `stride` apart.
+    // Quantises up to kPieceBlocks blocks of one row for weights of `type`, and writes them `stride` apart.
     void (*quantise)(Type type, const float* row, size_t blocks, Quantised* output, size_t stride);
-    // Sets sums[row][32] to a panel times `inputs`, which are [block][row] of Quantised, or of 32 floats for float
-    // weights. The scalar twin has none: it reads rows as the file has them.
-    void (*multiply)(Type type, const uint8_t* panel, size_t blocks, const void* inputs, size_t rows, float* sums);
+    // Sets sums[panel][row][32] to the panels times `inputs`, which are [block][row] of Quantised, or of 32 floats for
+    // float weights. The scalar twin has none: it reads rows as the file has them.
+    void (*multiply)(Type type, const Panels& panels, const void* inputs, size_t rows, float* sums);
     // `scratch` holds attention_scratch() floats.
     void (*attend)(const AttentionTask& task, float* scratch);
 };

@@ -11,6 +11,19 @@
 
 namespace echodraft::kernels {
 
+// Gives the system advice on the whole pages within a range.
+inline void advise(const void* start, size_t bytes, int advice) {
+    const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE)), address = reinterpret_cast<uintptr_t>(start);
+    const size_t first = ceil_div(address, page) * page, last = (address + bytes) / page * page;
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, advice);
+}
+
+inline void prefer_huge_pages([[maybe_unused]] const void* start, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+    advise(start, bytes, MADV_HUGEPAGE);
+#endif
+}
+
 // Zeroed memory that takes room only as it is touched.
 class Pages {
 public:
@@ -20,9 +33,7 @@ public:
         if (start == MAP_FAILED) throw std::bad_alloc();
         mapping_ = {start, Unmap{size_ + kHugePage}};
         data_ = reinterpret_cast<uint8_t*>(ceil_div(reinterpret_cast<uintptr_t>(start), kHugePage) * kHugePage);
-#ifdef MADV_HUGEPAGE
-        madvise(data_, size_, MADV_HUGEPAGE);
-#endif
+        prefer_huge_pages(data_, size_);
     }
 
     uint8_t* data() const { return data_; }
@@ -39,12 +50,5 @@ private:
     std::unique_ptr<void, Unmap> mapping_{nullptr, Unmap{0}};
     uint8_t* data_ = nullptr;
 };
-
-// Gives the system advice on the whole pages within a range.
-inline void advise(const void* start, size_t bytes, int advice) {
-    const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE)), address = reinterpret_cast<uintptr_t>(start);
-    const size_t first = ceil_div(address, page) * page, last = (address + bytes) / page * page;
-    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, advice);
-}
 
 }  // namespace echodraft::kernels

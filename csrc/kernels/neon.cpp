@@ -44,6 +44,13 @@ INLINE Vector high_halves(Vector a, Vector b) {
     return (Vector)vzip2q_u64((uint64x2_t)a, (uint64x2_t)b);
 }
 
+INLINE Words load_every_eighth(const uint8_t* const* rows, size_t offset) { return load<Words>(rows[0] + offset); }
+
+INLINE void zip_shorts(Words a, Words b, Words* zipped) {
+    zipped[0] = (Words)vzip1q_u16((uint16x8_t)a, (uint16x8_t)b);
+    zipped[1] = (Words)vzip2q_u16((uint16x8_t)a, (uint16x8_t)b);
+}
+
 INLINE void transpose(Floats (&rows)[kLanes]) {
     const Floats even[] = {vtrn1q_f32(rows[0], rows[1]), vtrn1q_f32(rows[2], rows[3])};
     const Floats odd[] = {vtrn2q_f32(rows[0], rows[1]), vtrn2q_f32(rows[2], rows[3])};

@@ -8,7 +8,7 @@ namespace {
 // A batch's sums stay in the first-level cache and its inputs in the second. Past a few dozen rows, reading the weights
 // again for the next batch hides under the arithmetic.
 constexpr size_t kMostBatchRows = 64, kFewestBatchRows = 24, kBatchBytes = 384 << 10;
-constexpr size_t kPieceBlocks = 16;  // converted in one task
+constexpr size_t kMostStreams = 4;
 
 size_t block_bytes(Type type) { return format(type).quantised() ? sizeof(Quantised) : kBlock * sizeof(float); }
 
@@ -63,8 +63,8 @@ void Product::run(Worker worker, uint8_t* scratch) {
     const size_t pieces = unpacked_ ? 1 : ceil_div(rows_.columns / kBlock, kPieceBlocks);
     converting_.complete(worker, batches_.size() * pieces,
                          [&](size_t task) { convert(batches_[task / pieces], task % pieces, scratch); });
-    multiplying_.share(worker, batches_.size() * panels_,
-                       [&](size_t task) { multiply(batches_[task / panels_], task % panels_, scratch); });
+    multiplying_.share_runs(worker, batches_.size() * panels_,
+                            [&](size_t begin, size_t end) { multiply(begin, end, scratch); });
 }
 
 void Product::convert(const Batch& batch, size_t piece, uint8_t* scratch) const {
@@ -87,38 +87,60 @@ void Product::convert(const Batch& batch, size_t piece, uint8_t* scratch) const 
     }
 }
 
-void Product::multiply(const Batch& batch, size_t panel, const uint8_t* scratch) const {
-    const Matrix* matrix = matrices_.data();
-    for (; panel * kPanel >= matrix->outputs; ++matrix) panel -= ceil_div(matrix->outputs, kPanel);
-    const uint8_t* weights = matrix->data + batch.expert * matrix->expert_stride;
-    const uint8_t* inputs = scratch + batch.first * row_bytes_;
-    const size_t first = panel * kPanel, width = std::min(kPanel, matrix->outputs - first);
-    const auto result = [&](size_t r) { return matrix->result + order_[batch.first + r] * matrix->outputs + first; };
-    if (batch.expert == routing_.experts) {
-        for (size_t r = 0; r < batch.count; ++r) std::fill_n(result(r), width, 0.f);
-        return;
+// The tasks are each batch's panels, through all the matrices.
+void Product::multiply(size_t begin, size_t end, const uint8_t* scratch) const {
+    while (begin < end) {
+        const Batch& batch = batches_[begin / panels_];
+        const Matrix* matrix = matrices_.data();
+        size_t first = begin % panels_;
+        for (; first * kPanel >= matrix->outputs; ++matrix) first -= ceil_div(matrix->outputs, kPanel);
+        const size_t count = std::min(end - begin, ceil_div(matrix->outputs, kPanel) - first);
+        const uint8_t* inputs = scratch + batch.first * row_bytes_;
+        if (unpacked_ || batch.expert == routing_.experts) {
+            multiply_rows(batch, *matrix, first, count, inputs);
+        } else {
+            multiply_panels(batch, *matrix, first, count, inputs);
+        }
+        begin += count;
     }
-    if (unpacked_) {
-        for (size_t output = 0; output < width; ++output) {
+}
+
+// The run is cut into a few parts, which advance side by side. Each is then one unbroken stream from memory.
+void Product::multiply_panels(const Batch& batch, const Matrix& matrix, size_t first, size_t count,
+                              const uint8_t* inputs) const {
+    const uint8_t* weights = matrix.data + batch.expert * matrix.expert_stride + first * matrix.stride;
+    const size_t length = ceil_div(count, std::min(kMostStreams, kMostBatchRows / batch.count));
+    alignas(64) float sums[kMostBatchRows][kPanel];
+    for (size_t step = 0; step < length; ++step) {
+        const size_t streams = ceil_div(count - step, length);
+        const Panels panels{weights + step * matrix.stride, streams, length * matrix.stride, rows_.columns / kBlock};
+        kernels_.multiply(matrix.type, panels, inputs, batch.count, sums[0]);
+        for (size_t stream = 0; stream < streams; ++stream) {
+            const size_t output = (first + stream * length + step) * kPanel, left = matrix.outputs - output;
             for (size_t r = 0; r < batch.count; ++r) {
-                unpacked_->dot(static_cast<int>(rows_.columns), result(r) + output, 0,
-                               weights + (first + output) * matrix->stride, 0, inputs + r * row_bytes_, 0, 1);
+                float *to = result(batch, matrix, r) + output, *from = sums[stream * batch.count + r];
+                // A constant size compiles to a few moves.
+                left >= kPanel ? std::memcpy(to, from, sizeof *sums) : std::memcpy(to, from, left * sizeof(float));
             }
         }
-        return;
     }
-    alignas(64) float sums[kMostBatchRows][kPanel];
-    for (size_t r = 0; r < batch.count; ++r) {
-        __builtin_prefetch(result(r), 1, 2);
-        __builtin_prefetch(result(r) + width - 1, 1, 2);
+}
+
+void Product::multiply_rows(const Batch& batch, const Matrix& matrix, size_t first, size_t count,
+                            const uint8_t* inputs) const {
+    for (size_t output = first * kPanel; output < std::min(matrix.outputs, (first + count) * kPanel); ++output) {
+        for (size_t r = 0; r < batch.count; ++r) {
+            float* to = result(batch, matrix, r) + output;
+            *to = 0;
+            if (batch.expert == routing_.experts) continue;
+            const uint8_t* weights = matrix.data + batch.expert * matrix.expert_stride + output * matrix.stride;
+            unpacked_->dot(static_cast<int>(rows_.columns), to, 0, weights, 0, inputs + r * row_bytes_, 0, 1);
+        }
     }
-    kernels_.multiply(matrix->type, weights + panel * matrix->stride, rows_.columns / kBlock, inputs, batch.count,
-                      sums[0]);
-    for (size_t r = 0; r < batch.count; ++r) {
-        // A constant size compiles to a few moves.
-        width == kPanel ? std::memcpy(result(r), sums[r], sizeof sums[r])
-                        : std::memcpy(result(r), sums[r], width * sizeof(float));
-    }
+}
+
+float* Product::result(const Batch& batch, const Matrix& matrix, size_t row) const {
+    return matrix.result + order_[batch.first + row] * matrix.outputs;
 }
 
 }  // namespace echodraft::kernels

@@ -54,7 +54,12 @@ private:
     size_t expert_of(size_t row) const;
     void route();
     void convert(const Batch& batch, size_t piece, uint8_t* scratch) const;
-    void multiply(const Batch& batch, size_t panel, const uint8_t* scratch) const;
+    void multiply(size_t begin, size_t end, const uint8_t* scratch) const;
+    void multiply_panels(const Batch& batch, const Matrix& matrix, size_t first, size_t count,
+                         const uint8_t* inputs) const;
+    void multiply_rows(const Batch& batch, const Matrix& matrix, size_t first, size_t count,
+                       const uint8_t* inputs) const;
+    float* result(const Batch& batch, const Matrix& matrix, size_t row) const;
 
     const Kernels& kernels_;
     const Rows rows_;

@@ -1,8 +1,6 @@
 // Attention for the queries that share a head of the cache.
 //
-// Cells are taken 32 at a time and converted to floats once, for every query of the group and every row:
-//   keys, turned:  tile[number][cell]   so that a lane is one score
-//   values:        tile[cell][number]   so that a lane is one number of the output
+// Cells are read 32 at a time, once for every query of the group and every row.
 // All scores come first and the weighted values after, with no running maximum. A cell that a query does not see adds
 // exactly 0, so the result does not depend on where tiles begin or on the other queries.
 
@@ -20,47 +18,12 @@ INLINE Floats soft_capped(Floats scores, float cap) {
     return (Floats)((Words)((1 - e) / (1 + e)) | ((Words)scores & 0x80000000u)) * cap;
 }
 
-// Finds a tile's cells. Past the last cell it repeats that one, which no query sees there.
-INLINE void locate(const AttentionTask& task, const CacheHead& head, size_t tile, const uint8_t* (&rows)[kTile]) {
-    for (size_t i = 0; i < kTile; ++i) {
-        rows[i] =
-            head.data + static_cast<size_t>(task.cells[smaller(tile * kTile + i, task.cell_count - 1)]) * head.stride;
-    }
-}
-
-// Converts numbers `start` to `start + 31` of each cell, or 16 and zeros, and asks for the same of the `next` cells.
-template <Type T, bool Turned>
-void convert(const uint8_t* const* rows, const uint8_t* const* next, size_t start, size_t size, float* tile) {
-    for (size_t cell = 0; cell < kTile; cell += kLanes) {
-        UNROLLED for (size_t i = 0; i < kLanes; ++i) {
-            prefetch<format(T).bytes>(next[cell + i], format(T).row_bytes(start));
-        }
-        for (size_t at = 0; at < kTile; at += kLanes) {
-            Floats square[kLanes] = {};
-            if (start + at < size) {
-                UNROLLED for (size_t i = 0; i < kLanes; ++i) square[i] = load_numbers<T>(rows[cell + i], start + at);
-                if constexpr (Turned) transpose(square);
-            }
-            UNROLLED for (size_t i = 0; i < kLanes; ++i) {
-                store(tile + (Turned ? (at + i) * kTile + cell : (cell + i) * kTile + at), square[i]);
-            }
-        }
-    }
-}
-
-template <bool Turned>
-auto converter(Type type) {
-    return type == Type::F16    ? convert<Type::F16, Turned>
-           : type == Type::BF16 ? convert<Type::BF16, Turned>
-           : type == Type::F32  ? convert<Type::F32, Turned>
-                                : convert<Type::Q8_0, Turned>;
-}
-
 class Attending {
 public:
     Attending(const AttentionTask& task, float* scratch)
         : task_(task),
-          slab_(task.query_count * kTile),
+          count_(task.query_count),
+          slab_(count_ * kTile),
           tiles_(ceil_div(task.cell_count, kTile)),
           queries_(scratch),
           outputs_(queries_ + slab_ * ceil_div(task.keys.size, kTile)),
@@ -70,17 +33,37 @@ public:
     }
 
     void run() {
-        for (size_t q = 0; q < task_.query_count; ++q) start_query(q);
+        for (size_t step = 0; step < kStepsAhead && tiles_; ++step) locate(step);
+        for (size_t q = 0; q < count_; ++q) start_query(q);
         for (size_t tile = 0; tile < tiles_; ++tile) score(tile);
-        for (size_t q = 0; q < task_.query_count; ++q) store(highest(q), splat(largest_of(load<Floats>(highest(q)))));
+        for (size_t q = 0; q < count_; ++q) store(highest(q), splat(largest_of(load<Floats>(highest(q)))));
         for (size_t tile = 0; tile < tiles_; ++tile) gather(tile);
-        for (size_t q = 0; q < task_.query_count; ++q) finish_query(q);
+        for (size_t q = 0; q < count_; ++q) finish_query(q);
     }
 
 private:
+    static constexpr size_t kStepsAhead = 1;
+
     float* highest(size_t q) const { return softmax_ + q * kTile; }
     float* total_parts(size_t q) const { return softmax_ + q * kTile + kSumLanes; }
     size_t place(size_t q, size_t number) const { return number / kTile * slab_ + q * kTile + number % kTile; }
+
+    // The steps are the tiles of keys and then those of values. Past the last cell, that one repeats, unseen.
+    const uint8_t* const* locate(size_t step) {
+        const CacheHead head = step < tiles_ ? task_.keys : task_.values;
+        const size_t first = (step < tiles_ ? step : step - tiles_) * kTile, last = task_.cell_count - 1;
+        const uint8_t** rows = rows_[step % (kStepsAhead + 1)];
+        const int32_t* cells = task_.cells;
+        const auto row = [&](size_t index) { return head.data + static_cast<size_t>(cells[index]) * head.stride; };
+        if (first + kTile <= last) {
+            for (size_t i = 0; i < kTile; ++i) rows[i] = row(first + i);
+        } else {
+            for (size_t i = 0; i < kTile; ++i) rows[i] = row(smaller(first + i, last));
+        }
+        return rows;
+    }
+
+    Cells cells(size_t step) { return {rows_[step % (kStepsAhead + 1)], locate(step + kStepsAhead), 0}; }
 
     void start_query(size_t q) {
         const Query& query = task_.queries[q];
@@ -88,49 +71,51 @@ private:
             store(queries_ + place(q, i), load<Floats>(query.vector + i) * task_.scale);
         }
         store(highest(q), larger(splat(kLowestScore), splat(query.sink)));
+        all_see_from_ = query.first > all_see_from_ ? query.first : all_see_from_;
+        all_see_until_ = smaller(query.last, all_see_until_);
     }
 
     void score(size_t tile) {
-        float* scores = scores_ + tile * slab_;
-        __builtin_memset(scores, 0, slab_ * sizeof(float));
-        locate(task_, task_.keys, tile, rows_);
-        tile + 1 < tiles_ ? locate(task_, task_.keys, tile + 1, next_) : locate(task_, task_.values, 0, next_);
+        float *scores = scores_ + tile * slab_, *most = highest(0);
+        const Cells keys = cells(tile);
         for (size_t start = 0; start < task_.keys.size; start += kTile) {
-            converter<true>(task_.keys.type)(rows_, next_, start, task_.keys.size, tile_);
-            multiply_tile(queries_ + place(0, start), tile_, scores, task_.query_count);
+            cell_multiplier<true>(task_.keys.type)(keys, start, task_.keys.size, queries_ + place(0, start), scores,
+                                                   count_, start == 0);
         }
-        const size_t begin = tile * kTile;
-        for (size_t q = 0; q < task_.query_count; ++q, scores += kTile) {
-            if (task_.soft_cap != 0) {
-                for (size_t i = 0; i < kTile; i += kLanes) {
-                    store(scores + i, soft_capped(load<Floats>(scores + i), task_.soft_cap));
-                }
-            }
-            const Query& query = task_.queries[q];
+        if (const float cap = task_.soft_cap; cap != 0) {
+            for (float* at = scores; at < scores + slab_; at += kLanes) store(at, soft_capped(load<Floats>(at), cap));
+        }
+        if (tile * kTile < all_see_from_ || (tile + 1) * kTile > all_see_until_) hide_unseen(scores, tile * kTile);
+        for (const float* end = scores + slab_; scores < end; scores += kTile, most += kTile) {
+            Floats found = load<Floats>(most);
+            UNROLLED for (size_t i = 0; i < kTile; i += kLanes) found = larger(found, load<Floats>(scores + i));
+            store(most, found);
+        }
+    }
+
+    void hide_unseen(float* scores, size_t begin) const {
+        for (size_t q = 0; q < count_; ++q, scores += kTile) {
+            const Query query = task_.queries[q];
             for (size_t i = 0; i < kTile && begin + i < query.first; ++i) scores[i] = -__builtin_inff();
             for (size_t i = kTile; i > 0 && begin + i > query.last; --i) scores[i - 1] = -__builtin_inff();
-            Floats most = load<Floats>(highest(q));
-            UNROLLED for (size_t i = 0; i < kTile; i += kLanes) most = larger(most, load<Floats>(scores + i));
-            store(highest(q), most);
         }
     }
 
     void gather(size_t tile) {
-        float* shares = scores_ + tile * slab_;
-        for (size_t q = 0; q < task_.query_count; ++q) {
-            const Floats most = load<Floats>(highest(q));
+        float *const shares = scores_ + tile * slab_, *softmax = softmax_;
+        for (float *at = shares, *end = shares + slab_; at < end; at += kTile, softmax += kTile) {
+            const Floats most = load<Floats>(softmax);
             UNROLLED for (size_t i = 0; i < kTile; i += kLanes) {
-                const Floats share = exponential(load<Floats>(shares + q * kTile + i) - most);
-                float* part = total_parts(q) + i % kSumLanes;
-                store(shares + q * kTile + i, share);
+                const Floats share = exponential(load<Floats>(at + i) - most);
+                float* part = softmax + kSumLanes + i % kSumLanes;
+                store(at + i, share);
                 store(part, load<Floats>(part) + share);
             }
         }
-        locate(task_, task_.values, tile, rows_);
-        locate(task_, task_.values, tile + 1, next_);
+        const Cells values = cells(tiles_ + tile);
         for (size_t start = 0; start < task_.values.size; start += kTile) {
-            converter<false>(task_.values.type)(rows_, next_, start, task_.values.size, tile_);
-            multiply_tile(shares, tile_, outputs_ + place(0, start), task_.query_count);
+            cell_multiplier<false>(task_.values.type)(values, start, task_.values.size, shares,
+                                                      outputs_ + place(0, start), count_, false);
         }
     }
 
@@ -148,10 +133,10 @@ private:
     }
 
     const AttentionTask& task_;
-    const size_t slab_, tiles_;
+    const size_t count_, slab_, tiles_;
     float *const queries_, *const outputs_, *const softmax_, *const scores_;  // each in slabs of [query][32]
-    const uint8_t *rows_[kTile], *next_[kTile];
-    alignas(64) float tile_[kTile * kTile];
+    size_t all_see_from_ = 0, all_see_until_ = SIZE_MAX;
+    const uint8_t* rows_[kStepsAhead + 1][kTile];
 };
 
 void attend(const AttentionTask& task, float* scratch) { Attending(task, scratch).run(); }

@@ -3,4 +3,5 @@
 #include "decode.h"
 #include "tile.h"
 #include "product.h"
+#include "cache.h"
 #include "attention.h"

@@ -4,36 +4,33 @@
 // first-level cache. So the weights stream from memory exactly once, under the arithmetic, and a row costs the same
 // whether it is the second or the ninth.
 
-constexpr size_t kPrefetchAhead = 4096;  // bytes; the processor's own prefetcher stops at each 4 KiB
+constexpr size_t kPrefetchAhead = 1536;  // bytes; the processor's own prefetcher stops at each 4 KiB
 
-template <size_t Bytes>
-INLINE void prefetch(const uint8_t* from, size_t ahead) {
-    const uintptr_t start = reinterpret_cast<uintptr_t>(from) + ahead;  // may be past the end, so not a pointer
-    _Pragma("GCC unroll 64") for (size_t at = 0; at < Bytes; at += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(start + at), 0, 2);
-    }
-}
-
+// The scales come first, in a loop of their own: within a block, each step waits on the one before.
 void quantise(Type type, const float* row, size_t blocks, Quantised* output, size_t stride) {
     constexpr size_t kCount = kBlock / kLanes;
     const bool halved = format(type).group == kBlock / 2;
     const int factor = format(type).zero ? -format(type).zero : 1;
-    for (size_t block = 0; block < blocks; ++block, row += kBlock, output += stride) {
-        Floats values[kCount], sizes{};
+    float inverses[kPieceBlocks];
+    for (size_t block = 0; block < blocks; ++block) {
+        Floats sizes{};
         UNROLLED for (size_t v = 0; v < kCount; ++v) {
-            values[v] = load<Floats>(row + v * kLanes);
-            sizes = larger(sizes, larger(absolute(values[v]), absolute(values[v] + swap_pairs(values[v]))));
+            const Floats values = load<Floats>(row + block * kBlock + v * kLanes);
+            sizes = larger(sizes, larger(absolute(values), absolute(values + swap_pairs(values))));
         }
-        const float largest = largest_of(sizes), scale = largest * (1.f / 127);
-        const float inverse = largest > kSmallestScaled ? 127 / largest : 0;
+        const float largest = largest_of(sizes);
+        output[block * stride].scale = largest * (1.f / 127);
+        inverses[block] = largest > kSmallestScaled ? 127 / largest : 0;
+    }
+    for (size_t block = 0; block < blocks; ++block, row += kBlock, output += stride) {
         Ints codes[kCount];
-        UNROLLED for (size_t v = 0; v < kCount; ++v) codes[v] = round_to_ints(values[v] * inverse);
+        UNROLLED for (size_t v = 0; v < kCount; ++v) codes[v] =
+            round_to_ints(load<Floats>(row + v * kLanes) * inverses[block]);
         int halves[2];
         store_codes(codes, output->codes, halves);
-        output->scale = scale;
         output->total = halves[0] + halves[1];
-        output->offsets[0] = static_cast<float>((halved ? halves[0] : output->total) * factor) * scale;
-        output->offsets[1] = static_cast<float>((halved ? halves[1] : 0) * factor) * scale;
+        output->offsets[0] = static_cast<float>((halved ? halves[0] : output->total) * factor) * output->scale;
+        output->offsets[1] = static_cast<float>((halved ? halves[1] : 0) * factor) * output->scale;
     }
 }
 
@@ -58,50 +55,60 @@ INLINE void add_rows(const Decoded (&weights)[kHeld], const Quantised* inputs, f
     }
 }
 
+// Adds the `j`th 32 columns of a packed block.
 template <Type T>
-[[gnu::noinline]] void multiply_panel(const uint8_t* block, size_t blocks, const Quantised* inputs, size_t rows,
-                                      float* sums) {
-    constexpr Format f = format(T);
-    constexpr size_t kParts = f.size / kBlock, kBytes = f.bytes * kPanel;
-    for (size_t index = 0; index < blocks; ++index, inputs += rows) {
+INLINE void add_columns(const uint8_t* block, size_t j, const Quantised* inputs, size_t rows, float* sums) {
+    _Pragma("GCC unroll 1") for (size_t first = 0; first < kPanel; first += kHeld * kLanes) {
+        Decoded weights[kHeld];
+        UNROLLED for (size_t v = 0; v < kHeld; ++v) weights[v] = decode(Lanes<T>{block, first + v * kLanes}, j);
+        const Quantised *input = inputs, *end = inputs + rows;
+        float* at = sums + first;
+        // Leftover rows go first: after the main loop, the compiler would spill the weights to keep them for these.
+        for (size_t left = rows % kQuantisedRows; left > 0; --left, ++input, at += kPanel) {
+            add_rows<T, 1>(weights, input, at);
+        }
+        for (; input < end; input += kQuantisedRows, at += kQuantisedRows * kPanel) {
+            add_rows<T, kQuantisedRows>(weights, input, at);
+        }
+    }
+}
+
+template <Type T>
+[[gnu::noinline]] void multiply_panels(const Panels panels, const Quantised* inputs, size_t rows, float* sums) {
+    constexpr size_t kParts = format(T).size / kBlock, kBytes = format(T).bytes * kPanel, kPartBytes = kBytes / kParts;
+    for (size_t index = 0; index < panels.blocks; ++index, inputs += rows) {
         const size_t j = index % kParts;
-        prefetch<kBytes / kParts>(block, kBytes + j * (kBytes / kParts) + kPrefetchAhead);
-        _Pragma("GCC unroll 1") for (size_t first = 0; first < kPanel; first += kHeld * kLanes) {
-            Decoded weights[kHeld];
-            UNROLLED for (size_t v = 0; v < kHeld; ++v) weights[v] = decode(Lanes<T>{block, first + v * kLanes}, j);
-            const Quantised *input = inputs, *end = inputs + rows;
-            float* at = sums + first;
-            if constexpr (kQuantisedRows > 1) {
-                for (; input + kQuantisedRows <= end; input += kQuantisedRows, at += kQuantisedRows * kPanel) {
-                    add_rows<T, kQuantisedRows>(weights, input, at);
-                }
-            }
-            for (; input < end; ++input, at += kPanel) add_rows<T, 1>(weights, input, at);
+        for (size_t panel = 0; panel < panels.count; ++panel) {
+            const uint8_t* block = panels.first + panel * panels.stride + index / kParts * kBytes;
+            // Any part of a long block may be needed at its start, so those are fetched a whole block ahead.
+            prefetch<kPartBytes>(block, j * kPartBytes + (kParts > 1 ? kBytes : kPrefetchAhead));
+            add_columns<T>(block, j, inputs, rows, sums + panel * rows * kPanel);
         }
-        if (j == kParts - 1) block += kBytes;
     }
 }
 
 template <Type T>
-void multiply_panel(const uint8_t* block, size_t blocks, const float* inputs, size_t rows, float* sums) {
-    constexpr size_t kBytes = format(T).bytes * kPanel, kStep = 8 * kLanes;
-    alignas(64) float tile[kTile * kTile];
-    for (size_t index = 0; index < blocks; ++index, block += kBytes, inputs += rows * kBlock) {
-        for (size_t at = 0; at < kTile * kTile; at += kStep) {
-            prefetch<format(T).row_bytes(kStep)>(block, format(T).row_bytes(at) + kPrefetchAhead);
-            UNROLLED for (size_t i = 0; i < kStep; i += kLanes) store(tile + at + i, load_numbers<T>(block, at + i));
+struct WeightTile : DenseTile<T> {
+    INLINE void look_ahead(size_t k) const { prefetch<format(T).bytes>(this->line(k), kPrefetchAhead); }
+};
+
+template <Type T>
+void multiply_panels(const Panels panels, const float* inputs, size_t rows, float* sums) {
+    for (size_t index = 0; index < panels.blocks; ++index, inputs += rows * kBlock) {
+        for (size_t panel = 0; panel < panels.count; ++panel) {
+            const WeightTile<T> tile{panels.first + panel * panels.stride + index * format(T).bytes * kPanel};
+            multiply_tile(inputs, tile, sums + panel * rows * kPanel, rows, false);
         }
-        multiply_tile(inputs, tile, sums, rows);
     }
 }
 
-void multiply(Type type, const uint8_t* panel, size_t blocks, const void* inputs, size_t rows, float* sums) {
-    __builtin_memset(sums, 0, rows * kPanel * sizeof(float));
+void multiply(Type type, const Panels& panels, const void* inputs, size_t rows, float* sums) {
+    __builtin_memset(sums, 0, panels.count * rows * kPanel * sizeof(float));
     with_type(type, [&](auto tag) {
         if constexpr (format(tag.value).quantised()) {
-            multiply_panel<tag.value>(panel, blocks, static_cast<const Quantised*>(inputs), rows, sums);
+            multiply_panels<tag.value>(panels, static_cast<const Quantised*>(inputs), rows, sums);
         } else {
-            multiply_panel<tag.value>(panel, blocks, static_cast<const float*>(inputs), rows, sums);
+            multiply_panels<tag.value>(panels, static_cast<const float*>(inputs), rows, sums);
         }
     });
 }
