@@ -15,8 +15,8 @@ from turns import race
 
 from echodraft import defaults
 from echodraft.backends.machine import default_threads
-from echodraft.backends.models import find_gguf
-from echodraft.backends.opening import open_tokenizer
+from echodraft.models.finding import find_gguf
+from echodraft.models.tokenizers import open_tokenizer
 from echodraft.decoding.templates import ChatTemplate
 
 WORKLOADS = ("code_edit", "rewrite", "chat")

@@ -19,7 +19,7 @@ from peer_grid import add_peer_setting, chosen_settings
 from turns import TURN_S, Lap, Served, in_process, race, take_turns
 
 from echodraft.backends.machine import default_threads
-from echodraft.backends.models import find_gguf
+from echodraft.models.finding import find_gguf
 from echodraft.decoding.templates import ChatTemplate
 from echodraft.measure.workloads import read_samples
 

@@ -15,8 +15,8 @@ from processes import ECHODRAFT, run, run_once
 from tables import print_table, spread
 
 from echodraft import Drafter
-from echodraft.backends.models import find_gguf
-from echodraft.backends.opening import open_tokenizer
+from echodraft.models.finding import find_gguf
+from echodraft.models.tokenizers import open_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = ("-c", 4096, "--spec-draft-n-max", 8)

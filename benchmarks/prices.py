@@ -15,7 +15,7 @@ from turns import race
 
 import echodraft
 from echodraft import defaults
-from echodraft.backends.models import find_gguf
+from echodraft.models.finding import find_gguf
 from echodraft.backends.opening import Setup
 from echodraft.decoding.templates import ChatTemplate
 from echodraft.engine import Runtime

@@ -19,7 +19,7 @@ from processes import ECHODRAFT
 from tables import print_table, spread
 
 from echodraft.backends.machine import default_threads
-from echodraft.backends.opening import open_tokenizer
+from echodraft.models.tokenizers import open_tokenizer
 from echodraft.decoding.templates import ChatTemplate
 
 WORKLOADS = ("code_edit", "rewrite", "chat")

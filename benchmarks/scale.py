@@ -10,7 +10,7 @@ from processes import ECHODRAFT, run
 from tables import print_table
 
 from echodraft import Drafter, defaults
-from echodraft.backends.opening import open_tokenizer
+from echodraft.models.tokenizers import open_tokenizer
 from echodraft.measure.replay import Score, cost_curve, replay_output
 
 CURVE = cost_curve("flat", 64)

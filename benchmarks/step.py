@@ -8,7 +8,7 @@ from peer_rules import SuffixDecoding
 from tables import print_table, spread
 
 from echodraft import Drafter, defaults
-from echodraft.backends.opening import open_tokenizer
+from echodraft.models.tokenizers import open_tokenizer
 from echodraft.measure.replay import Drafting, cost_curve
 
 CONTEXTS = (1_000, 128_000)

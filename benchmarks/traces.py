@@ -12,7 +12,7 @@ from peer_rules import Start, settings
 from tables import print_table
 
 from echodraft import Drafter, _core, defaults
-from echodraft.backends.opening import open_tokenizer
+from echodraft.models.tokenizers import open_tokenizer
 from echodraft.caches.cache import Cache
 from echodraft.drafting.rules import SOURCES, MixerRule
 from echodraft.measure.replay import SLOPES, Score, Trace, cost_curve, encode_traces, replay_output, replay_traces

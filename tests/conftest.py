@@ -8,14 +8,14 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 @pytest.fixture(scope="session")
 def model():
-    from echodraft.backends.models import find_gguf
+    from echodraft.models.finding import find_gguf
 
     return find_gguf(SMALL_MODEL)
 
 
 @pytest.fixture(scope="session")
 def tokenizer(model):
-    from echodraft.backends.opening import open_tokenizer
+    from echodraft.models.tokenizers import open_tokenizer
 
     return open_tokenizer(model)
 

@@ -9,8 +9,8 @@ import pytest
 from helpers import CODE, refusal, report, run
 from tiny_models import write_gguf
 
-from echodraft.backends.bulk_tokenizer import BulkTokenizer
-from echodraft.backends.opening import open_tokenizer
+from echodraft.models.bulk_tokenizer import BulkTokenizer
+from echodraft.models.tokenizers import open_tokenizer
 from echodraft.caches.build import tokenise
 from echodraft.caches.corpus import find_files, read_documents
 from echodraft.tokenizer import PROBE_TEXT

@@ -17,8 +17,8 @@ from huggingface_hub import hf_hub_download
 
 from echodraft import EchodraftError
 from echodraft.backends.llama import LlamaBackend
-from echodraft.backends.models import _choose_gguf, find_gguf
-from echodraft.backends.opening import open_tokenizer
+from echodraft.models.finding import _choose_gguf, find_gguf
+from echodraft.models.tokenizers import open_tokenizer
 from echodraft.decoding.backend import Feed
 from echodraft.decoding.templates import ChatTemplate
 from echodraft.tokenizer import PROBE_TEXT
@@ -80,7 +80,7 @@ def folder(tmp_path, own_cache_folder):
 
 
 def test_a_folder_is_converted_once_and_without_torch(folder):
-    code = "import sys, echodraft.backends.models as m; m.find_gguf(sys.argv[1]); assert 'torch' not in sys.modules"
+    code = "import sys, echodraft.models.finding as m; m.find_gguf(sys.argv[1]); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, folder], check=True)
     converted_at = (path := find_gguf(folder)).stat().st_mtime_ns
     assert find_gguf(folder).stat().st_mtime_ns == converted_at

@@ -9,7 +9,8 @@ from typing import TypedDict
 from typing_extensions import Unpack
 
 from echodraft.backends.machine import dismiss_workers
-from echodraft.backends.opening import Opened, Setup, open_backend, open_tokenizer
+from echodraft.backends.opening import Opened, Setup, open_backend
+from echodraft.models.tokenizers import open_tokenizer
 from echodraft.decoding.calibration import load_costs, save_costs
 from echodraft.decoding.completion import Chunk, Completion, Options, Prompt, Prompter, Result
 from echodraft.decoding.generation import Step

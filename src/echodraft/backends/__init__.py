@@ -1,1 +1,1 @@
-"""Engines that run a model for the verify loop, and finding and converting models."""
+"""Engines that run a model's passes, and nothing else."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
-from echodraft.backends.llama_library import api
+from echodraft.models.llama_library import api
 from echodraft.backends.machine import free_memory
 from echodraft.errors import EchodraftError
 from echodraft.progress import say_once

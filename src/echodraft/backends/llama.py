@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from echodraft.backends.kernels import asking, fits_packed
-from echodraft.backends.llama_library import api, device_count, first_cause, load_model, logged_errors
+from echodraft.models.llama_library import api, device_count, first_cause, load_model, logged_errors
 from echodraft.backends.machine import processor_name
 from echodraft.decoding.backend import Feed, Logits, NoRoom
 from echodraft.defaults import KV_TYPE, STOCK_TILE

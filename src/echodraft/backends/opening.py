@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from echodraft.backends.machine import default_threads, usable_cores
-from echodraft.backends.models import find_gguf
+from echodraft.models.finding import find_gguf
 from echodraft.decoding.backend import Backend, Feed
 from echodraft.decoding.exactness import exact_rows
 from echodraft.defaults import KV_TYPE, N_CTX
@@ -19,7 +19,6 @@ from echodraft.errors import EchodraftError, check_integer
 from echodraft.files import PathLike
 from echodraft.progress import say
 from echodraft.remembered import recall, remember
-from echodraft.tokenizer import Tokenizer
 
 BACKENDS = ("llama.cpp", "transformers")
 KERNELS = ("auto", "stock")
@@ -78,18 +77,6 @@ class _Candidate(NamedTuple):
     name: str
     open: Callable[[], Backend]
     own: bool = False
-
-
-def open_tokenizer(model: PathLike, backend: str = "llama.cpp", *, alone: bool = True) -> Tokenizer:
-    """Open a model's tokenizer; if it is wanted `alone`, without fetching any weights."""
-    if backend == "transformers":
-        from echodraft.backends.transformers_tokenizer import TransformersTokenizer
-
-        return TransformersTokenizer.load(model)
-    path = find_gguf(model, vocabulary_only=alone)
-    from echodraft.backends.llama_tokenizer import LlamaTokenizer
-
-    return LlamaTokenizer(path)
 
 
 def open_backend(setup: Setup, vocabulary_size: int) -> Opened:

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from echodraft.backends.machine import processor_name
-from echodraft.backends.transformers_tokenizer import from_pretrained
+from echodraft.models.transformers_tokenizer import from_pretrained
 from echodraft.decoding.backend import Feed, Logits
 from echodraft.files import PathLike
 

@@ -26,7 +26,8 @@ def audit(
     as_json: o.Json = False,
 ) -> None:
     """Measure how well timing and sizes on the wire tell copied output from fresh output."""
-    from echodraft.backends.opening import Setup, open_tokenizer
+    from echodraft.backends.opening import Setup
+    from echodraft.models.tokenizers import open_tokenizer
     from echodraft.measure.audit import SETTINGS, audit_setting, make_pairs
     from echodraft.measure.workloads import load_samples
 

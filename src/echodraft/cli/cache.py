@@ -29,10 +29,10 @@ def build(
     as_json: o.Json = False,
 ) -> None:
     """Count a corpus into a static cache. Only the model's tokenizer is needed."""
-    from echodraft.backends.bulk_tokenizer import BulkTokenizer
-    from echodraft.backends.llama_tokenizer import LlamaTokenizer
+    from echodraft.models.bulk_tokenizer import BulkTokenizer
+    from echodraft.models.llama_tokenizer import LlamaTokenizer
     from echodraft.backends.machine import usable_cores
-    from echodraft.backends.models import find_gguf
+    from echodraft.models.finding import find_gguf
     from echodraft.caches.build import build_cache
     from echodraft.caches.cache import CORPUS_ORDERS
     from echodraft.caches.corpus import STANDARD_INPUT, find_files, read_documents
@@ -114,7 +114,7 @@ def export(file: CacheFile, output: o.Output, as_json: o.Json = False) -> None:
 
 
 def _tokenizer(model: str | None) -> "Tokenizer | None":
-    from echodraft.backends.opening import open_tokenizer
+    from echodraft.models.tokenizers import open_tokenizer
 
     return open_tokenizer(model) if model else None
 

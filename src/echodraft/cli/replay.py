@@ -29,7 +29,7 @@ def replay(
     """Score a drafter on recorded text or traces, without running the model."""
     import numpy as np
 
-    from echodraft.backends.opening import open_tokenizer
+    from echodraft.models.tokenizers import open_tokenizer
     from echodraft.caches.build import tokenise
     from echodraft.drafting.drafter import Drafter
     from echodraft.errors import EchodraftError

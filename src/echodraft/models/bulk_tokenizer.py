@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.backends.llama_tokenizer import LlamaTokenizer
-from echodraft.backends.splitters import SPLITTER_NAMES, tokenizer_json
+from echodraft.models.llama_tokenizer import LlamaTokenizer
+from echodraft.models.splitters import SPLITTER_NAMES, tokenizer_json
 from echodraft.progress import say
 from echodraft.tokenizer import PROBE_TEXT, SAFE_CUT
 

@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.backends.convert_vocabulary import read_json, write_vocabulary
+from echodraft.models.convert_vocabulary import read_json, write_vocabulary
 from echodraft.errors import EchodraftError
 from echodraft.files import replacing
 from echodraft.progress import progress

@@ -8,7 +8,7 @@ from typing import Any
 import gguf
 import tokenizers
 
-from echodraft.backends.splitters import SPLITTER_NAMES, tokenizer_json
+from echodraft.models.splitters import SPLITTER_NAMES, tokenizer_json
 from echodraft.errors import EchodraftError
 from echodraft.tokenizer import PROBE_TEXT
 

@@ -62,8 +62,8 @@ def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path
         say(f"Downloading {'the tokenizer of ' if vocabulary_only else ''}{repository}...")
         folder = Path(hub.snapshot_download(repository, allow_patterns=_SETTINGS_FILES))
         if not vocabulary_only:
-            from echodraft.backends.convert import check_architecture
-            from echodraft.backends.convert_vocabulary import read_json
+            from echodraft.models.convert import check_architecture
+            from echodraft.models.convert_vocabulary import read_json
 
             check_architecture(read_json(folder / "config.json"), repository)
             hub.snapshot_download(repository, allow_patterns=["model*.safetensors"])
@@ -110,7 +110,7 @@ def _converted_before(stem: str, vocabulary_only: bool) -> Path | None:
 
 
 def _convert(folder: Path, stem: str, name: str, vocabulary_only: bool) -> Path:
-    from echodraft.backends.convert import convert
+    from echodraft.models.convert import convert
 
     output = _converted_path(stem, vocabulary_only)
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.backends.llama_library import api, load_model
+from echodraft.models.llama_library import api, load_model
 from echodraft.errors import EchodraftError
 from echodraft.tokenizer import Tokenizer
 
