@@ -1,6 +1,5 @@
 """Reading text as people save it, and writing files so that a crash loses nothing."""
 
-import codecs
 import os
 import secrets
 import shutil
@@ -16,12 +15,7 @@ from echodraft.errors import EchodraftError
 PathLike = str | os.PathLike[str]
 
 _ABANDONED_AFTER_S = 24 * 3600
-_MARKS = (  # UTF-32 comes first: its little-endian mark begins with UTF-16's.
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
 def cache_folder() -> Path:
@@ -33,15 +27,9 @@ def cache_folder() -> Path:
 
 def encoding_of(head: bytes) -> str:
     """Name the Unicode encoding of a file from its first bytes."""
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    # UTF-16 without a mark: Latin text leaves every other byte zero.
-    even, odd = head[0:512:2], head[1:512:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if zeros.count(0) > 0.8 * len(zeros) and 0 not in letters:
-            return encoding
-    return "utf-8-sig"
+    import chardet
+
+    return (chardet.detect(head, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"] or "utf-8").lower()
 
 
 def read_text(path: PathLike) -> str:

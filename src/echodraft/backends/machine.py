@@ -11,18 +11,16 @@ _SOFT_PAUSE = 1
 
 def usable_cores() -> int:
     """Count the processors that this process may use, within any container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        count = min(count, max(1, int(quota) // int(period)))
-    return count
+    import joblib
+
+    return int(joblib.cpu_count())
 
 
 def default_threads() -> int:
     """One thread a physical core: the kernels' threads wait for each other, so sharing a core slows them all."""
-    import psutil
+    import joblib
 
-    return min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+    return int(joblib.cpu_count(only_physical_cores=True))
 
 
 def free_memory() -> int:

@@ -61,11 +61,13 @@ def read_documents(path: Path, advance: Callable[[int], None], skip: Callable[[s
             stream = io.BufferedReader(_Metered(gzip.GzipFile(fileobj=stream), path, lambda _: None), _BLOCK)
         head = stream.peek(_HEAD)[:_HEAD]
         encoding = encoding_of(head)
-        if encoding == "utf-8-sig" and b"\0" in head:
+        if "\0" in head.decode(encoding, "replace"):
             skip(f"{path}: binary")
             return
         # Models write LF, so line ends are translated, as they are by default.
-        text = io.TextIOWrapper(stream, encoding, errors="echodraft-latin" if encoding == "utf-8-sig" else "replace")
+        text = io.TextIOWrapper(
+            stream, encoding, errors="echodraft-latin" if encoding.startswith("utf-8") else "replace"
+        )
         if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
             yield from _rows(text, path, skip)
         else:

@@ -1,10 +1,11 @@
 """What all adapters share: keeping our failures from the host, and knowing which hosts we support."""
 
 import logging
-import re
 from collections.abc import Callable
 from importlib import metadata
 from typing import TypeVar
+
+from packaging.version import Version
 
 from echodraft.errors import EchodraftError
 
@@ -28,7 +29,8 @@ class Guard:
 
 
 def release(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
+    """Return a version's numbers alone, so that a release's development builds count as that release."""
+    return Version(version).release
 
 
 def require(engine: str, version: str | None, lowest: str, below: str | None = None, advice: str = "") -> None:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,13 +13,13 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.models.convert_vocabulary import read_json, write_vocabulary
 from echodraft.errors import EchodraftError
 from echodraft.files import replacing
+from echodraft.models.convert_vocabulary import read_json, write_vocabulary
 from echodraft.progress import progress
 
 Floats = NDArray[np.float32]
-_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_FLOATS = ("F32", "F16", "BF16")
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 _Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[_Q8_0][0]
 
@@ -53,7 +54,7 @@ def convert(folder: Path, output: Path, name: str, *, vocabulary_only: bool = Fa
             write_vocabulary(writer, folder, config)
             tensors = [] if vocabulary_only else _write_shape(writer, config) + _weights(folder, config)
             _write_tensors(writer, tensors, f"Converting {name}")
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, json.JSONDecodeError) as error:
             raise EchodraftError(f"Cannot convert {name}: its settings lack or garble {error}.") from None
         finally:
             writer.close()
@@ -102,38 +103,31 @@ def _weights(folder: Path, config: dict[str, Any]) -> list[_Tensor]:
         raise EchodraftError(f"{folder} has no model.safetensors.")
     tensors = []
     for path in files:
-        start, entries = _safetensors_header(path)
-        for name, entry in entries.items():
+        for name, stored in _stored_tensors(path).items():
             if name.endswith("inv_freq"):
                 continue
             target = names.get_name(name, try_suffixes=(".weight", ".bias"))
-            if target is None or entry["dtype"] not in _STORED_AS:
-                raise EchodraftError(f"{path} holds {name} ({entry['dtype']}), which is not a plain Llama weight.")
-            read = partial(_read_tensor, path, start, entry, rotated.get(name.split(".")[-2]))
-            tensors.append(_Tensor(target, tuple(entry["shape"]), read))
+            if target is None or stored.dtype not in _FLOATS:
+                raise EchodraftError(f"{path} holds {name} ({stored.dtype}), which is not a plain Llama weight.")
+            tensors.append(
+                _Tensor(target, stored.shape, partial(_read_tensor, stored, rotated.get(name.split(".")[-2])))
+            )
     return tensors
 
 
-def _safetensors_header(path: Path) -> tuple[int, dict[str, Any]]:
-    """Read the header ourselves: the safetensors library cannot give bfloat16 to numpy."""
-    size = path.stat().st_size
-    damaged = EchodraftError(f"{path} is cut off or damaged. Download it again.")
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        try:
-            entries: dict[str, Any] = json.loads(file.read(min(start - 8, size)))
-        except ValueError:
-            raise damaged from None
-    entries.pop("__metadata__", None)
-    if any(start + entry["data_offsets"][1] > size for entry in entries.values()):
-        raise damaged
-    return start, entries
+def _stored_tensors(path: Path) -> dict[str, Any]:
+    with suppress(ValueError):
+        tensors: dict[str, Any] = gguf.utility.SafetensorsLocal(path).tensors
+        if all(each.data_range.offset + each.data_range.size <= path.stat().st_size for each in tensors.values()):
+            return tensors
+    raise EchodraftError(f"{path} is cut off or damaged. Download it again.")
 
 
-def _read_tensor(path: Path, start: int, entry: dict[str, Any], rotated_heads: int | None) -> Floats:
-    shape = entry["shape"]
-    stored = np.fromfile(path, _STORED_AS[entry["dtype"]], math.prod(shape), offset=start + entry["data_offsets"][0])
-    values = (stored.astype(np.uint32) << 16).view(np.float32) if entry["dtype"] == "BF16" else stored
+def _read_tensor(stored: Any, rotated_heads: int | None) -> Floats:
+    shape = stored.shape
+    values = gguf.dequantize(
+        np.asarray(stored.mmap_bytes()).reshape(*shape[:-1], -1), gguf.GGMLQuantizationType[stored.dtype]
+    )
     if rotated_heads:  # llama.cpp rotates neighbouring pairs, and transformers the two halves of a head
         values = values.reshape(rotated_heads, 2, shape[0] // rotated_heads // 2, -1).swapaxes(1, 2)
     return np.ascontiguousarray(values, np.float32).reshape(shape)

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import numpy as np
 import tokenizers
 
-from echodraft.models.splitters import SPLITTER_NAMES, tokenizer_json
 from echodraft.errors import EchodraftError
+from echodraft.models.splitters import SPLITTER_NAMES, tokenizer_json
 from echodraft.tokenizer import PROBE_TEXT
 
 
@@ -48,21 +49,21 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, An
                 kinds[token] = gguf.TokenType.BYTE
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(rank.get(name, len(merges))) for name in names])
-        writer.add_add_space_prefix(names[_encode(description, "a", special=False)[0]].startswith("▁"))
+        writer.add_add_space_prefix(names[_encode(description, "a")[0]].startswith("▁"))
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_splitter_name(description, folder))
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_token_list(names)
     writer.add_token_types(kinds)
-    _write_roles(writer, folder, config, ids, _encode(description, "", special=True))
+    _write_roles(writer, folder, config, len(names))
 
 
-def _encode(description: dict[str, Any], text: str, *, special: bool) -> list[int]:
+def _encode(description: dict[str, Any], text: str) -> list[int]:
     tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
     # From tokenizers 1.0 on, only a compiled one encodes. transformers still needs the versions before that.
     encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    return list(encoder.encode(text, add_special_tokens=special).ids)
+    return list(encoder.encode(text, add_special_tokens=False).ids)
 
 
 def _splitter_name(description: dict[str, Any], folder: Path) -> str:
@@ -73,7 +74,7 @@ def _splitter_name(description: dict[str, Any], folder: Path) -> str:
         letters = [letter + end for letter in gguf.vocab.bytes_to_unicode().values() for end in ("", "</w>")]
         marking = tokenizer_json("gpt-2", {letter: token for token, letter in enumerate(letters)}, [])
         marking["model"]["end_of_word_suffix"] = "</w>"
-        return _encode(marking | {"pre_tokenizer": splitter["pre_tokenizer"]}, PROBE_TEXT, special=False)
+        return _encode(marking | {"pre_tokenizer": splitter["pre_tokenizer"]}, PROBE_TEXT)
 
     wanted = description.get("pre_tokenizer") and cuts(description)
     for name in SPLITTER_NAMES:
@@ -82,28 +83,12 @@ def _splitter_name(description: dict[str, Any], folder: Path) -> str:
     raise EchodraftError(f"The tokenizer of {folder} splits text in a way that is not converted. Give a GGUF file.")
 
 
-def _write_roles(
-    writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any], ids: dict[str, int], opening: list[int]
-) -> None:
-    settings = read_json(folder / "tokenizer_config.json", optional=True)
+def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any], size: int) -> None:
+    """Write the chat template and the special tokens. GGUF has three places for a model's end tokens."""
+    special = gguf.SpecialVocab(folder, special_token_types=("bos", "eos"), n_vocab=size)
     generation = read_json(folder / "generation_config.json", optional=True)
-
-    def candidates(role: str) -> list[int]:
-        named = settings.get(f"{role}_token")
-        name = named.get("content") if isinstance(named, dict) else named
-        found = [ids[name]] if name in ids else []
-        for listed in (generation.get(f"{role}_token_id"), config.get(f"{role}_token_id")):
-            found += listed if isinstance(listed, list) else [] if listed is None else [listed]
-        return list(dict.fromkeys(found))
-
-    bos = candidates("bos")[:1]
-    if bos:
-        writer.add_bos_token_id(bos[0])
-    writer.add_add_bos_token(bool(bos) and opening[:1] == bos)
-    end_writers = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
-    for add, token in zip(end_writers, candidates("eos"), strict=False):
-        add(token)
-    template_file = folder / "chat_template.jinja"
-    template = template_file.read_text("utf-8") if template_file.exists() else settings.get("chat_template")
-    if template:
-        writer.add_chat_template(template)
+    listed = (special.special_token_ids.get("eos"), generation.get("eos_token_id"), config.get("eos_token_id"))
+    ends = dict.fromkeys(token for ids in listed if ids is not None for token in np.ravel(ids).tolist())
+    special.special_token_ids |= dict(zip(("eos", "eot", "eom"), ends, strict=False))
+    special.add_special_token = {"bos": special.add_special_token.get("bos", False)}
+    special.add_to_gguf(writer, quiet=True)

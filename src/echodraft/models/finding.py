@@ -71,14 +71,17 @@ def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path
 
 
 def _downloaded_before(repository: str, quant: str | None) -> Path | None:
-    from huggingface_hub import constants
+    from huggingface_hub import CacheNotFound, scan_cache_dir
 
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
-    for folder in sorted(snapshots.glob("*"), key=lambda path: -path.stat().st_mtime):
+    try:
+        revisions = [each for repo in scan_cache_dir().repos if repo.repo_id == repository for each in repo.revisions]
+    except CacheNotFound:
+        return None
+    for revision in sorted(revisions, key=lambda each: -each.last_modified):
         with suppress(EchodraftError):  # this snapshot lacks the quantisation, or some of its parts
-            files = [file.relative_to(folder).as_posix() for file in folder.rglob("*.gguf")]
+            files = [file.file_path.relative_to(revision.snapshot_path).as_posix() for file in revision.files]
             if chosen := _choose_gguf(files, quant, repository):
-                return folder / chosen[0]
+                return revision.snapshot_path / chosen[0]
     return None
 
 
