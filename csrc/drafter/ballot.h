@@ -1,4 +1,4 @@
-// The evidence about one position: each predictor votes for a token, and says in what circumstances.
+// The evidence about one position: each predictor votes for a token, in a bucket of like votes.
 #pragma once
 
 #include <array>
@@ -30,14 +30,14 @@ enum Predictor : std::uint8_t {
 };
 
 struct Ballot {
-    static constexpr unsigned kCircumstances = 2048;  // that one predictor can tell apart
+    static constexpr unsigned kBuckets = 2048;  // that one predictor can tell apart
     static constexpr unsigned kMostVotes = 32;
 
     struct Vote {
         Predictor predictor;
         std::uint8_t candidate;
-        std::uint16_t circumstance;
-        float prior;     // the chance that it is right, before anything is learned
+        std::uint16_t bucket;
+        float prior;     // the probability that it is right, before anything is learned
         float evidence;  // set by the mixer
     };
 
@@ -50,7 +50,7 @@ struct Ballot {
         Predictor best_voter;
 
         // A bit for each family of predictors that voted for it.
-        unsigned sides() const {
+        unsigned voter_families() const {
             const auto any = [this](Predictor first, Predictor last) {
                 return (voters & ((2u << last) - (1u << first))) != 0 ? 1u : 0u;
             };
@@ -66,14 +66,14 @@ struct Ballot {
     Kind previous_kind = 0;
     unsigned recent_hits = 0;  // a bit for each of the last tokens: was it the favourite?
 
-    void cast(Predictor predictor, Token token, unsigned circumstance, float prior) {
+    void cast(Predictor predictor, Token token, unsigned bucket, float prior) {
         if (token == kNoToken || vote_count == kMostVotes) return;
         unsigned index = 0;
         while (index < candidate_count && candidates[index].token != token) ++index;
         if (index == candidate_count) candidates[candidate_count++] = {token, 0, 0, 0, 0, predictor};
         candidates[index].voters |= 1u << predictor;
         votes[vote_count++] = {predictor, static_cast<std::uint8_t>(index),
-                               static_cast<std::uint16_t>(circumstance % kCircumstances), prior, 0};
+                               static_cast<std::uint16_t>(bucket % kBuckets), prior, 0};
     }
 
     // The likeliest candidate once they are weighed, or null if nobody voted.

@@ -67,10 +67,38 @@ std::vector<Token> extend(State& request, nb::handle tokens) {
     return checked;
 }
 
+using Numbers = std::vector<double>;
+
+std::vector<std::size_t> lengths(const std::vector<std::tuple<Numbers, Numbers>>& guesses, const CostCurve& cost,
+                                 bool rewinds, double lead) {
+    std::vector<Offer> offers;
+    for (const auto& [survival, savings] : guesses) {
+        if (survival.size() != savings.size()) throw std::invalid_argument("Each guessed token needs one saving.");
+        offers.push_back({survival, savings});
+    }
+    choose_lengths(offers, cost, rewinds, lead);
+    std::vector<std::size_t> chosen;
+    for (const Offer& offer : offers) chosen.push_back(offer.length);
+    return chosen;
+}
+
+auto ballot(const Request& request) {
+    Ballot taken = request.ballot();
+    std::vector<std::tuple<int, Token, unsigned, float>> votes;
+    std::vector<std::tuple<Token, float>> candidates;
+    for (const Ballot::Vote& vote : taken.cast_votes()) {
+        votes.emplace_back(vote.predictor, taken.candidates[vote.candidate].token, vote.bucket, vote.prior);
+    }
+    for (const Ballot::Candidate& each : taken.running()) candidates.emplace_back(each.token, each.probability);
+    return std::tuple{votes, candidates, taken.recent_hits};
+}
+
 void bind_default_rule(nb::module_& module) {
     nb::class_<CostCurve>(module, "CostCurve")
         .def(nb::init<std::vector<double>>())
-        .def_prop_ro("longest", &CostCurve::longest);
+        .def_prop_ro("longest", &CostCurve::longest)
+        .def_prop_ro("times", &CostCurve::times);
+    module.def("choose_lengths", lengths);
 
     nb::class_<Memory>(module, "Memory")
         .def(
@@ -96,8 +124,8 @@ void bind_default_rule(nb::module_& module) {
         .def("draft", [](Request& request, const CostCurve& cost,
                          std::int64_t limit) { return request.draft(cost, length_limit(limit)); })
         .def("guess",
-             [](Request& request, const CostCurve& cost, std::int64_t limit, nb::handle given) {
-                 const Guess guess = request.guess(cost, length_limit(limit), token_list(given));
+             [](Request& request, const CostCurve& cost, std::int64_t limit, nb::handle forced) {
+                 const Guess guess = request.guess(cost, length_limit(limit), token_list(forced));
                  std::vector<int> sources;
                  for (const Source source : guess.sources) sources.push_back(static_cast<int>(source));
                  return std::tuple{guess.tokens, guess.survival, guess.savings, sources};
@@ -106,6 +134,7 @@ void bind_default_rule(nb::module_& module) {
         .def("replay", [](Request& request, const CostCurve& cost,
                           nb::handle chunk) { return request.replay(cost, token_list(chunk)); })
         .def("contexts", &Request::contexts)
+        .def("ballot", ballot)
         .def("index_bytes", &Request::index_bytes);
 }
 

@@ -1,6 +1,6 @@
 // Turns a ballot into probabilities, and learns online from the tokens that really came.
 //
-// Each vote's circumstance has a tally of how often such votes were right. A candidate's score adds up its votes'
+// Each bucket of votes has a tally of how often such votes were right. A candidate's score adds up its votes'
 // log-odds under learned weights, plus learned offsets for the tokens involved. A softmax over the candidates and
 // "none of them", trained on log loss, makes the scores calibrated probabilities.
 #pragma once
@@ -30,7 +30,7 @@ inline float quick_exp(float x) {
 class Mixer {
 public:
     // What one request learns for itself alone, and quickly: whether this output is copying more or less than usual.
-    struct Mood {
+    struct RequestBias {
         std::array<float, kPredictors> offsets{};
     };
 
@@ -42,7 +42,7 @@ public:
     }
 
     // Sets each candidate's probability.
-    void weigh(Ballot& ballot, const Mood& mood) const {
+    void weigh(Ballot& ballot, const RequestBias& bias) const {
         std::array<float, Ballot::kMostVotes> scores;
         std::fill_n(scores.begin(), ballot.candidate_count, 0.0f);
         for (Ballot::Vote& vote : ballot.cast_votes()) {
@@ -50,7 +50,7 @@ public:
             const float right = tally.right + kPriorVotes * vote.prior + 1e-3f;
             const float wrong = tally.wrong + kPriorVotes * (1 - vote.prior) + 1e-3f;
             vote.evidence = std::max(quick_log(right / wrong) + kBaseLogOdds, 0.0f);
-            scores[vote.candidate] += scales_[vote.predictor].value * vote.evidence + mood.offsets[vote.predictor];
+            scores[vote.candidate] += scales_[vote.predictor].value * vote.evidence + bias.offsets[vote.predictor];
             Ballot::Candidate& candidate = ballot.candidates[vote.candidate];
             if (vote.evidence > candidate.best_evidence) {
                 candidate.best_evidence = vote.evidence;
@@ -70,7 +70,7 @@ public:
     }
 
     // Learns from a ballot that has been weighed.
-    void learn(Ballot& ballot, Token actual, Mood& mood) {
+    void learn(Ballot& ballot, Token actual, RequestBias& bias) {
         const auto error = [actual](const Ballot::Candidate& candidate) {
             return (candidate.token == actual ? 1.0f : 0.0f) - candidate.probability;
         };
@@ -78,8 +78,8 @@ public:
             const Ballot::Candidate& candidate = ballot.candidates[vote.candidate];
             tallies_[tally_index(vote)].add(candidate.token == actual);
             scales_[vote.predictor].step(error(candidate) * vote.evidence, kScaleRate);
-            float& offset = mood.offsets[vote.predictor];
-            offset = offset * kMoodFading + kMoodRate * error(candidate);
+            float& offset = bias.offsets[vote.predictor];
+            offset = offset * kBiasFading + kBiasRate * error(candidate);
         }
         float shared_error = 0, best_error = 0;
         for (const Ballot::Candidate& candidate : ballot.running()) {
@@ -95,12 +95,12 @@ public:
     }
 
 private:
-    static constexpr float kBaseLogOdds = 4;     // evidence counts from about a 2% chance upward
+    static constexpr float kBaseLogOdds = 4;     // evidence counts from about a 2% probability upward
     static constexpr float kPriorVotes = 12.0f;  // how many real votes a prior counts as
     static constexpr float kTallyFading = 0.998f;
-    static constexpr float kMoodFading = 0.99f;
+    static constexpr float kBiasFading = 0.99f;
     static constexpr float kScaleRate = 0.015f;
-    static constexpr float kMoodRate = 0.03f;
+    static constexpr float kBiasRate = 0.03f;
     static constexpr float kOffsetRate = 0.3f;
     static constexpr float kBaseRate = 0.05f;
     static constexpr unsigned kOffsetBits = 17;
@@ -124,9 +124,7 @@ private:
         }
     };
 
-    static std::size_t tally_index(const Ballot::Vote& vote) {
-        return vote.predictor * Ballot::kCircumstances + vote.circumstance;
-    }
+    static std::size_t tally_index(const Ballot::Vote& vote) { return vote.predictor * Ballot::kBuckets + vote.bucket; }
 
     static std::size_t offset_index(std::uint64_t feature, std::uint32_t a, std::uint32_t b = 0) {
         const std::uint64_t key = (std::uint64_t{a} << 32 | b) + feature * 0x51ED270B7F4A7C15;
@@ -141,14 +139,14 @@ private:
         const auto token = static_cast<std::uint32_t>(candidate.token);
         const auto previous = static_cast<std::uint32_t>(ballot.previous);
         // After some tokens the output copies the prompt, and after others it follows earlier outputs.
-        const unsigned sides = candidate.sides();
-        return {offset_index(3, token, sides), offset_index(4, token, previous), offset_index(5, candidate.voters),
-                offset_index(6, previous, sides),
+        const unsigned families = candidate.voter_families();
+        return {offset_index(3, token, families), offset_index(4, token, previous), offset_index(5, candidate.voters),
+                offset_index(6, previous, families),
                 // Kinds are few, so what is learned about them carries over to tokens never met before.
-                offset_index(7, candidate.kind, sides), offset_index(8, candidate.kind, ballot.previous_kind)};
+                offset_index(7, candidate.kind, families), offset_index(8, candidate.kind, ballot.previous_kind)};
     }
 
-    std::vector<Tally> tallies_ = std::vector<Tally>(kPredictors * Ballot::kCircumstances);
+    std::vector<Tally> tallies_ = std::vector<Tally>(kPredictors * Ballot::kBuckets);
     std::vector<Weight> offsets_ = std::vector<Weight>(1 << kOffsetBits);
     std::array<Weight, kPredictors> scales_;
     Weight best_, base_;

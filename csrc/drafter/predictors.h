@@ -1,4 +1,4 @@
-// How each source of text votes: for which token, in what circumstance, and with what chance before any learning.
+// How each source of text votes: for which token, with what features, and with what probability before any learning.
 #pragma once
 
 #include <bit>
@@ -15,9 +15,26 @@ inline unsigned coarse(unsigned value, unsigned most) {
     return std::min(value < 4 ? value : 2 * bits - 2 + (value >> (bits - 2) & 1), most);
 }
 
-// The chance that a follower seen `count` times of `total` comes again after a match of this length. The longer the
-// match, the less room is left for a follower not seen yet.
-inline float repeat_chance(float count, float total, unsigned matched) {
+// One feature of a vote, as a number below `Count`.
+template <unsigned Count>
+struct Feature {
+    unsigned value;
+};
+
+// Numbers a combination of features. The mixer keeps one tally for each.
+template <unsigned... Counts>
+unsigned bucket_of(Feature<Counts>... features) {
+    unsigned bucket = 0;
+    ((bucket = bucket * Counts + features.value), ...);
+    return bucket;
+}
+
+inline Feature<11> match_length(unsigned matched) { return {coarse(matched, 10)}; }
+inline Feature<5> strength_of(const Cursor& cursor) { return {coarse(static_cast<unsigned>(cursor.strength), 8) / 2}; }
+
+// The probability that a follower seen `count` times of `total` comes again after a match of this length. The longer
+// the match, the less room is left for a follower not seen yet.
+inline float repeat_probability(float count, float total, unsigned matched) {
     const auto length = static_cast<float>(std::max(matched, 1u));
     return count / (total + 2 / (length + 0.05f * length * length));
 }
@@ -40,22 +57,23 @@ inline Match vote_matches(Ballot& ballot, const TextIndex& index, const ContextH
     for (unsigned i = 0; i < count; ++i) {
         const TextIndex::Context& context = found[i];
         const unsigned matched = i == 0 ? match.length : kContextOrders[context.level];
-        const unsigned setting =
-            (coarse(matched, 10) * 8 + coarse(context.total, 8) - 1) * 2 + (context.position >= own_from);
+        const Feature<8> sightings{coarse(context.total, 8) - 1};
+        const Feature<2> in_output{context.position >= own_from};
         for (const TextIndex::Follower follower : {context.first, context.second}) {
             if (follower.count * 12 < context.total) break;
-            const unsigned share =
-                follower.count == context.total ? 8 : std::min(8 * follower.count / context.total, 7u);
-            ballot.cast(static_cast<Predictor>(longest + i), follower.token, setting * 9 + share,
-                        repeat_chance(static_cast<float>(follower.count), static_cast<float>(context.total), matched));
+            const Feature<9> share{follower.count == context.total ? 8
+                                                                   : std::min(8 * follower.count / context.total, 7u)};
+            ballot.cast(
+                static_cast<Predictor>(longest + i), follower.token,
+                bucket_of(match_length(matched), sightings, in_output, share),
+                repeat_probability(static_cast<float>(follower.count), static_cast<float>(context.total), matched));
         }
     }
     if (found[0].second.count != 0) {
-        const auto age = static_cast<unsigned>(std::bit_width(index.size() - match.position));
-        ballot.cast(
-            static_cast<Predictor>(longest + kContextsAsked), index.at(match.position),
-            (coarse(match.length, 10) * 4 + std::min(coarse(found[0].total, 8) / 2, 3u)) * 16 + std::min(age, 15u),
-            repeat_chance(1, 2, match.length));
+        const Feature<4> sightings{std::min(coarse(found[0].total, 8) / 2, 3u)};
+        const Feature<16> age{std::min(static_cast<unsigned>(std::bit_width(index.size() - match.position)), 15u)};
+        ballot.cast(static_cast<Predictor>(longest + kContextsAsked), index.at(match.position),
+                    bucket_of(match_length(match.length), sightings, age), repeat_probability(1, 2, match.length));
     }
     return match;
 }
@@ -64,22 +82,24 @@ inline Match vote_matches(Ballot& ballot, const TextIndex& index, const ContextH
 inline void vote_cursor(Ballot& ballot, Predictor predictor, const Cursor& cursor, const TextIndex& source,
                         unsigned region) {
     if (cursor.position == 0 || (cursor.run == 0 && cursor.adrift > 0)) return;
-    const unsigned strength = coarse(static_cast<unsigned>(cursor.strength), 8) / 2;
-    const unsigned adrift = std::min(static_cast<unsigned>(std::bit_width(cursor.adrift / 2)), 3u);
+    const Feature<15> matched{coarse(cursor.run, 14)};
+    const Feature<4> adrift{std::min(static_cast<unsigned>(std::bit_width(cursor.adrift / 2)), 3u)};
     const auto run = static_cast<float>(std::min(cursor.run, 48u));
-    const float lead = run + 0.03f * run * run + 0.1f * cursor.strength;
+    const float odds = run + 0.03f * run * run + 0.1f * cursor.strength;
     ballot.cast(predictor, source.at(cursor.position),
-                ((coarse(cursor.run, 14) * 5 + strength) * 4 + adrift) * 3 + region, (lead + 0.1f) / (lead + 3.0f));
+                bucket_of(matched, strength_of(cursor), adrift, Feature<3>{region}), (odds + 0.1f) / (odds + 3.0f));
 }
 
 // After a departure: the copy may go on where it stopped (an insertion), or just past that (a replacement).
 inline void vote_resume(Ballot& ballot, const Cursor& cursor, const TextIndex& source) {
     if (cursor.adrift == 0 || cursor.strength < 1) return;
-    const unsigned setting =
-        (coarse(cursor.adrift, 10) * 5 + coarse(static_cast<unsigned>(cursor.strength), 8) / 2) * 2 + (cursor.run > 0);
+    const Feature<11> adrift{coarse(cursor.adrift, 10)};
+    const Feature<2> matching{cursor.run > 0};
     const float prior = 0.2f / static_cast<float>(cursor.adrift);
-    ballot.cast(kResume, source.at(cursor.anchor), 2 * setting, prior);
-    if (cursor.adrift <= 4) ballot.cast(kResume, source.at(cursor.anchor + 1), 2 * setting + 1, prior);
+    for (unsigned skipped = 0; skipped < (cursor.adrift <= 4 ? 2u : 1u); ++skipped) {
+        ballot.cast(kResume, source.at(cursor.anchor + skipped),
+                    bucket_of(adrift, strength_of(cursor), matching, Feature<2>{skipped}), prior);
+    }
 }
 
 // What the output put in place of each token of its source, since a rename or a reformatting keeps recurring.
@@ -89,7 +109,7 @@ public:
         const Entry& entry = entries_[index(expected)];
         if (entry.expected != expected) return;
         const auto replaced = static_cast<float>(entry.replaced);
-        ballot.cast(kRename, entry.actual, entry.replaced * 8u + entry.kept,
+        ballot.cast(kRename, entry.actual, bucket_of(Feature<8>{entry.replaced}, Feature<8>{entry.kept}),
                     replaced / (replaced + 1.5f + 3 * static_cast<float>(entry.kept)));
     }
 
@@ -123,10 +143,12 @@ inline void vote_corpus(Ballot& ballot, std::span<const CountTable> tables, cons
         if (context.top == kNoToken) continue;
         const unsigned bits = std::clamp(context.total_bits, 1u, 8u);
         const float total = 0.5f * static_cast<float>(1u << bits);
-        // Half the usual chance: a corpus has yet to show that it is about the same things as the output.
+        // Half the usual probability: a corpus has yet to show that it is about the same things as the output.
         const float count = 0.5f * total * static_cast<float>(context.share + 1) / (CountTable::kWholeShare + 1);
-        ballot.cast(predictor, context.top, ((table.order() - 1) * 8 + bits - 1) * 9 + context.share / 4,
-                    repeat_chance(count, total, table.order()));
+        const Feature<8> order{table.order() - 1}, sightings{bits - 1};
+        const Feature<9> share{context.share / 4};
+        ballot.cast(predictor, context.top, bucket_of(order, sightings, share),
+                    repeat_probability(count, total, table.order()));
         if (std::exchange(predictor, kCorpusShorter) == kCorpusShorter) break;
     }
 }

@@ -8,15 +8,15 @@
 #include "memory.h"
 #include "predictors.h"
 #include "replay.h"
+#include "valuation.h"
 
 namespace echodraft {
 
 struct Guess {
     std::vector<Token> tokens;
-    std::vector<double> survival;  // the chance that each token and all before it are accepted
+    std::vector<double> survival;  // the probability that each token and all before it are accepted
     std::vector<double> savings;   // the time that sending each is expected to save, before the cost of its row
     std::vector<Source> sources;
-    std::size_t worthwhile = 0;  // how many of the tokens to send
 
     void reserve(std::size_t length) {
         tokens.reserve(length);
@@ -39,32 +39,32 @@ public:
         if (!prediction.empty()) state_.context = {kLongestMatch + 1, kLongestMatch + 1, 0, 0, kPredictionStrength};
     }
 
-    // Guesses up to `limit` tokens, the first of them `given`, and stops once more could not pay under `cost`.
-    Guess guess(const CostCurve& cost, std::size_t limit, Tokens given = {}) {
-        check_tokens(given);
+    // Guesses up to `limit` tokens, the first of them `forced`, and stops once more could not pay under `cost`.
+    Guess guess(const CostCurve& cost, std::size_t limit, Tokens forced = {}) {
+        check_tokens(forced);
         const std::scoped_lock lock(memory_->mutex_);
         Guess guess;
         State state = state_;
-        choice_.restart(cost, limit);
+        valuation_.restart(cost, limit);
         for (;;) {
             const std::size_t length = guess.tokens.size();
             // One token past the end is looked at too, since it sets what the last is worth.
             if (length == trail_.size()) trail_.emplace_back();
             poll(trail_[length], state);
             const Ballot::Candidate* favourite = trail_[length].ballot.favourite();
-            const bool forced = length < given.size();
-            const double chance = forced ? 1 : favourite ? static_cast<double>(favourite->probability) : 0;
-            if (!choice_.add(chance) || !(forced || favourite)) break;
+            const bool is_forced = length < forced.size();
+            const double probability = is_forced ? 1 : favourite ? static_cast<double>(favourite->probability) : 0;
+            if (!valuation_.add(probability) || !(is_forced || favourite)) break;
             if (length == 0) guess.reserve(std::min(limit, cost.longest()));
-            guess.tokens.push_back(forced ? given[length] : favourite->token);
-            guess.survival.push_back(choice_.survival());
-            guess.sources.push_back(forced ? Source::context : source_of(*favourite, state));
+            guess.tokens.push_back(is_forced ? forced[length] : favourite->token);
+            guess.survival.push_back(valuation_.survival());
+            guess.sources.push_back(is_forced ? Source::context : source_of(*favourite, state));
             context_.push_unindexed(guess.tokens.back());
             advance(state, true);
         }
         context_.pop_unindexed(guess.tokens.size());
-        guess.worthwhile = choice_.choose(guess.savings);
-        trail_length_ = given.empty() ? guess.tokens.size() + 1 : 1;
+        valuation_.list_savings(guess.savings);
+        trail_length_ = forced.empty() ? guess.tokens.size() + 1 : 1;
         return guess;
     }
 
@@ -81,7 +81,7 @@ public:
             const Ballot::Candidate* favourite = taken.ballot.favourite();
             const bool hit = favourite && favourite->token == tokens[i];
             if (!hit) still_true = 0;
-            memory_->mixer_.learn(taken.ballot, tokens[i], mood_);
+            memory_->mixer_.learn(taken.ballot, tokens[i], bias_);
             if (on_track(state_.context)) renames_.learn(context_.at(state_.context.position), tokens[i]);
             context_.push(tokens[i], taken.hashes);
             advance(state_, hit);
@@ -90,7 +90,9 @@ public:
 
     std::vector<Token> draft(const CostCurve& cost, std::size_t limit) {
         Guess best = guess(cost, limit);
-        best.tokens.resize(best.worthwhile);
+        Offer offer{best.survival, best.savings};
+        choose_lengths({&offer, 1}, cost, true, kNoCaution);
+        best.tokens.resize(offer.length);
         return std::move(best.tokens);
     }
 
@@ -110,6 +112,15 @@ public:
             facts.emplace_back(each.total, each.first.count, context_.at(each.position));
         }
         return facts;
+    }
+
+    // The weighed ballot on the next token, for the mixer's twin to check.
+    Ballot ballot() const {
+        const std::scoped_lock lock(memory_->mutex_);
+        Poll taken;
+        State state = state_;
+        poll(taken, state);
+        return taken.ballot;
     }
 
     std::size_t index_bytes() const {
@@ -169,7 +180,7 @@ private:
         }
         vote_corpus(ballot, memory.tables_, end);
         for (Ballot::Candidate& candidate : ballot.running()) candidate.kind = memory.kind(candidate.token);
-        memory.mixer_.weigh(ballot, mood_);
+        memory.mixer_.weigh(ballot, bias_);
         record.state = state;
     }
 
@@ -192,8 +203,8 @@ private:
     std::uint32_t prediction_end_ = 0, output_from_ = 0;
     State state_;
     Renames renames_;
-    Mixer::Mood mood_;
-    LengthChoice choice_;                             // kept for its buffers
+    Mixer::RequestBias bias_;
+    Valuation valuation_;                             // kept for its buffers
     std::vector<Poll> trail_ = std::vector<Poll>(1);  // the latest guess's polls, of which `trail_length_` are current
     std::size_t trail_length_ = 0;
 };
