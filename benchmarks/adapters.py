@@ -15,9 +15,9 @@ from turns import race
 
 from echodraft import defaults
 from echodraft.backends.machine import default_threads
+from echodraft.chat.templates import ChatTemplate
 from echodraft.models.finding import find_gguf
 from echodraft.models.tokenizers import open_tokenizer
-from echodraft.decoding.templates import ChatTemplate
 
 WORKLOADS = ("code_edit", "rewrite", "chat")
 LONGEST_PROMPT = 400

@@ -19,9 +19,9 @@ from peer_grid import add_peer_setting, chosen_settings
 from turns import TURN_S, Lap, Served, in_process, race, take_turns
 
 from echodraft.backends.machine import default_threads
-from echodraft.models.finding import find_gguf
-from echodraft.decoding.templates import ChatTemplate
+from echodraft.chat.templates import ChatTemplate
 from echodraft.measure.workloads import read_samples
+from echodraft.models.finding import find_gguf
 
 WORKLOADS = ("code_edit", "rewrite", "json_extract", "agent", "chat")
 SPEC_BENCH = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")

@@ -16,10 +16,12 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from echodraft.backends.machine import default_threads
 from echodraft.backends.opening import Setup
-from echodraft.decoding.completion import Options
+from echodraft.chat.request import ChatRequest
+from echodraft.decoding.generation import Generation
 from echodraft.decoding.sampling import Sampler, Sampling
+from echodraft.drafting.proposer import Sources
 from echodraft.drafting.rules import Guess
-from echodraft.engine import Runtime
+from echodraft.runtime import Runtime
 
 N_CTX = 4096
 SERVER_MODES = {
@@ -51,10 +53,9 @@ class Ours:
 
     def read(self, prompt: list[int]) -> float:
         """Read a prompt, and return the time to its first token."""
-        drafter = self.runtime.drafter if self.draft else None
-        completion = self.runtime.prompter.prepare(prompt, Options(2), drafter)
-        next(self.runtime.run(completion))
-        return completion.generation.stats.first_token_s
+        generation = self._generation(ChatRequest(prompt, 2, draft=self.draft))
+        next(self._by_pass(generation))
+        return generation.stats.first_token_s
 
     def take_prompt(self, reader: "Ours", prompt: list[int]) -> None:
         copy_kv(reader.context, self.context)
@@ -68,39 +69,53 @@ class Ours:
             raise RuntimeError(f"The KV cache could not be written to {path}.")
 
     def passes(self, prompt: list[int], limit: int, temperature: float = 0.0) -> Iterator[list[int]]:
-        options = Options(limit, Sampling(temperature, seed=0))
-        completion = self.runtime.prompter.prepare(prompt, options, self.runtime.drafter if self.draft else None)
-        return ([step.token for step in steps] for _, steps in self.runtime.run(completion))
+        return self._by_pass(
+            self._generation(ChatRequest(prompt, limit, Sampling(temperature, seed=0), draft=self.draft))
+        )
 
     def passes_knowing(self, prompt: list[int], answer: list[int]) -> Iterator[list[int]]:
         """The ceiling: the same loop with a drafter that knows the answer."""
-        completion = self.runtime.prompter.prepare(prompt, Options(len(answer)), None)
-        oracle = _Oracle(answer, self.runtime)
-        completion.generation.sampler, completion.generation.start_drafting = oracle, lambda: oracle
-        return ([step.token for step in steps] for _, steps in self.runtime.run(completion))
+        generation, oracle = self._generation(ChatRequest(prompt, len(answer))), _Oracle(answer)
+        generation.sampler, generation.sources = oracle, Sources(oracle)
+        return self._by_pass(generation)
+
+    def _generation(self, request: ChatRequest) -> Generation:
+        return self.runtime.prepare(request).generation
+
+    def _by_pass(self, generation: Generation) -> Iterator[list[int]]:
+        """Step the loop by hand, since contenders take turns and the scheduler would run ahead."""
+        decoder = self.runtime.decoder
+        decoder.admit(generation)
+        try:
+            while not generation.done:
+                decoder.step([generation])
+                if steps := generation.take_update().steps:
+                    yield [step.token for step in steps]
+        finally:
+            decoder.release(generation, finished=generation.done and not isinstance(generation.sampler, _Oracle))
 
 
 class _Oracle(Sampler):
     """It samples too, so that a rounding difference cannot lead the output away from the answer."""
 
-    def __init__(self, answer: list[int], runtime: Runtime) -> None:
+    def __init__(self, answer: list[int]) -> None:
         super().__init__(Sampling(), [])
-        self.rest, self.planner = answer, runtime.decoder.planner
+        self.rest = answer
 
     def choose(self, logits, allowed=None):
         super().choose(logits, allowed)
         token, *self.rest = self.rest
         return token
 
-    def _guess(self, cost, limit, given):
-        tokens = self.rest[: min(limit, cost.longest)]
-        token_time = min(time / rows for rows, time in enumerate(self.planner._times[: len(tokens) + 1], 1))
+    def start(self, *texts):
+        return self
+
+    def guess(self, curve, limit, forced):
+        tokens = self.rest[: min(limit, curve.longest)]
+        token_time = min(time / rows for rows, time in enumerate(curve.times[: len(tokens) + 1], 1))
         return Guess(tokens, [1.0] * len(tokens), [token_time] * len(tokens), [0] * len(tokens))
 
     def extend(self, tokens):
-        pass
-
-    def finish(self):
         pass
 
 

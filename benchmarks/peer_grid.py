@@ -17,9 +17,9 @@ from peer_rules import EarliestMatch, NgramMod, NgramSimple, Start
 from tables import print_table
 
 from echodraft.backends.opening import Setup
-from echodraft.engine import Runtime
 from echodraft.measure.replay import Score, Trace, encode_traces, replay_output
 from echodraft.measure.workloads import read_samples
+from echodraft.runtime import Runtime
 
 TRACES, RUN, TOKENS = 40, 5, 128  # as on the clock, a drafter meets only a few short answers
 CONTEXT = 600

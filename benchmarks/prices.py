@@ -15,11 +15,11 @@ from turns import race
 
 import echodraft
 from echodraft import defaults
-from echodraft.models.finding import find_gguf
 from echodraft.backends.opening import Setup
-from echodraft.decoding.templates import ChatTemplate
-from echodraft.engine import Runtime
+from echodraft.chat.templates import ChatTemplate
 from echodraft.measure.workloads import built_in
+from echodraft.models.finding import find_gguf
+from echodraft.runtime import Runtime
 
 
 def first_token_ratios(ours: Ours, prompts: list[list[int]]) -> list[float]:

@@ -19,8 +19,8 @@ from processes import ECHODRAFT
 from tables import print_table, spread
 
 from echodraft.backends.machine import default_threads
+from echodraft.chat.templates import ChatTemplate
 from echodraft.models.tokenizers import open_tokenizer
-from echodraft.decoding.templates import ChatTemplate
 
 WORKLOADS = ("code_edit", "rewrite", "chat")
 SETTLE_S = 0.1  # for the last server's threads to stop spinning

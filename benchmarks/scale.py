@@ -10,8 +10,8 @@ from processes import ECHODRAFT, run
 from tables import print_table
 
 from echodraft import Drafter, defaults
-from echodraft.models.tokenizers import open_tokenizer
 from echodraft.measure.replay import Score, cost_curve, replay_output
+from echodraft.models.tokenizers import open_tokenizer
 
 CURVE = cost_curve("flat", 64)
 OUTPUT = 100  # tokens of each short request, after a prompt of as many
@@ -30,7 +30,7 @@ def many_requests(tokens: list[int], count: int) -> tuple[float, float]:
     stream, drafter, started, most = cycle(tokens), Drafter(CURVE), time.perf_counter(), 0
     for _ in range(count):
         replay_output(drafter.start(list(islice(stream, OUTPUT))), list(islice(stream, OUTPUT)), 64, Score())
-        most = max(most, drafter._rule._memory.history_bytes())
+        most = max(most, drafter._lookup.rule._memory.history_bytes())
     return time.perf_counter() - started, most / 1e6
 
 

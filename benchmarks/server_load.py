@@ -19,10 +19,10 @@ from turns import Served, take_turns
 
 import echodraft
 from echodraft import defaults
-from echodraft.models.finding import find_gguf
 from echodraft.backends.opening import Setup
-from echodraft.decoding.templates import ChatTemplate
-from echodraft.engine import Runtime
+from echodraft.chat.templates import ChatTemplate
+from echodraft.models.finding import find_gguf
+from echodraft.runtime import Runtime
 
 LONGEST_PROMPT = 250  # tokens; with long prompts, this would measure how fast they are read
 TURN_S = 1.0  # our server times its passes, so a pause must fall in few of them

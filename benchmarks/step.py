@@ -8,8 +8,8 @@ from peer_rules import SuffixDecoding
 from tables import print_table, spread
 
 from echodraft import Drafter, defaults
-from echodraft.models.tokenizers import open_tokenizer
 from echodraft.measure.replay import Drafting, cost_curve
+from echodraft.models.tokenizers import open_tokenizer
 
 CONTEXTS = (1_000, 128_000)
 STEPS = 1_000

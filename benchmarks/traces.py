@@ -11,12 +11,13 @@ import numpy as np
 from peer_rules import Start, settings
 from tables import print_table
 
-from echodraft import Drafter, _core, defaults
-from echodraft.models.tokenizers import open_tokenizer
+from echodraft import _core, defaults
 from echodraft.caches.cache import Cache
+from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.rules import SOURCES, MixerRule
 from echodraft.measure.replay import SLOPES, Score, Trace, cost_curve, encode_traces, replay_output, replay_traces
 from echodraft.measure.workloads import read_samples
+from echodraft.models.tokenizers import open_tokenizer
 from echodraft.tokenizer import Tokenizer
 
 WORKLOADS = ("code_edit", "agent", "tool_calls", "json_extract", "rewrite", "sql", "rag", "chat")
@@ -29,12 +30,12 @@ def tokenizer() -> Tokenizer:
 
 
 def ours(traces: Sequence[Trace], curve: str, without: str = "") -> Score:
-    drafter = Drafter(CURVES[curve], _tokenizer=None if without == "token kinds" else tokenizer())
+    lookup = Lookup(tokenizer=None if without == "token kinds" else tokenizer())
     if without == "respellings":
         traces = [replace(trace, references=()) for trace in traces]
     elif without in SOURCES:
-        drafter._rule = MixerRule(Cache(), Cache(), tokenizer().kinds, [without])
-    return replay_traces(drafter, traces)
+        lookup.rule = MixerRule(Cache(), Cache(), tokenizer().kinds, [without])
+    return replay_traces(lookup, _core.CostCurve(CURVES[curve]), traces)
 
 
 def theirs(traces: Sequence[Trace], start: Start) -> Score:
@@ -46,14 +47,14 @@ def theirs(traces: Sequence[Trace], start: Start) -> Score:
 
 def calibration_error(traces: Sequence[Trace]) -> float:
     """The expected calibration error, over ten bins, of the chance given to each guessed token that was reached."""
-    drafter, curve = Drafter(_tokenizer=tokenizer()), _core.CostCurve(CURVES["flat"])
+    lookup, curve = Lookup(tokenizer=tokenizer()), _core.CostCurve(CURVES["flat"])
     chances, hits = [], []
     for trace in traces:
-        request = drafter.start(trace.prompt, _references=trace.references)
+        request = lookup.start(trace.prompt, references=trace.references)
         request.extend(trace.output[:1])
         at = 1
         while at < len(trace.output):
-            guess, before, produced = request._guess(curve, 64), 1.0, 1
+            guess, before, produced = request.guess(curve, 64), 1.0, 1
             for token, survival, actual in zip(guess.tokens, guess.survival, trace.output[at:], strict=False):
                 chances.append(survival / before)
                 hits.append(token == actual)

@@ -1,16 +1,18 @@
 """A scripted model whose logits depend on all the history that it holds, so that a bad rollback shows."""
 
 import zlib
+from unittest.mock import patch
 
 import numpy as np
 
-from echodraft import Drafter
+from echodraft.backends.opening import Opened
+from echodraft.chat.completion import chunk_of, result_of
+from echodraft.chat.request import ChatRequest
 from echodraft.decoding.backend import NoRoom
-from echodraft.decoding.completion import Options, Prompter
-from echodraft.decoding.loop import Decoder
 from echodraft.drafting.cost import CostModel
-from echodraft.drafting.planner import Planner
+from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.rules import Guess
+from echodraft.runtime import Runtime
 from echodraft.tokenizer import Tokenizer
 
 END, OTHER_END, SIZE = 256, 257, 258
@@ -105,16 +107,16 @@ class FixedCosts(CostModel):
 
 
 class Insisting:
-    """Stands in for a drafter: it always drafts whatever `guess` makes of the output so far."""
+    """Stands in for prompt lookup: it always drafts whatever `rule` makes of the output so far."""
 
-    def __init__(self, guess):
-        self.guess, self.output = guess, []
+    def __init__(self, rule):
+        self.rule, self.output = rule, []
 
     def start(self, *args, **kwargs):
         return self
 
-    def _guess(self, cost, limit, given=()):
-        tokens = self.guess(self.output)[:limit]
+    def guess(self, curve, limit, forced=()):
+        tokens = self.rule(self.output)[:limit]
         return Guess(tokens, [1.0] * len(tokens), [1e9] * len(tokens), [0] * len(tokens))
 
     def extend(self, tokens):
@@ -128,28 +130,39 @@ def knowing(answer, length=32):
     return Insisting(lambda output: list(answer[len(output) : len(output) + length]))
 
 
+def runtime_on(backend, *, slope=0.02, end_tokens=(END,), exact_rows=None, longest=64, **lookup):
+    """The whole product on a given back end, with a cost curve that does not depend on the clock."""
+    opened = Opened(backend, "scripted", exact_rows, own_kernels=False, exact=True)
+    with patch("echodraft.runtime.load_costs", return_value=FixedCosts(slope)):
+        return Runtime(opened, ByteTokenizer(end_tokens), Lookup(**lookup), longest)
+
+
 class Rig:
     def __init__(self, logits, *, slope=0.02, end_tokens=(END,), exact_rows=None, **backend):
         self.backend = ScriptedBackend(logits, **backend)
-        planner = Planner(FixedCosts(slope), 64, rewinds=self.backend.rewinds)
-        self.decoder = Decoder(self.backend, planner, SIZE, exact_rows)
-        self.prompter = Prompter(ByteTokenizer(end_tokens), self.backend.n_ctx)
-        self.drafter = Drafter()
+        self.runtime = runtime_on(self.backend, slope=slope, end_tokens=end_tokens, exact_rows=exact_rows)
+        self.admitted = []
 
-    def start(self, prompt, drafter="own", owner=None, **options):
-        prompt = list(prompt) if isinstance(prompt, bytes) else prompt
-        drafter = self.drafter if drafter == "own" else drafter
-        completion = self.prompter.prepare(prompt, Options(**options), drafter, owner)
-        self.decoder.admit(completion.generation)
+    def prepare(self, prompt, drafter="own", owner=None, grammar=None, **options):
+        request = ChatRequest(list(prompt) if isinstance(prompt, bytes) else prompt, draft=bool(drafter), **options)
+        completion = self.runtime.prompter.prepare(request, self.runtime.lookup if drafter == "own" else drafter, owner)
+        if grammar:
+            completion.generation.constraint = self.runtime.prompter._grammars.constraint(grammar)
         return completion
 
     def run(self, prompt, drafter="own", **options):
-        self.completion, self.chunks = self.start(prompt, drafter, **options), []
-        generation = self.completion.generation
-        while not generation.done:
-            self.decoder.step()
-            self.chunks.append(self.completion.take()[0])
-        if generation.error:
-            raise generation.error
-        generation.finish_drafting()
-        return self.completion.result()
+        passes = list(self.runtime.stream(self.prepare(prompt, drafter, **options)))
+        self.chunks = [chunk_of(events).text for events in passes]
+        self.events = [event for events in passes for event in events]
+        return result_of(self.events)
+
+    def admit(self, prompt, drafter="own", **options):
+        """With `step`, this drives the loop by hand, for tests that need each request in a given pass."""
+        self.admitted.append(generation := self.prepare(prompt, drafter, **options).generation)
+        self.runtime.decoder.admit(generation)
+        return generation
+
+    def step(self):
+        if running := [generation for generation in self.admitted if not generation.done]:
+            self.runtime.decoder.step(running)
+        return bool(running)

@@ -1,6 +1,7 @@
 """One contract for both back ends, over attention, sliding-window, recurrent and hybrid models."""
 
 import random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,7 +16,9 @@ from echodraft.decoding.backend import Feed, NoRoom
 from echodraft.decoding.generation import Generation
 from echodraft.decoding.loop import Decoder
 from echodraft.decoding.sampling import Sampler, Sampling
+from echodraft.decoding.scheduler import Scheduler
 from echodraft.drafting.planner import Planner
+from echodraft.drafting.proposer import LookupProposer, Sources
 
 TOKENS = random.Random(0).choices(range(3, VOCABULARY), k=700)
 
@@ -77,16 +80,16 @@ def test_sequences_share_a_pass(backend):
     assert close(second[0], fresh(backend, TOKENS[9:13]))
 
 
-def test_the_loop_gives_plain_output_and_a_token_every_pass(backend):
+def test_the_loop_gives_plain_output_and_a_token_every_pass(backend, monkeypatch):
+    monkeypatch.setattr(backend, "forward", forward := Mock(wraps=backend.forward))
+
     def generate(drafter):
-        decoder = Decoder(backend, Planner(FixedCosts(0.02), 8, rewinds=backend.rewinds), VOCABULARY)
+        planner = Planner(FixedCosts(0.02), 8, rewinds=backend.rewinds)
         backend.truncate(0, 0)
-        generation = Generation(TOKENS[:12], 40, Sampler(Sampling(1.0, seed=3), []), (), drafter and drafter.start)
-        decoder.admit(generation)
-        while not generation.done:
-            before = len(generation.steps)
-            decoder.step()
-            assert len(generation.steps) > before
+        generation = Generation(TOKENS[:12], 40, Sampler(Sampling(1.0, seed=3), []), (), drafter and Sources(drafter))
+        updates = list(Scheduler(Decoder(backend, LookupProposer(), planner, VOCABULARY)).run(generation))
+        assert len(updates) == forward.call_count
+        forward.reset_mock()
         return generation
 
     answer = generate(None).tokens[12:]

@@ -9,10 +9,10 @@ import pytest
 from helpers import CODE, refusal, report, run
 from tiny_models import write_gguf
 
-from echodraft.models.bulk_tokenizer import BulkTokenizer
-from echodraft.models.tokenizers import open_tokenizer
 from echodraft.caches.build import tokenise
 from echodraft.caches.corpus import find_files, read_documents
+from echodraft.models.bulk_tokenizer import BulkTokenizer
+from echodraft.models.tokenizers import open_tokenizer
 from echodraft.tokenizer import PROBE_TEXT
 
 TEXT = "café crème\nnaïve façade\n" * 3

@@ -66,7 +66,7 @@ def test_drafts_agree_with_the_twin(text, earlier, corpus, offset):
     text, earlier, corpus = ([token + offset for token in each] for each in (text, earlier, corpus))
     static = Cache.of(by_order(count_texts([Text(np.array(corpus, np.int32), 0)], [2])), [], None, {})
     drafter = Drafter([1.0] * 9, rule="classic")
-    drafter._rule = ClassicRule(static, Cache(texts=[Text(np.array(earlier, np.int32), 0)]))
+    drafter._lookup.rule = ClassicRule(static, Cache(texts=[Text(np.array(earlier, np.int32), 0)]))
     request = drafter.start([])
     for length, token in enumerate(text, 1):
         request.extend([token])

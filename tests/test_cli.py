@@ -24,7 +24,7 @@ def test_generate_streams_the_text_and_keeps_a_dynamic_cache(model, tmp_path):
 @pytest.mark.parametrize(("flags", "drafts"), [(["--no-draft"], False), (["--rule", "classic"], True)])
 def test_generate_rules(model, flags, drafts):
     result = report("generate", "-m", model, "-c", 512, "-n", 20, "--raw", "-p", COPY_PROMPT, *flags)
-    assert CODE[22:].startswith(result["text"])
+    assert len(result["tokens"]) == 20 and CODE[22:].startswith(result["text"])
     assert bool(result["stats"]["accepted"]) == drafts
 
 

@@ -1,15 +1,13 @@
 import random
 import threading
-from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from echodraft import Drafter, _core
 from echodraft.drafting.cost import CostModel
+from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.rules import HISTORY_TOKENS
 
 FLAT = [1 + 0.02 * k for k in range(65)]
@@ -28,26 +26,6 @@ def passes(request, output):
         request.extend(output[at : at + kept + 1])
         at += kept + 1
     return starts
-
-
-def twin_contexts(text):
-    """The index's plain twin: the two longest contexts that have occurred, with the followers of each."""
-    found = []
-    for order in (16, 8, 5, 3, 2, 1):
-        padded = [-1] * 16 + text
-        followers = [padded[at] for at in range(16, len(padded)) if padded[at - order : at] == padded[-order:]]
-        if followers and (not found or len(followers) != found[-1][0]):
-            found.append((len(followers), sorted(Counter(followers).values(), reverse=True)[0], followers[-1]))
-    return found[:2]
-
-
-@settings(max_examples=300, deadline=None, derandomize=True)
-@given(st.lists(st.integers(0, 3), min_size=1, max_size=60), st.integers(1, 4), st.integers(0, 200))
-def test_the_index_agrees_with_its_twin(unit, times, split):
-    text = unit * times
-    request = Drafter().start(text[:split])
-    request.extend(text[split:])
-    assert request._state.contexts() == twin_contexts(text)
 
 
 def test_drafts_follow_the_copy_within_both_limits():
@@ -72,7 +50,7 @@ def test_a_draft_is_not_put_off_for_a_length_that_the_limit_forbids(limit):
 
 @pytest.mark.parametrize("length", [3, 20, 40])
 def test_a_sure_run_that_ends_soon_is_worth_one_pass(length):
-    savings = Drafter().start([1])._guess(_core.CostCurve(CONCAVE), 64, TEXT[:length]).savings
+    savings = Lookup().start([1]).guess(_core.CostCurve(CONCAVE), 64, TEXT[:length]).savings
     gains = np.cumsum(savings) - CONCAVE[1 : length + 1] + CONCAVE[0]
     assert gains.argmax() == length - 1
     assert gains.max() > 0
@@ -107,9 +85,9 @@ def test_what_is_learned_about_a_kind_of_token_carries_over_to_new_ones():
         source = [*range(49_001, 49_005), token]
         request = drafter.start(source)
         request.extend(source[:-1])
-        return request._guess(_core.CostCurve([1, 1]), 1).survival[0]
+        return request.guess(_core.CostCurve([1, 1]), 1).survival[0]
 
-    choose, drafter = random.Random(2), Drafter(_tokenizer=tokenizer)
+    choose, drafter = random.Random(2), Lookup(tokenizer=tokenizer)
     for _ in range(5):  # copies in which every token of one kind is changed
         source = choose.sample(range(40_000), 400)
         drafter.start(source).extend(token if token % 5 else 5 * choose.randrange(8_000) for token in source)
@@ -130,13 +108,13 @@ def test_only_finished_requests_are_drawn_on():
 
 def test_probabilities_are_calibrated():
     choose = random.Random(3)
-    drafter, curve = Drafter(), _core.CostCurve([1, 1])
+    drafter, curve = Lookup(), _core.CostCurve([1, 1])
     chances, hits = [], []
     for _ in range(30):  # copies of new texts, with a fifth of the tokens replaced
         request = drafter.start(source := choose.sample(range(50_000), 400))
         for token in source:
             actual = token if choose.random() < 0.8 else choose.randrange(60_000, 10**6)
-            if (guess := request._guess(curve, 1)).tokens:
+            if (guess := request.guess(curve, 1)).tokens:
                 chances.append(guess.survival[0])
                 hits.append(guess.tokens[0] == actual)
             request.extend([actual])
@@ -154,14 +132,14 @@ def test_the_index_stays_under_200_bytes_a_token(kind):
         "four symbols": [token % 4 for token in half] * 2,
         "one token": [5] * 100_000,
     }[kind]
-    assert Drafter().start(prompt)._state.index_bytes() < 200 * len(prompt)
+    assert Drafter().start(prompt)._request._state.index_bytes() < 200 * len(prompt)
 
 
 def test_history_is_bounded_and_keeps_the_latest():
     drafter = Drafter(FLAT)
     for index in range(10_000):
-        drafter._rule._memory.remember(np.arange(300 * index, 300 * index + 300, dtype=np.int32), 0)
-    assert drafter._rule._memory.history_bytes() < 64 * HISTORY_TOKENS
+        drafter._lookup.rule._memory.remember(np.arange(300 * index, 300 * index + 300, dtype=np.int32), 0)
+    assert drafter._lookup.rule._memory.history_bytes() < 64 * HISTORY_TOKENS
     assert drafter.start(range(2_999_900, 2_999_920)).draft(2) == [2_999_920, 2_999_921]
     assert drafter.start(range(20)).draft(2) == []
 

@@ -1,15 +1,18 @@
 """The Python interface on a real model."""
 
 import inspect
+import json
 import subprocess
 import sys
 from dataclasses import fields
 
+import numpy as np
 import pytest
 from helpers import CODE, COPY_PROMPT, EDIT_CHAT, SMALL_MODEL
 
 import echodraft
-from echodraft.decoding.templates import ChatTemplate
+from echodraft.chat.templates import ChatTemplate
+from echodraft.drafting.cost import CostModel
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "seed": 5, "top_p": 0.95, "repetition_penalty": 1.05}])
@@ -17,7 +20,7 @@ def test_drafted_output_equals_plain_output(engine, sampling):
     plain = engine.generate(COPY_PROMPT, max_tokens=48, draft=False, **sampling)
     drafted = engine.generate(COPY_PROMPT, max_tokens=48, **sampling)
     assert (drafted.text, drafted.tokens) == (plain.text, plain.tokens)
-    assert plain.stats.drafted == 0
+    assert plain.stats.drafted == 0 < drafted.stats.accepted
     assert drafted.stats.prompt_tokens == plain.stats.prompt_tokens
 
 
@@ -75,7 +78,7 @@ def test_bad_input_is_named(engine, prompt, options, cause):
             call(prompt, **options)
 
 
-def test_costs_are_remembered_and_no_text_is_stored(model, own_cache_folder):
+def test_the_cost_model_is_remembered_and_nothing_else(model, own_cache_folder):
     with echodraft.load(model, n_ctx=256) as first:
         first.generate("A secret word: marzipan", max_tokens=3)
         observed = first._runtime.decoder.planner.costs.observed
@@ -84,7 +87,10 @@ def test_costs_are_remembered_and_no_text_is_stored(model, own_cache_folder):
     with echodraft.load(model, n_ctx=256) as second:
         assert second._runtime.decoder.planner.costs.observed == observed > 0
     (stored,) = (path for path in own_cache_folder.rglob("*") if path.is_file())
-    assert "marzipan" not in stored.read_text()
+    untouched = CostModel().state()
+    assert {key: np.shape(value) for key, value in json.loads(stored.read_text()).items()} == {
+        key: np.shape(value) for key, value in untouched.items()
+    }
 
 
 def test_the_transformers_back_end_runs_the_same_loop():
@@ -157,11 +163,11 @@ import echodraft, psutil, time
 def threads():
     time.sleep(0.2)
     return psutil.Process().num_threads()
-with echodraft.load({str(model)!r}, n_ctx=64, threads=2) as engine:
-    loaded, stream = threads(), engine.stream("1, 2, 3,", max_tokens=3)
+with echodraft.load({str(model)!r}, n_ctx=256, threads=2) as engine:
+    loaded, stream = threads(), engine.stream("1, 2, 3,", max_tokens=200, draft=False)
     next(stream)
-    running = threads()
+    running = psutil.Process().num_threads()
     list(stream)
-    assert loaded == threads() == running - 1
+    assert loaded == threads() == running - 2  # the scheduler's, and one of OpenMP's
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,8 +5,10 @@ import os
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -20,11 +22,12 @@ from echodraft import _kernels
 from echodraft.backends import kernels, opening
 from echodraft.backends.llama import Kernels, LlamaBackend
 from echodraft.backends.opening import Setup, open_backend
+from echodraft.chat.completion import steps_of
+from echodraft.chat.request import ChatRequest
 from echodraft.decoding.backend import Feed
-from echodraft.decoding.completion import Options
 from echodraft.decoding.sampling import Sampling
-from echodraft.engine import Runtime
 from echodraft.progress import say_once
+from echodraft.runtime import Runtime
 
 BEST = _kernels.instruction_sets()[-1]
 SMALL = Shape("llama", 2, 256, 512, 4, 2, 64, 301, types=(Type.Q8_0, Type.Q8_0))
@@ -165,19 +168,17 @@ def test_a_real_model_gives_the_same_logprobs_alone_and_drafted_among_four(model
     prompts = [COPY_PROMPT, EDIT_CHAT, "1, 2, 3, 4, 1, 2, 3, 4,", "The capital of France"]
     with closing(Runtime.open(Setup(path, n_ctx=256, slots=4))) as runtime:
 
-        def decode(batch, drafter):
-            options = Options(24, Sampling(0.3, seed=1), alternatives=3)
-            generations = [runtime.prompter.prepare(prompt, options, drafter).generation for prompt in batch]
-            runtime.decoder.forget_prompts()
-            for generation in generations:
-                runtime.decoder.admit(generation)
-            while runtime.decoder.running:
-                runtime.decoder.step()
-            return [[(step.token, step.logprobs) for step in each.steps] for each in generations], generations
+        def decode(prompt, draft):
+            request = ChatRequest(prompt, 24, Sampling(0.3, seed=1), draft=draft, alternatives=3)
+            return steps_of(runtime.complete(runtime.prepare(request, cold=True)))
 
-        together, generations = decode(prompts, runtime.drafter)
-        assert together == [decode([prompt], None)[0][0] for prompt in prompts]
-        assert sum(generation.stats.accepted for generation in generations) > 10
+        forward = runtime.decoder.backend.forward = Mock(wraps=runtime.decoder.backend.forward)
+        with ThreadPoolExecutor(4) as pool:
+            together = list(pool.map(decode, prompts, [True] * 4))
+        assert max(len(call.args[0]) for call in forward.call_args_list) >= 3
+        for prompt, steps in zip(prompts, together, strict=True):
+            assert [step._replace(source="model") for step in steps] == decode(prompt, False)
+        assert sum(step.source != "model" for steps in together for step in steps) > 10
 
 
 def test_other_users_of_llama_cpp_get_our_kernels_only_if_they_ask(tmp_path):

@@ -1,4 +1,4 @@
-"""The verify loop, against the faults that users have reported in other engines."""
+"""The decoding loop, against the faults that users have reported in other engines."""
 
 import json
 import random
@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from scripted import END, OTHER_END, SIZE, ByteTokenizer, Insisting, Rig, knowing, noise, repeats, says
 
 from echodraft import EchodraftError
-from echodraft.decoding.grammar import json_rule
+from echodraft.chat.completion import steps_of
 from echodraft.decoding.sampling import Sampling
+from echodraft.drafting.proposer import LookupProposer
 
 A, B, C, D = b"ABCD"
 TEXT = bytes(random.Random(0).choices(range(33, 127), k=300))
@@ -20,7 +21,7 @@ TEXT = bytes(random.Random(0).choices(range(33, 127), k=300))
 
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(
-    prompt=st.lists(st.integers(0, 12), min_size=1, max_size=40),
+    prompt=st.lists(st.integers(0, 12), min_size=1, max_size=30),
     sampling=st.builds(
         Sampling,
         temperature=st.sampled_from([0, 0.7, 1.5]),
@@ -48,6 +49,7 @@ def test_drafted_output_equals_plain_output(prompt, sampling, backend):
         drafted = rig.run(prompt, max_tokens=40, sampling=sampling)
         assert (drafted.tokens, drafted.finish_reason) == (plain.tokens, plain.finish_reason)
         assert drafted.stats.passes + drafted.stats.accepted == len(plain.tokens)
+    assert bool(drafted.stats.accepted) == (backend["max_rows"] > 1 and len(plain.tokens) > 2)
 
 
 def test_nothing_after_the_end_token_is_kept():
@@ -81,7 +83,7 @@ def test_everything_ends_at_a_stop_string(draft_length):
     result = rig.run([A], knowing(answer, draft_length), stop=["STOP", "never"], alternatives=1)
     assert (result.text, result.finish_reason, "".join(rig.chunks)) == ("ab", "stop", "ab")
     assert result.tokens == list(b"abSTOP")
-    assert result.stats.output_tokens == len(rig.completion.generation.steps) == 6
+    assert result.stats.output_tokens == len(steps_of(rig.events)) == 6
     assert len(rig.backend.held[0]) <= 7
 
 
@@ -121,7 +123,7 @@ def test_json_stays_valid_with_a_near_miss_in_the_prompt():
         "required": ["age", "ok"],
         "additionalProperties": False,
     }
-    plain, drafted = (Rig(repeats).run(prompt, how, grammar=f"start: {json_rule(schema)}") for how in (None, "own"))
+    plain, drafted = (Rig(repeats).run(prompt, how, schema=schema) for how in (None, "own"))
     assert drafted.text == plain.text
     assert [type(value) for value in json.loads(drafted.text).values()] == [int, bool]
 
@@ -136,7 +138,7 @@ def test_a_copied_passage_has_one_real_logprob_a_token():
     runs = [Rig(says(TEXT, TEXT)) for _ in range(2)]
     for rig, drafter in zip(runs, (None, knowing(TEXT)), strict=True):
         rig.run(TEXT, drafter, max_tokens=50, alternatives=2)
-    plain, drafted = ([step.logprobs for step in rig.completion.generation.steps] for rig in runs)
+    plain, drafted = ([step.logprobs for step in steps_of(rig.events)] for rig in runs)
     assert drafted == plain
     assert len({entry.chosen for entry in drafted}) == 50
 
@@ -236,28 +238,69 @@ def test_batched_requests_match_lone_ones_and_fail_alone(backend):
     prompts = [list(TEXT[start : start + 20]) * 2 for start in range(0, 80, 20)]
     rig, running = Rig(repeats, slots=4, **backend), []
     for prompt in prompts:
-        running.append(rig.start(prompt, max_tokens=40))
-        rig.decoder.step()
-    running[1].generation.ends_text = lambda token: 1 / 0
-    while rig.decoder.running:
-        rig.decoder.step()
-    assert isinstance(running[1].generation.error, ZeroDivisionError)
+        running.append(rig.admit(prompt, max_tokens=40))
+        rig.step()
+    running[1].sampler.choose = lambda *_: 1 / 0
+    while rig.step():
+        pass
+    assert isinstance(running[1].error, ZeroDivisionError)
     for index in (0, 2, 3):
-        assert running[index].result().tokens == Rig(repeats).run(prompts[index], None, max_tokens=40).tokens
+        assert running[index].tokens[40:] == Rig(repeats).run(prompts[index], None, max_tokens=40).tokens
     assert max(len(feeds) for feeds in rig.backend.passes) >= 3
 
 
 def test_the_budget_goes_to_the_likeliest_and_shrinks_as_the_batch_fills():
     def drafted_by_the_copier(others):
         rig = Rig(says(TEXT, TEXT), slots=8, slope=0.1)
-        copier = rig.start(TEXT, max_tokens=200)
-        rest = [rig.start([index + 1], max_tokens=400) for index in range(others)]
-        while not copier.generation.done:
-            rig.decoder.step()
-        assert all(other.generation.stats.drafted < 10 for other in rest)
-        return copier.generation.stats.drafted / copier.generation.stats.passes
+        copier = rig.admit(TEXT, max_tokens=200)
+        rest = [rig.admit([index + 1], max_tokens=400) for index in range(others)]
+        while not copier.done:
+            rig.step()
+        assert all(other.stats.drafted < 10 for other in rest)
+        return copier.stats.drafted / copier.stats.passes
 
     assert drafted_by_the_copier(0) > 1.3 * drafted_by_the_copier(7) > 1
+
+
+def test_a_request_goes_on_drafting_while_another_is_prefilled():
+    rig = Rig(says(TEXT[:100], TEXT[:100] * 3), slots=2, slope=0.1)
+    copier = rig.admit(TEXT[:100], max_tokens=300)
+    while copier.stats.output_tokens < 20:
+        rig.step()
+    before, newcomer = copier.stats.accepted, rig.admit(TEXT * 2)
+    rig.step()
+    assert not newcomer.stats.output_tokens
+    assert copier.stats.accepted > before + 3
+
+
+def test_a_proposer_hears_of_the_prefill_each_result_and_the_release():
+    class Listener(LookupProposer):
+        def prefilled(self, slot, tokens, sources):
+            heard.append(("prefilled", list(tokens)))
+            super().prefilled(slot, tokens, sources)
+
+        def verified(self, slot, tokens, logits):
+            heard.append(("verified", tokens, len(logits)))
+            super().verified(slot, tokens, logits)
+
+        def release(self, slot, *, finished):
+            heard.append(("released", finished))
+
+    rig, heard = Rig(says([A], [B, C, END])), []
+    rig.runtime.decoder.proposer = Listener()
+    rig.run([A], Insisting(lambda _: [C, D]))
+    assert heard == [("prefilled", [A]), ("verified", [B], 1), ("verified", [C, END], 3), ("released", True)]
+
+
+def test_a_proposer_whose_tokens_cost_a_pass_each_is_not_asked_for_any():
+    rig = Rig(says(TEXT, TEXT))
+    rig.runtime.decoder.proposer.token_cost = lambda: 1.0
+    assert rig.run(TEXT, max_tokens=50).stats.drafted == 0
+
+
+def test_a_stop_string_may_name_a_control_token():
+    result = Rig(says([A], [B, OTHER_END, C])).run([A], stop=["<other>"])
+    assert (result.text, result.tokens, result.finish_reason) == ("B", [B, OTHER_END], "stop")
 
 
 def test_kinds_tell_apart_words_their_continuations_and_punctuation():

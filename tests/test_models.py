@@ -17,10 +17,10 @@ from huggingface_hub import hf_hub_download
 
 from echodraft import EchodraftError
 from echodraft.backends.llama import LlamaBackend
+from echodraft.chat.templates import ChatTemplate
+from echodraft.decoding.backend import Feed
 from echodraft.models.finding import _choose_gguf, find_gguf
 from echodraft.models.tokenizers import open_tokenizer
-from echodraft.decoding.backend import Feed
-from echodraft.decoding.templates import ChatTemplate
 from echodraft.tokenizer import PROBE_TEXT
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from echodraft.errors import EchodraftError
 
 if TYPE_CHECKING:
-    from echodraft.decoding.completion import Chunk, Result
+    from echodraft.chat.completion import Chunk, Result
     from echodraft.decoding.generation import Stats
     from echodraft.drafting.drafter import Drafter, Request
     from echodraft.engine import Engine, load
@@ -16,11 +16,11 @@ __all__ = ["Chunk", "Drafter", "EchodraftError", "Engine", "Request", "Result", 
 
 # Imported on first use, so that the command line starts without numpy.
 _HOMES = {
-    "Chunk": "decoding.completion",
+    "Chunk": "chat.completion",
     "Drafter": "drafting.drafter",
     "Engine": "engine",
     "Request": "drafting.drafter",
-    "Result": "decoding.completion",
+    "Result": "chat.completion",
     "Stats": "decoding.generation",
     "load": "engine",
 }

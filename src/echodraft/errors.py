@@ -7,6 +7,10 @@ from numbers import Integral, Real
 class EchodraftError(ValueError):
     """Bad input. The message names the thing, the cause and, where there is one, the way out."""
 
+    def __init__(self, *args: object, param: str | None = None) -> None:
+        super().__init__(*args)
+        self.param = param  # the request's field that is at fault, if that is known
+
 
 def check_integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:

@@ -1,4 +1,4 @@
-"""What the other layers need from a model's tokenizer. Back ends implement it."""
+"""What the other layers need from a model's tokenizer. `models/` implements it."""
 
 import hashlib
 import re
@@ -45,8 +45,9 @@ class Tokenizer(ABC):
         """The bytes that each token adds to the output; none for a control token."""
 
     @cached_property
-    def control_texts(self) -> list[str]:
-        return [name for name, piece in zip(self.names, self.pieces, strict=True) if name and not piece]
+    def control_tokens(self) -> dict[str, int]:
+        spelled = enumerate(zip(self.names, self.pieces, strict=True))
+        return {name: token for token, (name, piece) in spelled if name and not piece}
 
     @cached_property
     def kinds(self) -> bytes:

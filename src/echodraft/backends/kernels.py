@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
-from echodraft.models.llama_library import api
 from echodraft.backends.machine import free_memory
 from echodraft.errors import EchodraftError
+from echodraft.models.llama_library import api
 from echodraft.progress import say_once
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from echodraft.backends.kernels import asking, fits_packed
-from echodraft.models.llama_library import api, device_count, first_cause, load_model, logged_errors
 from echodraft.backends.machine import processor_name
-from echodraft.decoding.backend import Feed, Logits, NoRoom
+from echodraft.decoding.backend import Feed, Logits, NoRoom, PassFailed
 from echodraft.defaults import KV_TYPE, STOCK_TILE
 from echodraft.errors import EchodraftError
+from echodraft.models.llama_library import api, device_count, first_cause, load_model, logged_errors
 
 # The types that llama.cpp offers for the KV cache, and ggml's numbers for them.
 KV_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2, "q4_1": 3, "iq4_nl": 20, "q5_0": 6, "q5_1": 7}
@@ -105,7 +105,7 @@ class LlamaBackend:
         if status == 1:
             raise NoRoom
         if status != 0:
-            raise EchodraftError(f"llama.cpp failed a pass (status {status}); it may be out of memory.")
+            raise PassFailed(f"llama.cpp failed a pass (status {status}); it may be out of memory.")
         address = ctypes.cast(api.llama_get_logits(self._context), ctypes.c_void_p).value or 0
         logits = []
         for feed in feeds:  # the rows lie in the order of the batch

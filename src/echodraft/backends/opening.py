@@ -11,12 +11,12 @@ from functools import partial
 from typing import NamedTuple
 
 from echodraft.backends.machine import default_threads, usable_cores
-from echodraft.models.finding import find_gguf
 from echodraft.decoding.backend import Backend, Feed
 from echodraft.decoding.exactness import exact_rows
 from echodraft.defaults import KV_TYPE, N_CTX
 from echodraft.errors import EchodraftError, check_integer
 from echodraft.files import PathLike
+from echodraft.models.finding import find_gguf
 from echodraft.progress import say
 from echodraft.remembered import recall, remember
 

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 from echodraft.backends.machine import processor_name
-from echodraft.models.transformers_tokenizer import from_pretrained
 from echodraft.decoding.backend import Feed, Logits
 from echodraft.files import PathLike
+from echodraft.models.transformers_tokenizer import from_pretrained
 
 
 def load_model(model: PathLike, threads: int | None, *, on_gpu: bool) -> Any:
@@ -33,22 +33,22 @@ def describe(model: Any) -> str:
     )
 
 
-class CacheHabits(NamedTuple):
+class CacheSupport(NamedTuple):
     keeps_all: bool  # it forgets nothing, so it can go back any distance
     continues: bool  # it can take several tokens at once after some are cached
     rewinds: bool  # it can then drop the last of them
 
 
-def cache_habits(model: Any) -> CacheHabits:
+def probe_cache(model: Any) -> CacheSupport:
     """Try the model's cache out. Some, such as Mamba's, silently start afresh when given several tokens."""
     tokens = torch.arange(3, 9, device=model.device)[None]
     cache = model(input_ids=tokens[:, :3], use_cache=True).cache
     if all(type(layer) is transformers.DynamicLayer for layer in cache.layers):
-        return CacheHabits(keeps_all=True, continues=True, rewinds=True)
+        return CacheSupport(keeps_all=True, continues=True, rewinds=True)
     whole = model(input_ids=tokens, use_cache=False).logits[:, 3:].float()
     continued = model(input_ids=tokens[:, 3:], cache=cache, use_cache=True).logits.float()
     continues = bool((continued - whole).abs().mean() < 0.03 * whole.std())
-    return CacheHabits(keeps_all=False, continues=continues, rewinds=continues and cache.is_croppable)
+    return CacheSupport(keeps_all=False, continues=continues, rewinds=continues and cache.is_croppable)
 
 
 @dataclass
@@ -73,8 +73,8 @@ class TransformersBackend:
         self.max_rows = self.max_draft = max_rows
         self.identity = describe(model)
         with torch.inference_mode():
-            self._habits = cache_habits(model)
-        self.rewinds = self._habits.rewinds
+            self._support = probe_cache(model)
+        self.rewinds = self._support.rewinds
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         with torch.inference_mode():
@@ -89,7 +89,7 @@ class TransformersBackend:
             self.rewinds
             and length
             and state.cache is not None
-            and (self._habits.keeps_all or surplus <= state.recorded)
+            and (self._support.keeps_all or surplus <= state.recorded)
         ):
             with torch.inference_mode():
                 state.cache.crop(-surplus)
@@ -114,7 +114,7 @@ class TransformersBackend:
         tokens = torch.tensor([feed.tokens], device=self._model.device)
         kept = {"logits_to_keep": max(feed.outputs, 1)} if self._model._supports_logits_to_keep() else {}
         rows = []
-        for part in [tokens] if cache is None or self._habits.continues else tokens.split(1, dim=1):
+        for part in [tokens] if cache is None or self._support.continues else tokens.split(1, dim=1):
             output = self._model(input_ids=part, cache=cache, use_cache=True, **kept)
             cache = output.cache
             rows += output.logits[0, -max(feed.outputs, 1) :]

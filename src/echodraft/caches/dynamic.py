@@ -36,44 +36,59 @@ class DynamicFile:
         self._unsaved_tokens = 0
         self._next_save = 0.0
         self._warned = False
-        self._guard = threading.RLock()
+        self._adding = threading.Lock()  # held only for a moment, so that a save never holds up `add`
+        self._saving = threading.RLock()
 
     def add(self, text: Text) -> None:
-        with self._guard:
+        with self._adding:
             self._unsaved.append(text)
             self._unsaved_tokens += len(text.tokens)
             while self._unsaved_tokens > MAX_TOKENS and len(self._unsaved) > 1:
                 self._unsaved_tokens -= len(self._unsaved.popleft().tokens)
-            if time.monotonic() >= self._next_save:
-                self.save_or_warn()
 
-    def save_or_warn(self) -> None:
+    def save_if_due(self) -> None:
+        """Save now and then, without waiting for another thread or process that is saving."""
+        if time.monotonic() >= self._next_save and self._saving.acquire(blocking=False):
+            try:
+                self.save_or_warn(wait=False)
+            finally:
+                self._saving.release()
+
+    def save_or_warn(self, *, wait: bool = True) -> None:
         """Save where there is nobody to catch an error. What could not be saved waits for the next try."""
         try:
-            self.save()
+            self.save(wait=wait)
         except EchodraftError as error:
             if not self._warned:
                 logging.getLogger("echodraft").warning("%s", error)
             self._warned = True
 
-    def save(self) -> None:
+    def save(self, *, wait: bool = True) -> None:
         """Add our new outputs to what the file holds now, which may include another process's."""
         import filelock
 
-        with self._guard:
+        with self._saving:
             if not self._unsaved:
                 return
             started = time.monotonic()
             try:
-                with filelock.FileLock(f"{self._path}.lock", timeout=_LOCK_TIMEOUT_S):
+                with filelock.FileLock(f"{self._path}.lock", timeout=_LOCK_TIMEOUT_S if wait else 0):
                     started = time.monotonic()
-                    self._write(read_dynamic(self._path, self._tokenizer), list(self._unsaved))
-                    self._unsaved.clear()
-                    self._unsaved_tokens = 0
+                    self._save_unsaved()
             except OSError as error:
-                raise EchodraftError(f"Cannot lock {self._path}: {error.strerror or error}.") from None
+                if wait or not isinstance(error, filelock.Timeout):
+                    raise EchodraftError(f"Cannot lock {self._path}: {error.strerror or error}.") from None
             finally:
                 self._next_save = started + _REST_FACTOR * min(time.monotonic() - started, 5)
+
+    def _save_unsaved(self) -> None:
+        with self._adding:
+            texts = list(self._unsaved)
+        self._write(read_dynamic(self._path, self._tokenizer), texts)
+        saved = set(map(id, texts))
+        with self._adding:
+            self._unsaved = deque(text for text in self._unsaved if id(text) not in saved)
+            self._unsaved_tokens = sum(len(text.tokens) for text in self._unsaved)
 
     def _write(self, stored: Cache, texts: list[Text]) -> None:
         if stored.llama_format:  # keep it a file that llama.cpp can go on using

@@ -27,9 +27,9 @@ def audit(
 ) -> None:
     """Measure how well timing and sizes on the wire tell copied output from fresh output."""
     from echodraft.backends.opening import Setup
-    from echodraft.models.tokenizers import open_tokenizer
     from echodraft.measure.audit import SETTINGS, audit_setting, make_pairs
     from echodraft.measure.workloads import load_samples
+    from echodraft.models.tokenizers import open_tokenizer
 
     names = [name.strip() for name in settings.split(",")]
     if not set(names) <= SETTINGS.keys():

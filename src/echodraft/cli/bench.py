@@ -42,15 +42,15 @@ def bench(
     from contextlib import ExitStack, closing
 
     from echodraft.backends.opening import Setup
-    from echodraft.decoding.completion import Options
+    from echodraft.chat.request import ChatRequest
     from echodraft.decoding.sampling import Sampling
-    from echodraft.engine import Runtime
     from echodraft.measure import bench as timing
     from echodraft.measure.capacity import capacity, parse_mix
     from echodraft.measure.report import render_report
     from echodraft.measure.subjects import LocalModel, RemoteModel, Subject
     from echodraft.measure.tables import bench_tables
     from echodraft.measure.workloads import built_in, by_workload, load_samples
+    from echodraft.runtime import Runtime
 
     samples = load_samples(files, limit)
     counts = {name: len(group) for name, group in by_workload(samples).items()}
@@ -66,7 +66,7 @@ def bench(
         raise EchodraftError(
             "--exact, --kernels, -ctk, -ctv, -lcs and -lcd are settings of the server, so they cannot go with --url."
         )
-    options = Options(max_tokens, Sampling(temperature, seed))
+    asked = ChatRequest(max_tokens=max_tokens, sampling=Sampling(temperature, seed))
 
     rows: list[timing.Measured] = []
     stopped: BaseException | None = None
@@ -74,14 +74,14 @@ def bench(
     with ExitStack() as stack:
         subject: Subject
         if url:
-            subject = remote = RemoteModel(url, model, api_key, options)
+            subject = remote = RemoteModel(url, model, api_key, asked)
             model = remote.name
         else:
             model = model or defaults.MODEL
             setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
             runtime = stack.enter_context(closing(Runtime.open(setup, static=static, dynamic=dynamic, saves=False)))
             say(runtime.opened.summary())
-            subject = LocalModel(runtime, options, samples)
+            subject = LocalModel(runtime, asked, samples)
         try:
             with progress(f"Timing {len(samples)} prompts", len(samples)) as advance:
                 for row in timing.measure(subject, samples):

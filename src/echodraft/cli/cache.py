@@ -29,14 +29,14 @@ def build(
     as_json: o.Json = False,
 ) -> None:
     """Count a corpus into a static cache. Only the model's tokenizer is needed."""
-    from echodraft.models.bulk_tokenizer import BulkTokenizer
-    from echodraft.models.llama_tokenizer import LlamaTokenizer
     from echodraft.backends.machine import usable_cores
-    from echodraft.models.finding import find_gguf
     from echodraft.caches.build import build_cache
     from echodraft.caches.cache import CORPUS_ORDERS
     from echodraft.caches.corpus import STANDARD_INPUT, find_files, read_documents
     from echodraft.caches.storage import save_cache
+    from echodraft.models.bulk_tokenizer import BulkTokenizer
+    from echodraft.models.finding import find_gguf
+    from echodraft.models.llama_tokenizer import LlamaTokenizer
 
     if ngram_max not in CORPUS_ORDERS:
         raise EchodraftError(f"--ngram-max must be 2, 4 or 8, not {ngram_max}.")

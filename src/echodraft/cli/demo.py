@@ -25,6 +25,7 @@ def demo(
     as_json: o.Json = False,
 ) -> None:
     """Edit a source file plain, drafted and on llama.cpp's kernels, and show the speeds. The file is not changed."""
+    from collections.abc import Iterator
     from contextlib import closing
     from dataclasses import asdict, replace
 
@@ -33,25 +34,33 @@ def demo(
 
     from echodraft import remembered
     from echodraft.backends.opening import Setup
-    from echodraft.decoding.completion import Options, Result
-    from echodraft.engine import Runtime
+    from echodraft.chat.completion import Result, result_of, steps_of
+    from echodraft.chat.events import Event
+    from echodraft.chat.request import ChatRequest
+    from echodraft.decoding.generation import Step
+    from echodraft.runtime import Runtime
 
     path = file or Path(remembered.__file__)
     instruction = instruction or ("Fix any spelling mistakes." if file else "Use sha512 instead of sha256.")
     what, language = ("Python code", "python") if path.suffix == ".py" else ("file", path.suffix[1:])
-    request = f"Rewrite this {what}. {instruction}\n\n```{language}\n{read_text(path)}```"
-    options = Options(max_tokens, stop=[] if file else ["\n```\n"])  # the default model goes on to explain itself
+    task = f"Rewrite this {what}. {instruction}\n\n```{language}\n{read_text(path)}```"
+    stop = [] if file else ["\n```\n"]  # the default model goes on to explain itself
+    request = ChatRequest([{"role": "user", "content": task}], max_tokens, stop=stop)
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
 
     def edit(runtime: Runtime, title: str, drafted: bool = False) -> Result:
         console.rule(Text(f"{title}: {printable(path.name)}"))
-        runtime.decoder.forget_prompts()
-        drafter = runtime.drafter if drafted else None
-        completion = runtime.prompter.prepare([{"role": "user", "content": request}], options, drafter)
-        for text, source in runtime.spans(step for _, steps in runtime.run(completion) for step in steps):
+        events: list[Event] = []
+
+        def steps() -> Iterator[Step]:
+            for new in runtime.stream(runtime.prepare(replace(request, draft=drafted), cold=True)):
+                events.extend(new)
+                yield from steps_of(new)
+
+        for text, source in runtime.spans(steps()):
             console.print(Text(printable(text), "" if source == "model" else "green"), end="")
         console.print()
-        return completion.result()
+        return result_of(events)
 
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels)
     with closing(Runtime.open(setup)) as runtime:

@@ -54,33 +54,35 @@ def generate(
 ) -> None:
     """Stream one completion, from -p, -f or standard input."""
     from contextlib import closing
-    from dataclasses import asdict
+    from dataclasses import asdict, replace
 
     from echodraft.backends.opening import Setup
-    from echodraft.decoding.completion import Options
+    from echodraft.chat.completion import result_of, text_of
+    from echodraft.chat.request import ChatRequest
     from echodraft.decoding.sampling import Sampling
-    from echodraft.engine import Runtime
+    from echodraft.runtime import Runtime
 
     text = _read_prompt(prompt, file)
     if raw and system:
         raise EchodraftError("--system needs the chat template, which --raw turns off.")
     sampling = Sampling(temperature, seed, top_k, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty)
     guess = read_text(prediction) if prediction else None
-    options = Options(None if max_tokens == -1 else max_tokens, sampling, stop or (), guess)
+    request = ChatRequest(text, None if max_tokens == -1 else max_tokens, sampling, stop or (), guess, draft)
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
     with closing(Runtime.open(setup, static=static, dynamic=dynamic, rule=rule, longest=longest)) as runtime:
         say(runtime.opened.summary())
         messages = [{"role": role, "content": part} for role, part in (("system", system), ("user", text)) if part]
         as_chat = not raw and (runtime.tokenizer.chat_template or system)
-        completion = runtime.prompter.prepare(
-            messages if as_chat else text, options, runtime.drafter if draft else None
-        )
+        completion = runtime.prepare(replace(request, prompt=messages) if as_chat else request)
         if (size := completion.generation.stats.prompt_tokens) > _LONG_PROMPT:
             say(f"Reading {size:,} tokens of prompt...")
-        for piece, _ in runtime.run(completion):
+        events = []
+        for new in runtime.stream(completion):
+            events += new
             if not as_json:
+                piece = text_of(new)
                 print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
-        result = completion.result()
+        result = result_of(events)
         stats = result.stats
         if as_json:
             print_json(asdict(result) | {"tokens_per_second": stats.tokens_per_second} | runtime.opened.report())

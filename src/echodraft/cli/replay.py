@@ -29,24 +29,25 @@ def replay(
     """Score a drafter on recorded text or traces, without running the model."""
     import numpy as np
 
-    from echodraft.models.tokenizers import open_tokenizer
     from echodraft.caches.build import tokenise
-    from echodraft.drafting.drafter import Drafter
+    from echodraft.drafting.drafter import checked_curve
+    from echodraft.drafting.lookup import Lookup
     from echodraft.errors import EchodraftError
     from echodraft.measure import replay as replaying
     from echodraft.measure.workloads import holds_rows, samples_in
+    from echodraft.models.tokenizers import open_tokenizer
 
     text = read_text(file)
     if not text.strip():
         raise EchodraftError(f"{file} is empty, so there is nothing to replay.")
-    curve = replaying.cost_curve(cost, defaults.longest_draft(rule, longest))
+    curve = checked_curve(replaying.cost_curve(cost, defaults.longest_draft(rule, longest)))
     tokenizer = open_tokenizer(model)
     _ = tokenizer.fingerprint, tokenizer.kinds  # part of loading the model, not the caches
     started = time.perf_counter()
-    drafter = Drafter(curve, static, dynamic, rule=rule, _tokenizer=tokenizer, _saves=False)
+    lookup = Lookup(static, dynamic, rule=rule, tokenizer=tokenizer, saves=False)
     load_ms = 1000 * (time.perf_counter() - started)
     if holds_rows(file, text):
-        score = replaying.replay_traces(drafter, replaying.encode_traces(samples_in(text, file, ""), tokenizer))
+        score = replaying.replay_traces(lookup, curve, replaying.encode_traces(samples_in(text, file, ""), tokenizer))
     else:
         text = text.replace("\r\n", "\n").removesuffix("\n")  # llama.cpp's tools drop the last newline too
         blocks = (text[at : at + 2**18] for at in range(0, len(text), 2**18))
@@ -54,8 +55,8 @@ def replay(
             [blocks], tokenizer, lambda t: np.array(tokenizer.encode(t, control=True), np.int32), threads or 2
         )
         tokens = np.concatenate([np.array(tokenizer.encode("", start=True), np.int32), *(part for part, _ in parts)])
-        score = replaying.replay_text(drafter, tokens, n_ctx)
-    report = {"rule": rule, **score.report(curve), "load_ms": load_ms}
+        score = replaying.replay_text(lookup, curve, tokens, n_ctx)
+    report = {"rule": rule, **score.report(curve.times), "load_ms": load_ms}
     if as_json:
         print_json(report)
     else:

@@ -43,7 +43,7 @@ def serve(
     from contextlib import closing
 
     from echodraft.backends.opening import Setup
-    from echodraft.engine import Runtime
+    from echodraft.runtime import Runtime
     from echodraft.server.pacing import Pace
     from echodraft.server.running import Policy, Server, listen, strict_rate
 

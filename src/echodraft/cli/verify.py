@@ -38,13 +38,13 @@ def verify(
     from contextlib import closing
 
     from echodraft.backends.opening import Setup
-    from echodraft.decoding.completion import Options
+    from echodraft.chat.request import ChatRequest
     from echodraft.decoding.sampling import Sampling
-    from echodraft.engine import Runtime
     from echodraft.measure.reference import Case, Reference
     from echodraft.measure.subjects import check_prompts
     from echodraft.measure.verify import Verifier, describe_difference
     from echodraft.measure.workloads import Sample, load_samples
+    from echodraft.runtime import Runtime
 
     reference = Reference.load(check) if check else None
     if reference:
@@ -58,13 +58,13 @@ def verify(
         samples = load_samples(files, limit)
     if save:
         check_writable(save)
-    options = Options(max_tokens, Sampling(temperature, seed))
+    asked = ChatRequest(max_tokens=max_tokens, sampling=Sampling(temperature, seed))
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
     with closing(Runtime.open(setup, static=static, dynamic=dynamic, saves=False)) as runtime:
         if reference and reference.tokenizer != runtime.tokenizer.fingerprint:
             raise EchodraftError(f"{check} was saved with another tokenizer. Give the same model with -m.")
-        check_prompts(runtime, options, samples)
-        verifier, results = Verifier(runtime, options, runtime.opened.exact), []
+        check_prompts(runtime, asked, samples)
+        verifier, results = Verifier(runtime, asked, runtime.opened.exact), []
         with progress(f"Verifying {len(samples)} prompts", len(samples)) as advance:
             for index, sample in enumerate(samples):
                 results.append(result := verifier.check(sample))

@@ -1,4 +1,4 @@
-"""What the verify loop needs from an engine."""
+"""What the decoding loop needs from an engine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from echodraft.errors import EchodraftError
 
 Logits = NDArray[np.float32]
 
@@ -21,6 +23,10 @@ class Feed:
 
 class NoRoom(Exception):
     """The engine could not fit the pass. Its slots must be truncated to their earlier lengths before the next."""
+
+
+class PassFailed(EchodraftError):
+    """The engine failed, through no fault of the requests in the pass."""
 
 
 class Backend(Protocol):

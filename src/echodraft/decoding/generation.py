@@ -1,8 +1,8 @@
-"""One request as the verify loop sees it: tokens in, tokens out."""
+"""One request as the decoding loop sees it: tokens in, tokens out."""
 
 import time
-from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from echodraft.decoding.backend import Logits
 from echodraft.decoding.sampling import Logprobs, Sampler, logprobs_of
-from echodraft.drafting.drafter import Request
-from echodraft.drafting.planner import Bid
+from echodraft.decoding.stops import Stops
+from echodraft.drafting.proposer import Ask, Sources
 from echodraft.drafting.rules import SOURCES, Guess
 
 FinishReason = Literal["stop", "length"]
-NO_GUESS = Guess([], [], [], [])
 _PREDICTION = SOURCES.index("prediction")
 
 
@@ -39,7 +38,24 @@ class Stats:
 class Step(NamedTuple):
     token: int
     source: str  # where its accepted draft came from, or "model"
-    logprobs: Logprobs | None
+    logprobs: Logprobs | None = None
+    scores: Logits | None = None
+
+
+class Outcome(NamedTuple):
+    reason: FinishReason
+    stats: Stats
+    end: Step | None  # the end token, if that is what stopped it
+    prediction_accepted: int
+    prediction_rejected: int
+    error: Exception | None
+
+
+class Update(NamedTuple):
+    """What the loop hands up. The last has an outcome."""
+
+    steps: list[Step]
+    outcome: Outcome | None
 
 
 class Constraint(Protocol):
@@ -51,41 +67,37 @@ class Constraint(Protocol):
 
 @dataclass(eq=False)
 class Generation:
+    """Once it is submitted, only the scheduler's thread touches it."""
+
     tokens: list[int]  # the prompt, then the output
     max_tokens: int
     sampler: Sampler
     end_tokens: Collection[int]
-    start_drafting: Callable[[], Request] | None = None  # called after the first token, so that it delays nothing
-    ends_text: Callable[[int], bool] = lambda _: False  # is shown each output token, and may stop there
+    sources: Sources | None = None  # None for plain decoding
+    stops: Stops | None = None
     constraint: Constraint | None = None
     alternatives: int | None = None  # how many top logprobs to keep; None for no logprobs
-    watch_scores: Callable[[int, Logits], None] | None = None
+    keeps_scores: bool = False
     owner: Hashable = None  # the KV cache is reused only between generations of one owner
-    steps: list[Step] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
-    error: Exception | None = None
-    spent_on_drafts: float = 0.0  # in passes
-    prediction_accepted: int = 0
-    prediction_rejected: int = 0
 
     def __post_init__(self) -> None:
         self.stats = Stats(prompt_tokens=len(self.tokens))
+        self.finish_reason: FinishReason | None = None
+        self.error: Exception | None = None
+        self.lead = 0.0  # how many passes its drafts have put it ahead of plain decoding
         self._created = time.perf_counter()
-        self._request: Request | None = None
-        self._told = len(self.tokens)  # tokens that the drafter knows of
-        self._end_token: list[int] = []
+        self._new_steps: list[Step] = []
+        self._end: Step | None = None
+        self._prediction_accepted = self._prediction_rejected = 0
 
     @property
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
-    def bid(self, longest: int) -> Bid | None:
-        """Ask for a draft, unless there is no drafter or the one certain token is all that is still wanted."""
-        limit = min(self.max_tokens - len(self.steps) - 1, longest)
-        if limit < 1 or not self.start_drafting:
-            return None
-        forced = self.constraint.forced() if self.constraint else ()
-        return Bid(self._caught_up(self.start_drafting), limit, forced, self.stats.accepted - self.spent_on_drafts)
+    def ask(self, slot: int, longest: int) -> Ask | None:
+        """Ask for a draft, unless the one certain token is all that is still wanted."""
+        limit = min(self.max_tokens - self.stats.output_tokens - 1, longest)
+        return Ask(slot, limit, self.constraint.forced() if self.constraint else ()) if limit > 0 else None
 
     def usable(self, guess: Guess, vocabulary_size: int) -> Guess:
         """Cut a draft before its first token that need not, or must not, reach the model."""
@@ -98,46 +110,42 @@ class Generation:
             length = self.constraint.valid_length(guess.tokens[:length])
         return guess.first(length)
 
-    def verify(self, guess: Guess, logits: Logits) -> None:
-        """Choose a token from each row, for as long as the choices are the drafted tokens."""
-        accepted = 0
+    def verify(self, guess: Guess, logits: Logits) -> list[int]:
+        """Choose a token from each row, for as long as the choices are the drafted tokens. Returns the choices."""
+        chosen, accepted = [], 0
         for row in logits:
-            token = self.sampler.choose(row, self.constraint.allowed() if self.constraint else None)
-            if self.watch_scores:
-                self.watch_scores(token, self.sampler.last_scores())
+            chosen.append(token := self.sampler.choose(row, self.constraint.allowed() if self.constraint else None))
+            scores = self.sampler.last_scores().copy() if self.keeps_scores else None
             if token in self.end_tokens:
-                self.finish_reason, self._end_token = "stop", [token]
+                self.finish_reason, self._end = "stop", Step(token, "model", None, scores)
                 break
             agreed = accepted < len(guess.tokens) and token == guess.tokens[accepted]
-            self._keep(token, SOURCES[guess.sources[accepted]] if agreed else "model", row)
+            logprobs = None if self.alternatives is None else logprobs_of(row, token, self.alternatives)
+            self._keep(Step(token, SOURCES[guess.sources[accepted]] if agreed else "model", logprobs, scores))
             accepted += agreed
             if self.done or not agreed:
                 break
         self._count_pass(guess, accepted)
+        return chosen
 
-    def finish_drafting(self) -> None:
-        """Let later requests draw on this output, and on where it ended."""
-        if self.start_drafting and self.steps:
-            request = self._caught_up(self.start_drafting)
-            request.extend(self._end_token)
-            request.finish()
-        self.start_drafting = self._request = None
+    def take_update(self) -> Update:
+        steps, self._new_steps = self._new_steps, []
+        if not self.done:
+            return Update(steps, None)
+        counts = (self._prediction_accepted, self._prediction_rejected)
+        return Update(
+            steps, Outcome(self.finish_reason or "length", replace(self.stats), self._end, *counts, self.error)
+        )
 
-    def _caught_up(self, start: Callable[[], Request]) -> Request:
-        self._request = self._request or start()
-        self._request.extend(self.tokens[self._told :])
-        self._told = len(self.tokens)
-        return self._request
-
-    def _keep(self, token: int, source: str, row: Logits) -> None:
-        logprobs = None if self.alternatives is None else logprobs_of(row, token, self.alternatives)
-        self.tokens.append(token)
-        self.steps.append(Step(token, source, logprobs))
+    def _keep(self, step: Step) -> None:
+        self.tokens.append(step.token)
+        self._new_steps.append(step)
+        self.stats.output_tokens += 1
         if self.constraint:
-            self.constraint.accept(token)
-        if self.ends_text(token):
+            self.constraint.accept(step.token)
+        if self.stops and self.stops.completed_by(step.token):
             self.finish_reason = "stop"
-        elif len(self.steps) >= self.max_tokens:
+        elif self.stats.output_tokens >= self.max_tokens:
             self.finish_reason = "length"
 
     def _count_pass(self, guess: Guess, accepted: int) -> None:
@@ -146,8 +154,8 @@ class Generation:
             stats.first_token_s = elapsed
         stats.decode_s = elapsed - stats.first_token_s
         stats.passes += 1
-        stats.output_tokens = len(self.steps)
         stats.drafted += len(guess.tokens)
         stats.accepted += accepted
-        self.prediction_accepted += guess.sources[:accepted].count(_PREDICTION)
-        self.prediction_rejected += guess.sources[accepted:].count(_PREDICTION)
+        self.lead += accepted
+        self._prediction_accepted += guess.sources[:accepted].count(_PREDICTION)
+        self._prediction_rejected += guess.sources[accepted:].count(_PREDICTION)

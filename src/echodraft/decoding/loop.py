@@ -1,14 +1,16 @@
-"""The verify loop. Plain decoding is the same loop with empty drafts."""
+"""One pass of the decoding loop: schedule, draft, run, record. Plain decoding is the same with empty drafts."""
 
+import math
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from echodraft.decoding.backend import Backend, Feed, Logits, NoRoom
-from echodraft.decoding.generation import NO_GUESS, Generation
+from echodraft.decoding.generation import Generation
 from echodraft.drafting.planner import Planner
-from echodraft.drafting.rules import Guess
+from echodraft.drafting.proposer import Proposer
+from echodraft.drafting.rules import NO_GUESS, Guess
 
 _SHARED_PREFILL_ROWS = 128  # of prompts, in a pass that others are waiting on for their next token
 
@@ -19,6 +21,7 @@ class _Slot:
     held: list[int] = field(default_factory=list)  # what the back end holds
     owner: Hashable = None
     generation: Generation | None = None
+    proposing: bool = False  # whether the proposer knows of its generation
     last_pass: int = 0
 
 
@@ -32,28 +35,36 @@ class _Part:
     yields: bool  # whether they reach the end of what is known
     guess: Guess = NO_GUESS
 
+    @property
+    def decoding(self) -> bool:
+        return self.yields and len(self.tokens) == 1 and self.generation.stats.output_tokens > 0
+
     def feed(self) -> Feed:
         return Feed(self.slot.index, self.tokens + self.guess.tokens, self.yields + len(self.guess.tokens))
 
 
 class Decoder:
-    """Runs up to `backend.slots` generations together. One thread at a time may use it.
+    """Runs up to `backend.slots` generations together, for the scheduler.
 
     `exact_rows` is for kernels that round alike only up to that many rows. Passes then stay within it, and each prompt
     is read alone, from its start and in fixed steps, so that nothing around it can change its rounding.
     """
 
-    def __init__(self, backend: Backend, planner: Planner, vocabulary_size: int, exact_rows: int | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        proposer: Proposer,
+        planner: Planner,
+        vocabulary_size: int,
+        exact_rows: int | None = None,
+    ) -> None:
         self.backend = backend
+        self.proposer = proposer
         self.planner = planner
         self.exact_rows = exact_rows
         self._vocabulary_size = vocabulary_size
         self._slots = [_Slot(index) for index in range(backend.slots)]
         self._passes = 0
-
-    @property
-    def running(self) -> list[Generation]:
-        return [slot.generation for slot in self._slots if slot.generation]
 
     def admit(self, generation: Generation) -> None:
         """Give a generation a free slot: the one that holds most of its prompt, or else the longest idle."""
@@ -74,38 +85,39 @@ class Decoder:
         slot = max((slot for slot in self._slots if not slot.generation), key=merit)
         self._truncate(slot, reusable(slot))
         slot.generation, slot.owner = generation, generation.owner
-        if not generation.steps:
+        if not generation.stats.output_tokens:
             generation.stats.cached_tokens = len(slot.held)
 
-    def release(self, generation: Generation) -> None:
+    def release(self, generation: Generation, *, finished: bool) -> None:
+        """Free a generation's slot. Later requests may draw on the output of one that is `finished`."""
         for slot in self._slots:
             if slot.generation is generation:
-                slot.generation = None
+                if slot.proposing:
+                    with _failing_alone(generation):
+                        self.proposer.release(slot.index, finished=finished)
+                slot.generation, slot.proposing = None, False
 
     def forget_prompts(self) -> None:
+        """Empty the KV cache of the idle slots."""
         for slot in self._slots:
             if not slot.generation:
                 self._truncate(slot, 0)
 
-    def step(self) -> None:
-        """Run one pass: schedule, draft, run, record. Generations that end give up their slots."""
-        parts = self._schedule()
-        if all(part.yields and len(part.tokens) == 1 and part.generation.steps for part in parts):
-            self._draft(parts)
+    def step(self, generations: Collection[Generation]) -> None:
+        """Run one pass for generations that have been admitted and are not done."""
+        parts = self._schedule(generations)
+        self._draft(parts)
         for part, logits in zip(parts, self._run(parts), strict=False):
             self._record(part, logits)
-        for generation in self.running:
-            if generation.done:
-                self.release(generation)
 
-    def _schedule(self) -> list[_Part]:
+    def _schedule(self, generations: Collection[Generation]) -> list[_Part]:
         def lacking(slot: _Slot, generation: Generation, room: int) -> _Part:
             known = generation.tokens
             reading_prompt = self.exact_rows and len(slot.held) < generation.stats.prompt_tokens
             end = min(len(slot.held) + room, generation.stats.prompt_tokens if reading_prompt else len(known))
             return _Part(slot, generation, known[len(slot.held) : end], end == len(known))
 
-        active = [(slot, slot.generation) for slot in self._slots if slot.generation]
+        active = [(slot, slot.generation) for slot in self._slots if slot.generation and slot.generation in generations]
         prompts = [(slot, each) for slot, each in active if len(slot.held) < each.stats.prompt_tokens]
         if prompts and self.exact_rows:
             return [lacking(*prompts[0], self.backend.max_rows)]
@@ -126,18 +138,29 @@ class Decoder:
         return min(self.backend.max_rows, self.exact_rows or self.backend.max_rows)
 
     def _draft(self, parts: list[_Part]) -> None:
-        bidders = []
-        for part in parts:
+        decoding = [part for part in parts if part.decoding]
+        asking, asks = [], []
+        for part in decoding:
             with _failing_alone(part.generation):
-                if bid := part.generation.bid(self.backend.max_draft):
-                    bidders.append((part, bid))
-        if bidders:
-            room = self._row_limit() - len(parts)
-            guesses = self.planner.plan([bid for _, bid in bidders], len(parts), room, _context(parts))
-            for (part, _), guess in zip(bidders, guesses, strict=True):
-                with _failing_alone(part.generation):
-                    part.guess = part.generation.usable(guess, self._vocabulary_size) if guess.tokens else guess
-                part.generation.spent_on_drafts += self.planner.price(len(part.guess.tokens))
+                if part.slot.proposing and (ask := part.generation.ask(part.slot.index, self.backend.max_draft)):
+                    asking.append(part)
+                    asks.append(ask)
+        if not asks:
+            return
+        rows, token_cost = sum(len(part.tokens) for part in parts), self.proposer.token_cost()
+        curve = self.planner.curve(
+            self._row_limit() - rows,
+            _context(parts),
+            sequences=len(decoding),
+            prefill_rows=rows - len(decoding),
+            token_cost=token_cost,
+        )
+        guesses = self.proposer.propose(asks, curve)
+        drafts = self.planner.cut(guesses, asking[0].generation.lead if len(parts) == 1 else math.inf)
+        for part, guess, draft in zip(asking, guesses, drafts, strict=True):
+            with _failing_alone(part.generation):
+                part.guess = part.generation.usable(draft, self._vocabulary_size) if draft.tokens else draft
+            part.generation.lead -= self.planner.price(len(part.guess.tokens)) + token_cost * len(guess.tokens)
 
     def _run(self, parts: list[_Part]) -> list[Logits]:
         """Run the pass, making it smaller until it fits. `parts` is left as what was run."""
@@ -156,7 +179,7 @@ class Decoder:
                 if before != [len(part.slot.held) for part in parts]:  # the parts no longer follow what is held
                     return []
                 continue
-            if all(part.generation.steps for part in parts):
+            if all(part.generation.stats.output_tokens for part in parts):
                 rows = sum(len(feed.tokens) for feed in feeds)
                 self.planner.costs.observe(rows, _context(parts), time.perf_counter() - started)
             self._passes += 1
@@ -184,9 +207,18 @@ class Decoder:
         try:
             if part.yields and not generation.done:
                 with _failing_alone(generation):
-                    generation.verify(part.guess, logits)
+                    self._verify(part, logits)
         finally:
             self._truncate(slot, known + generation.stats.accepted - accepted_before)
+
+    def _verify(self, part: _Part, logits: Logits) -> None:
+        slot, generation = part.slot, part.generation
+        if generation.sources and not slot.proposing:
+            self.proposer.prefilled(slot.index, generation.tokens, generation.sources)
+            slot.proposing = True
+        chosen = generation.verify(part.guess, logits)
+        if slot.proposing:
+            self.proposer.verified(slot.index, chosen, logits)
 
     def _truncate(self, slot: _Slot, length: int) -> None:
         del slot.held[self.backend.truncate(slot.index, length) :]

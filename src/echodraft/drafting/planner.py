@@ -1,88 +1,65 @@
-"""Sharing one budget of rows among the drafts of a pass."""
+"""Pricing the rows of the next pass, so that guesses can be valued and then cut to the lengths that pay."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
 
 from echodraft import _core
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.rules import Guess
 
 _REFRESH_PASSES = 8
-_CAUTION = 0.5  # time lost to plain decoding counts this much more than time won
-
-
-class Guesser(Protocol):
-    def _guess(self, cost: _core.CostCurve, limit: int, given: Sequence[int] = ()) -> Guess: ...
-
-
-class Bid(NamedTuple):
-    request: Guesser
-    limit: int
-    forced: Sequence[int] = ()  # tokens that a grammar leaves no choice about
-    lead: float = math.inf  # how many passes its drafts have put it ahead of plain decoding
+_SHARE_DISCOUNT = 1.5
 
 
 class Planner:
-    """Chooses the drafts that give a pass the most expected tokens per second."""
+    """For each pass, call `curve`, have guesses made under it, and give them to `cut`."""
 
     def __init__(self, costs: CostModel, longest: int, *, rewinds: bool = True) -> None:
         self.costs = costs
         self.longest = longest
         self._rewinds = rewinds
-        self._key = (0, 0, 0, 0)
+        self._key: tuple[float, ...] = ()
+        self._pass_curve = self._own_curve = _core.CostCurve([1.0])
         self._times = [1.0]
-        self._own_curve = _core.CostCurve(self._times)
 
-    def plan(self, bids: Sequence[Bid], sequences: int, room: int, context: int) -> list[Guess]:
-        """Return a draft for each bid, for a pass of `sequences` rows that has `room` for as many more."""
-        self._refresh(sequences, min(room, self.longest), context)
-        guesses = [bid.request._guess(self._own_curve, bid.limit, bid.forced) for bid in bids]
-        # A guess's chances only fall, so the likeliest tokens of all are a prefix of each guess.
-        ranked = sorted(
-            (-chance, owner, place)
-            for owner, guess in enumerate(guesses)
-            for place, chance in enumerate(guess.survival)
-        )[: len(self._times) - 1]
-        lengths, gain, best_gain, survival = [0] * len(bids), 0.0, 0.0, 1.0
-        sent = 0
-        # Try every length: kernels work in tiles, so four rows can cost less than three.
-        for rows, (chance, owner, place) in enumerate(ranked, 1):
-            gain += guesses[owner].savings[place] - (self._times[rows] - self._times[rows - 1])
-            if not self._rewinds:  # a rejection here means feeding the kept tokens again in the next pass
-                gain -= (survival + chance) * self.price(rows)
-                survival = -chance
-            worth = gain
-            if sequences == 1 and worth > best_gain:
-                worth -= _CAUTION * _shortfall(guesses[0].survival[:rows], self.price(rows) - max(bids[0].lead, 0))
-            if worth > best_gain:
-                best_gain, sent = worth, rows
-        for _, owner, _ in ranked[:sent]:
-            lengths[owner] += 1
+    def curve(
+        self, room: int, context: int, *, sequences: int = 1, prefill_rows: int = 0, token_cost: float = 0.0
+    ) -> _core.CostCurve:
+        """Return the cost of each draft length as one sequence sees it: its share of the pass, and all that it adds.
+
+        The pass has a row for each decoding sequence, `prefill_rows` more, and `room` for drafts.
+        """
+        longest = min(room, self.longest)
+        age = self.costs.observed // _REFRESH_PASSES
+        key = (sequences, prefill_rows, longest, context.bit_length(), age, round(token_cost, 2))
+        if key != self._key:
+            self._key = key
+            self._times = self.costs.curve(sequences + prefill_rows, longest, context)
+            self._pass_curve = _core.CostCurve(self._times)
+            # A token that is won beside a prefill saves its share of a later pass, which has no prefill in it.
+            scale = self.costs.curve(sequences, prefill_rows, context)[-1] if prefill_rows else 1.0
+            least, share = min(self._times), self._share(sequences, scale)
+            own = [time - least + share + length * token_cost / scale for length, time in enumerate(self._times)]
+            self._own_curve = _core.CostCurve([min(own), *own[1:]])
+        return self._own_curve
+
+    def cut(self, guesses: Sequence[Guess], lead: float = math.inf) -> list[Guess]:
+        """Share the pass's rows among the guesses. `lead` is for a sequence that runs alone: see length.h."""
+        offers = [(guess.survival, guess.savings) for guess in guesses]
+        lengths = _core.choose_lengths(offers, self._pass_curve, self._rewinds, lead)
         return [guess.first(length) for guess, length in zip(guesses, lengths, strict=True)]
 
     def price(self, drafted: int) -> float:
         """Return the time that this many drafted tokens add to the pass just planned, in passes."""
         return self._times[drafted] - 1
 
-    def _refresh(self, sequences: int, longest: int, context: int) -> None:
-        key = (sequences, longest, context.bit_length(), self.costs.observed // _REFRESH_PASSES)
-        if key == self._key:
-            return
-        self._key = key
-        self._times = self.costs.curve(sequences, longest, context)
-        # As one sequence sees a shared pass: it owes its share of it, and all that its own draft adds.
+    def _share(self, sequences: int, scale: float) -> float:
+        """Return the time saved when one sequence needs one pass fewer."""
         least = min(self._times)
-        share = least / sequences
-        if sequences > 1:
-            # A pass that one sequence skips still runs for the others. Beyond its row, that saves time only if another
-            # request takes its slot, or it would have been the last to end.
-            row = min((self._times[-1] - least) / max(len(self._times) - 1, 1), share)
-            share = row + (share - row) / (1 + _CAUTION)
-        own = [time - least + share for time in self._times]
-        self._own_curve = _core.CostCurve([min(own), *own[1:]])
-
-
-def _shortfall(survival: Sequence[float], needed: float) -> float:
-    """Return by how much the number of accepted tokens is expected to fall short of `needed`."""
-    return sum((1 - chance) * min(needed - place, 1) for place, chance in enumerate(survival) if place < needed)
+        share = least / sequences / scale
+        if sequences == 1:
+            return share
+        # The pass still runs for the others. Beyond this sequence's row, time is saved only if another request takes
+        # its slot, or it would have been the last to end.
+        row = min((self._times[-1] - least) / max(len(self._times) - 1, 1), share)
+        return row + (share - row) / _SHARE_DISCOUNT

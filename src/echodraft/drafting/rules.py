@@ -7,7 +7,7 @@ from echodraft import _core
 from echodraft.caches.cache import CLASSIC_ORDERS, Cache, Text
 
 RULES = ("mixer", "classic")
-SOURCES = ("context", "cursor", "history", "corpus", "prediction")  # as numbered in csrc/ballot.h
+SOURCES = ("context", "cursor", "history", "corpus", "prediction")  # as numbered in csrc/drafter/ballot.h
 HISTORY_TOKENS = 1 << 20  # when the history is full, its older half goes
 CLASSIC_NGRAMS = 1 << 22  # when the classic rule's dynamic counts pass this, they start again
 _ALWAYS_WORTH_IT = 1e9
@@ -16,7 +16,7 @@ _Columns = tuple[list[int], list[float], list[float], list[int]]  # those of a G
 
 class Guess(NamedTuple):
     tokens: list[int]
-    survival: list[float]  # the chance that each token and all before it are accepted
+    survival: list[float]  # the probability that each token and all before it are accepted
     savings: list[float]  # the time that sending each is expected to save, before the cost of its row
     sources: list[int]
 
@@ -24,10 +24,13 @@ class Guess(NamedTuple):
         return Guess(self.tokens[:length], self.survival[:length], self.savings[:length], self.sources[:length])
 
 
+NO_GUESS = Guess([], [], [], [])
+
+
 class RuleRequest(Protocol):
     def draft(self, cost: _core.CostCurve, limit: int, /) -> list[int]: ...
 
-    def guess(self, cost: _core.CostCurve, limit: int, given: Sequence[int], /) -> _Columns: ...
+    def guess(self, cost: _core.CostCurve, limit: int, forced: Sequence[int], /) -> _Columns: ...
 
     def extend(self, tokens: Iterable[int], /) -> list[int]: ...
 
@@ -100,8 +103,8 @@ class _ClassicRequest:
     def draft(self, cost: _core.CostCurve, limit: int, /) -> list[int]:
         return self._native.draft(min(limit, cost.longest))
 
-    def guess(self, cost: _core.CostCurve, limit: int, given: Sequence[int], /) -> _Columns:
-        tokens = list(given[:limit]) or self.draft(cost, limit)
+    def guess(self, cost: _core.CostCurve, limit: int, forced: Sequence[int], /) -> _Columns:
+        tokens = list(forced[:limit]) or self.draft(cost, limit)
         return tokens, [1.0] * len(tokens), [_ALWAYS_WORTH_IT] * len(tokens), [0] * len(tokens)
 
     def extend(self, tokens: Iterable[int], /) -> list[int]:

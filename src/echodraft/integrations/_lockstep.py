@@ -3,26 +3,25 @@
 import math
 from collections.abc import Sequence
 
-from echodraft import _core
-from echodraft.drafting.drafter import Drafter
-from echodraft.drafting.planner import Bid, Planner
+from echodraft.drafting.lookup import Lookup
+from echodraft.drafting.planner import Planner
 from echodraft.drafting.rules import Guess
 
 
 class Lockstep:
-    def __init__(self, drafter: Drafter, planner: Planner, prompts: Sequence[list[int]], vocabulary_size: int) -> None:
-        self._requests = {row: drafter.start(prompt) for row, prompt in enumerate(prompts)}
+    def __init__(self, lookup: Lookup, planner: Planner, prompts: Sequence[list[int]], vocabulary_size: int) -> None:
+        self._requests = {row: lookup.start(prompt) for row, prompt in enumerate(prompts)}
+        self._lookup = lookup
         self._rows = len(prompts)
         self._planner = planner
         self._vocabulary_size = vocabulary_size
-        self._guesses: dict[int, Guess] = {}
 
     def draft(self, limit: int, context: int) -> list[list[int]]:
         """Return one draft for each row, all of one length. Rows that have ended get filler."""
-        length = len(self._planner.plan([Bid(self, limit)], 1, limit, context)[0].tokens)
-        return [
-            self._guesses[row].tokens[:length] if row in self._guesses else [0] * length for row in range(self._rows)
-        ]
+        curve = self._planner.curve(limit, context)
+        guesses = {row: request.guess(curve, limit) for row, request in self._requests.items()}
+        length = len(self._planner.cut([self._joined(list(guesses.values()))])[0].tokens)
+        return [guesses[row].tokens[:length] if row in guesses else [0] * length for row in range(self._rows)]
 
     def extend(self, steps: Sequence[tuple[list[int], list[bool]]]) -> None:
         """Each step is every row's token, and whether the row goes on after it."""
@@ -31,11 +30,10 @@ class Lockstep:
                 request.extend([tokens[row]])
                 if not unfinished[row]:
                     self._requests.pop(row).finish()
+                    self._lookup.save_if_due()
 
-    def _guess(self, cost: _core.CostCurve, limit: int, given: Sequence[int] = ()) -> Guess:
-        """Join the rows' guesses: a position is kept only if it is in every row."""
-        self._guesses = {row: request._guess(cost, limit) for row, request in self._requests.items()}
-        guesses = list(self._guesses.values())
+    def _joined(self, guesses: Sequence[Guess]) -> Guess:
+        """A position is kept only if it is in every row."""
         joint = Guess([], [], [], [])
         for at in range(min(len(guess.tokens) for guess in guesses)):
             survival = math.prod(guess.survival[at] for guess in guesses)

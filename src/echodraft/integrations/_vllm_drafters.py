@@ -3,7 +3,7 @@
 from typing import Any
 
 from echodraft import _core
-from echodraft.drafting.drafter import Drafter, Request
+from echodraft.drafting.lookup import Lookup, LookupRequest
 from echodraft.errors import EchodraftError, check_number
 from echodraft.integrations._guard import Guard, known_prefix
 
@@ -26,9 +26,7 @@ class Drafters:
         self._vocabulary_size = vllm_config.model_config.get_vocab_size()
         self._learns = bool(options.get("learn") or options.get("dynamic"))
         writes = vllm_config.parallel_config.rank == 0  # the other ranks see the same outputs
-        self._shared = guard.run(
-            lambda: Drafter(static=options.get("static"), dynamic=options.get("dynamic"), _saves=writes)
-        )
+        self._shared = guard.run(lambda: Lookup(options.get("static"), options.get("dynamic"), saves=writes))
         self._set_row_cost(0)  # as where every row is checked whether or not it was drafted
         self._batch_size = 0
 
@@ -41,14 +39,15 @@ class Drafters:
     def _set_row_cost(self, row_cost: float) -> None:
         self._curve = _core.CostCurve([1 + row_cost * k for k in range(self.longest + 1)])
 
-    def start(self, prompt: list[int]) -> Request:
+    def start(self, prompt: list[int]) -> LookupRequest:
         assert self._shared, "the guard runs nothing after a failure"
-        return (self._shared if self._learns else self._shared._stranger()).start(prompt)
+        return (self._shared if self._learns else self._shared.without_history()).start(prompt)
 
-    def draft(self, request: Request, length: int) -> list[int]:
+    def draft(self, request: LookupRequest, length: int) -> list[int]:
         limit = max(0, min(self.longest, self._model_config.max_model_len - length - 1))
-        return known_prefix(request._draft(self._curve, limit), self._vocabulary_size)
+        return known_prefix(request.draft(self._curve, limit), self._vocabulary_size)
 
-    def finish(self, request: Request) -> None:
+    def finish(self, request: LookupRequest) -> None:
         if self._learns:
             request.finish()
+            request.lookup.save_if_due()

@@ -7,7 +7,7 @@ import vllm
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
-from echodraft.drafting.drafter import Request
+from echodraft.drafting.lookup import LookupRequest
 from echodraft.integrations._guard import Guard, require
 from echodraft.integrations._vllm_drafters import Drafters
 
@@ -27,7 +27,9 @@ class Speculator(BaseSpeculator):  # type: ignore[misc]
         self._states = req_states
         self._guard = Guard()
         self._drafters = Drafters(vllm_config, self._guard)
-        self._requests: dict[int, tuple[Request, int]] = {}  # by slot, with the number of tokens that each knows of
+        self._requests: dict[
+            int, tuple[LookupRequest, int]
+        ] = {}  # by slot, with the number of tokens that each knows of
 
     def init_cudagraph_manager(self, cudagraph_mode: object) -> None:
         """Drafting runs on the processor, so there is no graph to capture."""

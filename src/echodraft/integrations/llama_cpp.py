@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from echodraft.defaults import LONGEST_DRAFT, STOCK_TILE
 from echodraft.drafting.cost import CostModel
-from echodraft.drafting.drafter import Drafter, Request
-from echodraft.drafting.planner import Bid, Planner
+from echodraft.drafting.lookup import Lookup, LookupRequest
+from echodraft.drafting.planner import Planner
 from echodraft.files import PathLike
 from echodraft.integrations._guard import Guard, known_prefix, require
 
@@ -35,7 +35,7 @@ class DraftModel:
     def __init__(self, static: PathLike | None = None, dynamic: PathLike | None = None) -> None:
         require("llama-cpp-python", None, "0.3.38", "0.4")
         self._guard = Guard()
-        self._follower = self._guard.run(lambda: _Follower(Drafter(static=static, dynamic=dynamic)))
+        self._follower = self._guard.run(lambda: _Follower(Lookup(static, dynamic)))
         if self._follower:  # the hook is never told that a request has ended, so the last one ends with it
             weakref.finalize(self, self._follower.finish)
 
@@ -46,10 +46,10 @@ class DraftModel:
 
 
 class _Follower:
-    def __init__(self, drafter: Drafter) -> None:
-        self._drafter = drafter
+    def __init__(self, lookup: Lookup) -> None:
+        self._lookup = lookup
         self._planner = Planner(CostModel(STOCK_TILE), LONGEST_DRAFT)
-        self._request: Request | None = None
+        self._request: LookupRequest | None = None
         self._history = b""
         self._sent = 0
         self._sent_at = self._lead = 0.0
@@ -66,13 +66,13 @@ class _Follower:
         else:  # the first call of a request comes after its first token
             self.finish()
             known, self._lead = len(tokens) - 1, 0.0
-            self._request = self._drafter.start(tokens[:known].tolist())
+            self._request = self._lookup.start(tokens[:known].tolist())
             self._highest = max(self._highest, int(tokens.max()))
         produced = tokens[known:].tolist()
         self._request.extend(produced)
         self._highest = max(self._highest, *produced)
-        bid = Bid(self._request, LONGEST_DRAFT, lead=self._lead)
-        (guess,) = self._planner.plan([bid], 1, LONGEST_DRAFT, len(tokens))
+        curve = self._planner.curve(LONGEST_DRAFT, len(tokens))
+        (guess,) = self._planner.cut([self._request.guess(curve, LONGEST_DRAFT)], self._lead)
         draft = known_prefix(guess.tokens, self._highest + 1)
         self._history, self._sent, self._sent_at = history, len(draft), time.perf_counter()
         return draft
@@ -81,3 +81,4 @@ class _Follower:
         if self._request:
             self._request.finish()
             self._request = None
+            self._lookup.save_if_due()

@@ -10,10 +10,10 @@ import torch
 import transformers
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from echodraft.backends.transformers import cache_habits
+from echodraft.backends.transformers import probe_cache
 from echodraft.defaults import LONGEST_DRAFT
 from echodraft.drafting.cost import CostModel
-from echodraft.drafting.drafter import Drafter
+from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
@@ -24,15 +24,15 @@ __all__ = ["generate"]
 
 
 @dataclass
-class _Lessons:
+class _ModelState:
     """What is kept for a model between calls."""
 
     guard: Guard = field(default_factory=Guard)
-    drafter: Drafter | None = None
+    lookup: Lookup | None = None
     planners: dict[int, Planner] = field(default_factory=dict)  # by batch size
 
 
-_LESSONS: weakref.WeakKeyDictionary[Any, dict[object, _Lessons]] = weakref.WeakKeyDictionary()
+_STATES: weakref.WeakKeyDictionary[Any, dict[object, _ModelState]] = weakref.WeakKeyDictionary()
 
 
 def generate(
@@ -51,31 +51,31 @@ def generate(
     # generate() gives the streamer the prompt, and then does not pass it on to a custom method.
     streamer = model_kwargs.pop("streamer", None) or sys._getframe(1).f_locals.get("streamer")
     output = _Output(input_ids, logits_processor, stopping_criteria, generation_config, streamer)
-    lessons = _LESSONS.setdefault(model, {}).setdefault((static, dynamic), _Lessons())
-    planner = lessons.planners.setdefault(len(input_ids), Planner(CostModel(), LONGEST_DRAFT))
+    state = _STATES.setdefault(model, {}).setdefault((static, dynamic), _ModelState())
+    planner = state.planners.setdefault(len(input_ids), Planner(CostModel(), LONGEST_DRAFT))
 
     def start() -> Lockstep:
-        if not cache.is_croppable or not (lessons.drafter or cache_habits(model).rewinds):
+        if not cache.is_croppable or not (state.lookup or probe_cache(model).rewinds):
             raise EchodraftError("this model's cache cannot check several tokens and drop the rejected ones.")
-        lessons.drafter = lessons.drafter or Drafter(static=static, dynamic=dynamic)
+        state.lookup = state.lookup or Lookup(static, dynamic)
         mask: Any = model_kwargs.get("attention_mask")
         padded = mask is not None and mask.shape == input_ids.shape
         prompts = [(row[mask[i].bool()] if padded else row).tolist() for i, row in enumerate(input_ids)]
-        return Lockstep(lessons.drafter, planner, prompts, model.config.get_text_config().vocab_size)
+        return Lockstep(state.lookup, planner, prompts, model.config.get_text_config().vocab_size)
 
     passed = model._prefill(input_ids, generation_config, model_kwargs)
     cache, draft = passed.cache, input_ids[:, :0]
     output.add(passed.logits[:, -1])
-    drafting, accepted = lessons.guard.run(start), 0
+    drafting, accepted = state.guard.run(start), 0
     while True:
         model_kwargs = model._update_model_kwargs_for_generation(passed, model_kwargs, num_new_tokens=accepted + 1)
         if drafting:
-            lessons.guard.run(lambda: drafting.extend(output.take_steps()))
+            state.guard.run(lambda: drafting.extend(output.take_steps()))
         if not output.unfinished.any():
             return output.finish(cache)
         length = output.ids.shape[1]
         limit = max(0, min(LONGEST_DRAFT, generation_config.max_length - length - 1))
-        rows = lessons.guard.run(lambda: drafting.draft(limit, length)) if drafting else None  # noqa: B023
+        rows = state.guard.run(lambda: drafting.draft(limit, length)) if drafting else None  # noqa: B023
         draft = input_ids.new_tensor(rows) if rows else input_ids[:, :0]
         started = time.perf_counter()
         passed = _check(model, passed, model_kwargs, output.ids, draft)

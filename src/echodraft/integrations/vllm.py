@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.drafting.drafter import Request
+from echodraft.drafting.lookup import LookupRequest
 from echodraft.integrations._guard import Guard, release, require
 from echodraft.integrations._vllm_drafters import Drafters
 
@@ -35,7 +35,7 @@ class Proposer:
             require("vllm", vllm.__version__, "0.32", "0.34", 'From 0.34 on, use the method "echodraft".')
         self._guard = Guard()
         self._drafters = Drafters(vllm_config, self._guard)
-        self._known: dict[tuple[int, bytes], list[tuple[bytes, Request]]] = {}
+        self._known: dict[tuple[int, bytes], list[tuple[bytes, LookupRequest]]] = {}
 
     def load_model(self, *args: object, **kwargs: object) -> None:
         """There is no model to load."""
@@ -77,7 +77,7 @@ def _key(history: bytes) -> tuple[int, bytes]:
     return len(history), history[-_TAIL_BYTES:]
 
 
-def _claim(known: dict[tuple[int, bytes], list[tuple[bytes, Request]]], history: bytes) -> Request | None:
+def _claim(known: dict[tuple[int, bytes], list[tuple[bytes, LookupRequest]]], history: bytes) -> LookupRequest | None:
     entries = known.get(_key(history), [])
     for index, (tokens, _) in enumerate(entries):
         if tokens == history:

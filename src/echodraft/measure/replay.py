@@ -9,11 +9,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from echodraft._core import CostCurve
 from echodraft.caches.cache import Text
 from echodraft.caches.counts import Tokens
-from echodraft.decoding.respellings import respellings
-from echodraft.decoding.templates import CHATML, ChatTemplate
-from echodraft.drafting.drafter import Drafter
+from echodraft.chat.respellings import respellings
+from echodraft.chat.templates import CHATML, ChatTemplate
+from echodraft.drafting.drafter import Request
+from echodraft.drafting.lookup import Lookup
 from echodraft.errors import EchodraftError
 from echodraft.measure.workloads import Sample
 from echodraft.tokenizer import Tokenizer
@@ -71,7 +73,7 @@ def cost_curve(description: str, longest: int) -> list[float]:
     return numbers[: longest + 1] if len(numbers) > 1 else [1 + numbers[0] * k for k in range(longest + 1)]
 
 
-def replay_text(drafter: Drafter, tokens: Tokens, n_ctx: int) -> Score:
+def replay_text(lookup: Lookup, curve: CostCurve, tokens: Tokens, n_ctx: int) -> Score:
     """Replay whole chunks of `n_ctx` tokens and drop the last, as llama-lookup-stats does."""
     if len(tokens) <= n_ctx:
         raise EchodraftError(
@@ -80,7 +82,7 @@ def replay_text(drafter: Drafter, tokens: Tokens, n_ctx: int) -> Score:
         )
     score = Score()
     for start in range(0, len(tokens) - n_ctx, n_ctx):
-        result = drafter._rule.replay(drafter._curve, Text(np.ascontiguousarray(tokens[start : start + n_ctx]), 0))
+        result = lookup.rule.replay(curve, Text(np.ascontiguousarray(tokens[start : start + n_ctx]), 0))
         score.predicted += n_ctx
         score.free += 1
         score.drafted += result.drafted
@@ -90,11 +92,11 @@ def replay_text(drafter: Drafter, tokens: Tokens, n_ctx: int) -> Score:
     return score
 
 
-def replay_traces(drafter: Drafter, traces: Iterable[Trace]) -> Score:
+def replay_traces(lookup: Lookup, curve: CostCurve, traces: Iterable[Trace]) -> Score:
     score = Score()
     for trace in traces:
-        request = drafter.start(trace.prompt, trace.prediction, _references=trace.references)
-        replay_output(request, trace.output, len(drafter.cost) - 1, score)
+        request = Request(lookup.start(trace.prompt, trace.prediction, trace.references), lambda: curve)
+        replay_output(request, trace.output, curve.longest, score)
     return score
 
 

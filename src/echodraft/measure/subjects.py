@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 import httpx
 
-from echodraft.decoding.completion import Options
-from echodraft.engine import Runtime
+from echodraft.chat.completion import outcome_of, steps_of
+from echodraft.chat.request import ChatRequest
 from echodraft.errors import EchodraftError
 from echodraft.measure.workloads import Sample, naming
+from echodraft.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -35,36 +36,33 @@ class Subject(Protocol):
 class LocalModel:
     modes: Sequence[str] = ("plain", "drafted")
 
-    def __init__(self, runtime: Runtime, options: Options, samples: Sequence[Sample]) -> None:
-        self._runtime, self._options = runtime, options
-        check_prompts(runtime, options, samples)
+    def __init__(self, runtime: Runtime, asked: ChatRequest, samples: Sequence[Sample]) -> None:
+        self._runtime, self._asked = runtime, asked
+        check_prompts(runtime, asked, samples)
 
     def time(self, sample: Sample, mode: str) -> Timing:
-        runtime = self._runtime
-        runtime.decoder.forget_prompts()  # or the second mode would find its prompt already read
-        options = replace(self._options, prediction=sample.prediction)
-        completion = runtime.prompter.prepare(sample.prompt, options, runtime.drafter if mode == "drafted" else None)
-        stats = runtime.complete(completion).stats
-        spans = list(runtime.spans(completion.generation.steps))
+        request = replace(self._asked, prompt=sample.prompt, prediction=sample.prediction, draft=mode == "drafted")
+        events = self._runtime.complete(self._runtime.prepare(request, cold=True))
+        stats, spans = outcome_of(events).stats, list(self._runtime.spans(steps_of(events)))
         return Timing(stats.output_tokens, stats.first_token_s, stats.decode_s, spans)
 
 
-def check_prompts(runtime: Runtime, options: Options, samples: Sequence[Sample]) -> None:
+def check_prompts(runtime: Runtime, asked: ChatRequest, samples: Sequence[Sample]) -> None:
     """Find a prompt that cannot be run now, and not an hour into the work."""
     for sample in samples:
         with naming(sample.place):
-            runtime.prompter.prepare(sample.prompt, options, None)
+            runtime.prepare(replace(asked, prompt=sample.prompt, draft=False))
 
 
 class RemoteModel:
     """Our own server can be asked not to draft. Any other is measured as it is configured."""
 
-    def __init__(self, url: str, model: str | None, api_key: str | None, options: Options) -> None:
+    def __init__(self, url: str, model: str | None, api_key: str | None, asked: ChatRequest) -> None:
         if not url.startswith(("http://", "https://")):
             raise EchodraftError(
                 f"--url must begin with http:// or https://, as in http://127.0.0.1:8080/v1, not {url!r}."
             )
-        self._url, self._options = url, options
+        self._url, self._asked = url, asked
         try:
             base = httpx.URL(url.rstrip("/"))
             headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -106,11 +104,11 @@ class RemoteModel:
         return Timing(tokens or len(texts), arrivals[0], arrivals[-1] - arrivals[0], [("".join(texts), "model")])
 
     def _body(self, sample: Sample, mode: str) -> dict[str, Any]:
-        sampling = self._options.sampling
+        sampling = self._asked.sampling
         body = {
             "model": self.name,
             "prompt" if isinstance(sample.prompt, str) else "messages": sample.prompt,
-            "max_tokens": self._options.max_tokens,
+            "max_tokens": self._asked.max_tokens,
             "temperature": sampling.temperature,
             "seed": sampling.seed,
             "stream": True,

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.backends.machine import dismiss_workers
+from echodraft.chat.completion import outcome_of, steps_of
+from echodraft.chat.events import Finish
+from echodraft.chat.request import ChatRequest
 from echodraft.decoding.backend import Feed, Logits
-from echodraft.decoding.completion import Options
 from echodraft.decoding.sampling import Sampler
-from echodraft.engine import Runtime
 from echodraft.measure.workloads import Sample
+from echodraft.runtime import Runtime
 
 _WATCHED = 8  # of the plain run's best tokens at each position
 _HEADROOM = 3.0  # how far past the rounding that was measured a drift may go
@@ -43,8 +46,8 @@ class Trail:
 
 
 class Verifier:
-    def __init__(self, runtime: Runtime, options: Options, exact: bool) -> None:
-        self._runtime, self._options, self._exact = runtime, options, exact
+    def __init__(self, runtime: Runtime, asked: ChatRequest, exact: bool) -> None:
+        self._runtime, self._asked, self._exact = runtime, asked, exact
         self._rounding = 0.0  # the most that regrouping alone has moved a logit
 
     def check(self, sample: Sample) -> dict[str, Any]:
@@ -80,19 +83,23 @@ class Verifier:
         return 0.0 if self._exact else _HEADROOM * max(self._rounding, _LEAST_ROUNDING)
 
     def _run(self, sample: Sample, watch: Callable[[int, Logits], None], draft: bool) -> tuple[list[int], int]:
-        runtime = self._runtime
-        runtime.decoder.forget_prompts()
-        options = replace(self._options, prediction=sample.prediction)
-        completion = runtime.prompter.prepare(sample.prompt, options, runtime.drafter if draft else None)
-        completion.generation.watch_scores = watch
+        request = replace(
+            self._asked, prompt=sample.prompt, prediction=sample.prediction, draft=draft, keeps_scores=True
+        )
+        completion = self._runtime.prepare(request, cold=True)
         prompt = list(completion.generation.tokens)
-        return prompt, runtime.complete(completion).stats.accepted
+        for events in self._runtime.stream(completion):
+            ends = [event.outcome.end for event in events if isinstance(event, Finish) and event.outcome.end]
+            for step in steps_of(events) + ends:
+                assert step.scores is not None
+                watch(step.token, step.scores)
+        return prompt, outcome_of(events).stats.accepted
 
     def _measure_rounding(self, prompt: list[int], plain: Trail) -> float:
         """Feed the plain output in batches, with nothing ever rolled back: what moves then is rounding alone."""
         backend = self._runtime.decoder.backend
         self._runtime.decoder.forget_prompts()
-        sampler, drifts = Sampler(self._options.sampling, prompt, self._runtime.prompter.noise), [0.0]
+        sampler, drifts = Sampler(self._asked.sampling, prompt, self._runtime.prompter.noise), [0.0]
         try:
             for at in range(0, len(prompt), backend.max_rows):
                 (logits,) = backend.forward([Feed(0, prompt[at : at + backend.max_rows], 1)])
@@ -107,6 +114,7 @@ class Verifier:
                 (logits,), rest = backend.forward([Feed(0, rest[:size], size)]), rest[size:]
         finally:
             backend.truncate(0, 0)
+            dismiss_workers()
 
 
 def describe_difference(runtime: Runtime, expected: Sequence[int], found: Sequence[int]) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from echodraft.decoding.templates import Message, content_text, plain_messages
+from echodraft.chat.templates import Message, content_text, plain_messages
 from echodraft.errors import EchodraftError, check_text
 from echodraft.files import read_text
 

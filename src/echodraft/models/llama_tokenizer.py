@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.models.llama_library import api, load_model
 from echodraft.errors import EchodraftError
+from echodraft.models.llama_library import api, load_model
 from echodraft.tokenizer import Tokenizer
 
 

@@ -3,7 +3,9 @@
 import logging
 from typing import Any
 
-from echodraft.decoding.completion import ContextOverflow
+from echodraft.chat.prompter import ContextOverflow
+from echodraft.decoding.backend import PassFailed
+from echodraft.decoding.scheduler import Closed
 from echodraft.errors import EchodraftError
 
 
@@ -16,8 +18,11 @@ class ApiError(Exception):
     def of(cls, error: Exception) -> "ApiError":
         if isinstance(error, ApiError):
             return error
-        if isinstance(error, EchodraftError):
-            return cls(400, str(error), code="context_length_exceeded" if isinstance(error, ContextOverflow) else None)
+        if isinstance(error, Closed):
+            return cls(503, "The server is shutting down.")
+        if isinstance(error, EchodraftError) and not isinstance(error, PassFailed):
+            code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
+            return cls(400, str(error), error.param, code)
         # Only the type is logged, since a message could quote the prompt.
         logging.getLogger("echodraft").error("A request failed with %s.", type(error).__name__)
         return cls(500, "The server failed on this request.")

@@ -3,13 +3,15 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from echodraft.decoding.generation import Stats
+from echodraft.decoding.scheduler import Scheduler
 
 _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _TOKEN_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.28)
 
 
 class Metrics:
-    def __init__(self, *, shows_drafts: bool) -> None:
+    def __init__(self, scheduler: Scheduler, *, shows_drafts: bool) -> None:
+        self._scheduler, self._busy_s = scheduler, 0.0
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -19,9 +21,9 @@ class Metrics:
         def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(f"echodraft_{name}", text, buckets=buckets, registry=registry)
 
-        self.busy = counter("busy_seconds", "Time spent running passes; scale on its rate")
-        self.waiting = Gauge("echodraft_queue_depth", "Requests waiting for a slot", registry=registry)
-        self.running = Gauge("echodraft_running_requests", "Requests in a slot", registry=registry)
+        self._busy = counter("busy_seconds", "Time spent running passes; scale on its rate")
+        self._waiting = Gauge("echodraft_queue_depth", "Requests waiting for a slot", registry=registry)
+        self._running = Gauge("echodraft_running_requests", "Requests in a slot", registry=registry)
         self.outcomes = Counter("echodraft_requests", "Requests by how they ended", ["outcome"], registry=registry)
         self._first_token = histogram("first_token_seconds", "From arrival to the first token", _FIRST_TOKEN_BUCKETS)
         self._token = histogram("token_seconds", "Each request's mean time for a token after the first", _TOKEN_BUCKETS)
@@ -42,4 +44,9 @@ class Metrics:
         self._accepted.inc(stats.accepted)
 
     def render(self) -> bytes:
+        busy_s = self._scheduler.busy_s
+        self._busy.inc(busy_s - self._busy_s)
+        self._busy_s = busy_s
+        self._waiting.set(len(self._scheduler.waiting))
+        self._running.set(len(self._scheduler.running))
         return generate_latest(self._registry)

@@ -13,12 +13,12 @@ import uvicorn
 
 from echodraft.backends.machine import dismiss_workers
 from echodraft.decoding.backend import Backend, Feed
-from echodraft.engine import Runtime
 from echodraft.errors import EchodraftError
+from echodraft.runtime import Runtime
 from echodraft.server.metrics import Metrics
 from echodraft.server.pacing import Pace
-from echodraft.server.routes import Service, create_app
-from echodraft.server.scheduler import Scheduler
+from echodraft.server.routes import create_app
+from echodraft.server.service import Service
 from echodraft.server.tenants import Tenants
 
 GRACE_S = 10  # for running requests after SIGTERM
@@ -38,10 +38,11 @@ class Policy:
 class Server(uvicorn.Server):
     def __init__(self, runtime: Runtime, name: str, policy: Policy) -> None:
         self._tenants = Tenants(policy.keys, runtime.tokenizer, policy.static, policy.dynamic)
-        dismiss_workers()  # from here on, the scheduler's thread runs the model
-        metrics = Metrics(shows_drafts=not policy.pace)
-        self._scheduler = Scheduler(runtime.decoder, policy.queue_limit, metrics)
-        service = Service(name, runtime.prompter, self._scheduler, self._tenants, metrics, policy.draft, policy.pace)
+        self._scheduler = scheduler = runtime.scheduler
+        metrics = Metrics(scheduler, shows_drafts=not policy.pace)
+        service = Service(
+            name, runtime.prompter, scheduler, self._tenants, metrics, policy.queue_limit, policy.draft, policy.pace
+        )
         config = uvicorn.Config(
             create_app(service), log_level="error", access_log=False, timeout_graceful_shutdown=2 * GRACE_S
         )
@@ -52,9 +53,9 @@ class Server(uvicorn.Server):
         try:
             self.run([listener])
         finally:
-            self._scheduler.stop()
-            for drafter in self._tenants.drafters:
-                drafter.save()
+            self._scheduler.close(0)
+            for lookup in self._tenants.lookups:
+                lookup.save()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again afterwards, which would skip the saving."""
@@ -84,4 +85,5 @@ def strict_rate(backend: Backend) -> float:
         times.append(time.perf_counter() - started)
     for slot in range(backend.slots):
         backend.truncate(slot, 0)
+    dismiss_workers()
     return _STRICT_SHARE / statistics.median(times)

@@ -1,11 +1,11 @@
-"""API keys, and the drafter that is private to each."""
+"""API keys, and the drafting history that is private to each."""
 
 import hashlib
 import hmac
 from collections.abc import Sequence
 from pathlib import Path
 
-from echodraft.drafting.drafter import Drafter
+from echodraft.drafting.lookup import Lookup
 from echodraft.errors import EchodraftError
 from echodraft.server.errors import ApiError
 from echodraft.tokenizer import Tokenizer
@@ -20,18 +20,18 @@ class Tenants:
         files = (
             [_own_file(dynamic, key) for key in keys] if dynamic and len(keys) > 1 else [dynamic] * max(len(keys), 1)
         )
-        self.drafters = [Drafter(static=static, dynamic=file, _tokenizer=tokenizer) for file in files]
+        self.lookups = [Lookup(static, file, tokenizer=tokenizer) for file in files]
 
-    def drafter_for(self, authorization: str) -> Drafter:
+    def lookup_for(self, authorization: str) -> Lookup:
         """Check an Authorization header, in time that depends on neither the keys nor which one matches."""
         if not self._digests:
-            return self.drafters[0]
+            return self.lookups[0]
         scheme, _, key = authorization.partition(" ")
         digest = hashlib.sha256(key.strip().encode()).digest()
         matches = [hmac.compare_digest(digest, known) for known in self._digests]
         if scheme.lower() != "bearer" or not any(matches):
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
-        return self.drafters[matches.index(True)]
+        return self.lookups[matches.index(True)]
 
 
 def _own_file(dynamic: Path, key: str) -> Path:

@@ -1,14 +1,17 @@
-"""Finding tool calls in a model's output, however the output is cut into chunks."""
+"""Telling reasoning and tool calls from the text of a model's output, however the output is cut into chunks."""
 
 import json
 import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from echodraft.decoding.text import unfinished_from
+from echodraft.chat.events import CallArguments, CallStart, Content, Reasoning, Text
+from echodraft.chat.request import Tools
+from echodraft.chat.text import unfinished_from
 
 _OPENERS = ("<tool_call>", "[TOOL_CALLS]")
 _OPENER = re.compile("|".join(map(re.escape, _OPENERS)))
+_THINK, _THOUGHT = "<think>", "</think>"
 _FENCE = "```json"
 _WRAPPING = re.compile(r"(?:\s|[;,]|</?tool_call>|\[TOOL_CALLS\]|```(?:json)?)*")
 
@@ -18,7 +21,56 @@ class Call(NamedTuple):
     arguments: str  # as JSON
 
 
-class CallParser:
+class Parser:
+    """`prompt` is the prompt's end, since some templates open the reasoning themselves."""
+
+    def __init__(self, tools: Tools, prompt: str) -> None:
+        names = {function["name"] for function in tools.callable()}
+        self.markers = [_THINK, _THOUGHT, *((*_OPENERS, "</tool_call>") if names else ())]
+        self._calls = _CallParser(names)
+        self._most_calls = None if tools.parallel else 1
+        self._part = "reasoning" if prompt.rstrip().endswith(_THINK) else "start"
+        self._held = ""
+        self._trims = False  # the white space that follows a marker
+
+    def feed(self, text: str) -> list[Content]:
+        self._held += text
+        events: list[Content] = []
+        if self._part == "start":
+            if (opening := self._held.lstrip()).startswith(_THINK):
+                self._part, self._held, self._trims = "reasoning", opening[len(_THINK) :], True
+            elif not _THINK.startswith(opening):
+                self._part = "answer"
+        if self._part == "reasoning":
+            thought, closed, _ = self._trimmed().partition(_THOUGHT)
+            sure = (thought if closed else thought[: unfinished_from(thought, _THOUGHT)]).rstrip()
+            self._held = self._held[len(thought + closed if closed else sure) :]
+            events += [Reasoning(sure)] if sure else []
+            if closed:
+                self._part, self._trims = "answer", True
+        if self._part == "answer":
+            answer, self._held = self._calls.add(self._trimmed()), ""
+            events += [Text(answer)] if answer else []
+        return events
+
+    def finish(self) -> list[Content]:
+        if self._part == "reasoning":
+            return [Reasoning(self._held.rstrip())] if self._held.strip() else []
+        passed = self._calls.add(self._held)
+        rest, calls = self._calls.finish()
+        events: list[Content] = [Text(passed + rest)] if passed + rest else []
+        for index, call in enumerate(calls[: self._most_calls]):
+            events += [CallStart(index, call.name), CallArguments(index, call.arguments)]
+        return events
+
+    def _trimmed(self) -> str:
+        if self._trims:
+            self._held = self._held.lstrip()
+            self._trims = not self._held
+        return self._held
+
+
+class _CallParser:
     """Passes text through until a call may have begun, and then holds the rest to the end."""
 
     def __init__(self, names: Collection[str]) -> None:
@@ -34,7 +86,7 @@ class CallParser:
         self._held += text
         opening = self._held.lstrip()
         if not self._started and (opening.startswith(("{", "[", _FENCE)) or _FENCE.startswith(opening)):
-            return ""  # Llama 3 and Mistral calls are bare JSON, once their control tokens are dropped
+            return ""  # Llama 3's calls are bare JSON
         if self._calling:
             return ""
         found = _OPENER.search(self._held)

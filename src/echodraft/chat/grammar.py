@@ -8,6 +8,7 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.chat.request import ChatRequest
 from echodraft.errors import EchodraftError
 from echodraft.tokenizer import Tokenizer
 
@@ -29,6 +30,16 @@ class Grammars:
         self._size = tokenizer.size
         wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer))
         self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_tokens))
+
+    def for_request(self, request: ChatRequest) -> "GrammarConstraint":
+        """Allow one call of a function that may be called, or else an answer of the request's shape."""
+        rules = {} if request.tools.choice == "required" else {"answer": json_rule(request.schema or {})}
+        for index, function in enumerate(request.tools.callable()):
+            opening = json.dumps(f'{{"name": {json.dumps(function["name"])}, "arguments": ')
+            shape = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
+            rules[f"call{index}"] = f'{opening} arguments{index} "}}"\narguments{index}: {json_rule(shape)}'
+        lines = [f"start: {' | '.join(rules)}", *(f"{name}: {rule}" for name, rule in rules.items())]
+        return self.constraint("\n".join(lines))
 
     def constraint(self, lark: str) -> "GrammarConstraint":
         matcher = llguidance.LLMatcher(self._tokenizer, llguidance.LLMatcher.grammar_from_lark(lark), log_level=0)

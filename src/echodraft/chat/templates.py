@@ -31,7 +31,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         self._tokenizer = tokenizer
         self._source = source or tokenizer.chat_template or CHATML
-        names = sorted(tokenizer.control_texts, key=len, reverse=True)
+        names = sorted(tokenizer.control_tokens, key=len, reverse=True)
         self._control = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:

@@ -1,0 +1,52 @@
+"""The one request type, whichever protocol, command or function it came from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from echodraft.chat.templates import Message, Tool
+from echodraft.decoding.sampling import Sampling
+from echodraft.errors import EchodraftError, check_integer, check_text
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Tools:
+    offered: Sequence[Tool] = ()  # in OpenAI's form, which templates expect
+    choice: Literal["auto", "required"] = "auto"
+    only: str | None = None  # the one function that may be called
+    parallel: bool = True
+
+    def __post_init__(self) -> None:
+        if self.choice == "required" and not self.callable():
+            raise EchodraftError("tool_choice asks for a function that tools does not list.", param="tool_choice")
+
+    def callable(self) -> list[Mapping[str, Any]]:
+        functions = [tool["function"] for tool in self.offered]
+        return [function for function in functions if self.only in (None, function["name"])]
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    prompt: Prompt = ""  # a string is completed as it is; messages go through the template
+    max_tokens: int | None = 256  # None runs to the end of the context
+    sampling: Sampling = field(default_factory=Sampling)
+    stop: Sequence[str] = ()
+    prediction: str | Sequence[int] | None = None
+    draft: bool = True
+    tools: Tools = field(default_factory=Tools)
+    schema: Mapping[str, Any] | None = None  # the answer is JSON of this shape
+    parsed: bool = False  # whether reasoning and calls are told apart from the text
+    alternatives: int | None = None  # how many top logprobs to keep; None for no logprobs
+    keeps_scores: bool = False  # of every token at every step
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            check_integer("max_tokens", self.max_tokens, 1)
+        if not isinstance(self.stop, list | tuple):
+            raise EchodraftError(f"stop must be a string or a list of strings, not {type(self.stop).__name__}.")
+        for stop in self.stop:
+            check_text("stop", stop)
+            if not stop:
+                raise EchodraftError("stop holds an empty string, which would end every output at once.")

@@ -1,0 +1,104 @@
+"""Prompt lookup: what a drafter knows, and one request's use of it."""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from echodraft import _core
+from echodraft.caches.cache import Cache, Text
+from echodraft.caches.dynamic import DynamicFile, read_dynamic
+from echodraft.caches.storage import open_cache
+from echodraft.drafting.rules import RULES, ClassicRule, Guess, MixerRule, Rule, RuleRequest
+from echodraft.errors import EchodraftError
+from echodraft.files import PathLike
+from echodraft.tokenizer import Tokenizer
+
+LEAD_TOKENS = 16  # of the prompt, kept with each output so that its first tokens have a context
+
+
+class Lookup:
+    """The corpus, the earlier outputs and what was learned from them. Threads may share it."""
+
+    def __init__(
+        self,
+        static: PathLike | None = None,
+        dynamic: PathLike | None = None,
+        *,
+        rule: str = "mixer",
+        tokenizer: Tokenizer | None = None,
+        saves: bool = True,
+    ) -> None:
+        if rule not in RULES:
+            raise EchodraftError(f"rule must be {' or '.join(RULES)}, not {rule!r}.")
+        self._file = DynamicFile(dynamic, tokenizer) if dynamic is not None and saves else None
+        corpus = Cache() if static is None else open_cache(static, tokenizer).as_corpus()
+        earlier = Cache() if dynamic is None else read_dynamic(dynamic, tokenizer)
+        self._new_rule: Callable[[Cache], Rule] = (
+            partial(MixerRule, corpus, kinds=tokenizer.kinds if tokenizer else b"")
+            if rule == "mixer"
+            else partial(ClassicRule, corpus)
+        )
+        self.rule: Rule = self._new_rule(earlier)
+        if self._file:
+            weakref.finalize(self, self._file.save_or_warn)
+
+    def start(
+        self, prompt: Iterable[int], prediction: Iterable[int] | None = None, references: Sequence[Sequence[int]] = ()
+    ) -> "LookupRequest":
+        """`prediction` is a guess at the output, and `references` are other texts that it may copy."""
+        tokens = prompt if isinstance(prompt, list) else _core.token_list(prompt)
+        state = self.rule.start(tokens, () if prediction is None else prediction, references)
+        return LookupRequest(self, state, _core.token_list(tokens[-LEAD_TOKENS:]))
+
+    def remember(self, text: Text) -> None:
+        """Add an output to the history. This is quick, and leaves the dynamic cache's file for a later save."""
+        self.rule.remember(text)
+        if self._file:
+            self._file.add(text)
+
+    def save(self) -> None:
+        if self._file:
+            self._file.save()
+
+    def save_if_due(self) -> None:
+        if self._file:
+            self._file.save_if_due()
+
+    def without_history(self) -> "Lookup":
+        """Return one that shares this one's corpus and knows nothing else."""
+        other = copy.copy(self)
+        other.rule, other._file = self._new_rule(Cache()), None
+        return other
+
+
+class LookupRequest:
+    __slots__ = ("_lead", "_state", "_text", "lookup")
+
+    def __init__(self, lookup: Lookup, state: RuleRequest, lead: list[int]) -> None:
+        self.lookup = lookup
+        self._state: RuleRequest | None = state
+        self._text = lead
+        self._lead = len(lead)
+
+    def draft(self, curve: _core.CostCurve, limit: int) -> list[int]:
+        """Return the best draft for a pass that this request has to itself."""
+        return (self._state or _finished()).draft(curve, limit)
+
+    def guess(self, curve: _core.CostCurve, limit: int, forced: Sequence[int] = ()) -> Guess:
+        """Return every token that might pay, for a planner to cut."""
+        return Guess(*(self._state or _finished()).guess(curve, limit, forced))
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        self._text += (self._state or _finished()).extend(tokens)
+
+    def finish(self) -> None:
+        state, self._state = self._state, None
+        if state and len(self._text) > self._lead:
+            self.lookup.remember(Text(np.array(self._text, np.int32), self._lead))
+
+
+def _finished() -> RuleRequest:
+    raise EchodraftError("This request has finished. Start a new one.")

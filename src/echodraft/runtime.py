@@ -1,0 +1,85 @@
+"""A loaded model's parts, wired together for the library, the commands and the server."""
+
+import codecs
+import threading
+from collections.abc import Iterable, Iterator
+
+from echodraft.backends.machine import dismiss_workers
+from echodraft.backends.opening import Opened, Setup, open_backend
+from echodraft.chat.completion import Completion
+from echodraft.chat.events import Event
+from echodraft.chat.prompter import Prompter
+from echodraft.chat.request import ChatRequest
+from echodraft.decoding.calibration import load_costs, save_costs
+from echodraft.decoding.generation import Step
+from echodraft.decoding.loop import Decoder
+from echodraft.decoding.noise import DenseNoise, LazyNoise
+from echodraft.decoding.scheduler import Scheduler
+from echodraft.defaults import LONGEST_DRAFT, longest_draft
+from echodraft.drafting.lookup import Lookup
+from echodraft.drafting.planner import Planner
+from echodraft.drafting.proposer import LookupProposer
+from echodraft.files import PathLike
+from echodraft.models.tokenizers import open_tokenizer
+from echodraft.tokenizer import Tokenizer
+
+
+class Runtime:
+    def __init__(self, opened: Opened, tokenizer: Tokenizer, lookup: Lookup, longest: int = LONGEST_DRAFT) -> None:
+        backend = opened.backend
+        planner = Planner(load_costs(backend, tokenizer.size), longest, rewinds=backend.rewinds)
+        self.tokenizer = tokenizer
+        self.lookup = lookup
+        self.opened = opened
+        self.prompter = Prompter(tokenizer, backend.n_ctx, LazyNoise if opened.own_kernels else DenseNoise)
+        self.decoder = Decoder(backend, LookupProposer(), planner, tokenizer.size, opened.exact_rows)
+        self.scheduler = Scheduler(self.decoder)
+        self._closing = threading.Lock()
+        self._closed = False
+        dismiss_workers()  # from here on, the scheduler's thread runs the model
+
+    @classmethod
+    def open(
+        cls,
+        setup: Setup,
+        *,
+        static: PathLike | None = None,
+        dynamic: PathLike | None = None,
+        rule: str = "mixer",
+        longest: int | None = None,
+        saves: bool = True,
+    ) -> "Runtime":
+        tokenizer = open_tokenizer(setup.model, setup.backend, alone=False)
+        lookup = Lookup(static, dynamic, rule=rule, tokenizer=tokenizer, saves=saves)
+        return cls(open_backend(setup, tokenizer.size), tokenizer, lookup, longest_draft(rule, longest))
+
+    def prepare(self, request: ChatRequest, *, cold: bool = False) -> Completion:
+        """A `cold` request reads its whole prompt, even if the KV cache holds it."""
+        return self.prompter.prepare(request, self.lookup, owner=object() if cold else None)
+
+    def stream(self, completion: Completion, *, live: bool = True) -> Iterator[list[Event]]:
+        """Yield the events of each pass."""
+        for update in self.scheduler.run(completion.generation, live=live):
+            if update.outcome:
+                if update.outcome.error:
+                    raise update.outcome.error
+                self.lookup.save_if_due()
+            yield completion.read(update)
+
+    def complete(self, completion: Completion) -> list[Event]:
+        (events,) = self.stream(completion, live=False)
+        return events
+
+    def spans(self, steps: Iterable[Step]) -> Iterator[tuple[str, str]]:
+        """Yield each token's text and source. A character that spans tokens goes with the last of them."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return ((decoder.decode(self.tokenizer.pieces[step.token]), step.source) for step in steps)
+
+    def close(self) -> None:
+        with self._closing:
+            if not self._closed:
+                self.scheduler.close()
+                self._closed = True
+                save_costs(self.decoder.planner.costs, self.decoder.backend)
+                self.decoder.backend.close()
+                self.lookup.save()

@@ -1,0 +1,80 @@
+"""Reading a request's JSON body within limits, and checking it against a protocol's schema."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.requests import ClientDisconnect
+
+from echodraft.server.errors import ApiError
+
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 128
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow")
+    harmless: ClassVar[frozenset[str]] = frozenset()  # options that cannot change the answer
+    lacking: ClassVar[Mapping[str, object]] = {}  # options that we do not have, with the value that asks for nothing
+
+
+S = TypeVar("S", bound=Schema)
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    try:
+        async for part in request.stream():
+            data += part
+            if len(data) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(400, "The body was cut off.") from None
+    return bytes(data)
+
+
+def parse_body(data: bytes, kind: type[S]) -> S:
+    try:
+        raw = json.loads(data, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+    if not isinstance(raw, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    _check_nesting(raw)
+    given = {name: value for name, value in raw.items() if value is not None}
+    for name, value in given.items():
+        if name not in kind.model_fields and name not in kind.harmless and kind.lacking.get(name) != value:
+            allowed = f" other than {json.dumps(kind.lacking[name])}" if name in kind.lacking else ""
+            raise ApiError(
+                400, f"The option {name[:80]!r}{allowed} is not supported.", name[:80], "unsupported_parameter"
+            )
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = [str(part)[:80] for part in first["loc"]] or ["body"]
+        raise ApiError(400, f"{'.'.join(place)}: {first['msg']}.", place[0]) from None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number")
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        items = (item for parent in level for item in (parent.values() if isinstance(parent, dict) else parent))
+        if not (level := [item for item in items if isinstance(item, dict | list)]):
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, f"The body is nested more than {MAX_NESTING} levels deep.")

@@ -1,0 +1,51 @@
+"""OpenAI's /v1/completions."""
+
+from pydantic import Field
+
+from echodraft.chat.completion import text_of
+from echodraft.chat.events import Event
+from echodraft.chat.request import ChatRequest, Prompt
+from echodraft.server.errors import ApiError
+from echodraft.server.protocols.openai import OpenAiBody, OpenAiReply
+from echodraft.server.protocols.wire import Json, Reply, Speaker
+
+
+class CompletionBody(OpenAiBody):
+    prompt: str | list[int] | list[str] | list[list[int]]
+    max_tokens: int | None = 16
+    logprobs: int | None = Field(None, ge=0, le=20)
+
+    def request(self) -> ChatRequest:
+        return self.request_for(self._only_prompt(), self.max_tokens, alternatives=self.logprobs)
+
+    def reply(self, speaker: Speaker) -> Reply:
+        return _CompletionReply(self, speaker)
+
+    def _only_prompt(self) -> Prompt:
+        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
+            return self.prompt or ""  # type: ignore[return-value]  # a string or token ids
+        if len(self.prompt) > 1:
+            raise ApiError(400, "A prompt that lists several prompts is not supported; send one each.", "prompt")
+        return self.prompt[0]
+
+
+class _CompletionReply(OpenAiReply):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    _offset = 0
+
+    def answer(self, events: list[Event]) -> Json:
+        return {"text": text_of(events)}
+
+    delta = answer
+
+    def logprobs(self, entries: list[Json]) -> Json:
+        offsets = []
+        for entry in entries:
+            offsets.append(self._offset)
+            self._offset += len(entry["token"])
+        return {
+            "tokens": [entry["token"] for entry in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            "top_logprobs": [{top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries],
+            "text_offset": offsets,
+        }

@@ -1,0 +1,93 @@
+"""Answering one generating request, in any protocol: keys, limits, the chat layer, the scheduler and pacing."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+
+from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from echodraft.chat.completion import Completion, outcome_of
+from echodraft.chat.prompter import Prompter
+from echodraft.decoding.scheduler import Closed, Job, Scheduler
+from echodraft.drafting.lookup import Lookup
+from echodraft.server.bodies import parse_body, read_body
+from echodraft.server.errors import ApiError
+from echodraft.server.exchange import Exchange
+from echodraft.server.metrics import Metrics
+from echodraft.server.pacing import Pace
+from echodraft.server.protocols.wire import Body, Speaker, encode
+from echodraft.server.tenants import Tenants
+
+
+@dataclass(frozen=True)
+class Service:
+    model: str
+    prompter: Prompter
+    scheduler: Scheduler
+    tenants: Tenants
+    metrics: Metrics
+    queue_limit: int
+    draft: bool = True
+    pace: Pace | None = None
+
+    def authorise(self, request: Request) -> Lookup:
+        return self.tenants.lookup_for(request.headers.get("authorization", ""))
+
+    async def complete(self, request: Request, kind: type[Body]) -> Response:
+        lookup = self.authorise(request)
+        self._check_room()
+        body, completion = await run_in_threadpool(self._prepare, await read_body(request), kind, lookup)
+        reply = body.reply(Speaker(self.model, self.prompter.tokenizer.pieces, discreet=bool(self.pace)))
+        exchange, started = Exchange(completion, lookup, self.metrics, live=body.stream), time.monotonic()
+        self._check_room()
+        self.scheduler.submit(exchange.job)
+        watcher = asyncio.create_task(_cancel_on_disconnect(request, exchange.job))
+        if body.stream:
+            frames = self.pace.frames(exchange, reply, started) if self.pace else exchange.frames(reply)
+            headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+            return StreamingResponse(_watched(frames, exchange.job, watcher), 200, headers, "text/event-stream")
+        try:
+            events = await exchange.events.get()
+        finally:
+            watcher.cancel()
+        if error := outcome_of(events).error:
+            raise ApiError.of(error)
+        if self.pace:
+            await self.pace.hold(outcome_of(events).stats, started)
+        return json_response(reply.whole(events))
+
+    def _check_room(self) -> None:
+        if not self.scheduler.accepting:
+            raise Closed
+        if self.scheduler.load() >= self.scheduler.slots + self.queue_limit:
+            self.metrics.outcomes.labels("refused").inc()
+            raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+
+    def _prepare(self, data: bytes, kind: type[Body], lookup: Lookup) -> tuple[Body, Completion]:
+        body = parse_body(data, kind)
+        request = body.request()
+        if self.pace and body.stream and request.alternatives is not None:
+            raise ApiError(400, "logprobs do not fit the equal-sized events of a paced stream.", "logprobs")
+        return body, self.prompter.prepare(replace(request, draft=request.draft and self.draft), lookup, owner=lookup)
+
+
+def json_response(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(encode(value), status, headers, "application/json")
+
+
+async def _cancel_on_disconnect(request: Request, job: Job) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    job.cancelled = True
+
+
+async def _watched(frames: AsyncIterator[bytes], job: Job, watcher: asyncio.Task[None]) -> AsyncIterator[bytes]:
+    try:
+        async for frame in frames:
+            yield frame
+    finally:
+        job.cancelled = True
+        watcher.cancel()
