@@ -7,6 +7,8 @@ namespace {
 
 // More queries share the cost of reading and converting the cache, and fewer keep their scores in a nearer cache.
 constexpr size_t kMostQueries = 96, kFewestQueries = 12, kScoreFloats = 1 << 19;
+// A few queries are bound by reading the cache, where one head is a short piece of each cell. So a task takes several.
+constexpr size_t kMostHeads = 8, kReadBoundQueries = 32;
 
 }  // namespace
 
@@ -25,10 +27,14 @@ Attention::Attention(const Kernels& kernels, const AttentionLayer& layer, const 
         const size_t cells = sequence.cells.size(), queries = sequence.rows * group_;
         const size_t fitting = kScoreFloats / (cells + 1) / kFewestQueries * kFewestQueries;
         const size_t step = std::min(queries, std::clamp(fitting, kFewestQueries, kMostQueries));
-        worker_floats_ = std::max(worker_floats_, attention_scratch(layer.keys.size, layer.values.size, cells, step));
-        for (size_t head = 0; head < layer.cache_heads; ++head) {
+        const size_t heads =
+            std::clamp(std::min(layer.cache_heads / workers, kReadBoundQueries / step), size_t{1}, kMostHeads);
+        worker_floats_ =
+            std::max(worker_floats_, attention_scratch(layer.keys.size, layer.values.size, cells, heads * step));
+        for (size_t head = 0; head < layer.cache_heads; head += heads) {
             for (size_t first = 0; first < queries; first += step) {
-                tasks_.push_back({&sequence, head, first, std::min(step, queries - first)});
+                tasks_.push_back({&sequence, head, std::min(heads, layer.cache_heads - head), first,
+                                  std::min(step, queries - first)});
             }
         }
     }
@@ -57,9 +63,10 @@ void Attention::run(Worker worker, uint8_t* scratch) {
 void Attention::attend(const Task& task, float* scratch) const {
     Query queries[kMostQueries];
     size_t first = SIZE_MAX, last = 0;
-    for (size_t q = 0; q < task.count; ++q) {
-        const size_t row = task.sequence->first_row + (task.first + q) / group_;
-        const size_t head = task.cache_head * group_ + (task.first + q) % group_;
+    const size_t count = task.cache_heads * task.count;
+    for (size_t q = 0; q < count; ++q) {
+        const size_t place = task.first + q % task.count, row = task.sequence->first_row + place / group_;
+        const size_t head = (task.cache_head + q / task.count) * group_ + place % group_;
         const uint8_t* vector = layer_.queries + row / layer_.slice_rows * layer_.slice_stride +
                                 row % layer_.slice_rows * layer_.row_stride + head * layer_.head_stride;
         const Visibility::Run run = visibility_.runs[row];
@@ -68,12 +75,14 @@ void Attention::attend(const Task& task, float* scratch) const {
                       layer_.sinks ? layer_.sinks[head] : -INFINITY};
         first = std::min(first, run.first), last = std::max(last, run.last);
     }
-    for (Query& query : std::span(queries, task.count)) query.first -= first, query.last -= first;
+    for (Query& query : std::span(queries, count)) query.first -= first, query.last -= first;
     CacheHead keys = layer_.keys, values = layer_.values;
     keys.data += task.cache_head * layer_.key_head_stride;
     values.data += task.cache_head * layer_.value_head_stride;
     const int32_t* cells = task.sequence->cells.data() + first;
-    kernels_.attend({keys, values, cells, last - first, queries, task.count, layer_.scale, layer_.soft_cap}, scratch);
+    kernels_.attend({keys, values, task.cache_heads, layer_.key_head_stride, layer_.value_head_stride, cells,
+                     last - first, queries, count, layer_.scale, layer_.soft_cap},
+                    scratch);
 }
 
 }  // namespace echodraft::kernels

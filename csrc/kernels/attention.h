@@ -30,10 +30,11 @@ public:
     void run(Worker worker, uint8_t* scratch) override;
 
 private:
-    // Some of a sequence's queries for one head of the cache, counted row by row through the heads that share it.
+    // Some of a sequence's queries for each of a few heads of the cache, counted row by row through the heads that
+    // share one.
     struct Task {
         const Visibility::Sequence* sequence;
-        size_t cache_head, first, count;
+        size_t cache_head, cache_heads, first, count;
     };
 
     void split_last_round();

@@ -6,7 +6,7 @@
 namespace echodraft::kernels {
 namespace {
 
-constexpr size_t kLanes = 8, kHeld = 1, kFloatRows = 3;
+constexpr size_t kLanes = 8, kHeld = 1, kFloatRows = 3, kQuantisedRows = 4;
 #include "simd/vectors.h"
 
 // Stops the compiler from regrouping a chain of sums, which would spill registers.
@@ -73,12 +73,10 @@ INLINE void transpose(Floats (&rows)[kLanes]) {
 }
 
 #ifdef ECHODRAFT_VNNI
-constexpr size_t kQuantisedRows = 4;  // at once, to cover the instruction's latency
 INLINE Ints add_quad_products(Ints sums, Words codes, Words inputs) {
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)inputs);
 }
 #else
-constexpr size_t kQuantisedRows = 2;
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 INLINE Shorts pair_products(Words codes, Words inputs) {
     return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);

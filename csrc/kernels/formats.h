@@ -6,7 +6,7 @@
 //   ...
 //   word 0:          row0 row1 ... row31
 //   word 1:          row0 row1 ... row31
-// A panel has the very bytes of its rows, so packing loses nothing and adds nothing to read. No sum crosses lanes, so
+// A panel has the very bits of its rows, so packing loses nothing and adds nothing to read. No sum crosses lanes, so
 // an output's rounding cannot depend on how many rows of input share the pass.
 #pragma once
 

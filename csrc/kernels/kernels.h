@@ -22,13 +22,14 @@ struct Query {
     float sink;          // a score that takes weight but has no value, or -infinity
 };
 
-// Queries that attend to one head of one sequence.
+// Queries that attend to a few neighbouring heads of one sequence's cache.
 struct AttentionTask {
-    CacheHead keys, values;
+    CacheHead keys, values;  // of the first head
+    size_t heads, key_head_stride, value_head_stride;
     const int32_t* cells;  // oldest first
     size_t cell_count;
     const Query* queries;
-    size_t query_count;
+    size_t query_count;  // in all: as many for each head, one head's after another's
     float scale;
     float soft_cap;  // 0 for none
 };

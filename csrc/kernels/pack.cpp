@@ -1,4 +1,5 @@
 // Interleaving weight rows into panels. formats.h draws the layout.
+#include <algorithm>
 #include <cstring>
 
 #include "kernels.h"
@@ -13,6 +14,40 @@ uint32_t spread_fifth_bits(uint32_t bits) {
     return spread;
 }
 
+// The K-quants spread a group of 32 codes over up to sixteen words. Each group is gathered into words of its own, so
+// that it takes a few constant shifts to unpack. Here `codes` has a byte for each weight, and so four in each word.
+void gather_group(Type type, const uint32_t (&codes)[8], uint32_t* words) {
+    if (type == Type::Q6_K) {
+        // Six words have a code in the low bits of each byte. The top two bits of three of them make another.
+        for (unsigned k = 0; k < 6; ++k) words[k] = codes[k] | (codes[6 + k / 3] >> 2 * (k % 3) & 0x03030303u) << 6;
+        return;
+    }
+    for (unsigned k = 0; k < 4; ++k) words[k] = (codes[k] & 0x0F0F0F0Fu) | (codes[k + 4] & 0x0F0F0F0Fu) << 4;
+    if (type == Type::Q4_K) return;
+    words[4] = 0;  // the fifth bits, as Q5_0 has them once they are spread
+    for (unsigned k = 0; k < 8; ++k) words[4] |= (codes[k] >> 4 & 0x01010101u) << k;
+}
+
+template <Type T>
+void gather_groups(uint32_t (&words)[format(T).words()]) {
+    uint32_t file[format(T).words()], codes[8];
+    std::ranges::copy(words, file);
+    if constexpr (T == Type::Q6_K)
+        std::copy_n(file + 48, 4, words);  // the scales go first, so a block is read in order
+    for (unsigned j = 0; j < 8; ++j) {
+        for (unsigned k = 0; k < 8; ++k) {
+            if constexpr (T == Type::Q6_K) {
+                const uint32_t low = file[j / 4 * 16 + j % 2 * 8 + k] >> 4 * (j / 2 % 2) & 0x0F0F0F0Fu;
+                codes[k] = low | (file[32 + j / 4 * 8 + k] >> 2 * (j % 4) & 0x03030303u) << 4;
+            } else {
+                codes[k] = file[(T == Type::Q4_K ? 3 : 11) + j / 2 * 8 + k] >> 4 * (j % 2) & 0x0F0F0F0Fu;
+                if constexpr (T == Type::Q5_K) codes[k] |= (file[3 + k] >> j & 0x01010101u) << 4;
+            }
+        }
+        gather_group(T, codes, words + (T == Type::Q6_K ? 4 + 6 * j : T == Type::Q5_K ? 3 + 5 * j : 3 + 4 * j));
+    }
+}
+
 template <Type T>
 void pack_block(const uint8_t* block, size_t lane, uint8_t* packed) {
     constexpr Format f = format(T);
@@ -21,12 +56,15 @@ void pack_block(const uint8_t* block, size_t lane, uint8_t* packed) {
         std::memcpy(packed + (field * kPanel + lane) * f.narrow_bytes, source, f.narrow_bytes);
     }
     packed += f.narrows * f.narrow_bytes * kPanel;
-    for (size_t index = 0; index < f.words(); ++index) {
-        uint32_t word;
-        std::memcpy(&word, block + f.words_at + 4 * index, 4);
-        if (T == Type::Q8_0) word ^= 0x80808080u;  // to unsigned codes
-        if ((T == Type::Q5_0 || T == Type::Q5_1) && index == 0) word = spread_fifth_bits(word);
-        std::memcpy(packed + (index * kPanel + lane) * 4, &word, 4);
+    if constexpr (f.words() > 0) {
+        uint32_t words[f.words()];
+        std::memcpy(words, block + f.words_at, sizeof words);
+        if constexpr (T == Type::Q5_0 || T == Type::Q5_1) words[0] = spread_fifth_bits(words[0]);
+        if constexpr (T == Type::Q4_K || T == Type::Q5_K || T == Type::Q6_K) gather_groups<T>(words);
+        for (size_t index = 0; index < f.words(); ++index) {
+            const uint32_t word = T == Type::Q8_0 ? words[index] ^ 0x80808080u : words[index];  // to unsigned codes
+            std::memcpy(packed + (index * kPanel + lane) * 4, &word, 4);
+        }
     }
 }
 

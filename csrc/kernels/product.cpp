@@ -8,7 +8,7 @@ namespace {
 // A batch's sums stay in the first-level cache and its inputs in the second. Past a few dozen rows, reading the weights
 // again for the next batch hides under the arithmetic.
 constexpr size_t kMostBatchRows = 64, kFewestBatchRows = 24, kBatchBytes = 384 << 10;
-constexpr size_t kMostStreams = 4;
+constexpr size_t kMostStreams = 2;
 
 size_t block_bytes(Type type) { return format(type).quantised() ? sizeof(Quantised) : kBlock * sizeof(float); }
 

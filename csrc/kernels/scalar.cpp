@@ -155,7 +155,7 @@ float score(const AttentionTask& task, const Query& query, size_t index) {
 
 // The softmax takes its maximum first, and values are added from the oldest to the newest. So the result depends on
 // nothing but the cells that the query sees.
-void attend(const AttentionTask& task, float* scores) {
+void attend_to_head(const AttentionTask& task, float* scores) {
     for (const Query& query : std::span(task.queries, task.query_count)) {
         float highest = std::max(kLowestScore, query.sink), parts[kSumLanes] = {};
         for (size_t index = query.first; index < query.last; ++index) {
@@ -176,6 +176,16 @@ void attend(const AttentionTask& task, float* scores) {
         }
         const float total = parts[0] + exponential(query.sink - highest), inverse = total == 0 ? 0 : 1 / total;
         for (size_t i = 0; i < task.values.size; ++i) query.output[i] *= inverse;
+    }
+}
+
+void attend(const AttentionTask& task, float* scores) {
+    AttentionTask part = task;
+    part.query_count /= task.heads;
+    for (size_t head = 0; head < task.heads; ++head) {
+        attend_to_head(part, scores);
+        part.keys.data += task.key_head_stride, part.values.data += task.value_head_stride;
+        part.queries += part.query_count;
     }
 }
 

@@ -1,4 +1,4 @@
-// Attention for the queries that share a head of the cache.
+// Attention for the queries that share a few heads of the cache.
 //
 // Cells are read 32 at a time, once for every query of the group and every row.
 // All scores come first and the weighted values after, with no running maximum. A cell that a query does not see adds
@@ -33,7 +33,7 @@ public:
     }
 
     void run() {
-        for (size_t step = 0; step < kStepsAhead && tiles_; ++step) locate(step);
+        if (tiles_) locate(0);
         for (size_t q = 0; q < count_; ++q) start_query(q);
         for (size_t tile = 0; tile < tiles_; ++tile) score(tile);
         for (size_t q = 0; q < count_; ++q) store(highest(q), splat(largest_of(load<Floats>(highest(q)))));
@@ -42,8 +42,6 @@ public:
     }
 
 private:
-    static constexpr size_t kStepsAhead = 1;
-
     float* highest(size_t q) const { return softmax_ + q * kTile; }
     float* total_parts(size_t q) const { return softmax_ + q * kTile + kSumLanes; }
     size_t place(size_t q, size_t number) const { return number / kTile * slab_ + q * kTile + number % kTile; }
@@ -52,7 +50,7 @@ private:
     const uint8_t* const* locate(size_t step) {
         const CacheHead head = step < tiles_ ? task_.keys : task_.values;
         const size_t first = (step < tiles_ ? step : step - tiles_) * kTile, last = task_.cell_count - 1;
-        const uint8_t** rows = rows_[step % (kStepsAhead + 1)];
+        const uint8_t** rows = rows_[step % 2];
         const int32_t* cells = task_.cells;
         const auto row = [&](size_t index) { return head.data + static_cast<size_t>(cells[index]) * head.stride; };
         if (first + kTile <= last) {
@@ -63,7 +61,24 @@ private:
         return rows;
     }
 
-    Cells cells(size_t step) { return {rows_[step % (kStepsAhead + 1)], locate(step + kStepsAhead), 0}; }
+    // While it goes through the heads, the next step's cells are fetched in the order in which they lie in memory.
+    template <class Multiply>
+    INLINE void for_each_head(size_t step, Multiply&& multiply) {
+        const auto head_stride = [&](size_t of) {
+            return of < tiles_ ? task_.key_head_stride : task_.value_head_stride;
+        };
+        const size_t heads = task_.heads, each = count_ / heads, stride = head_stride(step + 1);
+        const uint8_t* const* next = locate(step + 1);
+        if (heads == 1) return multiply(Cells{rows_[step % 2], next, 0, 0}, 0, each);
+        const uint8_t* later[kTile];
+        for (size_t head = 0, piece = 0; head < heads; ++head) {
+            for (const uint8_t*& address : later) {
+                address = *next + piece * stride;
+                if (++piece == heads) piece = 0, ++next;
+            }
+            multiply(Cells{rows_[step % 2], later, head * head_stride(step), 0}, head * each, each);
+        }
+    }
 
     void start_query(size_t q) {
         const Query& query = task_.queries[q];
@@ -77,11 +92,12 @@ private:
 
     void score(size_t tile) {
         float *scores = scores_ + tile * slab_, *most = highest(0);
-        const Cells keys = cells(tile);
-        for (size_t start = 0; start < task_.keys.size; start += kTile) {
-            cell_multiplier<true>(task_.keys.type)(keys, start, task_.keys.size, queries_ + place(0, start), scores,
-                                                   count_, start == 0);
-        }
+        for_each_head(tile, [&](const Cells& keys, size_t first, size_t count) {
+            for (size_t start = 0; start < task_.keys.size; start += kTile) {
+                cell_multiplier<true>(task_.keys.type)(keys, start, task_.keys.size, queries_ + place(first, start),
+                                                       scores + first * kTile, count, start == 0);
+            }
+        });
         if (const float cap = task_.soft_cap; cap != 0) {
             for (float* at = scores; at < scores + slab_; at += kLanes) store(at, soft_capped(load<Floats>(at), cap));
         }
@@ -112,11 +128,12 @@ private:
                 store(part, load<Floats>(part) + share);
             }
         }
-        const Cells values = cells(tiles_ + tile);
-        for (size_t start = 0; start < task_.values.size; start += kTile) {
-            cell_multiplier<false>(task_.values.type)(values, start, task_.values.size, shares,
-                                                      outputs_ + place(0, start), count_, false);
-        }
+        for_each_head(tiles_ + tile, [&](const Cells& values, size_t first, size_t count) {
+            for (size_t start = 0; start < task_.values.size; start += kTile) {
+                cell_multiplier<false>(task_.values.type)(values, start, task_.values.size, shares + first * kTile,
+                                                          outputs_ + place(first, start), count, false);
+            }
+        });
     }
 
     void finish_query(size_t q) {
@@ -136,7 +153,7 @@ private:
     const size_t count_, slab_, tiles_;
     float *const queries_, *const outputs_, *const softmax_, *const scores_;  // each in slabs of [query][32]
     size_t all_see_from_ = 0, all_see_until_ = SIZE_MAX;
-    const uint8_t* rows_[kStepsAhead + 1][kTile];
+    const uint8_t* rows_[2][kTile];
 };
 
 void attend(const AttentionTask& task, float* scratch) { Attending(task, scratch).run(); }

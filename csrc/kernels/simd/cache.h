@@ -5,30 +5,37 @@
 struct Cells {
     const uint8_t* const* rows;
     const uint8_t* const* later;  // to be prefetched; the cache's strides are too long for the processor to follow
-    size_t offset;                // bytes
+    size_t offset, later_offset;  // bytes
 };
 
 template <Type T>
 struct ValueTile : Cells {
     static constexpr Type kType = T;
     INLINE const uint8_t* line(size_t k) const { return rows[k] + offset; }
-    INLINE void look_ahead(size_t k) const { prefetch<format(T).bytes>(later[k], offset); }
+    INLINE void look_ahead(size_t k) const { prefetch<format(T).bytes>(later[k], later_offset); }
 };
 
 template <Type T>
 struct KeyTile : DenseTile<T> {
     Cells cells;
-    INLINE void look_ahead(size_t k) const { prefetch<format(T).bytes>(cells.later[k], cells.offset); }
+    INLINE void look_ahead(size_t k) const { prefetch<format(T).bytes>(cells.later[k], cells.later_offset); }
 };
 
 // Turns 16-bit numbers before they are widened, which takes under half the shuffles. Each 128 bits of a vector hold
 // eight numbers of one cell, and three rounds of zipping eight such vectors leave one number of eight cells there.
 void turn_shorts(const Cells cells, uint16_t* tile) {
+    // Cells are often a power of two apart, and would push each other out of the first-level cache between rounds.
+    alignas(64) uint8_t copies[kTile][2 * kTile];
+    const uint8_t* rows[kTile];
+    _Pragma("GCC unroll 32") for (size_t cell = 0; cell < kTile; ++cell) {
+        UNROLLED for (size_t at = 0; at < 2 * kTile; at += sizeof(Words))
+            store(copies[cell] + at, load<Words>(cells.rows[cell] + cells.offset + at));
+        rows[cell] = copies[cell];
+    }
     for (size_t cell = 0; cell < kTile; cell += 2 * kLanes) {
         for (size_t number = 0; number < kTile; number += 8) {
             Words lines[8], zipped[8];
-            UNROLLED for (size_t i = 0; i < 8; ++i) lines[i] =
-                load_every_eighth(cells.rows + cell + i, cells.offset + 2 * number);
+            UNROLLED for (size_t i = 0; i < 8; ++i) lines[i] = load_every_eighth(rows + cell + i, 2 * number);
             UNROLLED for (size_t round = 0; round < 3; ++round) {
                 UNROLLED for (size_t i = 0; i < 4; ++i) zip_shorts(lines[i], lines[i + 4], zipped + 2 * i);
                 UNROLLED for (size_t i = 0; i < 8; ++i) lines[i] = zipped[i];
@@ -42,7 +49,8 @@ void turn_shorts(const Cells cells, uint16_t* tile) {
 template <Type T, bool Turned>
 void convert(const Cells cells, size_t count, float* tile) {
     for (size_t cell = 0; cell < kTile; cell += kLanes) {
-        UNROLLED for (size_t i = 0; i < kLanes; ++i) prefetch<format(T).bytes>(cells.later[cell + i], cells.offset);
+        UNROLLED for (size_t i = 0; i < kLanes; ++i)
+            prefetch<format(T).bytes>(cells.later[cell + i], cells.later_offset);
         for (size_t at = 0; at < kTile; at += kLanes) {
             Floats square[kLanes];
             UNROLLED for (size_t i = 0; i < kLanes; ++i) {
@@ -59,7 +67,7 @@ void convert(const Cells cells, size_t count, float* tile) {
 // Multiplies by the tile that holds numbers `start` to `start + 31` of a head of `size`.
 template <Type T, bool Keys>
 void multiply_cells(Cells cells, size_t start, size_t size, const float* inputs, float* sums, size_t rows, bool fresh) {
-    cells.offset = format(T).row_bytes(start);
+    cells.offset += cells.later_offset = format(T).row_bytes(start);
     if constexpr (T == Type::F16 || T == Type::BF16) {
         if (start + kTile <= size) {
             if constexpr (Keys) {

@@ -35,6 +35,20 @@ INLINE void split_nibbles(const Lanes<T>& lanes, size_t word_at, Decoded& out) {
     }
 }
 
+INLINE void add_fifth_bits(Words fifth, Decoded& out) {
+    UNROLLED for (unsigned k = 0; k < 8; ++k) out.codes[k] |=
+        (k < 4 ? fifth << (4 - k) : fifth >> (k - 4)) & each_byte(16);
+}
+
+template <Type T>
+INLINE void split_six_bits(const Lanes<T>& lanes, size_t word_at, Decoded& out) {
+    UNROLLED for (unsigned k = 0; k < 6; ++k) {
+        const Words word = lanes.word(word_at + k);
+        out.codes[k] = word & each_byte(63);
+        out.codes[6 + k / 3] |= (word ^ out.codes[k]) >> (6 - 2 * (k % 3));
+    }
+}
+
 // ORs in `Bits` bits from `shift` in each byte of eight words, as the bits from `At` up.
 template <unsigned Bits, unsigned At, Type T>
 INLINE void add_bits(const Lanes<T>& lanes, size_t word_at, size_t shift, Decoded& out) {
@@ -68,10 +82,7 @@ INLINE Decoded decode(const Lanes<T>& lanes, size_t j) {
         split_nibbles(lanes, 0, out);
     } else if constexpr (T == Q5_0 || T == Q5_1) {
         split_nibbles(lanes, 1, out);
-        const Words fifth = lanes.word(0);
-        UNROLLED for (unsigned k = 0; k < 8; ++k) {
-            out.codes[k] |= (k < 4 ? fifth << (4 - k) : fifth >> (k - 4)) & each_byte(16);
-        }
+        add_fifth_bits(lanes.word(0), out);
     } else if constexpr (T == MXFP4) {
         split_nibbles(lanes, 0, out);
         const Words exponent = load_bytes(lanes.narrow(0));
@@ -92,13 +103,12 @@ INLINE Decoded decode(const Lanes<T>& lanes, size_t j) {
             out.scales[g] = times(lanes.half(0), (low | high << 4) - 32);
         }
     } else if constexpr (T == Q4_K || T == Q5_K) {
-        add_bits<4, 0>(lanes, (T == Q4_K ? 3 : 11) + j / 2 * 8, 4 * (j % 2), out);
-        if constexpr (T == Q5_K) add_bits<1, 4>(lanes, 3, j, out);
+        split_nibbles(lanes, 3 + (T == Q4_K ? 4 : 5) * j, out);
+        if constexpr (T == Q5_K) add_fifth_bits(lanes.word(7 + 5 * j), out);
         six_bit_scales(lanes, j, out);
     } else if constexpr (T == Q6_K) {
-        add_bits<4, 0>(lanes, j / 4 * 16 + j % 2 * 8, 4 * (j / 2 % 2), out);
-        add_bits<2, 4>(lanes, 32 + j / 4 * 8, 2 * (j % 4), out);
-        const Words pair = lanes.byte(48, 2 * j);
+        split_six_bits(lanes, 4 + 6 * j, out);
+        const Words pair = lanes.byte(0, 2 * j);
         out.scales[0] = lanes.half(0) * to_floats((Ints)(pair << 24) >> 24);
         out.scales[1] = lanes.half(0) * to_floats((Ints)(pair << 16) >> 24);
     } else if constexpr (T == IQ4_XS) {

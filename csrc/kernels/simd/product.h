@@ -64,9 +64,9 @@ INLINE void add_columns(const uint8_t* block, size_t j, const Quantised* inputs,
         const Quantised *input = inputs, *end = inputs + rows;
         float* at = sums + first;
         // Leftover rows go first: after the main loop, the compiler would spill the weights to keep them for these.
-        for (size_t left = rows % kQuantisedRows; left > 0; --left, ++input, at += kPanel) {
-            add_rows<T, 1>(weights, input, at);
-        }
+        static_assert(kQuantisedRows == 1 || kQuantisedRows == 2 || kQuantisedRows == 4);
+        if (rows % kQuantisedRows & 1) add_rows<T, 1>(weights, input, at), ++input, at += kPanel;
+        if (rows % kQuantisedRows & 2) add_rows<T, 2>(weights, input, at), input += 2, at += 2 * kPanel;
         for (; input < end; input += kQuantisedRows, at += kQuantisedRows * kPanel) {
             add_rows<T, kQuantisedRows>(weights, input, at);
         }
@@ -80,8 +80,9 @@ template <Type T>
         const size_t j = index % kParts;
         for (size_t panel = 0; panel < panels.count; ++panel) {
             const uint8_t* block = panels.first + panel * panels.stride + index / kParts * kBytes;
-            // Any part of a long block may be needed at its start, so those are fetched a whole block ahead.
-            prefetch<kPartBytes>(block, j * kPartBytes + (kParts > 1 ? kBytes : kPrefetchAhead));
+            // Any part of a Q2_K or Q3_K block may be needed at its start, so those are fetched a whole block ahead.
+            prefetch<kPartBytes>(block,
+                                 j * kPartBytes + (T == Type::Q2_K || T == Type::Q3_K ? kBytes : kPrefetchAhead));
             add_columns<T>(block, j, inputs, rows, sums + panel * rows * kPanel);
         }
     }
