@@ -115,7 +115,7 @@ class _Oracle(Sampler):
         token_time = min(time / rows for rows, time in enumerate(curve.times[: len(tokens) + 1], 1))
         return Guess(tokens, [1.0] * len(tokens), [token_time] * len(tokens), [0] * len(tokens))
 
-    def extend(self, tokens):
+    def verified(self, tokens, logits):
         pass
 
 

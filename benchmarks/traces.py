@@ -12,9 +12,8 @@ from peer_rules import Start, settings
 from tables import print_table
 
 from echodraft import _core, defaults
-from echodraft.caches.cache import Cache
 from echodraft.drafting.lookup import Lookup
-from echodraft.drafting.rules import SOURCES, MixerRule
+from echodraft.drafting.rules import SOURCES
 from echodraft.measure.replay import SLOPES, Score, Trace, cost_curve, encode_traces, replay_output, replay_traces
 from echodraft.measure.workloads import read_samples
 from echodraft.models.tokenizers import open_tokenizer
@@ -30,11 +29,13 @@ def tokenizer() -> Tokenizer:
 
 
 def ours(traces: Sequence[Trace], curve: str, without: str = "") -> Score:
-    lookup = Lookup(tokenizer=None if without == "token kinds" else tokenizer())
+    lookup = Lookup(
+        tokenizer=None if without == "a tokenizer" else tokenizer(), general=without != "the general corpus"
+    )
     if without == "respellings":
         traces = [replace(trace, references=()) for trace in traces]
     elif without in SOURCES:
-        lookup.rule = MixerRule(Cache(), Cache(), tokenizer().kinds, [without])
+        lookup = lookup.twin(without=[without])
     return replay_traces(lookup, _core.CostCurve(CURVES[curve]), traces)
 
 
@@ -103,7 +104,7 @@ def main() -> None:
     ]
     speedups = {
         without: {curve: [ours(t, curve, without).speedup(CURVES[curve]) for t in workloads] for curve in CURVES}
-        for without in ("", "history", "cursor", "token kinds", "respellings")
+        for without in ("", "history", "cursor", "the general corpus", "a tokenizer", "respellings")
     }
     rows = [row(f"{f'Without {w}' if w else 'All'}, {curve}", speedups[w][curve]) for curve in CURVES for w in speedups]
     print_table("Ablations", ["", *WORKLOADS, "geometric mean"], rows)

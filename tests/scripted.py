@@ -58,6 +58,7 @@ def repeats(history):
 
 
 class ScriptedBackend:
+    vocabulary_size = SIZE
     identity, max_draft, tile, exact = "scripted", 255, 1, False
 
     def __init__(self, logits, *, n_ctx=4096, max_rows=512, slots=1, rewinds=True, room=None):
@@ -95,9 +96,12 @@ class ScriptedBackend:
 
 
 class FixedCosts(CostModel):
-    def __init__(self, slope):
+    def __init__(self, slope, pass_s=1.0):
         super().__init__()
-        self.slope = slope
+        self.slope, self.pass_s = slope, pass_s
+
+    def seconds(self, rows, context):
+        return self.pass_s * (1 + self.slope * (rows - 1))
 
     def observe(self, rows, context, seconds):
         pass
@@ -119,8 +123,11 @@ class Insisting:
         tokens = self.rule(self.output)[:limit]
         return Guess(tokens, [1.0] * len(tokens), [1e9] * len(tokens), [0] * len(tokens))
 
-    def extend(self, tokens):
+    def verified(self, tokens, logits):
         self.output += tokens
+
+    def set_noise(self, noise):
+        pass
 
     def finish(self):
         pass
@@ -130,17 +137,28 @@ def knowing(answer, length=32):
     return Insisting(lambda output: list(answer[len(output) : len(output) + length]))
 
 
-def runtime_on(backend, *, slope=0.02, end_tokens=(END,), exact_rows=None, longest=64, **lookup):
+def runtime_on(
+    backend, *, slope=0.02, end_tokens=(END,), exact_rows=None, draft_model=None, lazy_noise=False, **lookup
+):
     """The whole product on a given back end, with a cost curve that does not depend on the clock."""
-    opened = Opened(backend, "scripted", exact_rows, own_kernels=False, exact=True)
-    with patch("echodraft.runtime.load_costs", return_value=FixedCosts(slope)):
-        return Runtime(opened, ByteTokenizer(end_tokens), Lookup(**lookup), longest)
+    opened = Opened(backend, "scripted", exact_rows, own_kernels=lazy_noise, exact=True)
+    with patch("echodraft.runtime.load_costs", lambda each, _: FixedCosts(slope, getattr(each, "pass_s", 1.0))):
+        return Runtime(opened, ByteTokenizer(end_tokens), Lookup(**lookup), draft_model=draft_model)
 
 
 class Rig:
-    def __init__(self, logits, *, slope=0.02, end_tokens=(END,), exact_rows=None, **backend):
+    def __init__(
+        self, logits, *, slope=0.02, end_tokens=(END,), exact_rows=None, draft_model=None, lazy_noise=False, **backend
+    ):
         self.backend = ScriptedBackend(logits, **backend)
-        self.runtime = runtime_on(self.backend, slope=slope, end_tokens=end_tokens, exact_rows=exact_rows)
+        self.runtime = runtime_on(
+            self.backend,
+            slope=slope,
+            end_tokens=end_tokens,
+            exact_rows=exact_rows,
+            draft_model=draft_model,
+            lazy_noise=lazy_noise,
+        )
         self.admitted = []
 
     def prepare(self, prompt, drafter="own", owner=None, grammar=None, **options):

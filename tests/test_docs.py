@@ -37,7 +37,11 @@ def test_shell_examples(script, model, tmp_path):
         (tmp_path / name).write_text(CODE)
     for name in ("prompts.jsonl", "traces.jsonl"):
         (tmp_path / name).write_text(json.dumps({"messages": EDIT_CHAT, "output": CODE}))
-    script = re.sub(r"echodraft (demo|generate|cache build|replay|bench|verify|audit)", rf"\g<0> -m '{model}'", script)
+    script = re.sub(
+        r"echodraft (demo|generate|cache build|cache generate|replay|bench|verify|audit)",
+        rf"\g<0> -m '{model}'",
+        script,
+    )
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
         ["bash", "-eo", "pipefail", "-c", script], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True

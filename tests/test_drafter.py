@@ -87,7 +87,7 @@ def test_what_is_learned_about_a_kind_of_token_carries_over_to_new_ones():
         request.extend(source[:-1])
         return request.guess(_core.CostCurve([1, 1]), 1).survival[0]
 
-    choose, drafter = random.Random(2), Lookup(tokenizer=tokenizer)
+    choose, drafter = random.Random(2), Lookup(tokenizer=tokenizer, general=False)
     for _ in range(5):  # copies in which every token of one kind is changed
         source = choose.sample(range(40_000), 400)
         drafter.start(source).extend(token if token % 5 else 5 * choose.randrange(8_000) for token in source)

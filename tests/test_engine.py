@@ -13,6 +13,7 @@ from helpers import CODE, COPY_PROMPT, EDIT_CHAT, SMALL_MODEL
 import echodraft
 from echodraft.chat.templates import ChatTemplate
 from echodraft.drafting.cost import CostModel
+from echodraft.remembered import recall, remember
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "seed": 5, "top_p": 0.95, "repetition_penalty": 1.05}])
@@ -79,18 +80,26 @@ def test_bad_input_is_named(engine, prompt, options, cause):
 
 
 def test_the_cost_model_is_remembered_and_nothing_else(model, own_cache_folder):
-    with echodraft.load(model, n_ctx=256) as first:
+    with echodraft.load(model, n_ctx=256, general_corpus=False) as first:
         first.generate("A secret word: marzipan", max_tokens=3)
         observed = first._runtime.decoder.planner.costs.observed
     with pytest.raises(echodraft.EchodraftError, match="closed"):
         first.generate("Hi")
-    with echodraft.load(model, n_ctx=256) as second:
+    with echodraft.load(model, n_ctx=256, general_corpus=False) as second:
         assert second._runtime.decoder.planner.costs.observed == observed > 0
     (stored,) = (path for path in own_cache_folder.rglob("*") if path.is_file())
     untouched = CostModel().state()
-    assert {key: np.shape(value) for key, value in json.loads(stored.read_text()).items()} == {
+    assert {key: np.shape(value) for key, value in json.loads(stored.read_text().partition("\n")[2]).items()} == {
         key: np.shape(value) for key, value in untouched.items()
     }
+
+
+def test_a_damaged_measurement_is_forgotten(own_cache_folder):
+    remember("kind", "identity", [1.25, 2])
+    assert recall("kind", "identity") == [1.25, 2]
+    (stored,) = own_cache_folder.glob("kind/*")
+    stored.write_bytes(stored.read_bytes().replace(b"1.25", b"1e25"))
+    assert recall("kind", "identity") is None
 
 
 def test_the_transformers_back_end_runs_the_same_loop():
@@ -130,11 +139,11 @@ def test_public_names_and_signatures():
     generating = "prompt max_tokens=256 temperature=0.0 seed=None stop=() prediction=None draft=True sampling"
     pinned = {
         echodraft.load: "model='HuggingFaceTB/SmolLM2-360M-Instruct' n_ctx=8192 threads=None exact=False static=None "
-        "dynamic=None backend='llama.cpp' gpu_layers=-1 kernels='auto'",
+        "dynamic=None backend='llama.cpp' gpu_layers=-1 kernels='auto' draft_model=None general_corpus=True",
         echodraft.Engine.generate: generating,
         echodraft.Engine.stream: generating,
         echodraft.Engine.close: "",
-        echodraft.Drafter: "cost=(1.0, 1.4, 1.8) static=None dynamic=None rule='mixer'",
+        echodraft.Drafter: "cost=(1.0, 1.4, 1.8) static=None dynamic=None rule='mixer' model=None",
         echodraft.Drafter.start: "prompt_tokens prediction=None",
         echodraft.Drafter.save: "",
         echodraft.Request.draft: "limit",

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import COPY_PROMPT
+from helpers import COPY_PROMPT, SMALL_MODEL
 from scripted import FixedCosts
 from tiny_models import KINDS, torch_model
 
-from echodraft import Drafter, EchodraftError
+from echodraft import EchodraftError
+from echodraft.drafting.lookup import Lookup
+from echodraft.integrations import llama_cpp as llama_adapter
 from echodraft.integrations import transformers as adapter
 from echodraft.integrations.llama_cpp import DraftModel
 from echodraft.integrations.vllm import Proposer
@@ -95,10 +97,10 @@ def test_llama_cpp_python_gives_plain_text_in_fewer_passes(model, monkeypatch):
 
 
 def test_the_draft_model_follows_requests_without_indexing_again(monkeypatch, tmp_path):
-    starts, start = [], Drafter.start
-    monkeypatch.setattr(Drafter, "start", lambda self, prompt: starts.append(len(prompt)) or start(self, prompt))
+    starts, start = [], Lookup.start
+    monkeypatch.setattr(Lookup, "start", lambda self, prompt: starts.append(len(prompt)) or start(self, prompt))
+    monkeypatch.setattr(llama_adapter, "CostModel", lambda *_: FixedCosts(0.1))
     hook = DraftModel(dynamic=tmp_path / "d.edc")
-    hook._follower._planner.costs = FixedCosts(0.1)
     for text in (A, B):
         history = text + text[:20]
         for _ in range(3):
@@ -115,12 +117,12 @@ def test_the_draft_model_survives_a_broken_cache(caplog):
     assert caplog.text.count("stopped drafting") == 1
 
 
-def proposer(**options):
+def proposer(tokenizer=None, size=1000, **options):
     config = SimpleNamespace(
         additional_config={"echodraft": options},
         device_config=SimpleNamespace(device_type="cuda"),
         speculative_config=SimpleNamespace(num_speculative_tokens=4),
-        model_config=SimpleNamespace(max_model_len=300, get_vocab_size=lambda: 1000),
+        model_config=SimpleNamespace(max_model_len=300, get_vocab_size=lambda: size, tokenizer=tokenizer),
         parallel_config=SimpleNamespace(rank=0),
     )
     return Proposer(config)
@@ -135,8 +137,8 @@ def propose(made, *rows):
 
 
 def test_vllm_requests_keep_their_state_across_rows_and_preemption(monkeypatch):
-    starts, start = [], Drafter.start
-    monkeypatch.setattr(Drafter, "start", lambda self, prompt: starts.append(len(prompt)) or start(self, prompt))
+    starts, start = [], Lookup.start
+    monkeypatch.setattr(Lookup, "start", lambda self, prompt: starts.append(len(prompt)) or start(self, prompt))
     made = proposer()
     assert propose(made, (A + A[:9], 1), (B + B[:9], 1), (B[:50], 0)) == [A[9:13], B[9:13], []]
     assert propose(made, (B + B[:12], 3), (A + A[:9], 0)) == [B[12:16], []]
@@ -151,6 +153,16 @@ def test_vllm_learns_across_requests_only_if_asked(options, draft):
     propose(made, ([1, 2, *A], 200))
     propose(made, ([3], 1))
     assert propose(made, ([1, 2, *A[:9]], 1)) == [draft]
+
+
+def test_adapters_find_their_hosts_tokenizer_and_with_it_the_general_corpus(model, tokenizer, monkeypatch):
+    monkeypatch.setattr(llama_adapter, "CostModel", lambda *_: FixedCosts(0.02))
+    history, following = tokenizer.encode("On the other"), tokenizer.encode(" hand")
+    llama = llama_cpp.Llama(str(model), draft_model=(hook := DraftModel()), logits_all=True, verbose=False)
+    llama("Hi", max_tokens=2)
+    assert hook(np.array(history, np.intc)).tolist()[:1] == following
+    assert propose(proposer(SMALL_MODEL, tokenizer.size), (history, 1))[0][:1] == following
+    assert propose(proposer("no/such-model", tokenizer.size), (history, 1)) == [[]]
 
 
 def test_vllm_failures_and_versions(caplog, monkeypatch):

@@ -275,9 +275,9 @@ def test_a_request_goes_on_drafting_while_another_is_prefilled():
 
 def test_a_proposer_hears_of_the_prefill_each_result_and_the_release():
     class Listener(LookupProposer):
-        def prefilled(self, slot, tokens, sources):
+        def prefilled(self, slot, tokens, *rest):
             heard.append(("prefilled", list(tokens)))
-            super().prefilled(slot, tokens, sources)
+            super().prefilled(slot, tokens, *rest)
 
         def verified(self, slot, tokens, logits):
             heard.append(("verified", tokens, len(logits)))
@@ -290,12 +290,6 @@ def test_a_proposer_hears_of_the_prefill_each_result_and_the_release():
     rig.runtime.decoder.proposer = Listener()
     rig.run([A], Insisting(lambda _: [C, D]))
     assert heard == [("prefilled", [A]), ("verified", [B], 1), ("verified", [C, END], 3), ("released", True)]
-
-
-def test_a_proposer_whose_tokens_cost_a_pass_each_is_not_asked_for_any():
-    rig = Rig(says(TEXT, TEXT))
-    rig.runtime.decoder.proposer.token_cost = lambda: 1.0
-    assert rig.run(TEXT, max_tokens=50).stats.drafted == 0
 
 
 def test_a_stop_string_may_name_a_control_token():

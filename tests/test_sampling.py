@@ -49,7 +49,7 @@ def test_lazy_noise_finds_the_winner_of_all_the_noise(spread):
         scores = (spread * random.standard_normal(size)).astype(np.float32)
         scores[1:][random.random(size - 1) < 0.3] = -np.inf
         floor, temperature = random.choice([-np.inf, scores[0]]), np.float32(random.choice([0.01, 0.7, 5]))
-        noise = LazyNoise(random, size)
+        (noise := LazyNoise(random)).draw(size)
         everyone = np.where(scores >= floor, noise.added(scores, temperature), -np.inf)
         assert noise.winner(scores, temperature, floor) == everyone.argmax()
 

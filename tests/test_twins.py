@@ -94,7 +94,7 @@ class TwinMixer:
         voters = frozenset(predictor for predictor, _ in own)
         families = tuple(bool(voters & family) for family in self.FAMILIES)
         named = [("token", token, families), ("pair", token, previous), voters, ("after", previous, families)]
-        return own, [*named, ("kind", families), "kinds"]
+        return own, [*named, ("kind", families), "kinds", "no logits"]
 
     def weigh(self, votes, previous, recent_hits):
         self.shared = ["base", ("previous", previous), ("hits", recent_hits & 15)]

@@ -8,7 +8,7 @@
 namespace echodraft {
 
 // Where a guess came from. The values are bits of the mask that turns sources off for ablations.
-enum class Source : std::uint8_t { context, cursor, history, corpus, prediction };
+enum class Source : std::uint8_t { context, cursor, history, corpus, prediction, runner_up, draft_model };
 
 // What a token looks like: a word, a digit, a line end. The caller numbers the kinds.
 using Kind = std::uint8_t;
@@ -26,6 +26,12 @@ enum Predictor : std::uint8_t {
     kRename,
     kCorpusLongest,
     kCorpusShorter,
+    kGeneralLongest,
+    kGeneralShorter,
+    kGeneralLatest,
+    kRunnerUpLongest,
+    kRunnerUpShorter,
+    kDraftModel,
     kPredictors
 };
 
@@ -45,6 +51,7 @@ struct Ballot {
         Token token;
         std::uint32_t voters;  // a bit for each predictor
         Kind kind;
+        float luck;         // the sampler's noise for it, less the noise's mean; 0 if that is not known
         float probability;  // this and the next two are set by the mixer
         float best_evidence;
         Predictor best_voter;
@@ -64,13 +71,14 @@ struct Ballot {
     unsigned vote_count = 0, candidate_count = 0;
     Token previous = kNoToken;
     Kind previous_kind = 0;
+    bool advised = false;      // whether the draft model voted
     unsigned recent_hits = 0;  // a bit for each of the last tokens: was it the favourite?
 
     void cast(Predictor predictor, Token token, unsigned bucket, float prior) {
         if (token == kNoToken || vote_count == kMostVotes) return;
         unsigned index = 0;
         while (index < candidate_count && candidates[index].token != token) ++index;
-        if (index == candidate_count) candidates[candidate_count++] = {token, 0, 0, 0, 0, predictor};
+        if (index == candidate_count) candidates[candidate_count++] = {token, 0, 0, 0, 0, 0, predictor};
         candidates[index].voters |= 1u << predictor;
         votes[vote_count++] = {predictor, static_cast<std::uint8_t>(index),
                                static_cast<std::uint16_t>(bucket % kBuckets), prior, 0};

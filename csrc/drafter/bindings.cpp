@@ -7,7 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "classic.h"
-#include "request.h"
+#include "general.h"
 
 namespace nb = nanobind;
 using namespace echodraft;
@@ -47,6 +47,11 @@ std::vector<Token> token_list(nb::handle tokens) {
         result.push_back(static_cast<Token>(id));
     }
     return result;
+}
+
+std::vector<Kind> kind_list(const nb::bytes& kinds) {
+    const auto* first = static_cast<const Kind*>(kinds.data());
+    return {first, first + kinds.size()};
 }
 
 std::size_t length_limit(std::int64_t limit) {
@@ -100,15 +105,21 @@ void bind_default_rule(nb::module_& module) {
         .def_prop_ro("times", &CostCurve::times);
     module.def("choose_lengths", lengths);
 
+    nb::class_<General>(module, "General", nb::is_weak_referenceable());
+    module.def("build_general", [](nb::list pairs, nb::bytes kinds, std::size_t practice_every) {
+        std::vector<Answer> answers;
+        for (const nb::handle pair : pairs) answers.push_back({token_list(pair[0]), token_list(pair[1])});
+        return build_general(answers, kind_list(kinds), practice_every);
+    });
+
     nb::class_<Memory>(module, "Memory")
         .def(
             "__init__",
-            [](Memory* self, std::vector<CountTable> tables, nb::bytes kinds, std::size_t history_limit,
-               unsigned muted) {
-                const auto* first = static_cast<const Kind*>(kinds.data());
-                new (self) Memory(std::move(tables), {first, first + kinds.size()}, history_limit, muted);
+            [](Memory* self, std::vector<CountTable> tables, nb::bytes kinds, std::size_t history_limit, unsigned muted,
+               std::shared_ptr<General> general) {
+                new (self) Memory(std::move(tables), kind_list(kinds), history_limit, muted, std::move(general));
             },
-            nb::keep_alive<1, 2>())
+            nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::keep_alive<1, 2>())
         .def("remember", remember<Memory>)
         .def("history_bytes", &Memory::history_bytes);
 
@@ -128,9 +139,21 @@ void bind_default_rule(nb::module_& module) {
                  const Guess guess = request.guess(cost, length_limit(limit), token_list(forced));
                  std::vector<int> sources;
                  for (const Source source : guess.sources) sources.push_back(static_cast<int>(source));
-                 return std::tuple{guess.tokens, guess.survival, guess.savings, sources};
+                 return std::tuple{guess.tokens, guess.survival, guess.savings, sources, guess.next_probability};
              })
         .def("extend", extend<Request>, nb::arg().none())
+        .def("verified",
+             [](Request& request, nb::handle tokens, Array<float, nb::ndim<2>> logits) {
+                 const std::vector<Token> checked = token_list(tokens);
+                 request.extend(checked, view(logits), logits.shape(0));
+                 return checked;
+             })
+        .def("set_noise",
+             [](Request& request, std::uint64_t key, float temperature, std::uint64_t position) {
+                 request.set_noise({key, temperature, position});
+             })
+        .def("advise", [](Request& request, std::size_t place,
+                          Array<float, nb::ndim<1>> logits) { request.advise(place, view(logits)); })
         .def("replay", [](Request& request, const CostCurve& cost,
                           nb::handle chunk) { return request.replay(cost, token_list(chunk)); })
         .def("contexts", &Request::contexts)

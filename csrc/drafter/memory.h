@@ -1,19 +1,32 @@
-// What a drafter's requests share: earlier outputs, the corpus tables and the mixer.
+// What a drafter's requests share: earlier outputs, the model's runner-ups, the corpora and the mixer.
 #pragma once
 
 #include <deque>
+#include <memory>
 #include <mutex>
 
 #include "count_table.h"
 #include "mixer.h"
+#include "runner_ups.h"
 #include "text_index.h"
 
 namespace echodraft {
 
+struct General {
+    TextIndex index;
+    Mixer mixer;
+};
+
 class Memory {
 public:
-    Memory(std::vector<CountTable> tables, std::vector<Kind> kinds, std::size_t history_limit, unsigned muted)
-        : tables_(std::move(tables)), kinds_(std::move(kinds)), history_limit_(history_limit), muted_(muted) {
+    Memory(std::vector<CountTable> tables, std::vector<Kind> kinds, std::size_t history_limit, unsigned muted,
+           std::shared_ptr<const General> general = {})
+        : tables_(std::move(tables)),
+          kinds_(std::move(kinds)),
+          general_(std::move(general)),
+          mixer_(general_ ? general_->mixer : Mixer()),
+          history_limit_(history_limit),
+          muted_(muted) {
         if (history_limit < 64 || history_limit > kMaxRequestTokens) {
             throw std::invalid_argument("The history limit is out of range.");
         }
@@ -37,6 +50,11 @@ public:
     std::size_t history_bytes() {
         const std::scoped_lock lock(mutex_);
         return history_.bytes();
+    }
+
+    Mixer mixer() {
+        const std::scoped_lock lock(mutex_);
+        return mixer_;
     }
 
 private:
@@ -73,7 +91,9 @@ private:
     std::mutex mutex_;  // guards this object and all its requests
     std::vector<CountTable> tables_;
     std::vector<Kind> kinds_;
+    std::shared_ptr<const General> general_;  // or null
     TextIndex history_;
+    RunnerUps runner_ups_;
     std::deque<Extent> extents_;
     Mixer mixer_;
     std::size_t history_limit_;

@@ -39,6 +39,9 @@ public:
         best_.value = 0.65f;
         base_.value = -3.4f;
         for (Weight& weight : scales_) weight.value = 0.03f;
+        scales_[kRunnerUpLongest].value = scales_[kRunnerUpShorter].value = 0.08f;
+        scales_[kDraftModel].value = kDraftScale;
+        luck_.value = 0.7f;
     }
 
     // Sets each candidate's probability.
@@ -62,7 +65,7 @@ public:
         float sum = 1;
         for (unsigned i = 0; i < ballot.candidate_count; ++i) {
             Ballot::Candidate& candidate = ballot.candidates[i];
-            float score = scores[i] + shared + best_.value * candidate.best_evidence;
+            float score = scores[i] + shared + best_.value * candidate.best_evidence + luck_.value * candidate.luck;
             for (const std::size_t offset : own_offsets(ballot, candidate)) score += offsets_[offset].value;
             sum += candidate.probability = quick_exp(score);
         }
@@ -81,10 +84,11 @@ public:
             float& offset = bias.offsets[vote.predictor];
             offset = offset * kBiasFading + kBiasRate * error(candidate);
         }
-        float shared_error = 0, best_error = 0;
+        float shared_error = 0, best_error = 0, luck_error = 0;
         for (const Ballot::Candidate& candidate : ballot.running()) {
             shared_error += error(candidate);
             best_error += error(candidate) * candidate.best_evidence;
+            luck_error += error(candidate) * candidate.luck;
             for (const std::size_t offset : own_offsets(ballot, candidate)) {
                 offsets_[offset].step(error(candidate), kOffsetRate);
             }
@@ -92,6 +96,7 @@ public:
         for (const std::size_t offset : shared_offsets(ballot)) offsets_[offset].step(shared_error, kOffsetRate);
         base_.step(shared_error, kBaseRate);
         best_.step(best_error, kScaleRate);
+        luck_.step(luck_error, kScaleRate);
     }
 
 private:
@@ -102,7 +107,10 @@ private:
     static constexpr float kScaleRate = 0.015f;
     static constexpr float kBiasRate = 0.03f;
     static constexpr float kOffsetRate = 0.3f;
+    static constexpr float kDraftScale = 0.25f;
     static constexpr float kBaseRate = 0.05f;
+    // The general corpus has no logits, so what practice on it teaches must not hang on the votes that come from them.
+    static constexpr std::uint32_t kPractised = (1u << kRunnerUpLongest) - 1;
     static constexpr unsigned kOffsetBits = 17;
 
     struct Tally {
@@ -132,15 +140,18 @@ private:
     }
 
     static std::array<std::size_t, 2> shared_offsets(const Ballot& ballot) {
-        return {offset_index(1, static_cast<std::uint32_t>(ballot.previous)), offset_index(2, ballot.recent_hits & 15)};
+        return {offset_index(1, static_cast<std::uint32_t>(ballot.previous)),
+                offset_index(2, ballot.recent_hits & 15, ballot.advised)};
     }
 
-    static std::array<std::size_t, 6> own_offsets(const Ballot& ballot, const Ballot::Candidate& candidate) {
+    static std::array<std::size_t, 7> own_offsets(const Ballot& ballot, const Ballot::Candidate& candidate) {
         const auto token = static_cast<std::uint32_t>(candidate.token);
         const auto previous = static_cast<std::uint32_t>(ballot.previous);
         // After some tokens the output copies the prompt, and after others it follows earlier outputs.
         const unsigned families = candidate.voter_families();
-        return {offset_index(3, token, families), offset_index(4, token, previous), offset_index(5, candidate.voters),
+        return {offset_index(3, token, families), offset_index(4, token, previous),
+                offset_index(5, candidate.voters & kPractised),
+                offset_index(9, candidate.voters & ~kPractised, candidate.voters != (candidate.voters & ~kPractised)),
                 offset_index(6, previous, families),
                 // Kinds are few, so what is learned about them carries over to tokens never met before.
                 offset_index(7, candidate.kind, families), offset_index(8, candidate.kind, ballot.previous_kind)};
@@ -149,7 +160,7 @@ private:
     std::vector<Tally> tallies_ = std::vector<Tally>(kPredictors * Ballot::kBuckets);
     std::vector<Weight> offsets_ = std::vector<Weight>(1 << kOffsetBits);
     std::array<Weight, kPredictors> scales_;
-    Weight best_, base_;
+    Weight best_, base_, luck_;
 };
 
 }  // namespace echodraft

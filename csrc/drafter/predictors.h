@@ -6,6 +6,7 @@
 #include "ballot.h"
 #include "count_table.h"
 #include "cursor.h"
+#include "runner_ups.h"
 
 namespace echodraft {
 
@@ -150,6 +151,37 @@ inline void vote_corpus(Ballot& ballot, std::span<const CountTable> tables, cons
         ballot.cast(predictor, context.top, bucket_of(order, sightings, share),
                     repeat_probability(count, total, table.order()));
         if (std::exchange(predictor, kCorpusShorter) == kCorpusShorter) break;
+    }
+}
+
+inline Feature<12> tenths(float probability) {
+    return {probability > 0.97f ? 11 : probability > 0.04f ? static_cast<unsigned>(10 * probability) + 1 : 0};
+}
+
+// Votes from the two longest contexts after which the model has been seen to choose.
+inline void vote_runner_ups(Ballot& ballot, const RunnerUps& runner_ups, const ContextHashes& hashes) {
+    Predictor predictor = kRunnerUpLongest;
+    for (unsigned level = RunnerUps::kOrders; level-- > 0;) {
+        const RunnerUps::Entry* entry = runner_ups.find(hashes[level]);
+        if (!entry) continue;
+        const Feature<5> rows{coarse(entry->rows, 5) - 1};
+        const auto seen = static_cast<float>(entry->rows);
+        for (const Leader& leader : entry->leaders) {
+            if (!(leader.score > 0.08f)) break;
+            ballot.cast(predictor, leader.token,
+                        bucket_of(Feature<RunnerUps::kOrders>{level}, rows, tenths(leader.score)),
+                        repeat_probability(leader.score * seen, seen, kContextOrders[level]));
+        }
+        if (std::exchange(predictor, kRunnerUpShorter) == kRunnerUpShorter) break;
+    }
+}
+
+inline void vote_draft_model(Ballot& ballot, const Leaders& advice) {
+    ballot.advised = true;
+    for (unsigned rank = 0; rank < 2; ++rank) {
+        const auto [token, probability] = advice[rank];
+        if (token == kNoToken) break;
+        ballot.cast(kDraftModel, token, bucket_of(Feature<2>{rank}, tenths(probability)), 0.95f * probability);
     }
 }
 

@@ -17,6 +17,7 @@ struct Guess {
     std::vector<double> survival;  // the probability that each token and all before it are accepted
     std::vector<double> savings;   // the time that sending each is expected to save, before the cost of its row
     std::vector<Source> sources;
+    double next_probability = 0;  // of the best candidate for the place after the last token
 
     void reserve(std::size_t length) {
         tokens.reserve(length);
@@ -50,10 +51,11 @@ public:
             const std::size_t length = guess.tokens.size();
             // One token past the end is looked at too, since it sets what the last is worth.
             if (length == trail_.size()) trail_.emplace_back();
-            poll(trail_[length], state);
+            poll(trail_[length], state, length);
             const Ballot::Candidate* favourite = trail_[length].ballot.favourite();
             const bool is_forced = length < forced.size();
             const double probability = is_forced ? 1 : favourite ? static_cast<double>(favourite->probability) : 0;
+            guess.next_probability = probability;
             if (!valuation_.add(probability) || !(is_forced || favourite)) break;
             if (length == 0) guess.reserve(std::min(limit, cost.longest()));
             guess.tokens.push_back(is_forced ? forced[length] : favourite->token);
@@ -64,6 +66,7 @@ public:
         }
         context_.pop_unindexed(guess.tokens.size());
         valuation_.list_savings(guess.savings);
+        guessed_ = guess.tokens;
         trail_length_ = forced.empty() ? guess.tokens.size() + 1 : 1;
         return guess;
     }
@@ -74,10 +77,11 @@ public:
         check_tokens(tokens, context_.size());
         // For as long as the tokens are the guessed ones, the polls that were taken for the guess still hold.
         std::size_t still_true = std::exchange(trail_length_, 0);
+        advice_.clear();
         for (std::size_t i = 0; i < tokens.size(); ++i) {
             Poll& taken = trail_[i < still_true ? i : 0];
             if (i < still_true) state_ = taken.state;
-            else poll(taken, state_);
+            else poll(taken, state_, 0);
             const Ballot::Candidate* favourite = taken.ballot.favourite();
             const bool hit = favourite && favourite->token == tokens[i];
             if (!hit) still_true = 0;
@@ -85,7 +89,35 @@ public:
             if (on_track(state_.context)) renames_.learn(context_.at(state_.context.position), tokens[i]);
             context_.push(tokens[i], taken.hashes);
             advance(state_, hit);
+            ++noise_.position;
         }
+    }
+
+    // Extends, and then learns from the pass's logits: a row for the text before it, and one more for each guessed
+    // token.
+    void extend(Tokens tokens, std::span<const float> logits, std::size_t rows) {
+        if (rows == 0 || logits.size() % rows != 0) throw std::invalid_argument("The logits are not whole rows.");
+        std::vector<Token> text(context_.end() - kLongestMatch, context_.end());
+        const std::vector<Token> guessed = std::exchange(guessed_, {});
+        extend(tokens);
+        const std::scoped_lock lock(memory_->mutex_);
+        if (!memory_->uses(Source::runner_up)) return;
+        const std::size_t width = logits.size() / rows;
+        for (std::size_t row = 0; row < rows; ++row) {
+            memory_->runner_ups_.add(context_hashes(text.data() + text.size()),
+                                     leaders_of(logits.subspan(row * width, width)));
+            if (row == guessed.size()) break;
+            text.push_back(guessed[row]);
+        }
+    }
+
+    void set_noise(Noise noise) { noise_ = noise; }
+
+    // Takes a draft model's logits for a place in the latest guess, or just after it. They hold until `extend`.
+    void advise(std::size_t place, std::span<const float> logits) {
+        if (place > guessed_.size()) throw std::invalid_argument("That place is past the guess.");
+        advice_.resize(place + 1);
+        advice_[place] = leaders_of(logits, noise_.later(place));
     }
 
     std::vector<Token> draft(const CostCurve& cost, std::size_t limit) {
@@ -119,7 +151,7 @@ public:
         const std::scoped_lock lock(memory_->mutex_);
         Poll taken;
         State state = state_;
-        poll(taken, state);
+        poll(taken, state, 0);
         return taken.ballot;
     }
 
@@ -145,6 +177,12 @@ private:
 
     static bool on_track(const Cursor& cursor) { return cursor.run >= 2 && cursor.adrift == 0; }
 
+    // The colder the sampler, the less the noise decides. A draft model's advice has the noise in it already.
+    static float luck(const Noise& noise, Token token) {
+        constexpr float kMean = 0.577f;
+        return std::min(noise.temperature, 1.5f) * (noise.gumbel(token) - kMean);
+    }
+
     void add_text(Tokens text) {
         check_tokens(text, context_.size());
         context_.push_unindexed(kNoToken);
@@ -155,7 +193,8 @@ private:
         return cursor.position < prediction_end_ ? 0 : cursor.position < output_from_ ? 1 : 2;
     }
 
-    void poll(Poll& record, State& state) const {
+    // `ahead` counts the guessed tokens that the context holds.
+    void poll(Poll& record, State& state, std::size_t ahead) const {
         const Memory& memory = *memory_;
         const Token* end = context_.end();
         const ContextHashes& hashes = record.hashes = context_hashes(end);
@@ -163,11 +202,15 @@ private:
         ballot.vote_count = ballot.candidate_count = 0;
         context_.prefetch_homes(hashes);
         memory.history_.prefetch_homes(hashes);
+        if (memory.general_) memory.general_->index.prefetch_homes(hashes);
+        ballot.advised = false;
+        if (ahead < advice_.size() && advice_[ahead][0].token != kNoToken) vote_draft_model(ballot, advice_[ahead]);
         ballot.previous = end[-1];
         ballot.previous_kind = memory.kind(end[-1]);
         ballot.recent_hits = state.recent_hits;
-        const Match here = vote_matches(ballot, context_, hashes, end, kContextLongest, output_from_);
-        Match earlier;
+        Match here, earlier;
+        if (memory.uses(Source::context))
+            here = vote_matches(ballot, context_, hashes, end, kContextLongest, output_from_);
         if (memory.uses(Source::history))
             earlier = vote_matches(ballot, memory.history_, hashes, end, kHistoryLongest, 0);
         if (memory.uses(Source::cursor)) {
@@ -178,8 +221,14 @@ private:
             vote_resume(ballot, state.context, context_);
             if (on_track(state.context)) renames_.vote(ballot, context_.at(state.context.position));
         }
-        vote_corpus(ballot, memory.tables_, end);
-        for (Ballot::Candidate& candidate : ballot.running()) candidate.kind = memory.kind(candidate.token);
+        if (memory.uses(Source::corpus)) vote_corpus(ballot, memory.tables_, end);
+        if (memory.general_ && memory.uses(Source::corpus))
+            vote_matches(ballot, memory.general_->index, hashes, end, kGeneralLongest, 0);
+        vote_runner_ups(ballot, memory.runner_ups_, hashes);
+        for (Ballot::Candidate& candidate : ballot.running()) {
+            candidate.kind = memory.kind(candidate.token);
+            if (noise_.temperature > 0 && !ballot.advised) candidate.luck = luck(noise_.later(ahead), candidate.token);
+        }
         memory.mixer_.weigh(ballot, bias_);
         record.state = state;
     }
@@ -193,6 +242,8 @@ private:
     Source source_of(const Ballot::Candidate& candidate, const State& state) const {
         if ((candidate.voters >> kContextCursor & 1) != 0 && region(state.context) == 0) return Source::prediction;
         const Predictor voter = candidate.best_voter;
+        if (voter == kDraftModel) return Source::draft_model;
+        if (voter >= kRunnerUpLongest) return Source::runner_up;
         if (voter >= kCorpusLongest) return Source::corpus;
         const bool history = voter == kHistoryCursor || (voter >= kHistoryLongest && voter <= kHistoryLatest);
         return history ? Source::history : Source::context;
@@ -203,6 +254,9 @@ private:
     std::uint32_t prediction_end_ = 0, output_from_ = 0;
     State state_;
     Renames renames_;
+    Noise noise_;                  // at the next real token
+    std::vector<Token> guessed_;   // the latest guess
+    std::vector<Leaders> advice_;  // by its places
     Mixer::RequestBias bias_;
     Valuation valuation_;                             // kept for its buffers
     std::vector<Poll> trail_ = std::vector<Poll>(1);  // the latest guess's polls, of which `trail_length_` are current

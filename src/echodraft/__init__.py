@@ -8,7 +8,7 @@ from echodraft.errors import EchodraftError
 if TYPE_CHECKING:
     from echodraft.chat.completion import Chunk, Result
     from echodraft.decoding.generation import Stats
-    from echodraft.drafting.drafter import Drafter, Request
+    from echodraft.drafter import Drafter, Request
     from echodraft.engine import Engine, load
 
 __version__ = "0.1.0"
@@ -17,9 +17,9 @@ __all__ = ["Chunk", "Drafter", "EchodraftError", "Engine", "Request", "Result", 
 # Imported on first use, so that the command line starts without numpy.
 _HOMES = {
     "Chunk": "chat.completion",
-    "Drafter": "drafting.drafter",
+    "Drafter": "drafter",
     "Engine": "engine",
-    "Request": "drafting.drafter",
+    "Request": "drafter",
     "Result": "chat.completion",
     "Stats": "decoding.generation",
     "load": "engine",

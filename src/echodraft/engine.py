@@ -36,15 +36,17 @@ def load(
     backend: str = "llama.cpp",
     gpu_layers: int = -1,
     kernels: str = "auto",
+    draft_model: PathLike | None = None,
+    general_corpus: bool = True,
 ) -> "Engine":
     """Load a GGUF file, a model folder or a Hugging Face name.
 
     `kernels` is "auto" for our own on the CPU, under which drafting cannot change a single token, or "stock" for
     llama.cpp's. `exact` finds settings that give the same promise where ours do not. `static` and `dynamic` are cache
-    files.
+    files. `draft_model` is a small model with the same vocabulary, to guess where lookup cannot.
     """
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, exact=exact, kernels=kernels)
-    runtime = Runtime.open(setup, static=static, dynamic=dynamic)
+    runtime = Runtime.open(setup, static=static, dynamic=dynamic, general=general_corpus, draft_model=draft_model)
     if runtime.opened.backend.uncovered:
         say_once(runtime.opened.summary())
     return Engine(runtime)

@@ -2,26 +2,31 @@
 
 import hashlib
 import json
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from echodraft.errors import EchodraftError
-from echodraft.files import cache_folder, write_text
+from echodraft.files import cache_folder, replacing
 
 
 def recall(kind: str, identity: str) -> Any:
+    """Return what was remembered, or None if there is nothing or it has been damaged."""
     with suppress(OSError, ValueError):
-        return json.loads(_path(kind, identity).read_bytes())
+        checksum, _, text = _path(kind, identity).read_bytes().partition(b"\n")
+        if int(checksum) == zlib.crc32(text):
+            return json.loads(text)
     return None
 
 
 def remember(kind: str, identity: str, value: object) -> None:
-    path = _path(kind, identity)
+    path, text = _path(kind, identity), json.dumps(value, separators=(",", ":")).encode()
     with suppress(OSError, EchodraftError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_text(path, json.dumps(value))
+        with replacing(path) as scratch:
+            scratch.write_bytes(b"%d\n%s" % (zlib.crc32(text), text))
 
 
 def _path(kind: str, identity: str) -> Path:
-    return cache_folder() / kind / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json"
+    return cache_folder() / kind / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.txt"

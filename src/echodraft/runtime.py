@@ -3,6 +3,7 @@
 import codecs
 import threading
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from echodraft.backends.machine import dismiss_workers
 from echodraft.backends.opening import Opened, Setup, open_backend
@@ -10,7 +11,9 @@ from echodraft.chat.completion import Completion
 from echodraft.chat.events import Event
 from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest
+from echodraft.decoding.backend import Backend
 from echodraft.decoding.calibration import load_costs, save_costs
+from echodraft.decoding.draft_model import ModelProposer
 from echodraft.decoding.generation import Step
 from echodraft.decoding.loop import Decoder
 from echodraft.decoding.noise import DenseNoise, LazyNoise
@@ -19,20 +22,35 @@ from echodraft.defaults import LONGEST_DRAFT, longest_draft
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner
 from echodraft.drafting.proposer import LookupProposer
+from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
 from echodraft.models.tokenizers import open_tokenizer
 from echodraft.tokenizer import Tokenizer
 
 
 class Runtime:
-    def __init__(self, opened: Opened, tokenizer: Tokenizer, lookup: Lookup, longest: int = LONGEST_DRAFT) -> None:
+    def __init__(
+        self,
+        opened: Opened,
+        tokenizer: Tokenizer,
+        lookup: Lookup,
+        longest: int = LONGEST_DRAFT,
+        draft_model: Backend | None = None,
+    ) -> None:
         backend = opened.backend
         planner = Planner(load_costs(backend, tokenizer.size), longest, rewinds=backend.rewinds)
         self.tokenizer = tokenizer
         self.lookup = lookup
         self.opened = opened
         self.prompter = Prompter(tokenizer, backend.n_ctx, LazyNoise if opened.own_kernels else DenseNoise)
-        self.decoder = Decoder(backend, LookupProposer(), planner, tokenizer.size, opened.exact_rows)
+        self.draft_model = (
+            ModelProposer(draft_model, load_costs(draft_model, draft_model.vocabulary_size), planner.costs)
+            if draft_model
+            else None
+        )
+        self.decoder = Decoder(
+            backend, self.draft_model or LookupProposer(), planner, tokenizer.size, opened.exact_rows
+        )
         self.scheduler = Scheduler(self.decoder)
         self._closing = threading.Lock()
         self._closed = False
@@ -47,11 +65,14 @@ class Runtime:
         dynamic: PathLike | None = None,
         rule: str = "mixer",
         longest: int | None = None,
+        general: bool = True,
+        draft_model: PathLike | None = None,
         saves: bool = True,
     ) -> "Runtime":
         tokenizer = open_tokenizer(setup.model, setup.backend, alone=False)
-        lookup = Lookup(static, dynamic, rule=rule, tokenizer=tokenizer, saves=saves)
-        return cls(open_backend(setup, tokenizer.size), tokenizer, lookup, longest_draft(rule, longest))
+        lookup = Lookup(static, dynamic, rule=rule, tokenizer=tokenizer, general=general, saves=saves)
+        small = None if draft_model is None else _open_draft_model(draft_model, setup, tokenizer, rule)
+        return cls(open_backend(setup, tokenizer.size), tokenizer, lookup, longest_draft(rule, longest), small)
 
     def prepare(self, request: ChatRequest, *, cold: bool = False) -> Completion:
         """A `cold` request reads its whole prompt, even if the KV cache holds it."""
@@ -82,4 +103,20 @@ class Runtime:
                 self._closed = True
                 save_costs(self.decoder.planner.costs, self.decoder.backend)
                 self.decoder.backend.close()
+                if self.draft_model:
+                    save_costs(self.draft_model.costs, self.draft_model.backend)
+                    self.draft_model.backend.close()
                 self.lookup.save()
+
+
+def _open_draft_model(model: PathLike, target: Setup, tokenizer: Tokenizer, rule: str) -> Backend:
+    if rule != "mixer":
+        raise EchodraftError("A draft model (-md) votes in the mixer, so it cannot go with the classic rule.")
+    setup = replace(target, model=model, exact=False)  # its rounding cannot change the output
+    own = open_tokenizer(model, setup.backend, alone=False)
+    if own.fingerprint != tokenizer.fingerprint:
+        raise EchodraftError(
+            f"The draft model {model} has another vocabulary than {target.model} ({own.size:,} tokens and "
+            f"{tokenizer.size:,}). Choose a smaller model of the same family."
+        )
+    return open_backend(setup, own.size).backend

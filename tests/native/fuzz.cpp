@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "classic.h"
-#include "request.h"
+#include "general.h"
 
 using namespace echodraft;
 
@@ -43,6 +43,26 @@ struct Dice {
     }
 };
 
+// Rows of logits, some of them not numbers.
+std::vector<float> random_logits(Dice& dice, std::size_t count) {
+    const float odd[] = {NAN, INFINITY, -INFINITY, 3e38f, -3e38f};
+    std::vector<float> logits(count);
+    const unsigned one_in = 1 + dice.below(60);
+    for (float& logit : logits)
+        logit = dice.below(one_in) == 0 ? odd[dice.below(5)] : static_cast<float>(dice.below(99)) / 9;
+    return logits;
+}
+
+std::shared_ptr<General> random_general(Dice& dice, const std::vector<Kind>& kinds) {
+    std::vector<Answer> answers(dice.below(12));
+    for (Answer& answer : answers) answer = {dice.text(30), dice.text(80)};
+    try {
+        return build_general(answers, kinds, 1 + dice.below(4));
+    } catch (const std::invalid_argument&) {
+        return {};
+    }
+}
+
 struct DamagedTable {
     DamagedTable(Dice& dice, unsigned order) {
         const bool narrow = dice.below(2) != 0;
@@ -68,14 +88,19 @@ void run_request(Dice& dice, const std::shared_ptr<Memory>& memory, const std::s
     const CostCurve cost(times);
     const std::vector<Token> reference = dice.text(50);
     Request request(memory, dice.text(400), dice.text(60), {reference});
+    request.set_noise({dice.engine(), static_cast<float>(dice.below(4)) / 2, dice.below(9)});
     classic::Request plain(counts);
     for (unsigned step = dice.below(60); step-- > 0;) {
         const std::size_t limit = dice.below(80);
         const std::vector<Token> guessed = request.guess(cost, limit, dice.text(3)).tokens;
         check(guessed, std::min(limit, cost.longest()));
+        request.advise(dice.below(static_cast<unsigned>(guessed.size()) + 1),
+                       random_logits(dice, dice.below(kTokenLimit)));
+        check(request.guess(cost, limit).tokens, limit);
         check(plain.draft(limit), limit);
         const std::vector<Token> produced = dice.below(2) != 0 ? guessed : dice.text(12);
-        request.extend(produced);
+        const unsigned rows = 1 + dice.below(9);
+        request.extend(produced, random_logits(dice, rows * dice.below(kTokenLimit)), rows);
         plain.extend(produced);
     }
     request.replay(cost, dice.text(40));
@@ -96,8 +121,8 @@ int main(int argc, char** argv) {
         const DamagedTable pairs(dice, 2), other(dice, 1 + dice.below(8));
         std::vector<Kind> kinds(dice.below(2 * kTokenLimit));
         for (Kind& kind : kinds) kind = static_cast<Kind>(dice.below(256));
-        const auto memory =
-            std::make_shared<Memory>(std::vector{*pairs.table, *other.table}, kinds, 64 + dice.below(2000), 0);
+        const auto memory = std::make_shared<Memory>(std::vector{*pairs.table, *other.table}, kinds,
+                                                     64 + dice.below(2000), 0, random_general(dice, kinds));
         const auto counts = std::make_shared<classic::Memory>(pairs.table);
         std::vector<std::thread> threads;
         for (int index = std::atoi(argv[3]); index-- > 0;) {

@@ -80,7 +80,7 @@ class LlamaBackend:
         self.identity = describe(path, threads, gpu_layers, kernels, packs)
         self._memory = api.llama_get_memory(self._context)
         self._window: int = api.llama_model_n_swa(model)
-        self._vocabulary_size: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+        self.vocabulary_size: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
         self._lengths = [0] * slots
         self._snapshots: dict[int, tuple[int, ctypes.Array[ctypes.c_uint8]]] = {}
         self._batch = api.llama_batch_init(self.max_rows, 0, 1)
@@ -109,9 +109,9 @@ class LlamaBackend:
         address = ctypes.cast(api.llama_get_logits(self._context), ctypes.c_void_p).value or 0
         logits = []
         for feed in feeds:  # the rows lie in the order of the batch
-            rows = (ctypes.c_float * (feed.outputs * self._vocabulary_size)).from_address(address)
+            rows = (ctypes.c_float * (feed.outputs * self.vocabulary_size)).from_address(address)
             logits.append(
-                np.ndarray((feed.outputs, self._vocabulary_size), np.float32, memoryview(rows))
+                np.ndarray((feed.outputs, self.vocabulary_size), np.float32, memoryview(rows))
                 if feed.outputs
                 else _NO_LOGITS
             )

@@ -68,6 +68,7 @@ class TransformersBackend:
     def __init__(self, model: Any, *, n_ctx: int, slots: int = 1, max_rows: int = 512) -> None:
         self._model = model
         self._slots = [_Slot() for _ in range(slots)]
+        self.vocabulary_size: int = model.config.get_text_config().vocab_size
         self.slots = slots
         self.n_ctx = min(n_ctx, getattr(model.config.get_text_config(), "max_position_embeddings", None) or n_ctx)
         self.max_rows = self.max_draft = max_rows

@@ -1,4 +1,4 @@
-"""Laying counts out as the hash table that `csrc/count_table.h` reads in place, and reading them back."""
+"""Laying counts out as the hash table that `csrc/drafter/count_table.h` reads in place, and reading them back."""
 
 from dataclasses import dataclass
 
@@ -89,7 +89,7 @@ def _count_bits(narrow: bool) -> int:
 
 
 def _hash(contexts: Tokens) -> NDArray[np.uint64]:
-    """The twin of `hash_step` in csrc/tokens.h."""
+    """The twin of `hash_step` in csrc/drafter/tokens.h."""
     hashes = np.full(len(contexts), 0x243F6A8885A308D3, np.uint64)
     for column in contexts.T[::-1]:
         hashes ^= column.astype(np.uint64)

@@ -50,7 +50,9 @@ class Prompter:
             min(request.max_tokens or self._n_ctx, self._n_ctx - len(tokens)),
             Sampler(request.sampling, tokens, self.noise),
             self.tokenizer.end_tokens,
-            sources=Sources(lookup, prediction, self._references(request, texts)) if request.draft else None,
+            sources=Sources(lookup, prediction, self._references(request, texts), request.draft_model, owner)
+            if request.draft
+            else None,
             stops=Stops(pieces, [stop.encode() for stop in request.stop]) if request.stop else None,
             constraint=self._grammars.for_request(request) if constrained else None,
             alternatives=request.alternatives,

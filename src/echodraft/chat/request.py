@@ -35,6 +35,7 @@ class ChatRequest:
     stop: Sequence[str] = ()
     prediction: str | Sequence[int] | None = None
     draft: bool = True
+    draft_model: bool = True  # whether drafts may use one, if one is loaded
     tools: Tools = field(default_factory=Tools)
     schema: Mapping[str, Any] | None = None  # the answer is JSON of this shape
     parsed: bool = False  # whether reasoning and calls are told apart from the text

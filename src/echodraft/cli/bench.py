@@ -30,6 +30,8 @@ def bench(
     kernels: o.Kernels = "auto",
     cache_type_k: o.CacheTypeK = None,
     cache_type_v: o.CacheTypeV = None,
+    draft_model: o.DraftModel = None,
+    general: o.General = True,
     static: o.Static = None,
     dynamic: o.ReadOnlyDynamic = None,
     n_ctx: o.Context = defaults.N_CTX,
@@ -39,7 +41,7 @@ def bench(
     as_json: o.Json = False,
 ) -> None:
     """Time your own prompts plain and drafted, beside prompts with nothing to reuse."""
-    from contextlib import ExitStack, closing
+    from contextlib import ExitStack
 
     from echodraft.backends.opening import Setup
     from echodraft.chat.request import ChatRequest
@@ -62,9 +64,12 @@ def bench(
         shares = shares or {name: count / sum(counts.values()) for name, count in counts.items()}
     if page:
         check_writable(page)
-    if url and (exact or static or dynamic or kernels != "auto" or cache_type_k or cache_type_v):
+    if url and (
+        exact or static or dynamic or kernels != "auto" or cache_type_k or cache_type_v or draft_model or not general
+    ):
         raise EchodraftError(
-            "--exact, --kernels, -ctk, -ctv, -lcs and -lcd are settings of the server, so they cannot go with --url."
+            "--exact, --kernels, -ctk, -ctv, -md, -lcs, -lcd and --no-general-corpus are settings of the server, "
+            "so they cannot go with --url."
         )
     asked = ChatRequest(max_tokens=max_tokens, sampling=Sampling(temperature, seed))
 
@@ -79,7 +84,10 @@ def bench(
         else:
             model = model or defaults.MODEL
             setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
-            runtime = stack.enter_context(closing(Runtime.open(setup, static=static, dynamic=dynamic, saves=False)))
+            runtime = Runtime.open(
+                setup, static=static, dynamic=dynamic, general=general, draft_model=draft_model, saves=False
+            )
+            stack.callback(runtime.close)
             say(runtime.opened.summary())
             subject = LocalModel(runtime, asked, samples)
         try:

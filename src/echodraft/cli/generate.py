@@ -44,6 +44,8 @@ def generate(
     cache_type_v: o.CacheTypeV = None,
     rule: o.Rule = "mixer",
     longest: o.Longest = None,
+    draft_model: o.DraftModel = None,
+    general: o.General = True,
     static: o.Static = None,
     dynamic: o.Dynamic = None,
     n_ctx: o.Context = defaults.N_CTX,
@@ -69,7 +71,10 @@ def generate(
     guess = read_text(prediction) if prediction else None
     request = ChatRequest(text, None if max_tokens == -1 else max_tokens, sampling, stop or (), guess, draft)
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
-    with closing(Runtime.open(setup, static=static, dynamic=dynamic, rule=rule, longest=longest)) as runtime:
+    runtime = Runtime.open(
+        setup, static=static, dynamic=dynamic, rule=rule, longest=longest, general=general, draft_model=draft_model
+    )
+    with closing(runtime):
         say(runtime.opened.summary())
         messages = [{"role": role, "content": part} for role, part in (("system", system), ("user", text)) if part]
         as_chat = not raw and (runtime.tokenizer.chat_template or system)

@@ -23,6 +23,14 @@ Kernels = Annotated[str, Option(help="auto for echodraft's own on the CPU, or st
 CacheTypeK = Annotated[str | None, Option("-ctk", "--cache-type-k", help="Of the KV cache's keys: f16, bf16, q8_0...")]
 CacheTypeV = Annotated[str | None, Option("-ctv", "--cache-type-v", help="The same for its values. Default: f16.")]
 Draft = Annotated[bool, Option("--draft/--no-draft", help="Whether to draft.")]
+DraftModel = Annotated[
+    str | None,
+    Option("-md", "--model-draft", help="A small model with the same vocabulary, to guess where lookup cannot."),
+]
+General = Annotated[
+    bool,
+    Option("--general-corpus/--no-general-corpus", help="Whether to guess from the corpus that ships with echodraft."),
+]
 Static = Annotated[Path | None, Option("-lcs", "--lookup-cache-static", "--static", help="A static cache file.")]
 Dynamic = Annotated[
     Path | None, Option("-lcd", "--lookup-cache-dynamic", "--dynamic", help="A file that keeps outputs across runs.")

@@ -21,6 +21,7 @@ def replay(
     ] = "steep",
     longest: o.Longest = None,
     n_ctx: Annotated[int, Option("-c", "--ctx-size", help="Tokens in a chunk of text.", min=2, max=2**23)] = 4096,
+    general: o.General = True,
     static: o.Static = None,
     dynamic: o.ReadOnlyDynamic = None,
     threads: o.Threads = None,
@@ -30,7 +31,7 @@ def replay(
     import numpy as np
 
     from echodraft.caches.build import tokenise
-    from echodraft.drafting.drafter import checked_curve
+    from echodraft.drafter import checked_curve
     from echodraft.drafting.lookup import Lookup
     from echodraft.errors import EchodraftError
     from echodraft.measure import replay as replaying
@@ -44,7 +45,7 @@ def replay(
     tokenizer = open_tokenizer(model)
     _ = tokenizer.fingerprint, tokenizer.kinds  # part of loading the model, not the caches
     started = time.perf_counter()
-    lookup = Lookup(static, dynamic, rule=rule, tokenizer=tokenizer, saves=False)
+    lookup = Lookup(static, dynamic, rule=rule, tokenizer=tokenizer, general=general, saves=False)
     load_ms = 1000 * (time.perf_counter() - started)
     if holds_rows(file, text):
         score = replaying.replay_traces(lookup, curve, replaying.encode_traces(samples_in(text, file, ""), tokenizer))

@@ -32,6 +32,8 @@ def serve(
     cache_type_k: o.CacheTypeK = None,
     cache_type_v: o.CacheTypeV = None,
     longest: o.Longest = None,
+    draft_model: o.DraftModel = None,
+    general: o.General = True,
     static: o.Static = None,
     dynamic: o.Dynamic = None,
     n_ctx: o.Context = defaults.N_CTX,
@@ -51,12 +53,15 @@ def serve(
     given = api_key or ([os.environ["ECHODRAFT_API_KEY"]] if "ECHODRAFT_API_KEY" in os.environ else [])
     keys = [key.strip() for listed in given for key in listed.split(",")]
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, slots, exact, kernels, cache_type_k, cache_type_v)
-    with listen(host, port) as listener, closing(Runtime.open(setup, longest=longest)) as runtime:
+    with (
+        listen(host, port) as listener,
+        closing(Runtime.open(setup, longest=longest, general=general, draft_model=draft_model)) as runtime,
+    ):
         say(runtime.opened.summary())
         if pace_rate == "strict":
             rate = strict_rate(runtime.decoder.backend)
             say(f"Pacing at {rate:.1f} tokens/s.")
-        policy = Policy(keys, static, dynamic, queue, draft, Pace(rate) if pace or rate else None)
+        policy = Policy(keys, static, dynamic, queue, draft, Pace(rate) if pace or rate else None, general)
         server = Server(runtime, alias or (Path(model).name if Path(model).exists() else model), policy)
         address, port = listener.getsockname()[:2]
         if not keys and not (address.startswith("127.") or address == "::1"):

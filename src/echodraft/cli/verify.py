@@ -26,6 +26,8 @@ def verify(
     max_tokens: o.MaxTokens = 128,
     temperature: o.Temperature = 0.0,
     seed: o.Seed = 0,
+    draft_model: o.DraftModel = None,
+    general: o.General = True,
     static: o.Static = None,
     dynamic: o.ReadOnlyDynamic = None,
     n_ctx: o.Context = defaults.N_CTX,
@@ -60,7 +62,8 @@ def verify(
         check_writable(save)
     asked = ChatRequest(max_tokens=max_tokens, sampling=Sampling(temperature, seed))
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
-    with closing(Runtime.open(setup, static=static, dynamic=dynamic, saves=False)) as runtime:
+    runtime = Runtime.open(setup, static=static, dynamic=dynamic, general=general, draft_model=draft_model, saves=False)
+    with closing(runtime):
         if reference and reference.tokenizer != runtime.tokenizer.fingerprint:
             raise EchodraftError(f"{check} was saved with another tokenizer. Give the same model with -m.")
         check_prompts(runtime, asked, samples)

@@ -30,6 +30,7 @@ class PassFailed(EchodraftError):
 
 
 class Backend(Protocol):
+    vocabulary_size: int
     slots: int  # sequences held at once
     n_ctx: int  # tokens a slot
     max_rows: int  # tokens a pass

@@ -147,20 +147,19 @@ class Decoder:
                     asks.append(ask)
         if not asks:
             return
-        rows, token_cost = sum(len(part.tokens) for part in parts), self.proposer.token_cost()
+        rows = sum(len(part.tokens) for part in parts)
         curve = self.planner.curve(
             self._row_limit() - rows,
             _context(parts),
             sequences=len(decoding),
             prefill_rows=rows - len(decoding),
-            token_cost=token_cost,
         )
-        guesses = self.proposer.propose(asks, curve)
+        guesses, cost = self.proposer.propose(asks, curve)
         drafts = self.planner.cut(guesses, asking[0].generation.lead if len(parts) == 1 else math.inf)
-        for part, guess, draft in zip(asking, guesses, drafts, strict=True):
+        for part, draft in zip(asking, drafts, strict=True):
             with _failing_alone(part.generation):
                 part.guess = part.generation.usable(draft, self._vocabulary_size) if draft.tokens else draft
-            part.generation.lead -= self.planner.price(len(part.guess.tokens)) + token_cost * len(guess.tokens)
+            part.generation.lead -= self.planner.price(len(part.guess.tokens)) + cost
 
     def _run(self, parts: list[_Part]) -> list[Logits]:
         """Run the pass, making it smaller until it fits. `parts` is left as what was run."""
@@ -214,7 +213,7 @@ class Decoder:
     def _verify(self, part: _Part, logits: Logits) -> None:
         slot, generation = part.slot, part.generation
         if generation.sources and not slot.proposing:
-            self.proposer.prefilled(slot.index, generation.tokens, generation.sources)
+            self.proposer.prefilled(slot.index, generation.tokens, generation.sources, generation.sampler.known_noise())
             slot.proposing = True
         chosen = generation.verify(part.guess, logits)
         if slot.proposing:

@@ -13,12 +13,17 @@ from echodraft.decoding.backend import Logits
 
 Tokens = NDArray[np.intp]
 _BLOCK = 256  # tokens
+_FOR_A_BLOCK = 1 << 31  # added to its first token, to hash apart from that
 _TINY = np.float32(1e-30)
 
 
 class Noise(Protocol):
-    def __init__(self, random: np.random.Generator, size: int) -> None:
-        """Draw the noise for one output token. What this takes from `random` must not depend on the scores."""
+    key: int | None  # if a drafter can work out the noise of later tokens, from this; see csrc/drafter/noise.h
+
+    def __init__(self, random: np.random.Generator) -> None: ...
+
+    def draw(self, size: int) -> None:
+        """Move on to the noise of the next output token."""
 
     def added(self, scores: Logits, temperature: np.float32) -> Logits:
         """Return every token's score with its noise."""
@@ -30,8 +35,13 @@ class Noise(Protocol):
 class DenseNoise:
     """One variate for each token. Seeds have meant this since the first release, and do under stock kernels."""
 
-    def __init__(self, random: np.random.Generator, size: int) -> None:
-        self._logs = np.log(random.standard_exponential(size, np.float32) + _TINY)
+    key: int | None = None
+
+    def __init__(self, random: np.random.Generator) -> None:
+        self._random = random
+
+    def draw(self, size: int) -> None:
+        self._logs = np.log(self._random.standard_exponential(size, np.float32) + _TINY)
 
     def added(self, scores: Logits, temperature: np.float32) -> Logits:
         perturbed: Logits = scores - temperature * self._logs
@@ -49,14 +59,20 @@ class LazyNoise:
 
     Of 256 exponential variates, the earliest is exponential with 256 times the rate, and is equally likely to be any of
     them; each of the others comes a fresh exponential variate later. So only the earliest is drawn for each block of
-    tokens, which bounds the block's noise. The delays come from a hash of the token, whenever they are wanted.
+    tokens, which bounds the block's noise. All of it comes from hashes of the key, the position and the token.
     """
 
-    def __init__(self, random: np.random.Generator, size: int) -> None:
+    key: int | None
+
+    def __init__(self, random: np.random.Generator) -> None:
+        self.key = self._key = int(random.bit_generator.random_raw())
+        self._position = -1
+
+    def draw(self, size: int) -> None:
+        self._position += 1
         self._starts = np.arange(0, size, _BLOCK)
-        self._earliest = random.standard_exponential(len(self._starts)) / _BLOCK + _TINY
-        words = random.bit_generator.random_raw(len(self._starts) + 1)
-        self._first, self._key = self._starts + (words[1:] % _BLOCK).astype(np.intp), words[:1]
+        bits = self._hashes(self._starts + _FOR_A_BLOCK)
+        self._earliest, self._first = _exponential(bits) / _BLOCK, self._starts + (bits % _BLOCK).astype(np.intp)
 
     def added(self, scores: Logits, temperature: np.float32) -> Logits:
         return self._added(np.arange(len(scores)), scores, temperature)
@@ -74,11 +90,21 @@ class LazyNoise:
         return int(tokens[self._added(tokens, scores, temperature).argmax()] if len(tokens) > 1 else best[0])
 
     def _added(self, tokens: Tokens, scores: Logits, temperature: np.float32) -> Logits:
-        bits = tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + self._key  # SplitMix64
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-        delays = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+        delays = _exponential(self._hashes(tokens))
         blocks = tokens // _BLOCK
         arrivals = self._earliest[blocks] + delays * (tokens != self._first[blocks])
         perturbed: Logits = (scores[tokens] - temperature * np.log(arrivals)).astype(np.float32)
         return perturbed
+
+    def _hashes(self, numbers: Tokens) -> NDArray[np.uint64]:
+        """SplitMix64, of a counter that holds the position and the number."""
+        counters = numbers.astype(np.uint64) + np.uint64(self._position << 32)
+        bits: NDArray[np.uint64] = counters * np.uint64(0x9E3779B97F4A7C15) + np.uint64(self._key)
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+        return bits ^ (bits >> np.uint64(31))
+
+
+def _exponential(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
+    variates: NDArray[np.float64] = -np.log(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+    return variates

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from echodraft.decoding.backend import Logits
 from echodraft.decoding.noise import DenseNoise, Noise
+from echodraft.drafting.rules import KnownNoise
 from echodraft.errors import EchodraftError, check_integer, check_number
 
 _GREEDY_BELOW = 1e-5
@@ -53,21 +54,24 @@ class Logprobs(NamedTuple):
 class Sampler:
     def __init__(self, options: Sampling, prompt: Sequence[int], noise: type[Noise] = DenseNoise) -> None:
         self._options = options
-        self._draw_noise = noise
-        self._noise: Noise | None = None
-        self._random = np.random.default_rng(None if options.seed is None else int(options.seed) % 2**64)
+        seed = None if options.seed is None else int(options.seed) % 2**64
+        self._noise = None if options.temperature < _GREEDY_BELOW else noise(np.random.default_rng(seed))
         self._seen = set(prompt) if options.repetition_penalty != 1 else set()
         self._produced: Counter[int] = Counter()
+
+    def known_noise(self) -> KnownNoise | None:
+        key = self._noise.key if self._noise else None
+        return None if key is None else KnownNoise(key, self._options.temperature, self._produced.total())
 
     def choose(self, logits: Logits, allowed: NDArray[np.bool_] | None = None) -> int:
         scores = self._adjust(logits)
         if allowed is not None:
             scores = np.where(allowed, scores, np.float32(-np.inf))
         self._scores, temperature = scores, np.float32(self._options.temperature)
-        if self._options.temperature < _GREEDY_BELOW:
+        if not self._noise:
             token = int(scores.argmax())
         else:
-            self._noise = self._draw_noise(self._random, len(scores))
+            self._noise.draw(len(scores))
             token = self._noise.winner(scores, temperature, self._lowest_kept(scores, temperature))
         if not scores[token] > -np.inf:
             raise EchodraftError("The model gave no usable logits for the next token; its file may be damaged.")

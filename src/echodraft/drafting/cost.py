@@ -101,6 +101,11 @@ class CostModel:
         times: list[float] = np.exp(logs.clip(-1, 20)).tolist()
         return times
 
+    def seconds(self, rows: int, context: int) -> float:
+        """Return the time to read this many rows, in as many passes as that takes."""
+        most = min(max(rows, 1), MAX_ROWS)
+        return math.exp(min(self._features(slice(most, most + 1), context)[0] @ self._mean, 20)) * max(rows / most, 1)
+
     def state(self) -> dict[str, Any]:
         return {"mean": self._mean.tolist(), "covariance": self._covariance.tolist(), "observed": self.observed}
 

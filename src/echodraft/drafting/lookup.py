@@ -2,16 +2,17 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from echodraft import _core
 from echodraft.caches.cache import Cache, Text
 from echodraft.caches.dynamic import DynamicFile, read_dynamic
 from echodraft.caches.storage import open_cache
-from echodraft.drafting.rules import RULES, ClassicRule, Guess, MixerRule, Rule, RuleRequest
+from echodraft.drafting.general import general_corpus
+from echodraft.drafting.rules import RULES, ClassicRule, Guess, KnownNoise, MixerRule, Rule, RuleRequest
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
 from echodraft.tokenizer import Tokenizer
@@ -20,7 +21,11 @@ LEAD_TOKENS = 16  # of the prompt, kept with each output so that its first token
 
 
 class Lookup:
-    """The corpus, the earlier outputs and what was learned from them. Threads may share it."""
+    """The corpus, the earlier outputs and what was learned from them. Threads may share it.
+
+    A `tokenizer` gives it token kinds and the `general` corpus. Cache files made for another are refused, unless
+    `checks_caches` is off.
+    """
 
     def __init__(
         self,
@@ -29,19 +34,19 @@ class Lookup:
         *,
         rule: str = "mixer",
         tokenizer: Tokenizer | None = None,
+        general: bool = True,
         saves: bool = True,
+        checks_caches: bool = True,
     ) -> None:
         if rule not in RULES:
             raise EchodraftError(f"rule must be {' or '.join(RULES)}, not {rule!r}.")
-        self._file = DynamicFile(dynamic, tokenizer) if dynamic is not None and saves else None
-        corpus = Cache() if static is None else open_cache(static, tokenizer).as_corpus()
-        earlier = Cache() if dynamic is None else read_dynamic(dynamic, tokenizer)
-        self._new_rule: Callable[[Cache], Rule] = (
-            partial(MixerRule, corpus, kinds=tokenizer.kinds if tokenizer else b"")
-            if rule == "mixer"
-            else partial(ClassicRule, corpus)
-        )
-        self.rule: Rule = self._new_rule(earlier)
+        identity = tokenizer if checks_caches else None
+        self._file = DynamicFile(dynamic, identity) if dynamic is not None and saves else None
+        self._corpus = Cache() if static is None else open_cache(static, identity).as_corpus()
+        self._earlier = Cache() if dynamic is None else read_dynamic(dynamic, identity)
+        self._kinds = tokenizer.kinds if tokenizer else b""
+        self._general = general_corpus(tokenizer) if tokenizer and general and rule == "mixer" else None
+        self.rule: Rule = self._mixer(self._earlier) if rule == "mixer" else ClassicRule(self._corpus, self._earlier)
         if self._file:
             weakref.finalize(self, self._file.save_or_warn)
 
@@ -67,11 +72,14 @@ class Lookup:
         if self._file:
             self._file.save_if_due()
 
-    def without_history(self) -> "Lookup":
-        """Return one that shares this one's corpus and knows nothing else."""
+    def twin(self, *, dynamic: bool = True, without: Sequence[str] = ()) -> "Lookup":
+        """Return a mixer that starts from the same files, learns apart and saves nothing. `without` mutes sources."""
         other = copy.copy(self)
-        other.rule, other._file = self._new_rule(Cache()), None
+        other.rule, other._file = self._mixer(self._earlier if dynamic else Cache(), without), None
         return other
+
+    def _mixer(self, earlier: Cache, without: Sequence[str] = ()) -> Rule:
+        return MixerRule(self._corpus, earlier, self._kinds, self._general, without)
 
 
 class LookupRequest:
@@ -93,6 +101,17 @@ class LookupRequest:
 
     def extend(self, tokens: Iterable[int]) -> None:
         self._text += (self._state or _finished()).extend(tokens)
+
+    def verified(self, tokens: Iterable[int], logits: NDArray[np.float32]) -> None:
+        """Extend, and learn from the logits of the pass that checked the latest guess."""
+        self._text += (self._state or _finished()).verified(tokens, logits)
+
+    def set_noise(self, noise: KnownNoise) -> None:
+        (self._state or _finished()).set_noise(*noise)
+
+    def advise(self, place: int, logits: NDArray[np.float32]) -> None:
+        """Give a draft model's logits for a place in the latest guess, or just after it, and then guess again."""
+        (self._state or _finished()).advise(place, logits)
 
     def finish(self) -> None:
         state, self._state = self._state, None

@@ -18,20 +18,18 @@ class Planner:
         self.costs = costs
         self.longest = longest
         self._rewinds = rewinds
-        self._key: tuple[float, ...] = ()
+        self._key: tuple[int, ...] = ()
         self._pass_curve = self._own_curve = _core.CostCurve([1.0])
         self._times = [1.0]
 
-    def curve(
-        self, room: int, context: int, *, sequences: int = 1, prefill_rows: int = 0, token_cost: float = 0.0
-    ) -> _core.CostCurve:
+    def curve(self, room: int, context: int, *, sequences: int = 1, prefill_rows: int = 0) -> _core.CostCurve:
         """Return the cost of each draft length as one sequence sees it: its share of the pass, and all that it adds.
 
         The pass has a row for each decoding sequence, `prefill_rows` more, and `room` for drafts.
         """
         longest = min(room, self.longest)
         age = self.costs.observed // _REFRESH_PASSES
-        key = (sequences, prefill_rows, longest, context.bit_length(), age, round(token_cost, 2))
+        key = (sequences, prefill_rows, longest, context.bit_length(), age)
         if key != self._key:
             self._key = key
             self._times = self.costs.curve(sequences + prefill_rows, longest, context)
@@ -39,7 +37,7 @@ class Planner:
             # A token that is won beside a prefill saves its share of a later pass, which has no prefill in it.
             scale = self.costs.curve(sequences, prefill_rows, context)[-1] if prefill_rows else 1.0
             least, share = min(self._times), self._share(sequences, scale)
-            own = [time - least + share + length * token_cost / scale for length, time in enumerate(self._times)]
+            own = [time - least + share for time in self._times]
             self._own_curve = _core.CostCurve([min(own), *own[1:]])
         return self._own_curve
 

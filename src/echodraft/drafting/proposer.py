@@ -1,6 +1,6 @@
 """What the decoding loop needs from anything that guesses tokens, and prompt lookup in that role."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from echodraft import _core
 from echodraft.drafting.lookup import Lookup, LookupRequest
-from echodraft.drafting.rules import Guess
+from echodraft.drafting.rules import Guess, KnownNoise
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Sources:
     lookup: Lookup
     prediction: Sequence[int] | None = None
     references: Sequence[Sequence[int]] = ()
+    draft_model: bool = True  # whether to use one, if one is loaded
+    owner: Hashable = None  # its KV cache is reused only between requests of one owner
 
 
 class Ask(NamedTuple):
@@ -29,17 +31,19 @@ class Ask(NamedTuple):
     forced: Sequence[int] = ()  # tokens that a grammar leaves no choice about
 
 
+class Proposal(NamedTuple):
+    guesses: list[Guess]  # one for each ask
+    cost: float  # the time that making them took, in plain passes
+
+
 class Proposer(Protocol):
     """A sequence is known by its slot. `prefilled` starts it, `verified` follows each pass, and `release` ends it."""
 
-    def prefilled(self, slot: int, tokens: list[int], sources: Sources) -> None:
+    def prefilled(self, slot: int, tokens: list[int], sources: Sources, noise: KnownNoise | None) -> None:
         """The model has read `tokens`. They are lent only for the call."""
 
-    def token_cost(self) -> float:
-        """Return the time that proposing one more token takes, in plain passes."""
-
-    def propose(self, asks: Sequence[Ask], curve: _core.CostCurve) -> list[Guess]:
-        """Return a guess for each ask, as long as could pay under `curve`. The planner cuts them."""
+    def propose(self, asks: Sequence[Ask], curve: _core.CostCurve) -> Proposal:
+        """Guess as far as could pay under `curve`. The planner cuts the guesses."""
 
     def verified(self, slot: int, tokens: list[int], logits: NDArray[np.float32]) -> None:
         """A pass has added `tokens`. `logits` has their rows, then those of rejected guesses, and is lent too."""
@@ -50,21 +54,21 @@ class Proposer(Protocol):
 
 class LookupProposer:
     def __init__(self) -> None:
-        self._requests: dict[int, LookupRequest] = {}
+        self.requests: dict[int, LookupRequest] = {}
 
-    def prefilled(self, slot: int, tokens: list[int], sources: Sources) -> None:
-        self._requests[slot] = sources.lookup.start(tokens, sources.prediction, sources.references)
+    def prefilled(self, slot: int, tokens: list[int], sources: Sources, noise: KnownNoise | None) -> None:
+        self.requests[slot] = sources.lookup.start(tokens, sources.prediction, sources.references)
+        if noise:
+            self.requests[slot].set_noise(noise)
 
-    def token_cost(self) -> float:
-        return 0.0  # a few microseconds, to a pass's milliseconds
-
-    def propose(self, asks: Sequence[Ask], curve: _core.CostCurve) -> list[Guess]:
-        return [self._requests[ask.slot].guess(curve, ask.limit, ask.forced) for ask in asks]
+    def propose(self, asks: Sequence[Ask], curve: _core.CostCurve) -> Proposal:
+        guesses = [self.requests[ask.slot].guess(curve, ask.limit, ask.forced) for ask in asks]
+        return Proposal(guesses, 0.0)  # microseconds, to a pass's milliseconds
 
     def verified(self, slot: int, tokens: list[int], logits: NDArray[np.float32]) -> None:
-        self._requests[slot].extend(tokens)
+        self.requests[slot].verified(tokens, logits)
 
     def release(self, slot: int, *, finished: bool) -> None:
-        request = self._requests.pop(slot)
+        request = self.requests.pop(slot)
         if finished:
             request.finish()

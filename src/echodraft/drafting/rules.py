@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from echodraft import _core
 from echodraft.caches.cache import CLASSIC_ORDERS, Cache, Text
 
 RULES = ("mixer", "classic")
-SOURCES = ("context", "cursor", "history", "corpus", "prediction")  # as numbered in csrc/drafter/ballot.h
+SOURCES = ("context", "cursor", "history", "corpus", "prediction", "runner-up", "draft-model")  # as in ballot.h
 HISTORY_TOKENS = 1 << 20  # when the history is full, its older half goes
 CLASSIC_NGRAMS = 1 << 22  # when the classic rule's dynamic counts pass this, they start again
 _ALWAYS_WORTH_IT = 1e9
-_Columns = tuple[list[int], list[float], list[float], list[int]]  # those of a Guess
+_Columns = tuple[list[int], list[float], list[float], list[int], float]  # those of a Guess
 
 
 class Guess(NamedTuple):
@@ -19,6 +22,7 @@ class Guess(NamedTuple):
     survival: list[float]  # the probability that each token and all before it are accepted
     savings: list[float]  # the time that sending each is expected to save, before the cost of its row
     sources: list[int]
+    next_probability: float = 0.0  # of the best candidate for the place after the last token
 
     def first(self, length: int) -> "Guess":
         return Guess(self.tokens[:length], self.survival[:length], self.savings[:length], self.sources[:length])
@@ -27,12 +31,26 @@ class Guess(NamedTuple):
 NO_GUESS = Guess([], [], [], [])
 
 
+class KnownNoise(NamedTuple):
+    """The sampler's noise for the tokens to come."""
+
+    key: int
+    temperature: float
+    position: int  # of the next token, in the output
+
+
 class RuleRequest(Protocol):
     def draft(self, cost: _core.CostCurve, limit: int, /) -> list[int]: ...
 
     def guess(self, cost: _core.CostCurve, limit: int, forced: Sequence[int], /) -> _Columns: ...
 
     def extend(self, tokens: Iterable[int], /) -> list[int]: ...
+
+    def verified(self, tokens: Iterable[int], logits: NDArray[np.float32], /) -> list[int]: ...
+
+    def set_noise(self, key: int, temperature: float, position: int, /) -> None: ...
+
+    def advise(self, place: int, logits: NDArray[np.float32], /) -> None: ...
 
 
 class Rule(Protocol):
@@ -47,11 +65,18 @@ class Rule(Protocol):
 
 
 class MixerRule:
-    def __init__(self, static: Cache, dynamic: Cache, kinds: bytes = b"", without: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        static: Cache,
+        dynamic: Cache,
+        kinds: bytes = b"",
+        general: _core.General | None = None,
+        without: Sequence[str] = (),
+    ) -> None:
         tables = [table.native(static.token_limit) for table in static.tables]
         tables += [table.native(dynamic.token_limit) for table in dynamic.tables]
         muted = sum(1 << SOURCES.index(name) for name in without)
-        self._memory = _core.Memory(tuple(tables), kinds, HISTORY_TOKENS, muted)
+        self._memory = _core.Memory(tuple(tables), kinds, HISTORY_TOKENS, muted, general)
         for text in dynamic.texts:
             self.remember(text)
 
@@ -97,6 +122,8 @@ class ClassicRule:
 
 
 class _ClassicRequest:
+    """The classic rule counts tokens, and has no use for logits or noise."""
+
     def __init__(self, native: _core.ClassicRequest) -> None:
         self._native = native
 
@@ -105,7 +132,16 @@ class _ClassicRequest:
 
     def guess(self, cost: _core.CostCurve, limit: int, forced: Sequence[int], /) -> _Columns:
         tokens = list(forced[:limit]) or self.draft(cost, limit)
-        return tokens, [1.0] * len(tokens), [_ALWAYS_WORTH_IT] * len(tokens), [0] * len(tokens)
+        return tokens, [1.0] * len(tokens), [_ALWAYS_WORTH_IT] * len(tokens), [0] * len(tokens), 0.0
 
     def extend(self, tokens: Iterable[int], /) -> list[int]:
         return self._native.extend(tokens)
+
+    def verified(self, tokens: Iterable[int], logits: NDArray[np.float32], /) -> list[int]:
+        return self.extend(tokens)
+
+    def set_noise(self, key: int, temperature: float, position: int, /) -> None:
+        pass
+
+    def advise(self, place: int, logits: NDArray[np.float32], /) -> None:
+        pass

@@ -3,9 +3,10 @@
 from typing import Any
 
 from echodraft import _core
-from echodraft.drafting.lookup import Lookup, LookupRequest
+from echodraft.drafting.lookup import LookupRequest
 from echodraft.errors import EchodraftError, check_number
 from echodraft.integrations._guard import Guard, known_prefix
+from echodraft.integrations._host import host_lookup, host_tokenizer
 
 _OPTIONS = ("static", "dynamic", "learn", "row_cost")
 _ROW_COST = {"cpu": 0.2, "gpu": 0.02}  # of one more row, as a share of a pass of one
@@ -26,7 +27,14 @@ class Drafters:
         self._vocabulary_size = vllm_config.model_config.get_vocab_size()
         self._learns = bool(options.get("learn") or options.get("dynamic"))
         writes = vllm_config.parallel_config.rank == 0  # the other ranks see the same outputs
-        self._shared = guard.run(lambda: Lookup(options.get("static"), options.get("dynamic"), saves=writes))
+        self._shared = guard.run(
+            lambda: host_lookup(
+                host_tokenizer(self._model_config.tokenizer, "transformers"),
+                options.get("static"),
+                options.get("dynamic"),
+                writes,
+            )
+        )
         self._set_row_cost(0)  # as where every row is checked whether or not it was drafted
         self._batch_size = 0
 
@@ -41,7 +49,7 @@ class Drafters:
 
     def start(self, prompt: list[int]) -> LookupRequest:
         assert self._shared, "the guard runs nothing after a failure"
-        return (self._shared if self._learns else self._shared.without_history()).start(prompt)
+        return (self._shared if self._learns else self._shared.twin(dynamic=False)).start(prompt)
 
     def draft(self, request: LookupRequest, length: int) -> list[int]:
         limit = max(0, min(self.longest, self._model_config.max_model_len - length - 1))

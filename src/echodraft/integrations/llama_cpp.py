@@ -1,5 +1,6 @@
 """A draft model for llama-cpp-python: `Llama(path, draft_model=DraftModel(), logits_all=True)`."""
 
+import sys
 import time
 import weakref
 from collections.abc import Iterator
@@ -11,10 +12,12 @@ from numpy.typing import NDArray
 
 from echodraft.defaults import LONGEST_DRAFT, STOCK_TILE
 from echodraft.drafting.cost import CostModel
-from echodraft.drafting.lookup import Lookup, LookupRequest
+from echodraft.drafting.lookup import LookupRequest
 from echodraft.drafting.planner import Planner
 from echodraft.files import PathLike
 from echodraft.integrations._guard import Guard, known_prefix, require
+from echodraft.integrations._host import host_lookup, host_tokenizer
+from echodraft.tokenizer import Tokenizer
 
 __all__ = ["DraftModel", "own_kernels"]
 
@@ -35,25 +38,29 @@ class DraftModel:
     def __init__(self, static: PathLike | None = None, dynamic: PathLike | None = None) -> None:
         require("llama-cpp-python", None, "0.3.38", "0.4")
         self._guard = Guard()
-        self._follower = self._guard.run(lambda: _Follower(Lookup(static, dynamic)))
-        if self._follower:  # the hook is never told that a request has ended, so the last one ends with it
-            weakref.finalize(self, self._follower.finish)
+        self._caches = (static, dynamic)
+        self._follower: _Follower | None = None
 
     def __call__(self, input_ids: NDArray[np.intc], /, **kwargs: Any) -> NDArray[np.intc]:
+        if not self._follower and not self._guard.failed:  # the hook is not told its model, but it is the caller
+            model = getattr(sys._getframe(1).f_locals.get("self"), "model_path", None)
+            self._follower = self._guard.run(lambda: _Follower(host_tokenizer(model, "llama.cpp"), *self._caches))
+            if self._follower:  # nor is it told that a request has ended, so the last one ends with it
+                weakref.finalize(self, self._follower.finish)
         follower = self._follower
         draft = self._guard.run(lambda: follower.draft(np.asarray(input_ids, np.int32))) if follower else None
         return np.array(draft or [], np.intc)
 
 
 class _Follower:
-    def __init__(self, lookup: Lookup) -> None:
-        self._lookup = lookup
+    def __init__(self, tokenizer: Tokenizer | None, static: PathLike | None, dynamic: PathLike | None) -> None:
+        self._lookup = host_lookup(tokenizer, static, dynamic)
         self._planner = Planner(CostModel(STOCK_TILE), LONGEST_DRAFT)
         self._request: LookupRequest | None = None
         self._history = b""
         self._sent = 0
         self._sent_at = self._lead = 0.0
-        self._highest = 0  # the hook is not told the vocabulary's size, and one id beyond it would fail the request
+        self._highest = tokenizer.size - 1 if tokenizer else 0  # one id beyond the vocabulary would fail the request
 
     def draft(self, tokens: NDArray[np.int32]) -> list[int]:
         elapsed = time.perf_counter() - self._sent_at

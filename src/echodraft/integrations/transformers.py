@@ -18,6 +18,7 @@ from echodraft.drafting.planner import Planner
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
 from echodraft.integrations._guard import Guard, require
+from echodraft.integrations._host import host_lookup, host_tokenizer
 from echodraft.integrations._lockstep import Lockstep
 
 __all__ = ["generate"]
@@ -57,7 +58,7 @@ def generate(
     def start() -> Lockstep:
         if not cache.is_croppable or not (state.lookup or probe_cache(model).rewinds):
             raise EchodraftError("this model's cache cannot check several tokens and drop the rejected ones.")
-        state.lookup = state.lookup or Lookup(static, dynamic)
+        state.lookup = state.lookup or host_lookup(host_tokenizer(model.name_or_path, "transformers"), static, dynamic)
         mask: Any = model_kwargs.get("attention_mask")
         padded = mask is not None and mask.shape == input_ids.shape
         prompts = [(row[mask[i].bool()] if padded else row).tolist() for i, row in enumerate(input_ids)]

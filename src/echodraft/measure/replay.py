@@ -14,7 +14,7 @@ from echodraft.caches.cache import Text
 from echodraft.caches.counts import Tokens
 from echodraft.chat.respellings import respellings
 from echodraft.chat.templates import CHATML, ChatTemplate
-from echodraft.drafting.drafter import Request
+from echodraft.drafter import Request
 from echodraft.drafting.lookup import Lookup
 from echodraft.errors import EchodraftError
 from echodraft.measure.workloads import Sample

@@ -10,6 +10,7 @@ import httpx
 
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.request import ChatRequest
+from echodraft.drafting.rules import SOURCES
 from echodraft.errors import EchodraftError
 from echodraft.measure.workloads import Sample, naming
 from echodraft.runtime import Runtime
@@ -34,15 +35,24 @@ class Subject(Protocol):
 
 
 class LocalModel:
-    modes: Sequence[str] = ("plain", "drafted")
+    """With a draft model, "drafted" is both it and lookup. Each mode learns apart from the others."""
 
     def __init__(self, runtime: Runtime, asked: ChatRequest, samples: Sequence[Sample]) -> None:
         self._runtime, self._asked = runtime, asked
+        self._lookups = {"plain": runtime.lookup}
+        if runtime.draft_model:
+            self._lookups |= {"lookup-only": runtime.lookup.twin(), "model-only": runtime.lookup.twin(without=SOURCES)}
+        self._lookups["drafted"] = runtime.lookup
+        self.modes: Sequence[str] = tuple(self._lookups)
         check_prompts(runtime, asked, samples)
 
     def time(self, sample: Sample, mode: str) -> Timing:
-        request = replace(self._asked, prompt=sample.prompt, prediction=sample.prediction, draft=mode == "drafted")
-        events = self._runtime.complete(self._runtime.prepare(request, cold=True))
+        drafting = replace(self._asked, draft=mode != "plain", draft_model=mode != "lookup-only")
+        request = replace(
+            drafting, prompt=sample.prompt, prediction=None if mode == "model-only" else sample.prediction
+        )
+        # A new owner, or this mode would find the prompt already read.
+        events = self._runtime.complete(self._runtime.prompter.prepare(request, self._lookups[mode], owner=object()))
         stats, spans = outcome_of(events).stats, list(self._runtime.spans(steps_of(events)))
         return Timing(stats.output_tokens, stats.first_token_s, stats.decode_s, spans)
 

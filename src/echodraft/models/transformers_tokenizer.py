@@ -23,14 +23,14 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-def from_pretrained(load: Callable[..., Any], model: PathLike, **options: Any) -> Any:
+def from_pretrained(load: Callable[..., Any], model: PathLike, *, downloads: bool = True, **options: Any) -> Any:
     """Use what is on disk without asking the network, and download only what is missing."""
     if Path(model).is_file():
         raise EchodraftError(f"The transformers back end takes a model folder or a Hugging Face name, not {model}.")
     with suppress(Exception):
         return load(str(model), local_files_only=True, **options)
     try:
-        return load(str(model), **options)
+        return load(str(model), local_files_only=not downloads, **options)
     except Exception as error:  # transformers raises many kinds
         raise EchodraftError(f"transformers cannot load {model}: {str(error).strip().splitlines()[0]}") from None
 
@@ -47,12 +47,15 @@ class TransformersTokenizer(Tokenizer):
         self._opening = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token_id]
 
     @classmethod
-    def load(cls, model: PathLike) -> "TransformersTokenizer":
-        config = from_pretrained(transformers.AutoConfig.from_pretrained, model).get_text_config()
-        tokenizer = from_pretrained(transformers.AutoTokenizer.from_pretrained, model)
+    def load(cls, model: PathLike, *, downloads: bool = True) -> "TransformersTokenizer":
+        config = from_pretrained(transformers.AutoConfig.from_pretrained, model, downloads=downloads).get_text_config()
+        tokenizer = from_pretrained(transformers.AutoTokenizer.from_pretrained, model, downloads=downloads)
         ends = getattr(config, "eos_token_id", None)
         with suppress(EchodraftError):  # not every model has one
-            ends = from_pretrained(transformers.GenerationConfig.from_pretrained, model).eos_token_id or ends
+            ends = (
+                from_pretrained(transformers.GenerationConfig.from_pretrained, model, downloads=downloads).eos_token_id
+                or ends
+            )
         return cls(
             tokenizer, config.vocab_size, [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
         )

@@ -33,11 +33,12 @@ class Policy:
     queue_limit: int = 64
     draft: bool = True
     pace: Pace | None = None
+    general: bool = True
 
 
 class Server(uvicorn.Server):
     def __init__(self, runtime: Runtime, name: str, policy: Policy) -> None:
-        self._tenants = Tenants(policy.keys, runtime.tokenizer, policy.static, policy.dynamic)
+        self._tenants = Tenants(policy.keys, runtime.tokenizer, policy.static, policy.dynamic, policy.general)
         self._scheduler = scheduler = runtime.scheduler
         metrics = Metrics(scheduler, shows_drafts=not policy.pace)
         service = Service(

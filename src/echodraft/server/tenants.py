@@ -12,7 +12,9 @@ from echodraft.tokenizer import Tokenizer
 
 
 class Tenants:
-    def __init__(self, keys: Sequence[str], tokenizer: Tokenizer, static: Path | None, dynamic: Path | None) -> None:
+    def __init__(
+        self, keys: Sequence[str], tokenizer: Tokenizer, static: Path | None, dynamic: Path | None, general: bool
+    ) -> None:
         if not all(key and key.isascii() and key.isprintable() for key in keys):
             raise EchodraftError("--api-key must be printable ASCII, and not empty.")
         keys = list(dict.fromkeys(keys))
@@ -20,7 +22,7 @@ class Tenants:
         files = (
             [_own_file(dynamic, key) for key in keys] if dynamic and len(keys) > 1 else [dynamic] * max(len(keys), 1)
         )
-        self.lookups = [Lookup(static, file, tokenizer=tokenizer) for file in files]
+        self.lookups = [Lookup(static, file, tokenizer=tokenizer, general=general) for file in files]
 
     def lookup_for(self, authorization: str) -> Lookup:
         """Check an Authorization header, in time that depends on neither the keys nor which one matches."""

@@ -7,13 +7,15 @@ from echodraft import _core
 from echodraft.drafting.lookup import Lookup, LookupRequest
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
+from echodraft.models.tokenizers import open_tokenizer
 
 
 class Drafter:
     """Guesses the next tokens of requests, and learns from them. Threads may share it.
 
     `cost[k]` is the time of a pass that checks k drafted tokens, in any unit; no draft is longer than
-    `len(cost) - 1`. `static` and `dynamic` are cache files, and `dynamic` is kept up to date.
+    `len(cost) - 1`. `static` and `dynamic` are cache files, and `dynamic` is kept up to date. `model`
+    gives it that model's tokenizer, and with it the general corpus; no weights are loaded.
     """
 
     def __init__(
@@ -23,9 +25,10 @@ class Drafter:
         dynamic: PathLike | None = None,
         *,
         rule: str = "mixer",
+        model: PathLike | None = None,
     ) -> None:
         self.cost = cost
-        self._lookup = Lookup(static, dynamic, rule=rule)
+        self._lookup = Lookup(static, dynamic, rule=rule, tokenizer=None if model is None else open_tokenizer(model))
 
     @property
     def cost(self) -> Sequence[float]:

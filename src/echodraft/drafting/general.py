@@ -1,0 +1,33 @@
+"""The general corpus: a model's answers to varied prompts, shipped as text so that they serve any tokenizer."""
+
+import json
+import lzma
+import zlib
+from collections.abc import Iterable
+from importlib import resources
+from weakref import WeakValueDictionary
+
+from echodraft import _core
+from echodraft.remembered import recall, remember
+from echodraft.tokenizer import Tokenizer
+
+FILE_NAME = "general.jsonl.xz"
+_KIND = "general-1"
+_PRACTICE_EVERY = 4  # answers
+_BUILT: WeakValueDictionary[str, _core.General] = WeakValueDictionary()
+
+
+def general_corpus(tokenizer: Tokenizer) -> _core.General:
+    """Index the corpus for a tokenizer. Tokenising is most of that work, so its tokens are remembered."""
+    if (built := _BUILT.get(tokenizer.fingerprint)) is not None:
+        return built
+    packed = resources.files("echodraft.drafting").joinpath(FILE_NAME).read_bytes()
+    identity = f"{tokenizer.fingerprint} {zlib.crc32(packed)}"
+    if (answers := recall(_KIND, identity)) is None:
+        remember(_KIND, identity, answers := encoded(lzma.decompress(packed).splitlines(), tokenizer))
+    built = _BUILT[tokenizer.fingerprint] = _core.build_general(answers, tokenizer.kinds, _PRACTICE_EVERY)
+    return built
+
+
+def encoded(lines: Iterable[bytes], tokenizer: Tokenizer) -> list[tuple[list[int], list[int]]]:
+    return [(tokenizer.encode(row["prompt"]), tokenizer.encode(row["output"])) for row in map(json.loads, lines)]

@@ -1,0 +1,30 @@
+"""Prompt lookup for a host engine's model."""
+
+from contextlib import suppress
+
+from echodraft.drafting.lookup import Lookup
+from echodraft.errors import EchodraftError
+from echodraft.files import PathLike
+from echodraft.tokenizer import Tokenizer
+
+
+def host_tokenizer(model: str | None, backend: str) -> Tokenizer | None:
+    """Open the host's tokenizer, if it is on disk and of a kind that we read. Drafting works without one, less well."""
+    with suppress(EchodraftError, AttributeError):
+        if model and backend == "transformers":
+            from echodraft.models.transformers_tokenizer import TransformersTokenizer
+
+            tokenizer = TransformersTokenizer.load(model, downloads=False)
+            return tokenizer if tokenizer.pieces else None  # only a fast tokenizer has them
+        if model:
+            from echodraft.models.tokenizers import open_tokenizer
+
+            return open_tokenizer(model)
+    return None
+
+
+def host_lookup(
+    tokenizer: Tokenizer | None, static: PathLike | None, dynamic: PathLike | None, saves: bool = True
+) -> Lookup:
+    """A host's model may be padded to another size than a cache's, so its cache files are taken on trust."""
+    return Lookup(static, dynamic, tokenizer=tokenizer, saves=saves, checks_caches=False)
