@@ -1,4 +1,4 @@
-"""echodraft cache build, merge, info and export"""
+"""echodraft cache build, generate, merge, info and export"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,14 +8,14 @@ from typer import Argument, Option, Typer
 from echodraft import defaults
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table, printable
-from echodraft.errors import EchodraftError
+from echodraft.errors import EchodraftError, check_integer
 from echodraft.files import check_writable
 from echodraft.progress import progress, say
 
 if TYPE_CHECKING:
     from echodraft.tokenizer import Tokenizer
 
-app = Typer(help="Build, merge, inspect and export cache files.", no_args_is_help=True, rich_markup_mode=None)
+app = Typer(help="Build, generate, merge, inspect and export cache files.", no_args_is_help=True, rich_markup_mode=None)
 CacheFile = Annotated[Path, Argument(help="A cache file of echodraft or llama.cpp.")]
 
 
@@ -59,6 +59,60 @@ def build(
         cache, tokens = build_cache(documents, tokenizer, bulk.encode, orders, threads or usable_cores())
     save_cache(cache, output)
     _wrote(output, as_json, files=len(files), tokens=tokens, tokenised_by=bulk.library, skipped=skipped)
+
+
+@app.command()
+def generate(
+    output: o.Output,
+    model: o.Model = defaults.MODEL,
+    files: o.Prompts = None,
+    limit: Annotated[
+        int | None, Option(help="Use only this many prompts. Default: 1,000 built-in ones.", min=1)
+    ] = None,
+    max_tokens: o.MaxTokens = 256,
+    temperature: o.Temperature = 0.5,
+    slots: Annotated[int, Option("-np", "--parallel", help="Prompts answered together.")] = 16,
+    n_ctx: o.Context = 1024,
+    threads: o.Threads = None,
+    gpu_layers: o.GpuLayers = -1,
+    backend: o.Backend = "llama.cpp",
+    as_json: o.Json = False,
+) -> None:
+    """Have the model answer prompts, and count its answers into a static cache. Run it again to go on."""
+    from contextlib import closing
+
+    import numpy as np
+
+    from echodraft.answering.answers import AnswerFile
+    from echodraft.answering.prompts import MOST_PROMPTS, built_in_prompts, follow_ups
+    from echodraft.backends.opening import Setup
+    from echodraft.caches.build import build_cache
+    from echodraft.caches.cache import CORPUS_ORDERS
+    from echodraft.caches.storage import save_cache
+    from echodraft.chat.request import ChatRequest
+    from echodraft.decoding.sampling import Sampling
+    from echodraft.measure.workloads import load_samples
+    from echodraft.runtime import Runtime
+
+    check_writable(output)
+    if output.resolve() in (file.resolve() for file in files or ()):
+        raise EchodraftError(f"{output} is both an input and the output. Choose another -o.")
+    if not files:
+        check_integer("--limit, for the built-in prompts,", limit := limit or 1000, 1, MOST_PROMPTS)
+    samples = load_samples(files)[:limit] if files else built_in_prompts(limit or 0)
+    asked = ChatRequest(max_tokens=max_tokens, sampling=Sampling(temperature))
+    kept = output.with_name(f"{output.name}.answers.jsonl")
+    answers = AnswerFile(kept, Path(model).name)
+    with closing(Runtime.open(Setup(model, backend, n_ctx, threads, gpu_layers, slots))) as runtime:
+        texts = answers.answer(runtime, samples, asked)
+        texts += [] if files else answers.answer(runtime, follow_ups(texts), asked)
+    tokenizer = runtime.tokenizer
+    documents = ([text] for text in texts)
+    cache, tokens = build_cache(
+        documents, tokenizer, lambda text: np.array(tokenizer.encode(text), np.int32), CORPUS_ORDERS, 1
+    )
+    save_cache(cache, output, mode=0o600 if files else 0o666)
+    _wrote(output, as_json, answers=len(texts), answers_path=str(kept), tokens=tokens)
 
 
 @app.command()

@@ -1,0 +1,91 @@
+"""Answering prompts in batches, into a file of traces that a later run can go on with."""
+
+import json
+import os
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from queue import SimpleQueue
+
+from echodraft.chat.completion import Completion, text_of
+from echodraft.chat.request import ChatRequest
+from echodraft.decoding.generation import Update
+from echodraft.decoding.scheduler import Job
+from echodraft.errors import EchodraftError
+from echodraft.measure.subjects import check_prompts
+from echodraft.measure.workloads import Sample
+from echodraft.progress import progress
+from echodraft.runtime import Runtime
+
+
+class AnswerFile:
+    """JSONL with a row for each answer, written as soon as it is whole. `model` keeps two models' answers apart."""
+
+    def __init__(self, path: Path, model: str) -> None:
+        self._path, self._model = path, model
+        self._outputs: dict[str, str] = {}  # by prompt
+        try:
+            data = path.read_bytes() if path.exists() else b""
+            whole = data[: data.rfind(b"\n") + 1]  # a run that was killed may have left half a row
+            for row in map(json.loads, filter(bytes.strip, whole.splitlines())):
+                if row["model"] != model:
+                    raise EchodraftError(
+                        f"{path} holds the answers of {row['model']}. Remove it, or choose another -o."
+                    )
+                self._outputs[json.dumps(row.get("messages", row.get("prompt")))] = str(row["output"])
+            if whole != data:
+                os.truncate(path, len(whole))
+        except EchodraftError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise EchodraftError(
+                f"Cannot go on from {path} ({error!r:.100}). Remove it, or choose another -o."
+            ) from None
+
+    def answer(self, runtime: Runtime, samples: Sequence[Sample], asked: ChatRequest) -> list[str]:
+        """Return an output for each sample, and generate those that the file lacks."""
+        missing = [sample for sample in samples if _key(sample) not in self._outputs]
+        check_prompts(runtime, asked, missing)
+        ended: SimpleQueue[tuple[Sample, Completion, Update]] = SimpleQueue()
+        jobs: list[Job] = []
+
+        def submit(sample: Sample) -> None:
+            sampling = replace(asked.sampling, seed=zlib.crc32(_key(sample).encode()))  # so a resumed run is the same
+            completion = runtime.prepare(replace(asked, prompt=sample.prompt, sampling=sampling))
+            jobs.append(Job(completion.generation, lambda update: ended.put((sample, completion, update)), live=False))
+            runtime.scheduler.submit(jobs[-1])
+
+        try:
+            with progress(f"Answering {len(missing):,} of {len(samples):,} prompts", len(missing)) as advance:
+                for done in range(len(missing)):
+                    for sample in missing[len(jobs) : done + 2 * runtime.scheduler.slots]:
+                        submit(sample)
+                    self._append(*ended.get())
+                    advance(1)
+        finally:
+            for job in jobs:
+                job.cancelled = True
+        return [self._outputs[_key(sample)] for sample in samples]
+
+    def _append(self, sample: Sample, completion: Completion, update: Update) -> None:
+        assert update.outcome
+        if update.outcome.error:
+            raise update.outcome.error
+        output = self._outputs[_key(sample)] = text_of(completion.read(update))
+        row = {
+            "model": self._model,
+            "prompt" if isinstance(sample.prompt, str) else "messages": sample.prompt,
+            "output": output,
+            "finish_reason": update.outcome.reason,
+        }
+        try:
+            self._path.touch(0o600)
+            with self._path.open("a", encoding="utf-8") as file:
+                print(json.dumps(row), file=file)
+        except OSError as error:
+            raise EchodraftError(f"Cannot write {self._path}: {error.strerror}. The answers so far are kept.") from None
+
+
+def _key(sample: Sample) -> str:
+    return json.dumps(sample.prompt)
