@@ -1,6 +1,7 @@
 """What our kernels do to a model's output: its perplexity beside stock's, and its sameness however it is batched."""
 
 import argparse
+import json
 import math
 import random
 import tempfile
@@ -17,7 +18,6 @@ from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import ChatTemplate
 from echodraft.decoding.backend import Feed
-from echodraft.measure.workloads import read_samples
 from echodraft.models.tokenizers import open_tokenizer
 from echodraft.runtime import Runtime
 
@@ -66,9 +66,9 @@ def main() -> None:
     args = parser.parse_args()
     tokenizer = open_tokenizer(args.model)
     text = tokenizer.encode((args.data / "wikitext/wiki.test.raw").read_text()[: 8 * WINDOW * args.windows])
-    encoded = (
-        ChatTemplate(tokenizer).encode(sample.prompt) for sample in read_samples([args.data / "spec_bench.jsonl"])
-    )
+    questions = [json.loads(line)["turns"][0] for line in (args.data / "spec_bench.jsonl").read_text().splitlines()]
+    template = ChatTemplate(tokenizer)
+    encoded = (template.encode([{"role": "user", "content": question}]) for question in questions)
     prompts = random.Random(0).sample([each for each in encoded if len(each) <= LONGEST_PROMPT], args.prompts)
 
     def row(file_type: str) -> list[str]:

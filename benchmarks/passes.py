@@ -10,6 +10,7 @@ from pathlib import Path
 
 import httpx
 from contenders import copy_kv, serving
+from race import IK_FLAGS
 from tables import print_table, spread
 
 from echodraft.backends.kernels import instruction_set
@@ -76,9 +77,9 @@ def report(model: Path, args: argparse.Namespace, stack: ExitStack) -> None:
         )
         for isa in (instruction_set(), None)
     )
-    command = [args.ik, "-m", model, "-t", threads, "-c", n_ctx, "-rtr", "--cache-ram", 0, "--ctx-checkpoints", 0]
+    command = [args.ik, "-m", model, "-t", threads, "-c", n_ctx, *IK_FLAGS, "--cache-ram", 0, "--ctx-checkpoints", 0]
     server = args.ik and stack.enter_context(serving(command))
-    words = list(range(3, ours._vocabulary_size))
+    words = list(range(3, ours.vocabulary_size))
     random.Random(0).shuffle(words)
 
     def draw(count: int) -> list[int]:

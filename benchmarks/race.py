@@ -38,17 +38,30 @@ GRIDS = {
     ],
     "llama-server": ["", *(_SIMPLE.format(*pair) for pair in ((3, 3), (4, 7), (6, 15)))],
 }
+DRAFT_MODEL_GRIDS = {
+    "ik_llama.cpp": [
+        f"-md DRAFT --spec-type draft:n_max={n},p_min={p}"
+        for n, p in ((1, 0), (2, 0), (3, 0), (2, 0.4), (4, 0.4), (4, 0.7))
+    ],
+    "llama-server": [
+        f"-md DRAFT --spec-type draft-simple --spec-draft-n-max {n} --spec-draft-p-min {p}"
+        for n, p in ((1, 0), (3, 0), (3, 0.5))
+    ],
+}
 OURS = {"echodraft": "", "echodraft plain": "--no-draft"}
+OURS_WITH_DRAFT_MODEL = {"echodraft": "-md DRAFT", "echodraft lookup": "", "echodraft plain": "--no-draft"}
+IK_FLAGS = ("-rtr", "-mqkv", "-thp")  # repacking gains it a fifth, and the others a few percent
 
 Entrant = tuple[str, str]  # a program, and its flags
 
 
-def command(args: argparse.Namespace, program: str, flags: str) -> list[object]:
-    common = ["-m", args.model, "-t", default_threads(), "-c", N_CTX, *flags.split()]
-    if program in OURS:
-        return [*ECHODRAFT, "serve", *common]
-    start = [args.ik, "-rtr"] if program == "ik_llama.cpp" else [args.llama_server]
-    return [*start, *common, "-np", 1, "--cache-ram", 0]
+def command(args: argparse.Namespace, program: str, flags: str, slots: int = 1, n_ctx: int = N_CTX) -> list[object]:
+    given = [args.draft_model if flag == "DRAFT" else flag for flag in flags.split()]
+    common = ["-m", args.model, "-t", default_threads(), "-np", slots, *given]
+    if program.startswith("echodraft"):
+        return [*ECHODRAFT, "serve", *common, "-c", n_ctx]
+    start = [args.ik, *IK_FLAGS] if program == "ik_llama.cpp" else [args.llama_server]
+    return [*start, *common, "-c", n_ctx * slots, "--cache-ram", 0]
 
 
 def complete(server: httpx.Client, prompt: list[int], limit: int) -> dict:
@@ -100,8 +113,9 @@ def of(rows: list[dict], workload: str) -> list[dict]:
 
 
 def print_results(title: str, rows: list[dict]) -> None:
-    programs, table, reads = [*OURS, *GRIDS], {}, []
-    for workload in WORKLOADS:
+    programs = dict.fromkeys(sorted(name.split("|")[0] for name in rows[0]["results"]))
+    workloads, table, reads = dict.fromkeys(row["workload"] for row in rows), {}, []
+    for workload in workloads:
         group = of(rows, workload)
         best = {program: ranked(group, program)[0] for program in programs}
         results = [{program: row["results"][name] for program, name in best.items()} for row in group]
@@ -112,13 +126,17 @@ def print_results(title: str, rows: list[dict]) -> None:
         print(f"{workload}: {same} of our {len(group)} texts equal plain; {', '.join(best[peer] for peer in GRIDS)}")
     for label, cell in _column(reads, "read").items():
         table[label].append(cell)
-    print_table(title, ["Tokens a second", *WORKLOADS, "Reading"], ([label, *cells] for label, cells in table.items()))
+    print_table(title, ["Tokens a second", *workloads, "Reading"], ([label, *cells] for label, cells in table.items()))
 
 
 def _column(results: list[dict], key: str) -> dict[str, str]:
     column = {program: f"{median(each[program][key] for each in results):.1f}" for program in results[0]}
     rival = max(GRIDS, key=lambda peer: geometric_mean(each[peer][key] for each in results))
-    return column | {"Over the best peer": spread(each["echodraft"][key] / each[rival][key] for each in results)}
+    others = {f"Over our {name.split()[1]}": name for name in results[0] if name.startswith("echodraft ")}
+    return column | {
+        label: spread(each["echodraft"][key] / each[name][key] for each in results)
+        for label, name in (others | {"Over the best peer": rival}).items()
+    }
 
 
 def main() -> None:
@@ -128,29 +146,35 @@ def main() -> None:
     parser.add_argument("-m", "--model", type=Path, required=True, help="a GGUF file")
     parser.add_argument("--ik", type=Path, required=True, help="ik_llama.cpp's server")
     parser.add_argument("--llama-server", type=Path, required=True)
+    parser.add_argument("--draft-model", type=Path, help="race with this small model, in place of the peers' lookup")
+    parser.add_argument("--workloads", nargs="+", default=WORKLOADS)
     parser.add_argument("--screening", type=Path, required=True, help="the screening's results; made if missing")
     parser.add_argument("--screening-prompts", type=int, default=3)
+    parser.add_argument("--screening-tokens", type=int, default=96)
     parser.add_argument("--finalists", type=int, default=2, help="of ik_llama.cpp's settings; llama-server has one")
     parser.add_argument("--prompts", type=int, default=8, help="for each workload; 0 only screens")
     parser.add_argument("--longest-prompt", type=int, default=500)
     parser.add_argument("--tokens", type=int, default=128)
     args = parser.parse_args()
+    ours, grids = (OURS_WITH_DRAFT_MODEL, DRAFT_MODEL_GRIDS) if args.draft_model else (OURS, GRIDS)
     template = ChatTemplate(open_tokenizer(args.model))
     prompts = {
         name: [prompt for prompt in prompts_for(args.data, name, None, template) if len(prompt) <= args.longest_prompt]
-        for name in WORKLOADS
+        for name in args.workloads
     }
     if not args.screening.exists():
-        everyone = [(program, flags) for program, grid in GRIDS.items() for flags in grid]
+        everyone = [(program, flags) for program, grid in grids.items() for flags in grid]
         others = {name: each[-args.screening_prompts :] for name, each in prompts.items()}
-        args.screening.write_text(json.dumps(race(args, dict.fromkeys(WORKLOADS, everyone), others, args.tokens)))
+        args.screening.write_text(
+            json.dumps(race(args, dict.fromkeys(args.workloads, everyone), others, args.screening_tokens))
+        )
     if not args.prompts:
         return
     screened, entrants = json.loads(args.screening.read_text()), {}
-    for name in WORKLOADS:
+    for name in args.workloads:
         group = of(screened, name)
         leaders = ranked(group, "ik_llama.cpp")[: args.finalists] + ranked(group, "llama-server")[:1]
-        entrants[name] = [*OURS.items(), *(tuple(leader.split("|")) for leader in leaders)]
+        entrants[name] = [*ours.items(), *(tuple(leader.split("|")) for leader in leaders)]
     fresh = {name: each[: -args.screening_prompts][: args.prompts] for name, each in prompts.items()}
     rows = race(args, entrants, fresh, args.tokens)
     args.results.write_text(json.dumps(rows))

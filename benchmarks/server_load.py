@@ -1,32 +1,30 @@
-"""The server's throughput on mixed traffic, beside its own plain decoding, llama-server and the library."""
+"""The server's throughput with several clients, beside its own plain decoding, llama-server and ik_llama.cpp."""
 
 import argparse
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from statistics import geometric_mean
 
 import httpx
 from clock import prompts_for
-from contenders import N_CTX, llama_server, serving
-from peer_grid import add_peer_setting, chosen_settings
-from processes import ECHODRAFT
+from contenders import serving
+from race import GRIDS, SETTLE_S, command
 from tables import print_table, spread
-from turns import Served, take_turns
 
-import echodraft
-from echodraft import defaults
-from echodraft.backends.opening import Setup
 from echodraft.chat.templates import ChatTemplate
-from echodraft.models.finding import find_gguf
-from echodraft.runtime import Runtime
+from echodraft.models.tokenizers import open_tokenizer
 
 LONGEST_PROMPT = 250  # tokens; with long prompts, this would measure how fast they are read
-TURN_S = 1.0  # our server times its passes, so a pause must fall in few of them
-STREAMED_PROMPTS = 24
+# Each peer plain, and with the short drafts that suit a full batch. The best counts.
+ENTRANTS = [
+    ("echodraft", ""),
+    ("echodraft", "--no-draft"),
+    *(("ik_llama.cpp", flags) for flags in ("", GRIDS["ik_llama.cpp"][2])),
+    *(("llama-server", f"{flags} --kv-unified") for flags in ("", GRIDS["llama-server"][2])),
+]
 
 
 def send_all(client: httpx.Client, prompts: list[list[int]], clients: int, tokens: int) -> int:
@@ -38,74 +36,46 @@ def send_all(client: httpx.Client, prompts: list[list[int]], clients: int, token
         return sum(pool.map(complete, prompts))
 
 
-def streamed_share(model: Path, prompts: list[list[int]], tokens: int) -> list[float]:
-    """One streaming client's speed over the library's, from sending the prompt to the last token."""
-    with serving([*ECHODRAFT, "serve", "-m", model]) as client, echodraft.load(model) as engine:
-
-        def over_http(prompt: list[int]) -> None:
-            client.post(
-                "/v1/completions", json={"prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": True}
-            )
-
-        shares = []
-        for index, prompt in enumerate(prompts):
-            times = {}
-            for way in (over_http, lambda prompt: engine.generate(prompt, tokens))[:: 1 if index % 2 else -1]:
+def measure(args: argparse.Namespace, clients: int, prompts: list[list[int]]) -> list[object]:
+    speeds = {entrant: [] for entrant in ENTRANTS}
+    with ExitStack() as stack:  # new servers, so that none has seen these prompts
+        servers = {each: stack.enter_context(serving(command(args, *each, clients, 512))) for each in ENTRANTS}
+        for server in servers.values():
+            send_all(server, [[100, 101, 102]], 1, 2)
+        count = clients * args.requests
+        for turn in range(args.rounds):
+            for entrant in random.sample(ENTRANTS, len(ENTRANTS)):
+                time.sleep(SETTLE_S)
                 started = time.perf_counter()
-                way(prompt)
-                times[way is over_http] = time.perf_counter() - started
-            shares.append(times[False] / times[True])
-        return shares
+                tokens = send_all(servers[entrant], prompts[turn * count :][:count], clients, args.tokens)
+                speeds[entrant].append(tokens / (time.perf_counter() - started))
+    own, plain, *_ = speeds.values()
+    rival = max(ENTRANTS[2:], key=lambda entrant: geometric_mean(speeds[entrant]))
+    ratios = (spread(a / b for a, b in zip(own, other, strict=True)) for other in (plain, speeds[rival]))
+    return [clients, spread(own, 1), *ratios, " ".join(rival)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with traces/WORKLOAD.jsonl")
+    parser.add_argument("-m", "--model", type=Path, required=True, help="a GGUF file")
+    parser.add_argument("--ik", type=Path, required=True, help="ik_llama.cpp's server")
     parser.add_argument("--llama-server", type=Path, required=True)
-    parser.add_argument("--clients", type=int, nargs="+", default=(1, 2, 4, 8))
-    parser.add_argument("--requests", type=int, default=3, help="that each client sends in a round, one after another")
+    parser.add_argument("--clients", type=int, nargs="+", default=(4, 8))
+    parser.add_argument("--requests", type=int, default=2, help="that each client sends in a round, one after another")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=64)
-    add_peer_setting(parser)
     args = parser.parse_args()
-    model = find_gguf(defaults.MODEL)
-    with closing(Runtime.open(Setup(model, n_ctx=N_CTX))) as runtime:
-        settings, template = chosen_settings(args, runtime), ChatTemplate(runtime.tokenizer)
+    template = ChatTemplate(open_tokenizer(args.model))
     edits, rewrites, chats = (prompts_for(args.data, name, None, template) for name in ("code_edit", "rewrite", "chat"))
     copying = [prompt for prompt in edits + rewrites if len(prompt) <= LONGEST_PROMPT]
     chats = [prompt for prompt in chats if len(prompt) <= LONGEST_PROMPT]
     random.Random(0).shuffle(copying)
     mixed = [prompt for pair in zip(copying, chats, strict=False) for prompt in pair]
-    if len(mixed) < args.rounds * (max(args.clients) * args.requests + 1):
+    if len(mixed) < args.rounds * max(args.clients) * args.requests:
         parser.error(f"{len(mixed)} short prompts are too few for so many rounds and requests.")
-
-    rows = []
-    for clients in args.clients:
-        serve = [*ECHODRAFT, "serve", "-m", model, "-np", clients, "-c", 1024]
-        commands = {"drafted": serve, "plain": [*serve, "--no-draft"]}
-        for mode in ("ngram-simple", "ngram-mod"):
-            slots = ("-np", clients, "-c", 1024 * clients, "--kv-unified")
-            commands[mode] = llama_server(args.llama_server, model, settings, mode, *slots)
-        speeds = {name: [] for name in commands}
-        with ExitStack() as stack:  # new servers, so that none has seen these prompts
-            # Costs measured between pauses must not be remembered for other runs.
-            forgetful = {"ECHODRAFT_CACHE": stack.enter_context(TemporaryDirectory())}
-            servers = {name: stack.enter_context(serving(command, forgetful)) for name, command in commands.items()}
-            count = clients * args.requests + clients * args.requests % 2  # as many of each kind
-            for turn in range(args.rounds):
-                load = partial(send_all, prompts=mixed[turn * count :][:count], clients=clients, tokens=args.tokens)
-                served = {
-                    name: Served(server.pid, partial(load, server), TURN_S, TURN_S) for name, server in servers.items()
-                }
-                take_turns(map(Served.turns, served.values()))
-                for name, each in served.items():
-                    speeds[name].append(each.result / each.seconds)
-        own = speeds.pop("drafted")
-        ratios = (spread(a / b for a, b in zip(own, other, strict=True)) for other in speeds.values())
-        rows.append([clients, spread(own, 1), *ratios])
-    print_table("Throughput, prompts included", ["Clients", "tokens/s", *(f"Over {name}" for name in speeds)], rows)
-    shares = streamed_share(model, mixed[:STREAMED_PROMPTS], args.tokens)
-    print(f"\nOne streaming client over the library: {spread(shares, 3)}")
+    header = ["Clients", "Tokens a second", "Over our plain", "Over the best peer", "Which was"]
+    print_table("Throughput, prompts included", header, (measure(args, clients, mixed) for clients in args.clients))
 
 
 if __name__ == "__main__":
