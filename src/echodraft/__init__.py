@@ -7,18 +7,20 @@ from echodraft.errors import EchodraftError
 
 if TYPE_CHECKING:
     from echodraft.chat.completion import Chunk, Result
+    from echodraft.chat.reply import ReplyParser
     from echodraft.decoding.generation import Stats
     from echodraft.drafter import Drafter, Request
     from echodraft.engine import Engine, load
 
 __version__ = "0.1.0"
-__all__ = ["Chunk", "Drafter", "EchodraftError", "Engine", "Request", "Result", "Stats", "load"]
+__all__ = ["Chunk", "Drafter", "EchodraftError", "Engine", "ReplyParser", "Request", "Result", "Stats", "load"]
 
 # Imported on first use, so that the command line starts without numpy.
 _HOMES = {
     "Chunk": "chat.completion",
     "Drafter": "drafter",
     "Engine": "engine",
+    "ReplyParser": "chat.reply",
     "Request": "drafter",
     "Result": "chat.completion",
     "Stats": "decoding.generation",

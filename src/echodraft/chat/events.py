@@ -1,6 +1,8 @@
 """What comes up from a request, in order. The last event is a `Finish`."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 from echodraft.decoding.generation import Outcome, Step
 
@@ -35,10 +37,30 @@ class CallArguments:
 
 
 @dataclass(frozen=True)
+class CallEnd:
+    """The call is whole. One that is cut off has no end. Nor has a malformed one, whose raw text follows as text."""
+
+    index: int
+
+
+@dataclass(frozen=True)
 class Finish:
     outcome: Outcome
     called: bool = False  # whether it ended on a whole call
+    stop: str | None = None  # the stop string that ended it
+    reasoning_tokens: int = 0
 
 
-Content = Text | Reasoning | CallStart | CallArguments
+Content = Text | Reasoning | CallStart | CallArguments | CallEnd
 Event = Tokens | Content | Finish
+
+
+def joined(events: Iterable[Content]) -> list[Content]:
+    """Make one event of neighbouring pieces of one text."""
+    result: list[Content] = []
+    for _, (first, *rest) in groupby(events, type):
+        if isinstance(first, CallStart | CallEnd):
+            result += [first, *rest]
+        else:
+            result.append(replace(first, text=first.text + "".join(getattr(each, "text", "") for each in rest)))
+    return result

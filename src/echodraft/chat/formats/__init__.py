@@ -1,0 +1,31 @@
+"""How each family of models marks its reasoning and its calls. table.py explains the fields."""
+
+import re
+from dataclasses import replace
+
+from echodraft.chat.formats import deepseek, gemma4, glm, gpt_oss, hermes, kimi, llama, mistral, qwen_xml
+from echodraft.chat.formats.table import Format
+from echodraft.errors import EchodraftError
+
+# A template is tried against them in this order, since several families use Hermes's tag too.
+FORMATS: dict[str, Format] = {
+    each.FORMAT.name: each.FORMAT for each in (gpt_oss, gemma4, kimi, deepseek, glm, qwen_xml, mistral, llama, hermes)
+}
+_GENERIC = replace(hermes.FORMAT, calls=(hermes.CALL, mistral.LISTED))
+
+
+def named_format(name: str) -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise EchodraftError(f"The chat format must be one of {', '.join(sorted(FORMATS))}, not {name!r}.")
+    return FORMATS[name]
+
+
+def format_of(template: str, name: str | None = None) -> Format:
+    """Return the format that is named, or else the one that a chat template shows."""
+    shown = (each for each in FORMATS.values() if any(re.search(sign, template) for sign in each.signs))
+    return (next(shown, _GENERIC) if name is None else named_format(name)).for_template(template)
+
+
+def with_hermes_calls(native: Format) -> Format:
+    """For a prompt that had to describe the tools as text, which asks for calls in Hermes's way."""
+    return replace(native, calls=(hermes.CALL, *native.calls), bare_calls=True)

@@ -1,0 +1,19 @@
+"""Gemma 4. Its arguments are like JSON, with bare keys, and strings between quote tokens with no escapes."""
+
+from echodraft.chat.formats.table import Format, Syntax
+
+QUOTE = '<|"|>'
+_CALL = Syntax(
+    "<|tool_call>",
+    "gemma",
+    "<|tool_call>call:NAMEARGUMENTS<tool_call|>",
+    head=r"call:(?P<name>\S+)",
+    closers=("<tool_call|>",),
+)
+FORMAT = Format(
+    "gemma4",
+    (r"<\|tool_call>",),
+    (_CALL,),
+    reasoning=(("<|channel>thought", "<channel|>"),),
+    ignored=(QUOTE, "<turn|>", "<|tool_response>"),
+)

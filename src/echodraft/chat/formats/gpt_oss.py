@@ -1,0 +1,22 @@
+"""gpt-oss. Its output is Harmony messages, whose headers name a channel and, for a call, a recipient."""
+
+from echodraft.chat.formats.table import Format, Syntax
+
+HEADER_OPENERS = ("<|start|>", "<|channel|>", "to=")
+BODY = "<|message|>"
+ENDS = ("<|end|>", "<|call|>", "<|return|>")
+_CALL = Syntax(
+    "to=functions.",
+    "json",
+    "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
+    head=r"to=functions\.(?P<name>[^\s<]+)",
+)
+FORMAT = Format(
+    "gpt-oss",
+    (r"<\|channel\|>",),
+    (_CALL,),
+    reasoning=(("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),),
+    ignored=ENDS,
+    answer_opener="<|channel|>final<|message|>",
+    channels=True,
+)

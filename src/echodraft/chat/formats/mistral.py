@@ -1,0 +1,19 @@
+"""Mistral, Devstral, Magistral and Ministral. The older ones write one JSON list of calls."""
+
+from echodraft.chat.formats.table import Format, Syntax
+
+_NAMED = Syntax(
+    "[TOOL_CALLS]",
+    "json",
+    "[TOOL_CALLS]NAME[ARGS]ARGUMENTS",
+    head=r"(?P<name>[^\s\[]+)\s*(\[CALL_ID\]\w*)?(\[ARGS\])?",
+    sign="[ARGS]",
+)
+LISTED = Syntax("[TOOL_CALLS]", "envelope", '[TOOL_CALLS][{"name": "NAME", "arguments": ARGUMENTS}]')
+FORMAT = Format(
+    "mistral",
+    (r"\[TOOL_CALLS\]",),
+    (_NAMED, LISTED),
+    reasoning=(("[THINK]", "[/THINK]"), ("<think>", "</think>")),
+    bare_calls=True,
+)

@@ -1,0 +1,21 @@
+"""Qwen3-Coder, Qwen3.5 and Nemotron 3."""
+
+from dataclasses import replace
+
+from echodraft.chat.formats import hermes
+from echodraft.chat.formats.table import Format, Syntax, Tags
+
+_PARAMETERS = Tags(
+    "<parameter=", ">", "</parameter>", ("</function>",), "<parameter=KEY>\nVALUE\n</parameter>\n", on_own_lines=True
+)
+_CALL = Syntax(
+    "<tool_call>",
+    _PARAMETERS,
+    "<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
+    head=r"<function=(?P<name>.*)",
+    head_ends=(">",),
+    closers=("</tool_call>",),
+    between="\n",
+)
+_UNWRAPPED = replace(_CALL, opener="<function=", head=r"(?P<name>.*)")  # Qwen3-Coder often leaves the first tag out
+FORMAT = Format("qwen-xml", ("<parameter=",), (_CALL, _UNWRAPPED, hermes.CALL), ignored=("<|im_end|>",))

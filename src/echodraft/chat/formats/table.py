@@ -1,0 +1,60 @@
+"""What a model family's table says: how it marks reasoning, and how it spells a call."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Arguments that are spelled one after another, as `open` KEY `key_end` VALUE `close`."""
+
+    open: str
+    key_end: str
+    close: str
+    ends: tuple[str, ...]  # of the call
+    written: str  # one argument as the model writes it, with KEY, TYPE and VALUE
+    key: str = r"(?P<key>.*)"  # what lies between `open` and `key_end`; a group `type` may say whether it is a string
+    type_names: tuple[str, str] | None = None  # for a string and for the rest; None for JSON's own names
+    on_own_lines: bool = False  # whether a line end on either side of the value is no part of it
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """One way to spell a call."""
+
+    opener: str
+    # "envelope" is a JSON object that holds the name too, and "python" a list of calls in that language.
+    arguments: Tags | Literal["json", "gemma", "envelope", "python"]
+    written: str  # a call as the model writes it, with NAME, ARGUMENTS and INDEX
+    head: str = r"(?P<name>.*)"  # what lies between the opener and the arguments
+    head_ends: tuple[str, ...] = ("{",)
+    closers: tuple[str, ...] = ()  # skipped after the arguments, in this order
+    section: tuple[str, str] = ("", "")  # around all the calls of an answer
+    between: str = ""  # two calls
+    sign: str = ""  # in the templates of the models that write this way, if the opener is not
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    signs: tuple[str, ...]  # a chat template is of this family if it matches one of these patterns
+    calls: tuple[Syntax, ...]  # all are read, and grammars enforce the first
+    reasoning: tuple[tuple[str, str], ...] = (("<think>", "</think>"),)
+    ignored: tuple[str, ...] = ()  # markers that mean nothing to the reader
+    answer_opener: str = ""  # what must come between the reasoning and the text
+    bare_calls: bool = False  # whether an answer that begins with a call needs no opener
+    channels: bool = False  # whether the output is Harmony's messages, each with a header
+
+    def for_template(self, template: str) -> "Format":
+        """Put first the way of calling, and of reasoning, that this model's own template shows."""
+        calls = sorted(self.calls, key=lambda syntax: (syntax.sign or syntax.opener) not in template)
+        reasoning = sorted(self.reasoning, key=lambda pair: pair[0] not in template)
+        return replace(self, calls=tuple(calls), reasoning=tuple(reasoning))
+
+    def markers(self, *, calls: bool) -> list[str]:
+        """List the texts that hold every control token that the parser must see."""
+        found = [*(marker for pair in self.reasoning for marker in pair), *self.ignored, self.answer_opener]
+        for syntax in self.calls if calls or self.channels else ():
+            found += [syntax.opener, syntax.written, syntax.head.replace("\\", ""), *syntax.closers, *syntax.section]
+            found += [syntax.arguments.written] if isinstance(syntax.arguments, Tags) else []
+        return found

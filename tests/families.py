@@ -1,0 +1,93 @@
+"""How each family writes one call, and a real server on a scripted model that says whatever a test wants."""
+
+import json
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+from scripted import END, SIZE, ScriptedBackend, runtime_on
+
+from echodraft.chat.prompter import ChatSettings
+from echodraft.server.running import Policy, Server, listen
+
+SAVE = {
+    "type": "object",
+    "properties": {"body": {"type": "string"}, "copies": {"type": "integer", "minimum": 1, "maximum": 5}},
+    "required": ["body", "copies"],
+    "additionalProperties": False,
+}
+TOOL = {"type": "function", "function": {"name": "save", "description": "Save a note.", "parameters": SAVE}}
+FORMATS = ("hermes", "qwen-xml", "llama", "mistral", "gemma4", "gpt-oss", "glm", "deepseek", "kimi")
+
+
+def call_in(format, body, copies=2):
+    arguments = json.dumps({"body": body, "copies": copies}, ensure_ascii=False)
+    return {
+        "hermes": f'<tool_call>\n{{"name": "save", "arguments": {arguments}}}\n</tool_call>',
+        "qwen-xml": f"<tool_call>\n<function=save>\n<parameter=body>\n{body}\n</parameter>\n"
+        f"<parameter=copies>\n{copies}\n</parameter>\n</function>\n</tool_call>",
+        "llama": f'{{"name": "save", "parameters": {arguments}}}',
+        "mistral": f"[TOOL_CALLS]save[ARGS]{arguments}",
+        "gemma4": f'<|tool_call>call:save{{body:<|"|>{body}<|"|>,copies:{copies}}}<tool_call|>',
+        "gpt-oss": f"<|channel|>commentary to=functions.save <|constrain|>json<|message|>{arguments}",
+        "glm": f"<tool_call>save<arg_key>body</arg_key><arg_value>{body}</arg_value>"
+        f"<arg_key>copies</arg_key><arg_value>{copies}</arg_value></tool_call>",
+        "deepseek": f'<｜DSML｜function_calls>\n<｜DSML｜invoke name="save">\n'
+        f'<｜DSML｜parameter name="body" string="true">{body}</｜DSML｜parameter>\n'
+        f'<｜DSML｜parameter name="copies" string="false">{copies}</｜DSML｜parameter>\n'
+        "</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+        "kimi": "<|tool_calls_section_begin|><|tool_call_begin|>functions.save:0<|tool_call_argument_begin|>"
+        f"{arguments}<|tool_call_end|><|tool_calls_section_end|>",
+    }[format]
+
+
+def thought_in(format, text):
+    return {
+        "mistral": f"[THINK]{text}[/THINK]",
+        "gemma4": f"<|channel>thought\n{text}<channel|>",
+        "gpt-oss": f"<|channel|>analysis<|message|>{text}<|end|><|start|>assistant",
+    }.get(format, f"<think>\n{text}\n</think>\n")
+
+
+def template_for(format):
+    """It shows everything, and ends with a byte by which the scripted model finds the start of its answer."""
+    signs = thought_in(format, "") + call_in(format, "")
+    return f"{{# {signs} #}}{{{{ tools | tojson }}}}{{{{ messages | tojson }}}}{{{{ reasoning_effort }}}}\x01"
+
+
+class Actor:
+    """A model that writes its answers in turn, byte by byte, and keeps its place where a grammar overrules it."""
+
+    def __init__(self):
+        self.answers, self.prompts = [], []
+
+    def __call__(self, history):
+        start = history.index(1) + 1 if 1 in history else len(history)
+        if start == len(history) and 1 in history:
+            self.prompts.append(bytes(history).decode())
+            self.answer = [*self.answers.pop(0).encode(), END]
+        row = np.linspace(1, 0, SIZE, dtype=np.float32)
+        row[: ord("!")] = -9
+        if 1 in history:
+            row[self.answer[min(len(history) - start, len(self.answer) - 1)]] = 40
+        return row
+
+
+def acting(format, actor):
+    return runtime_on(
+        ScriptedBackend(actor, n_ctx=16384, max_rows=16384), chat=ChatSettings(template_for(format), format)
+    )
+
+
+@contextmanager
+def serving_in_process(runtime, **policy):
+    with listen("127.0.0.1", 0) as listener:
+        server = Server(runtime, "scripted", Policy(**policy))
+        listener.listen()
+        thread = threading.Thread(target=server.serve_on, args=(listener,))
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
