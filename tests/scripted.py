@@ -7,6 +7,7 @@ import numpy as np
 
 from echodraft.backends.opening import Opened
 from echodraft.chat.completion import chunk_of, result_of
+from echodraft.chat.prompter import ChatSettings
 from echodraft.chat.request import ChatRequest
 from echodraft.decoding.backend import NoRoom
 from echodraft.drafting.cost import CostModel
@@ -138,12 +139,20 @@ def knowing(answer, length=32):
 
 
 def runtime_on(
-    backend, *, slope=0.02, end_tokens=(END,), exact_rows=None, draft_model=None, lazy_noise=False, **lookup
+    backend,
+    *,
+    slope=0.02,
+    end_tokens=(END,),
+    exact_rows=None,
+    draft_model=None,
+    lazy_noise=False,
+    chat=ChatSettings(),
+    **lookup,
 ):
     """The whole product on a given back end, with a cost curve that does not depend on the clock."""
     opened = Opened(backend, "scripted", exact_rows, own_kernels=lazy_noise, exact=True)
     with patch("echodraft.runtime.load_costs", lambda each, _: FixedCosts(slope, getattr(each, "pass_s", 1.0))):
-        return Runtime(opened, ByteTokenizer(end_tokens), Lookup(**lookup), draft_model=draft_model)
+        return Runtime(opened, ByteTokenizer(end_tokens), Lookup(**lookup), draft_model=draft_model, chat=chat)
 
 
 class Rig:

@@ -135,7 +135,17 @@ def test_public_names_and_signatures():
             if name != "self" and not name.startswith("_")
         )
 
-    assert echodraft.__all__ == ["Chunk", "Drafter", "EchodraftError", "Engine", "Request", "Result", "Stats", "load"]
+    assert echodraft.__all__ == [
+        "Chunk",
+        "Drafter",
+        "EchodraftError",
+        "Engine",
+        "ReplyParser",
+        "Request",
+        "Result",
+        "Stats",
+        "load",
+    ]
     generating = "prompt max_tokens=256 temperature=0.0 seed=None stop=() prediction=None draft=True sampling"
     pinned = {
         echodraft.load: "model='HuggingFaceTB/SmolLM2-360M-Instruct' n_ctx=8192 threads=None exact=False static=None "
@@ -149,6 +159,9 @@ def test_public_names_and_signatures():
         echodraft.Request.draft: "limit",
         echodraft.Request.extend: "tokens",
         echodraft.Request.finish: "",
+        echodraft.ReplyParser: "format tools=() prompt=''",
+        echodraft.ReplyParser.feed: "text",
+        echodraft.ReplyParser.finish: "",
         llama_cpp.DraftModel: "static=None dynamic=None",
         llama_cpp.own_kernels: "",
         transformers.generate: "model input_ids logits_processor stopping_criteria generation_config static=None "

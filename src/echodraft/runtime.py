@@ -9,7 +9,7 @@ from echodraft.backends.machine import dismiss_workers
 from echodraft.backends.opening import Opened, Setup, open_backend
 from echodraft.chat.completion import Completion
 from echodraft.chat.events import Event
-from echodraft.chat.prompter import Prompter
+from echodraft.chat.prompter import ChatSettings, Prompter
 from echodraft.chat.request import ChatRequest
 from echodraft.decoding.backend import Backend
 from echodraft.decoding.calibration import load_costs, save_costs
@@ -36,13 +36,14 @@ class Runtime:
         lookup: Lookup,
         longest: int = LONGEST_DRAFT,
         draft_model: Backend | None = None,
+        chat: ChatSettings = ChatSettings(),
     ) -> None:
         backend = opened.backend
         planner = Planner(load_costs(backend, tokenizer.size), longest, rewinds=backend.rewinds)
         self.tokenizer = tokenizer
         self.lookup = lookup
         self.opened = opened
-        self.prompter = Prompter(tokenizer, backend.n_ctx, LazyNoise if opened.own_kernels else DenseNoise)
+        self.prompter = Prompter(tokenizer, backend.n_ctx, LazyNoise if opened.own_kernels else DenseNoise, chat)
         self.draft_model = (
             ModelProposer(draft_model, load_costs(draft_model, draft_model.vocabulary_size), planner.costs)
             if draft_model
@@ -67,12 +68,13 @@ class Runtime:
         longest: int | None = None,
         general: bool = True,
         draft_model: PathLike | None = None,
+        chat: ChatSettings = ChatSettings(),
         saves: bool = True,
     ) -> "Runtime":
         tokenizer = open_tokenizer(setup.model, setup.backend, alone=False)
         lookup = Lookup(static, dynamic, rule=rule, tokenizer=tokenizer, general=general, saves=saves)
         small = None if draft_model is None else _open_draft_model(draft_model, setup, tokenizer, rule)
-        return cls(open_backend(setup, tokenizer.size), tokenizer, lookup, longest_draft(rule, longest), small)
+        return cls(open_backend(setup, tokenizer.size), tokenizer, lookup, longest_draft(rule, longest), small, chat)
 
     def prepare(self, request: ChatRequest, *, cold: bool = False) -> Completion:
         """A `cold` request reads its whole prompt, even if the KV cache holds it."""

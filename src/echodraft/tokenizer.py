@@ -3,8 +3,9 @@
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 
 # Text on which tokenizers that share a vocabulary tend to part ways.
 PROBE_TEXT = (
@@ -27,6 +28,7 @@ class Tokenizer(ABC):
     end_tokens: frozenset[int]
     chat_template: str | None
     tool_template: str | None = None  # some models keep a second template for requests with tools
+    infill_tokens: Mapping[str, int] = MappingProxyType({})  # "prefix", "suffix", "middle", "repository", "separator"
     bos_text: str
     eos_text: str
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from echodraft.chat.events import CallStart, Event, Finish, Text, Tokens
-from echodraft.chat.parser import Parser
+from echodraft.chat.events import CallEnd, Content, Event, Finish, Reasoning, Text, Tokens, joined
+from echodraft.chat.parsing.parser import Parser
 from echodraft.chat.text import TextStream
 from echodraft.decoding.generation import FinishReason, Generation, Outcome, Stats, Step, Update
 
@@ -28,23 +28,40 @@ class Result:
 class Completion:
     """Give `generation` to the scheduler, and each of its updates to `read`."""
 
-    def __init__(self, generation: Generation, stream: TextStream, parser: Parser | None) -> None:
+    def __init__(self, generation: Generation, stream: TextStream, parser: Parser | None, parallel_calls: bool) -> None:
         self.generation = generation
         self._stream = stream
         self._parser = parser
+        self._parallel_calls = parallel_calls
         self._called = False
+        self._reasoning_tokens = 0
 
     def read(self, update: Update) -> list[Event]:
         steps, outcome = update
-        text = self._stream.add((step.token for step in steps), final=bool(outcome))
+        content = [event for step in steps for event in self._parsed([step.token], final=False)]
+        content += self._parsed([], final=True) if outcome else []
+        content += self._parser.finish(cut_off=outcome.reason == "length") if self._parser and outcome else []
         events: list[Event] = [Tokens(steps)] if steps else []
-        if self._parser:
-            events += self._parser.feed(text)
-            events += self._parser.finish() if outcome else []
-            self._called |= any(isinstance(event, CallStart) for event in events)
-        elif text:
-            events.append(Text(text))
-        return [*events, Finish(outcome, self._called and outcome.reason == "stop")] if outcome else events
+        for event in joined(content):
+            if self._parallel_calls or not self._called or isinstance(event, Text | Reasoning):
+                events.append(event)
+                self._called |= isinstance(event, CallEnd)
+        if outcome:
+            events.append(
+                Finish(
+                    outcome, self._called and outcome.reason == "stop", self._stream.stopped_by, self._reasoning_tokens
+                )
+            )
+        return events
+
+    def _parsed(self, tokens: list[int], *, final: bool) -> list[Content]:
+        text = self._stream.add(tokens, final=final)
+        if not self._parser:
+            return [Text(text)] if text else []
+        reasoned = self._parser.reasoning
+        events = self._parser.feed(text)
+        self._reasoning_tokens += len(tokens) * (reasoned or self._parser.reasoning)
+        return events
 
 
 def text_of(events: Iterable[Event]) -> str:

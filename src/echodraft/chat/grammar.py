@@ -1,94 +1,166 @@
-"""Constraining output with llguidance."""
+"""Constraining output with llguidance: all of it, or only the calls in otherwise free text."""
 
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.chat.formats.table import Format
 from echodraft.chat.request import ChatRequest
+from echodraft.chat.rules import Function, Rules
+from echodraft.chat.schemas import TYPES, properties_of, types_of
+from echodraft.decoding.generation import Constraint
 from echodraft.errors import EchodraftError
 from echodraft.tokenizer import Tokenizer
 
-# Endless white space is valid JSON, and small models fall into it.
-_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n]{1,24}"}
+_BAD_SCHEMA = (TypeError, ValueError, AttributeError, RecursionError)  # while one is walked
 
 
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """Return a schema as the right side of a rule in llguidance's Lark dialect."""
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+class Opening(NamedTuple):
+    """How the prompt leaves the model."""
+
+    format: Format
+    thinking: str  # see Rules.answer
+    several_calls: bool
 
 
 class Grammars:
-    """Compiles grammars for one tokenizer."""
+    """Compiles grammars for one tokenizer. `pieces` spell out the control tokens that a grammar may name."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, pieces: Sequence[bytes]) -> None:
         if not tokenizer.end_tokens:
             raise EchodraftError("This model has no end token, so its output cannot be constrained.")
-        self._size = tokenizer.size
-        wrapper = llguidance.TokenizerWrapper(_Vocabulary(tokenizer))
+        self._vocabulary = _Vocabulary(tokenizer, pieces)
+        wrapper = llguidance.TokenizerWrapper(self._vocabulary)
         self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_tokens))
 
-    def for_request(self, request: ChatRequest) -> "GrammarConstraint":
-        """Allow one call of a function that may be called, or else an answer of the request's shape."""
-        rules = {} if request.tools.choice == "required" else {"answer": json_rule(request.schema or {})}
-        for index, function in enumerate(request.tools.callable()):
-            opening = json.dumps(f'{{"name": {json.dumps(function["name"])}, "arguments": ')
-            shape = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
-            rules[f"call{index}"] = f'{opening} arguments{index} "}}"\narguments{index}: {json_rule(shape)}'
-        lines = [f"start: {' | '.join(rules)}", *(f"{name}: {rule}" for name, rule in rules.items())]
-        return self.constraint("\n".join(lines))
+    def for_request(self, request: ChatRequest, opening: Opening) -> Constraint:
+        format, rules, required = opening.format, Rules(), request.tools.choice == "required"
+        syntax = format.calls[0]
+        functions = [self._enforceable(function, format) for function in request.tools.callable()]
+        if request.schema is None and not required:
+            trigger = syntax.opener if syntax.opener in syntax.written else syntax.written.partition("NAME")[0]
+            loose = [each if each.get("strict") else _loosened(each) for each in functions]
+            call = rules.call(syntax, loose, syntax.written.partition(trigger)[2])
+            return _CallsOnly(self.constraint(rules.grammar(call)), trigger, opening, self._vocabulary)
+        several = opening.several_calls and request.tools.parallel and not request.tools.only
+        calls = rules.calls(syntax, functions, several) if functions else ""
+        answer = rules.answer(format, opening.thinking, None if required else request.schema, request.strict, calls)
+        return self.constraint(rules.grammar(answer))
 
-    def constraint(self, lark: str) -> "GrammarConstraint":
+    def constraint(self, lark: str, subject: str = "The JSON schema") -> "GrammarConstraint":
         matcher = llguidance.LLMatcher(self._tokenizer, llguidance.LLMatcher.grammar_from_lark(lark), log_level=0)
         if matcher.is_error():
-            cause = matcher.get_error().splitlines()[0][:300]
-            raise EchodraftError(f"The JSON schema cannot be enforced: {cause}")
-        return GrammarConstraint(matcher, self._size)
+            raise EchodraftError(f"{subject} cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
+        return GrammarConstraint(matcher, len(self._vocabulary.tokens))
+
+    def _enforceable(self, function: Function, format: Format) -> Function:
+        """Try a function's schema alone, so that an error can name it. Unless it is strict, less is enforced."""
+        subject, rules = f"The schema of the function {function['name']!r}", Rules()
+        try:
+            self.constraint(rules.grammar(rules.calls(format.calls[0], [function], False)), subject)
+        except _BAD_SCHEMA as error:
+            if not function.get("strict"):
+                return _loosened(function)
+            raise error if isinstance(error, EchodraftError) else EchodraftError(f"{subject} is not valid.") from None
+        return function
+
+
+def _loosened(function: Function) -> Function:
+    """Keep the names and the types of the arguments, and nothing that goes deeper."""
+    root = function.get("parameters") or {}
+    properties = {
+        key: {"type": sorted(types)} if (types := types_of(shape, root) & TYPES) else {}
+        for key, shape in properties_of(root).items()
+    }
+    required = [key for key in properties if isinstance(root.get("required"), list) and key in root["required"]]
+    return {"name": function["name"], "parameters": {"properties": properties, "required": required}}
 
 
 class GrammarConstraint:
     def __init__(self, matcher: llguidance.LLMatcher, size: int) -> None:
-        self._matcher = matcher
+        self.matcher = matcher
         self._size = size
 
     def allowed(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
         self._check()
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self.matcher.consume_token(token)
         self._check()
 
     def forced(self) -> list[int]:
-        return self._matcher.compute_ff_tokens()
+        return self.matcher.compute_ff_tokens()
 
     def valid_length(self, tokens: Sequence[int]) -> int:
-        return self._matcher.validate_tokens(list(tokens))
+        return self.matcher.validate_tokens(list(tokens))
+
+    def restarted(self) -> "GrammarConstraint":
+        return GrammarConstraint(self.matcher.deep_copy(), self._size)
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            raise EchodraftError(f"The grammar failed: {self._matcher.get_error().splitlines()[0][:300]}")
+        if self.matcher.is_error():
+            raise EchodraftError(f"The grammar failed: {self.matcher.get_error().splitlines()[0][:300]}")
+
+
+class _CallsOnly:
+    """Leaves reasoning and text free, and holds each call to the grammar from its opener on."""
+
+    def __init__(self, call: GrammarConstraint, trigger: str, opening: Opening, vocabulary: "_Vocabulary") -> None:
+        self._fresh, self._trigger, self._vocabulary = call, trigger.encode(), vocabulary
+        self._opener, self._closer = (marker.encode() for marker in opening.format.reasoning[0])
+        self._thinking = opening.thinking == "open"
+        self._text = bytearray()  # since the start, the reasoning or the last call
+        self._call: GrammarConstraint | None = None
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        return self._call.allowed() if self._call else None
+
+    def accept(self, token: int) -> None:
+        if self._call:
+            self._call.accept(token)
+            self._call = None if self._call.matcher.is_stopped() else self._call
+            return
+        piece = self._vocabulary.pieces[token]
+        self._text += piece
+        self._thinking |= self._text[: len(self._opener) + 8].lstrip().startswith(self._opener)
+        awaited = self._closer if self._thinking else self._trigger
+        if (at := self._text.find(awaited, max(0, len(self._text) - len(piece) - len(awaited)))) < 0:
+            return
+        del self._text[: at + len(awaited)]
+        if not self._thinking:
+            call, begun = self._fresh.restarted(), self._vocabulary.spelled(bytes(self._text))
+            self._call = call if call.matcher.try_consume_tokens(begun) == len(begun) else None
+            self._text.clear()
+        self._thinking = False
+
+    def forced(self) -> list[int]:
+        return self._call.forced() if self._call else []
+
+    def valid_length(self, tokens: Sequence[int]) -> int:
+        return self._call.valid_length(tokens) if self._call else len(tokens)
 
 
 class _Vocabulary:
     """A tokenizer in the shape that llguidance reads."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self.tokens = [piece or name.encode() for piece, name in zip(tokenizer.pieces, tokenizer.names, strict=True)]
-        self.special_token_ids = [token for token, piece in enumerate(tokenizer.pieces) if not piece]
+    def __init__(self, tokenizer: Tokenizer, pieces: Sequence[bytes]) -> None:
+        self._tokenizer, self.pieces = tokenizer, pieces
+        self.tokens = [piece or name.encode() for piece, name in zip(pieces, tokenizer.names, strict=True)]
+        self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece]
         self.eos_token_id = min(tokenizer.end_tokens)
         self.bos_token_id = None
-        self._single_bytes = {piece[0]: token for token, piece in enumerate(tokenizer.pieces) if len(piece) == 1}
+        self._single_bytes = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
 
     def __call__(self, text: str | bytes) -> list[int]:
         data = text if isinstance(text, bytes) else text.encode()
-        tokens = self._tokenizer.encode(data.decode(errors="replace"))
-        if b"".join(self._tokenizer.pieces[token] for token in tokens) == data:
-            return tokens
+        tokens = self._tokenizer.encode(data.decode(errors="replace"), control=True)
         # Part of a character, or a tokenizer that adds a space: spell the bytes out.
+        return tokens if b"".join(self.pieces[token] for token in tokens) == data else self.spelled(data)
+
+    def spelled(self, data: bytes) -> list[int]:
         return [self._single_bytes[byte] for byte in data if byte in self._single_bytes]

@@ -1,16 +1,21 @@
 """One request on its way down: it is checked, and becomes tokens. The slow work is done here, not in a pass."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+import jinja2
 
 from echodraft.chat.completion import Completion
-from echodraft.chat.parser import Parser
+from echodraft.chat.formats import format_of, hermes, with_hermes_calls
+from echodraft.chat.infill import Infill, encode_infill
+from echodraft.chat.parsing.parser import Parser, open_reasoning
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.respellings import respellings
-from echodraft.chat.templates import ChatTemplate, plain_messages
+from echodraft.chat.templates import ChatTemplate, Rendered, compile_template, plain_messages
 from echodraft.chat.text import TextStream
-from echodraft.decoding.generation import Generation
+from echodraft.decoding.generation import Constraint, Generation
 from echodraft.decoding.noise import DenseNoise, Noise
 from echodraft.decoding.sampling import Sampler
 from echodraft.decoding.stops import Stops
@@ -22,91 +27,143 @@ from echodraft.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from echodraft.chat.grammar import Grammars
 
-_PROMPT_TAIL = 16  # tokens, enough to show the parser what the template left open
+_PROMPT_TAIL = 200  # characters, enough to show the parser what the template left open
 
 
 class ContextOverflow(EchodraftError):
     """Clients look for this case by name, to shorten their history."""
 
 
+@dataclass(frozen=True)
+class ChatSettings:
+    template: str | None = None  # in place of the model's own
+    format: str | None = None  # in place of the one that the template shows
+
+    def __post_init__(self) -> None:
+        format_of("", self.format)
+        try:
+            compile_template(self.template or "")
+        except jinja2.TemplateSyntaxError as error:
+            raise EchodraftError(
+                f"The chat template is not valid Jinja (line {error.lineno}: {error.message})."
+            ) from None
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    texts: list[str]  # in the prompt, to be respelled
+    rendered: Rendered | None = None
+    references: Sequence[list[int]] = ()
+
+
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, n_ctx: int, noise: type[Noise] = DenseNoise) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, n_ctx: int, noise: type[Noise] = DenseNoise, settings: ChatSettings = ChatSettings()
+    ) -> None:
         self.tokenizer = tokenizer
         self.noise = noise
-        self._n_ctx = n_ctx
-        self._template = ChatTemplate(tokenizer)
+        self.n_ctx = n_ctx
+        self.template = ChatTemplate(tokenizer, settings.template)
+        self.format = format_of(self.template.tool_source, settings.format)
+        self._forces_format = settings.format is not None
         self._longest_piece = max(map(len, [*tokenizer.pieces, *tokenizer.control_tokens]))
 
     def prepare(self, request: ChatRequest, lookup: Lookup, owner: Hashable = None) -> Completion:
         """A prompt that is in the KV cache is reused only for the `owner` that put it there."""
-        tokens, texts = self._encode(request)
+        encoded = self.encode(request)
+        if len(tokens := encoded.tokens) >= self.n_ctx:
+            raise self._too_long(f"{len(tokens):,}")
         self._check_ids("logit_bias", list(request.sampling.logit_bias))
         prediction = self._encode_prediction(request.prediction)
-        constrained = request.schema is not None or request.tools.choice == "required"
-        parser = Parser(request.tools, "" if constrained else self._tail(tokens)) if request.parsed else None
-        pieces = self._pieces_showing([*request.stop, *(parser.markers if parser else ())])
+        parser, constraint, markers = self._reading(request, encoded.rendered)
+        pieces = self._pieces_showing([*request.stop, *markers])
+        references = [*encoded.references, *self._respellings(request, encoded.texts)] if request.draft else []
         generation = Generation(
             list(tokens),
-            min(request.max_tokens or self._n_ctx, self._n_ctx - len(tokens)),
-            Sampler(request.sampling, tokens, self.noise),
+            min(request.max_tokens or self.n_ctx, self.n_ctx - len(tokens)),
+            Sampler(request.sampling, tokens, self.noise, self.tokenizer.end_tokens if request.ignores_end else ()),
             self.tokenizer.end_tokens,
-            sources=Sources(lookup, prediction, self._references(request, texts), request.draft_model, owner)
-            if request.draft
-            else None,
-            stops=Stops(pieces, [stop.encode() for stop in request.stop]) if request.stop else None,
-            constraint=self._grammars.for_request(request) if constrained else None,
+            sources=Sources(lookup, prediction, references, request.draft_model, owner) if request.draft else None,
+            stops=Stops(
+                pieces, [stop.encode() for stop in request.stop], request.least_indent, request.line_deadline_s
+            ),
+            constraint=constraint,
             alternatives=request.alternatives,
             keeps_scores=request.keeps_scores,
             owner=owner,
         )
-        return Completion(generation, TextStream(pieces, request.stop), parser)
+        return Completion(
+            generation, TextStream(pieces, request.stop, request.least_indent), parser, request.tools.parallel
+        )
+
+    def encode(self, request: ChatRequest) -> Encoded:
+        """Turn the prompt into tokens. One that is only a little too long for the context is not refused here."""
+        prompt, tools = request.prompt, request.tools.offered
+        if isinstance(prompt, Infill):
+            self._check_size([prompt.prefix, prompt.suffix])
+            check_text("The prompt", "".join([*prompt.texts, *(name for name, _ in prompt.files)]))
+            tokens, others = encode_infill(
+                prompt, self.tokenizer, self.n_ctx - min(request.max_tokens or 256, self.n_ctx // 2)
+            )
+            encoded = Encoded(tokens, prompt.texts, None, others)
+        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], int):
+            encoded = Encoded(self._check_ids("The prompt", prompt), [])
+        elif isinstance(prompt, str):
+            check_text("The prompt", prompt)
+            self._check_size([prompt])
+            encoded = Encoded(self.tokenizer.encode(prompt, control=True, start=True) if prompt else [], [prompt])
+        else:
+            messages = plain_messages(prompt)  # type: ignore[arg-type]  # checks what it is given
+            self._check_size(texts := [message["content"] for message in messages])
+            rendered = self.template.render(messages, tools, request.variables, request.continues)
+            encoded = Encoded(rendered.tokens if any(texts) or tools else [], texts, rendered)
+        if not encoded.tokens:
+            raise EchodraftError("The prompt is empty.")
+        return encoded
+
+    def _reading(
+        self, request: ChatRequest, rendered: Rendered | None
+    ) -> tuple[Parser | None, Constraint | None, list[str]]:
+        """Return the parser and the grammar, if there are any, and the markers that they must see."""
+        tools = request.tools.callable()
+        as_text = bool(rendered and rendered.tools_as_text) and not self._forces_format
+        format = with_hermes_calls(self.format) if as_text else self.format
+        tail = rendered.text[-_PROMPT_TAIL:] if rendered and not request.continues else ""
+        parser = Parser(format, tools, tail) if request.parsed else None
+        markers = format.markers(calls=bool(tools)) if parser else []
+        if request.schema is None and request.tools.choice == "auto" and not any(tool.get("strict") for tool in tools):
+            return parser, None, markers
+        from echodraft.chat.grammar import Opening
+
+        opener, closer = format.reasoning[0]
+        may_think = (opener in self.template.source or format.channels) and not tail.rstrip().endswith(closer)
+        thinking = "open" if open_reasoning(format, tail) else "allowed" if may_think and tail else ""
+        opening = Opening(format, thinking, not as_text) if tail else Opening(hermes.FORMAT, "", False)
+        return parser, self._grammars.for_request(request, opening), markers
 
     @cached_property
     def _grammars(self) -> "Grammars":
         from echodraft.chat.grammar import Grammars
 
-        return Grammars(self.tokenizer)
-
-    def _encode(self, request: ChatRequest) -> tuple[list[int], list[str]]:
-        """Return the prompt's tokens, and the texts in it."""
-        prompt, tools = request.prompt, request.tools.offered
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], int):
-            tokens, texts = self._check_ids("The prompt", prompt), []
-        elif isinstance(prompt, str):
-            check_text("The prompt", prompt)
-            self._check_size(texts := [prompt])
-            tokens = self.tokenizer.encode(prompt, control=True, start=True) if prompt else []
-        else:
-            messages = plain_messages(prompt)  # type: ignore[arg-type]  # checks what it is given
-            self._check_size(texts := [message["content"] for message in messages])
-            tokens = self._template.encode(messages, tools) if any(texts) or tools else []
-        if not tokens:
-            raise EchodraftError("The prompt is empty.")
-        if len(tokens) >= self._n_ctx:
-            raise self._too_long(f"{len(tokens):,}")
-        return tokens, texts
+        return Grammars(self.tokenizer, self._pieces_showing(with_hermes_calls(self.format).markers(calls=True)))
 
     def _encode_prediction(self, prediction: str | Sequence[int] | None) -> list[int] | None:
         if not isinstance(prediction, str):
             return None if prediction is None else self._check_ids("prediction", prediction)
         check_text("prediction", prediction)
         # The output cannot be longer than the context, so neither need its guess be, by much.
-        return self.tokenizer.encode(prediction[: 16 * self._n_ctx].replace("\r\n", "\n"))
+        return self.tokenizer.encode(prediction[: 16 * self.n_ctx].replace("\r\n", "\n"))
 
-    def _references(self, request: ChatRequest, texts: list[str]) -> list[list[int]]:
+    def _respellings(self, request: ChatRequest, texts: list[str]) -> list[list[int]]:
         writes_json = request.schema is not None or bool(request.tools.offered)
         return [self.tokenizer.encode(text) for text in respellings(texts, writes_json=writes_json)]
 
-    def _tail(self, tokens: list[int]) -> str:
-        pieces, names = self.tokenizer.pieces, self.tokenizer.names
-        return b"".join(pieces[token] or names[token].encode() for token in tokens[-_PROMPT_TAIL:]).decode(
-            errors="replace"
-        )
-
     def _pieces_showing(self, wanted: Iterable[str]) -> Sequence[bytes]:
         """Control tokens add no text, except those that a stop string or the parser names."""
-        text = "\0".join(wanted)
-        shown = {token: name for name, token in self.tokenizer.control_tokens.items() if name in text}
+        text, ends = "\0".join(wanted), self.tokenizer.end_tokens
+        shown = {
+            token: name for name, token in self.tokenizer.control_tokens.items() if name in text and token not in ends
+        }
         if not shown:
             return self.tokenizer.pieces
         pieces = list(self.tokenizer.pieces)
@@ -116,13 +173,13 @@ class Prompter:
 
     def _check_size(self, texts: Sequence[str]) -> None:
         """Refuse a huge prompt before spending time on tokenising it."""
-        if (fewest := sum(map(len, texts)) // self._longest_piece) >= self._n_ctx:
+        if (fewest := sum(map(len, texts)) // self._longest_piece) >= self.n_ctx:
             raise self._too_long(f"over {fewest:,}")
 
     def _too_long(self, size: str) -> EchodraftError:
         return ContextOverflow(
-            f"The prompt has {size} tokens, which leaves no room in the context length of {self._n_ctx:,}. "
-            "Shorten it, or raise the context (-c, n_ctx)."
+            f"The prompt is too long: it has {size} tokens, and this model's maximum context length is {self.n_ctx:,} "
+            "tokens, the answer included. Shorten it, or raise the context (-c, n_ctx)."
         )
 
     def _check_ids(self, name: str, tokens: object) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from echodraft.chat.infill import Infill
 from echodraft.chat.templates import Message, Tool
 from echodraft.decoding.sampling import Sampling
 from echodraft.errors import EchodraftError, check_integer, check_text
@@ -29,7 +30,7 @@ class Tools:
 
 @dataclass(frozen=True)
 class ChatRequest:
-    prompt: Prompt = ""  # a string is completed as it is; messages go through the template
+    prompt: Prompt | Infill = ""  # a string is completed as it is; messages go through the template
     max_tokens: int | None = 256  # None runs to the end of the context
     sampling: Sampling = field(default_factory=Sampling)
     stop: Sequence[str] = ()
@@ -38,6 +39,12 @@ class ChatRequest:
     draft_model: bool = True  # whether drafts may use one, if one is loaded
     tools: Tools = field(default_factory=Tools)
     schema: Mapping[str, Any] | None = None  # the answer is JSON of this shape
+    strict: bool = False  # whether a keyword of it that cannot be enforced is an error
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    continues: bool = False  # whether the last message is the beginning of the answer
+    ignores_end: bool = False  # whether the model is kept from ending the output
+    least_indent: int = 0  # the output ends before a line that is indented less
+    line_deadline_s: float | None = None  # once decoding has taken this long, the output ends with its line
     parsed: bool = False  # whether reasoning and calls are told apart from the text
     alternatives: int | None = None  # how many top logprobs to keep; None for no logprobs
     keeps_scores: bool = False  # of every token at every step
@@ -51,3 +58,11 @@ class ChatRequest:
             check_text("stop", stop)
             if not stop:
                 raise EchodraftError("stop holds an empty string, which would end every output at once.")
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    """Say how hard to think in each of the ways that templates ask."""
+    if effort is None:
+        return {}
+    thinks = effort != "none"
+    return {"enable_thinking": thinks, "thinking": thinks} | ({"reasoning_effort": effort} if thinks else {})

@@ -4,14 +4,17 @@ import json
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from datetime import datetime
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import jinja2.sandbox
 
+from echodraft.chat.repairs import LABEL, Conversation, Repair, repairs, skeleton, to_json
 from echodraft.errors import EchodraftError, check_text
+from echodraft.progress import say_once
 from echodraft.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -19,30 +22,55 @@ Tool = Mapping[str, Any]
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant\n"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_TOOL_INSTRUCTIONS = (
-    "You can call these functions:\n<tools>\n{}\n</tools>\n"
-    'To call one, answer with:\n<tool_call>\n{{"name": NAME, "arguments": ARGUMENTS_OBJECT}}\n</tool_call>'
-)
+
+
+class Rendered(NamedTuple):
+    text: str
+    tokens: list[int]
+    tools_as_text: bool  # whether the template could not show the tools itself
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         self._tokenizer = tokenizer
-        self._source = source or tokenizer.chat_template or CHATML
+        self.source = source or tokenizer.chat_template or CHATML
+        self.tool_source = source or tokenizer.tool_template or self.source
         names = sorted(tokenizer.control_tokens, key=len, reverse=True)
         self._control = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
+        return self.render(messages, tools).tokens
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        variables: Mapping[str, Any] = {},
+        continues: bool = False,
+    ) -> Rendered:
+        """If it `continues`, the prompt ends within the last message, which is the assistant's."""
         # Marks between the characters of a control token's text hide it from the split below, and are then removed.
-        mark = f"ECHODRAFT{secrets.token_hex(8)}"
+        mark, end = (f"ECHODRAFT{secrets.token_hex(8)}" for _ in range(2))
 
         def disarm(text: str) -> str:
             return self._control.sub(lambda found: mark.join(found[0]), text)
 
-        text = self._render(_map_strings(plain_messages(messages), disarm), _map_strings(list(tools), disarm))
-        check_text("The prompt", text)
+        try:
+            conversation = Conversation(*_map_strings([plain_messages(messages), tools], disarm))
+        except RecursionError:
+            raise EchodraftError("A call's arguments are nested too deeply.", param="messages") from None
+        if continues:
+            if (last := conversation.messages[-1])["role"] != "assistant" or "tool_calls" in last:
+                raise EchodraftError("Only an assistant's text can be continued.", param="continue_final_message")
+            last["content"] += end
+        settings = {"add_generation_prompt": not continues, **_map_strings(variables, disarm)}
+        text, repair = self._whole_rendering(conversation, settings)
+        check_text("The prompt", text := text.partition(end)[0])
+        return Rendered(text.replace(mark, ""), self._tokens(text, mark), repair.tools_as_text)
+
+    def _tokens(self, text: str, mark: str) -> list[int]:
         if mark not in text:
             return self._tokenizer.encode(text, control=True, start=True)
         opening = self._tokenizer.encode("", start=True)
@@ -51,20 +79,35 @@ class ChatTemplate:
             tokens += self._tokenizer.encode(part.replace(mark, ""), control=index % 2 == 1) if part else []
         return tokens if tokens[: len(opening)] == opening else opening + tokens
 
-    def _render(self, messages: list[dict[str, Any]], tools: list[Tool]) -> str:
-        source = (tools and self._tokenizer.tool_template) or self._source
-        if not re.search(r"\btools\b", source):
-            messages = _with_tools_as_text(messages, tools)
-        try:
-            return _compile(source).render(
-                messages=messages,
-                tools=tools or None,
-                add_generation_prompt=True,
-                bos_token=self._tokenizer.bos_text,
-                eos_token=self._tokenizer.eos_text,
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise EchodraftError(f"The model's chat template refused these messages: {error}") from None
+    def _whole_rendering(self, conversation: Conversation, settings: Mapping[str, Any]) -> tuple[str, Repair]:
+        """Use the mildest repair under which the template shows every part, or else the one that shows most."""
+        source = self.tool_source if conversation.tools else self.source
+        outline, labels = skeleton(conversation)
+        failure, partial = "", []
+        for repair in repairs(knows_tools=bool(re.search(r"\btools\b", source))):
+            try:
+                shown = self._run(source, outline, repair, settings)
+                if "{'key': " in shown or "'text': 'echodraft" in shown:  # it printed Python's own notation
+                    continue
+                text = self._run(source, conversation, repair, settings)
+            except Exception as error:  # a template is a program, and may raise anything
+                failure = failure or str(error)
+                continue
+            if not (lost := len(set(labels).difference(re.findall(LABEL, shown)))):
+                return text, repair
+            partial.append((lost, text, repair))
+        if not partial:
+            raise EchodraftError(f"The model's chat template refused these messages: {failure}")
+        say_once("warning: The model's chat template leaves out some messages. --chat-template-file gives it another.")
+        return min(partial, key=lambda each: each[0])[1:]
+
+    def _run(self, source: str, conversation: Conversation, repair: Repair, settings: Mapping[str, Any]) -> str:
+        messages, tools = deepcopy(repair.applied(conversation))  # a template may change them
+        ours = {"bos_token": self._tokenizer.bos_text, "eos_token": self._tokenizer.eos_text}
+        if repair.tidiness:  # firefunction's template needs these
+            ours |= {"functions": "[]", "datetime": datetime.now().strftime("%b %d %Y")}
+        given = {"messages": messages, "tools": tools if repair.tidiness else tools or None}
+        return compile_template(source).render({**ours, **settings, **given})
 
 
 def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -86,13 +129,13 @@ def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     return plain
 
 
-def content_text(content: object, name: str) -> str:
+def content_text(content: object, name: str, separator: str = "\n") -> str:
     if isinstance(content, list):
         for part in content:
             if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
                 kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
                 raise EchodraftError(f"{name} has a part of type {kind!r:.40}; only text is supported.")
-        content = "".join(part["text"] for part in content)
+        content = separator.join(part["text"] for part in content)
     check_text(name, "" if content is None else content)
     return str(content or "")
 
@@ -100,7 +143,7 @@ def content_text(content: object, name: str) -> str:
 def _plain_calls(calls: Any, name: str) -> list[dict[str, Any]]:
     def parsed(arguments: object) -> object:
         try:
-            return json.loads(arguments) if isinstance(arguments, str) else arguments
+            return json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
         except (ValueError, RecursionError):
             return arguments
 
@@ -113,22 +156,6 @@ def _plain_calls(calls: Any, name: str) -> list[dict[str, Any]]:
         raise EchodraftError(f"{name} must list calls, each with a function that has a name.") from None
 
 
-def _with_tools_as_text(messages: list[dict[str, Any]], tools: list[Tool]) -> list[dict[str, Any]]:
-    """For a template that knows nothing of tools, spell them out in the Hermes style."""
-    spelled = []
-    for message in messages:
-        role, parts = message["role"], [message["content"]]
-        if role == "tool" and (tools or "tool_call_id" in message):
-            role, parts = "user", [f"<tool_response>\n{parts[0]}\n</tool_response>"]
-        parts += [f"<tool_call>\n{_to_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
-        spelled.append({"role": role, "content": "\n".join(filter(None, parts))})
-    if tools:
-        instructions = _TOOL_INSTRUCTIONS.format("\n".join(_to_json(tool) for tool in tools))
-        system = spelled.pop(0)["content"] + "\n\n" if spelled[0]["role"] == "system" else ""
-        spelled.insert(0, {"role": "system", "content": system + instructions})
-    return spelled
-
-
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
@@ -137,21 +164,17 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return [_map_strings(item, change) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _to_json(value: object, **options: Any) -> str:
-    return json.dumps(value, **{"ensure_ascii": False, **options})
-
-
 def _raise(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
 @cache
-def _compile(source: str) -> jinja2.Template:
-    """Build the environment that transformers gives templates, since they are written against it."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+def compile_template(source: str) -> jinja2.Template:
+    """Build the environment that transformers gives templates. Some change lists too, as llama.cpp lets them."""
+    environment = jinja2.sandbox.SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
-    environment.filters["tojson"] = _to_json
+    environment.filters["tojson"] = to_json
     environment.globals.update(raise_exception=_raise, strftime_now=lambda form: datetime.now().strftime(form))
     source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)  # marks training targets
     return environment.from_string(re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source))

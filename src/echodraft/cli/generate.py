@@ -31,12 +31,13 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
     temperature: o.Temperature = 0.0,
     seed: o.Seed = None,
-    top_k: Annotated[int, Option(help="0 is off.")] = 0,
-    top_p: Annotated[float, Option(help="1 is off.")] = 1.0,
-    min_p: Annotated[float, Option(help="0 is off.")] = 0.0,
+    top_k: o.TopK = 0,
+    top_p: o.TopP = 1.0,
+    min_p: o.MinP = 0.0,
     repeat_penalty: Annotated[float, Option(help="1 is off.")] = 1.0,
     frequency_penalty: Annotated[float, Option(help="0 is off.")] = 0.0,
     presence_penalty: Annotated[float, Option(help="0 is off.")] = 0.0,
+    template: o.TemplateFile = None,
     draft: o.Draft = True,
     exact: o.Exact = False,
     kernels: o.Kernels = "auto",
@@ -60,6 +61,7 @@ def generate(
 
     from echodraft.backends.opening import Setup
     from echodraft.chat.completion import result_of, text_of
+    from echodraft.chat.prompter import ChatSettings
     from echodraft.chat.request import ChatRequest
     from echodraft.decoding.sampling import Sampling
     from echodraft.runtime import Runtime
@@ -72,12 +74,19 @@ def generate(
     request = ChatRequest(text, None if max_tokens == -1 else max_tokens, sampling, stop or (), guess, draft)
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
     runtime = Runtime.open(
-        setup, static=static, dynamic=dynamic, rule=rule, longest=longest, general=general, draft_model=draft_model
+        setup,
+        static=static,
+        dynamic=dynamic,
+        rule=rule,
+        longest=longest,
+        general=general,
+        draft_model=draft_model,
+        chat=ChatSettings(read_text(template) if template else None),
     )
     with closing(runtime):
         say(runtime.opened.summary())
         messages = [{"role": role, "content": part} for role, part in (("system", system), ("user", text)) if part]
-        as_chat = not raw and (runtime.tokenizer.chat_template or system)
+        as_chat = not raw and (runtime.tokenizer.chat_template or template or system)
         completion = runtime.prepare(replace(request, prompt=messages) if as_chat else request)
         if (size := completion.generation.stats.prompt_tokens) > _LONG_PROMPT:
             say(f"Reading {size:,} tokens of prompt...")

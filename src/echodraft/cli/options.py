@@ -31,6 +31,12 @@ General = Annotated[
     bool,
     Option("--general-corpus/--no-general-corpus", help="Whether to guess from the corpus that ships with echodraft."),
 ]
+TemplateFile = Annotated[
+    Path | None, Option("--chat-template-file", help="A Jinja chat template, in place of the model's own.")
+]
+TopK = Annotated[int, Option(help="0 is off.")]
+TopP = Annotated[float, Option(help="1 is off.")]
+MinP = Annotated[float, Option(help="0 is off.")]
 Static = Annotated[Path | None, Option("-lcs", "--lookup-cache-static", "--static", help="A static cache file.")]
 Dynamic = Annotated[
     Path | None, Option("-lcd", "--lookup-cache-dynamic", "--dynamic", help="A file that keeps outputs across runs.")

@@ -59,7 +59,7 @@ class Update(NamedTuple):
 
 
 class Constraint(Protocol):
-    def allowed(self) -> NDArray[np.bool_]: ...
+    def allowed(self) -> NDArray[np.bool_] | None: ...
     def accept(self, token: int) -> None: ...
     def forced(self) -> list[int]: ...
     def valid_length(self, tokens: Sequence[int]) -> int: ...
@@ -143,7 +143,7 @@ class Generation:
         self.stats.output_tokens += 1
         if self.constraint:
             self.constraint.accept(step.token)
-        if self.stops and self.stops.completed_by(step.token):
+        if self.stops and self.stops.completed_by(step.token, self.stats.decode_s):
             self.finish_reason = "stop"
         elif self.stats.output_tokens >= self.max_tokens:
             self.finish_reason = "length"

@@ -5,7 +5,7 @@ numbers however the passes fall. So drafting changes neither the distribution no
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,7 +52,10 @@ class Logprobs(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, options: Sampling, prompt: Sequence[int], noise: type[Noise] = DenseNoise) -> None:
+    def __init__(
+        self, options: Sampling, prompt: Sequence[int], noise: type[Noise] = DenseNoise, banned: Collection[int] = ()
+    ) -> None:
+        self._banned = list(banned)
         self._options = options
         seed = None if options.seed is None else int(options.seed) % 2**64
         self._noise = None if options.temperature < _GREEDY_BELOW else noise(np.random.default_rng(seed))
@@ -86,9 +89,10 @@ class Sampler:
     def _adjust(self, logits: Logits) -> Logits:
         options = self._options
         counts_matter = options.frequency_penalty or options.presence_penalty
-        if not (counts_matter or options.logit_bias or options.repetition_penalty != 1):
+        if not (counts_matter or self._banned or options.logit_bias or options.repetition_penalty != 1):
             return logits
         scores = logits.copy()
+        scores[self._banned] = -np.inf
         scores[list(options.logit_bias)] += np.array(list(options.logit_bias.values()), np.float32)
         if options.repetition_penalty != 1:
             seen = np.fromiter(self._seen, np.intp, len(self._seen))

@@ -144,6 +144,6 @@ def _sample(row: Any, place: str, workload: str) -> Sample:
             place,
             str(row.get("workload") or workload),
             prompt,
-            None if output is None else content_text(output, "output"),
-            None if prediction is None else content_text(prediction, "prediction"),
+            None if output is None else content_text(output, "output", ""),
+            None if prediction is None else content_text(prediction, "prediction", ""),
         )

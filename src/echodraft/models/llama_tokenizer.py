@@ -28,6 +28,9 @@ class LlamaTokenizer(Tokenizer):
         self.end_tokens = frozenset(t for t in range(self.size) if api.llama_vocab_is_eog(self._vocab, t))
         self.chat_template = self._template(None)
         self.tool_template = self._template(b"tool_use")
+        roles = {"prefix": "pre", "suffix": "suf", "middle": "mid", "repository": "rep", "separator": "sep"}
+        marks = {role: getattr(api, f"llama_vocab_fim_{short}")(self._vocab) for role, short in roles.items()}
+        self.infill_tokens = {role: token for role, token in marks.items() if token >= 0}
         self._bos: int = api.llama_vocab_bos(self._vocab)
         self.bos_text = self._name(self._bos)
         self.eos_text = self._name(api.llama_vocab_eos(self._vocab))

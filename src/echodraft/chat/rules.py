@@ -1,0 +1,149 @@
+"""Grammars for answers and for calls, in each family's own spelling, written in llguidance's Lark dialect."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from echodraft.chat.formats.gemma4 import QUOTE
+from echodraft.chat.formats.table import Format, Syntax, Tags
+from echodraft.chat.schemas import Schema, alternatives_of, choices_of, properties_of, type_of
+
+Function = Mapping[str, Any]
+
+# Endless white space is valid JSON, and small models fall into it.
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n]{1,24}"}
+_LENIENT = {"lenient": True, "coerce_one_of": True}
+_ANY_TEXT = "/(?s:.*)/"
+_MAX_GEMMA_DEPTH = 6
+
+
+class Rules:
+    """Each method returns an expression, and adds the rules that it needs."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def answer(self, format: Format, thinking: str, schema: Schema | None, strict: bool, calls: str) -> str:
+        """`thinking` is "open" if the prompt began the reasoning, "allowed" if the model may, or else ""."""
+        opener, closer = format.reasoning[0]
+        thought = f"{self._up_to(closer)} {self._spaces()}" if thinking else ""
+        opening = f"({self._spaces()} {_text(opener)} {thought})?" if thinking == "allowed" else thought
+        options = [] if schema is None else [f"{_text(format.answer_opener)} {self.json(schema, strict)}"]
+        return f"{opening} ({' | '.join(filter(None, [*options, calls]))})"
+
+    def calls(self, syntax: Syntax, functions: Sequence[Function], several: bool) -> str:
+        call = self.call(syntax, functions, syntax.written)
+        more = f"({_text(syntax.between)} {call})*" if several else ""
+        return f"{_text(syntax.section[0])} {call} {more} {_text(syntax.section[1])}"
+
+    def call(self, syntax: Syntax, functions: Sequence[Function], written: str) -> str:
+        options = []
+        for function in functions:
+            name = (
+                json.dumps(function["name"])[1:-1] if syntax.arguments in ("envelope", "python") else function["name"]
+            )
+            shape = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
+            arguments = self._arguments(syntax, shape, bool(function.get("strict")))
+            options.append(_filled(written, NAME=_text(name), ARGUMENTS=arguments, INDEX="/[0-9]{1,3}/"))
+        return self._rule(" | ".join(options))
+
+    def json(self, schema: Schema, strict: bool) -> str:
+        """Unless it is `strict`, keywords that cannot be enforced are passed over."""
+        return self._rule("%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS | ({} if strict else _LENIENT)}))
+
+    def _arguments(self, syntax: Syntax, root: Schema, strict: bool) -> str:
+        if isinstance(tags := syntax.arguments, Tags):
+            required = root.get("required") or ()
+            return " ".join(
+                self._rule(
+                    " | ".join(self._tagged(tags, key, each, root, strict) for each in alternatives_of(shape, root))
+                )
+                + ("" if key in required else "?")
+                for key, shape in properties_of(root).items()
+            )
+        return self._gemma(root, root, strict, 0) if tags == "gemma" else self.json(root, strict)
+
+    def _tagged(self, tags: Tags, key: str, shape: Schema, root: Schema, strict: bool) -> str:
+        before, after = tags.written.split("VALUE")
+        choices = choices_of(shape)
+        kind = shape.get("type") or (type_of(choices[0]) if choices else "string")
+        name = tags.type_names[kind != "string"] if tags.type_names else "number" if kind == "integer" else str(kind)
+        value = (
+            self._string(shape, after)
+            if kind == "string"
+            else f"{self.json(_rooted(shape, root), strict)} {_text(after)}"
+        )
+        return f"{_filled(before, KEY=_text(key), TYPE=_text(name))} {value}"
+
+    def _gemma(self, schema: object, root: Schema, strict: bool, depth: int) -> str:
+        if depth > _MAX_GEMMA_DEPTH:
+            return self._gemma_anything()
+        return self._rule(
+            " | ".join(self._gemma_one(each, root, strict, depth) for each in alternatives_of(schema, root))
+        )
+
+    def _gemma_one(self, shape: Schema, root: Schema, strict: bool, depth: int) -> str:
+        choices = choices_of(shape)
+        kind = shape.get("type") or (type_of(choices[0]) if choices else None)
+        if kind == "string":
+            return f"{_text(QUOTE)} {self._string(shape, QUOTE)}"
+        if kind == "array":
+            item = self._gemma(shape.get("items"), root, strict, depth + 1)
+            fewest, most = shape.get("minItems", 0), shape.get("maxItems")
+            items = f'{item} ("," {item}){{{max(fewest - 1, 0)},{"" if most is None else max(most - 1, 0)}}}'
+            return '"[" "]"' if most == 0 else f'"[" ({items}){"" if fewest else "?"} "]"'
+        if kind == "object" and (properties_of(shape, root) or shape.get("additionalProperties") is False):
+            # Keys come sorted, as the template writes them. Built from the last: `first` has no comma before it.
+            first = rest = '""'
+            for key, inner in sorted(properties_of(shape, root).items(), reverse=True):
+                pair = f"{_text(key + ':')} {self._gemma(inner, root, strict, depth + 1)}"
+                optional = key not in (shape.get("required") or ())
+                first = self._rule(f"{pair} {rest}" + f" | {first}" * optional)
+                rest = self._rule(f'("," {pair}){"?" * optional} {rest}')
+            return f'"{{" {first} "}}"'
+        return self._gemma_anything(kind == "object") if kind in ("object", None) else self.json(shape, strict)
+
+    def _gemma_anything(self, only_objects: bool = False) -> str:
+        string, scalar = self._up_to(QUOTE), self.json({"type": ["number", "boolean", "null"]}, True)
+        value = f"r{len(self._lines) + 1}"
+        pair = f"/[A-Za-z0-9_ .$-]+:/ {value}"
+        mapping = self._rule(f'"{{" ({pair} ("," {pair})*)? "}}"')
+        self._rule(f'{_text(QUOTE)} {string} | {scalar} | {mapping} | "[" ({value} ("," {value})*)? "]"')
+        return mapping if only_objects else value
+
+    def _string(self, shape: Schema, closer: str) -> str:
+        """Unquoted text of this shape, and then its closer."""
+        if choices := [each for each in choices_of(shape) or () if isinstance(each, str)]:
+            return self._rule(" | ".join(_text(each + closer) for each in choices))
+        limits = f"/(?s:.{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}})/"
+        if isinstance(pattern := shape.get("pattern"), str):
+            inner = re.sub(r"(?<!\\)/", r"\\/", pattern.removeprefix("^").removesuffix("$"))
+            limits += f" & /{'.*' * (not pattern.startswith('^'))}(?:{inner}){'.*' * (not pattern.endswith('$'))}/"
+        return self._up_to(closer, limits)
+
+    def _up_to(self, closer: str, text: str = _ANY_TEXT) -> str:
+        self._lines.append(f"T{len(self._lines)}: {text}")
+        return self._rule(f"T{len(self._lines) - 1}", f"[suffix={json.dumps(closer)}]")
+
+    def _spaces(self) -> str:
+        return r"/[ \n]{1,4}/?"
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        self._lines.append(f"r{len(self._lines)}{attributes}: {body}")
+        return f"r{len(self._lines) - 1}"
+
+
+def _text(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def _filled(written: str, **holes: str) -> str:
+    return " ".join(holes.get(part, _text(part)) for part in re.split(f"({'|'.join(holes)})", written))
+
+
+def _rooted(shape: Schema, root: Schema) -> Schema:
+    return {**{key: root[key] for key in ("$defs", "definitions") if key in root}, **shape}
