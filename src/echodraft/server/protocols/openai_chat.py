@@ -1,20 +1,21 @@
 """OpenAI's /v1/chat/completions."""
 
 import secrets
+from dataclasses import asdict
 from typing import Any, Literal
 
 from pydantic import Field
 
 from echodraft.chat.completion import text_of
 from echodraft.chat.events import CallArguments, CallStart, Event, Finish, Reasoning
-from echodraft.chat.request import ChatRequest, Tools
+from echodraft.chat.reply import reply_of
+from echodraft.chat.request import ChatRequest, Tools, effort_variables
+from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.openai import OpenAiBody, OpenAiReply
+from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS
 from echodraft.server.protocols.wire import Json, Reply, Speaker, frame
-
-MAX_MESSAGES = 20_000
-MAX_TOOLS = 1_024
 
 
 class Function(Schema):
@@ -35,13 +36,28 @@ class ChatBody(OpenAiBody):
     tools: list[ToolSpec] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ToolSpec = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
-    def request(self) -> ChatRequest:
+    def request(self, defaults: Sampling) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         alternatives = self.top_logprobs if self.logprobs else None
-        return self.request_for(self.messages, max_tokens, tools=self._tools(), parsed=True, alternatives=alternatives)
+        variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
+        variables |= {} if self.add_generation_prompt else {"add_generation_prompt": False}
+        return self.request_for(
+            defaults,
+            max_tokens,
+            prompt=self.messages,
+            tools=self._tools(),
+            variables=variables,
+            continues=self.continue_final_message,
+            parsed=True,
+            alternatives=alternatives,
+        )
 
     def reply(self, speaker: Speaker) -> Reply:
         return _ChatReply(self, speaker)
@@ -62,10 +78,10 @@ class _ChatReply(OpenAiReply):
         return frame(self.envelope(self.chunk_object, [], {"delta": {"content": "", "role": "assistant"}}))
 
     def answer(self, events: list[Event]) -> Json:
-        fields = _fields(events)
-        for call in fields.get("tool_calls", ()):
-            del call["index"]
-        return {"message": {"role": "assistant", "content": None if "tool_calls" in fields else ""} | fields}
+        reply = reply_of(events)
+        calls = [{"id": _call_id(), "type": "function", "function": asdict(call)} for call in reply.tool_calls]
+        more = {name: value for name, value in (("reasoning_content", reply.reasoning), ("tool_calls", calls)) if value}
+        return {"message": {"role": "assistant", "content": reply.content or (None if calls else ""), **more}}
 
     def delta(self, events: list[Event]) -> Json:
         ends = any(isinstance(event, Finish) for event in events)
@@ -75,13 +91,16 @@ class _ChatReply(OpenAiReply):
         return {"content": entries}
 
 
+def _call_id() -> str:
+    return secrets.token_hex(5)[:9]  # Mistral's templates insist on nine letters or digits
+
+
 def _fields(events: list[Event]) -> Json:
     calls: dict[int, Json] = {}
     for event in events:
         if isinstance(event, CallStart):
-            identifier = secrets.token_hex(5)[:9]  # Mistral's templates insist on nine letters or digits
             function = {"name": event.name, "arguments": ""}
-            calls[event.index] = {"index": event.index, "id": identifier, "type": "function", "function": function}
+            calls[event.index] = {"index": event.index, "id": _call_id(), "type": "function", "function": function}
         elif isinstance(event, CallArguments):
             call = calls.setdefault(event.index, {"index": event.index, "function": {"arguments": ""}})
             call["function"]["arguments"] += event.text

@@ -4,7 +4,9 @@ from pydantic import Field
 
 from echodraft.chat.completion import text_of
 from echodraft.chat.events import Event
+from echodraft.chat.infill import Infill
 from echodraft.chat.request import ChatRequest, Prompt
+from echodraft.decoding.sampling import Sampling
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.openai import OpenAiBody, OpenAiReply
 from echodraft.server.protocols.wire import Json, Reply, Speaker
@@ -14,9 +16,15 @@ class CompletionBody(OpenAiBody):
     prompt: str | list[int] | list[str] | list[list[int]]
     max_tokens: int | None = 16
     logprobs: int | None = Field(None, ge=0, le=20)
+    suffix: str = ""
 
-    def request(self) -> ChatRequest:
-        return self.request_for(self._only_prompt(), self.max_tokens, alternatives=self.logprobs)
+    def request(self, defaults: Sampling) -> ChatRequest:
+        prompt: Prompt | Infill = self._only_prompt()
+        if self.suffix:
+            if not isinstance(prompt, str):
+                raise ApiError(400, "suffix needs a prompt that is text.", "suffix")
+            prompt = Infill(prompt, self.suffix)
+        return self.request_for(defaults, self.max_tokens, prompt=prompt, alternatives=self.logprobs)
 
     def reply(self, speaker: Speaker) -> Reply:
         return _CompletionReply(self, speaker)

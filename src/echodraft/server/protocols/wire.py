@@ -1,4 +1,4 @@
-"""What the server needs from a protocol, and the server-sent events that they all stream in."""
+"""What the server needs from a protocol, and the pieces that several are made of."""
 
 import json
 from collections.abc import Sequence
@@ -7,21 +7,31 @@ from typing import Any, Protocol
 
 from echodraft.chat.events import Event, Finish
 from echodraft.chat.request import ChatRequest
+from echodraft.decoding.generation import Stats, Step
+from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Schema
 from echodraft.server.errors import ApiError
+from echodraft.tokenizer import Tokenizer
 
 Json = dict[str, Any]
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 @dataclass(frozen=True)
 class Speaker:
+    """What a reply is told beside its events."""
+
     model: str
-    pieces: Sequence[bytes]
+    tokenizer: Tokenizer
+    request: ChatRequest
+    prompt: Sequence[int]
     discreet: bool  # whether to withhold everything that depends on how well drafting went
 
 
 class Reply(Protocol):
     """One response. A stream is its opening, a chunk for each group of events, and its closing or its failure."""
+
+    shows_tokens: bool  # whether a pass that completes no text is worth a chunk
 
     def whole(self, events: list[Event]) -> Json: ...
 
@@ -38,7 +48,7 @@ class Reply(Protocol):
 class Body(Schema):
     stream: bool = False
 
-    def request(self) -> ChatRequest:
+    def request(self, defaults: Sampling) -> ChatRequest:
         raise NotImplementedError
 
     def reply(self, speaker: Speaker) -> Reply:
@@ -51,3 +61,40 @@ def encode(value: object) -> bytes:
 
 def frame(value: object) -> bytes:
     return b"data: " + encode(value) + b"\n\n"
+
+
+def named_frame(kind: str, **fields: object) -> bytes:
+    return f"event: {kind}\n".encode() + frame({"type": kind, **fields})
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    fields = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}
+
+
+def logprob_entry(tokenizer: Tokenizer, step: Step, *, ids: bool = False) -> Json:
+    def entry(token: int, logprob: float) -> Json:
+        piece = tokenizer.pieces[token]
+        fields = {"token": piece.decode(errors="replace"), "logprob": max(_IMPOSSIBLE, logprob), "bytes": list(piece)}
+        return fields | ({"id": token} if ids else {})
+
+    assert step.logprobs
+    return entry(step.token, step.logprobs.chosen) | {"top_logprobs": [entry(*pair) for pair in step.logprobs.top]}
+
+
+def timings(stats: Stats) -> Json:
+    """Report speed under llama-server's names."""
+    read = stats.prompt_tokens - stats.cached_tokens
+    return {
+        "cache_n": stats.cached_tokens,
+        "prompt_n": read,
+        "prompt_ms": 1000 * stats.first_token_s,
+        "prompt_per_token_ms": 1000 * stats.first_token_s / read,
+        "prompt_per_second": read / stats.first_token_s if stats.first_token_s else 0.0,
+        "predicted_n": stats.output_tokens,
+        "predicted_ms": 1000 * stats.decode_s,
+        "predicted_per_token_ms": 1000 / stats.tokens_per_second if stats.tokens_per_second else 0.0,
+        "predicted_per_second": stats.tokens_per_second,
+        "draft_n": stats.drafted,
+        "draft_n_accepted": stats.accepted,
+    }

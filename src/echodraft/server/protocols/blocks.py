@@ -1,0 +1,64 @@
+"""Events as a row of blocks that open, grow and close, which is how Responses and Messages both stream."""
+
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Finish, Reasoning, Text
+
+Kind = Literal["text", "reasoning", "call"]
+
+
+@dataclass
+class Block:
+    kind: Kind
+    index: int
+    name: str = ""  # of the function
+    whole: bool = True  # a call is so only once it has ended
+    pieces: list[str] = field(default_factory=list)
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+Change = tuple[Literal["open", "grow", "close"], Block]
+
+
+class Blocks:
+    def __init__(self) -> None:
+        self._blocks: list[Block] = []
+        self._open: Block | None = None
+
+    def whole(self, events: Iterable[Event] = ()) -> list[Block]:
+        """Take the last events, and return the blocks but for calls that never ended."""
+        for _ in self.changes(events):
+            pass
+        return [block for block in self._blocks if block.whole]
+
+    def changes(self, events: Iterable[Event]) -> Iterator[Change]:
+        """A block that has grown has the new text as its last piece."""
+        for event in events:
+            if isinstance(event, CallStart):
+                yield from self._begin("call", event.name)
+            elif isinstance(event, Text | Reasoning | CallArguments):
+                kind: Kind = (
+                    "text" if isinstance(event, Text) else "reasoning" if isinstance(event, Reasoning) else "call"
+                )
+                if not self._open or self._open.kind != kind:
+                    yield from self._begin(kind)
+                self._blocks[-1].pieces.append(event.text)
+                yield "grow", self._blocks[-1]
+            elif isinstance(event, CallEnd | Finish) and self._open:
+                self._open.whole |= isinstance(event, CallEnd)
+                yield "close", self._open
+                self._open = None
+
+    def _begin(self, kind: Kind, name: str = "") -> Iterator[Change]:
+        if self._open:
+            yield "close", self._open
+        self._open = Block(kind, len(self._blocks), name, whole=kind != "call")
+        self._blocks.append(self._open)
+        yield "open", self._open

@@ -1,0 +1,194 @@
+"""llama-server's own routes: /completion, /infill, /tokenize, /detokenize and /props."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from echodraft.chat.completion import steps_of, text_of
+from echodraft.chat.events import Event, Finish
+from echodraft.chat.infill import Infill
+from echodraft.chat.request import ChatRequest, Prompt
+from echodraft.decoding.sampling import Sampling
+from echodraft.errors import check_integer, check_text
+from echodraft.server.bodies import Schema
+from echodraft.server.errors import ApiError
+from echodraft.server.protocols.options import SamplingBody, Stop, Stops
+from echodraft.server.protocols.wire import Json, Reply, Speaker, frame, logprob_entry, timings
+from echodraft.tokenizer import Tokenizer
+
+MAX_TOKENISED_CHARACTERS = 1 << 20
+_COMMENT = b":\n\n"
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "unavailable_error", 503: "unavailable_error"}
+
+
+class _NativeBody(SamplingBody):
+    harmless = frozenset(
+        {"cache_prompt", "id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms", "timings_per_token", "samplers"}
+    )
+    lacking: ClassVar[dict[str, object]] = {
+        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "min_keep"), 0),
+        "typical_p": 1,
+        "n": 1,
+        "n_cmpl": 1,
+        "grammar": "",
+        "post_sampling_probs": False,
+        "return_progress": False,
+    }
+
+    n_predict: int | None = None
+    max_tokens: int | None = None
+    stop: Stop | Stops = Field([])
+    n_probs: int = Field(0, ge=0, le=100)
+    n_indent: int = Field(0, ge=0, le=1000)
+    t_max_predict_ms: float = 0
+    json_schema: dict[str, Any] | None = None
+    return_tokens: bool = False
+    response_fields: list[str] = Field([], max_length=64)
+
+    def request_for(self, prompt: Prompt | Infill, defaults: Sampling) -> ChatRequest:
+        """Editors ask for no tokens to have a prompt cached, and get one."""
+        limit = self.max_tokens if self.n_predict is None else self.n_predict
+        request = self.request_with(
+            defaults, 1 if limit == 0 else limit, self.stop, prompt=prompt, schema=self.json_schema
+        )
+        seconds = self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None
+        return replace(request, alternatives=self.n_probs or None, least_indent=self.n_indent, line_deadline_s=seconds)
+
+    def reply(self, speaker: Speaker) -> Reply:
+        return _NativeReply(self, speaker)
+
+
+class NativeCompletionBody(_NativeBody):
+    prompt: str | list[int]
+
+    def request(self, defaults: Sampling) -> ChatRequest:
+        return self.request_for(self.prompt or "", defaults)
+
+
+class NearbyFile(Schema):
+    filename: str = "snippet"
+    text: str
+
+
+class InfillBody(_NativeBody):
+    input_prefix: str
+    input_suffix: str
+    prompt: str = ""  # the end of the prefix
+    input_extra: list[NearbyFile] = Field([], max_length=1024)
+
+    def request(self, defaults: Sampling) -> ChatRequest:
+        files = [(file.filename, file.text) for file in self.input_extra]
+        return self.request_for(Infill(self.input_prefix + self.prompt, self.input_suffix, files), defaults)
+
+
+class TokenizeBody(Schema):
+    harmless = frozenset({"model"})
+
+    content: str = Field("", max_length=MAX_TOKENISED_CHARACTERS)
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+    def answer(self, tokenizer: Tokenizer) -> Json:
+        check_text("content", self.content)
+        tokens = tokenizer.encode(self.content, control=self.parse_special, start=self.add_special)
+        return {
+            "tokens": [{"id": token, "piece": _piece(tokenizer, token)} for token in tokens]
+            if self.with_pieces
+            else tokens
+        }
+
+
+class DetokenizeBody(Schema):
+    harmless = frozenset({"model"})
+
+    tokens: list[int] = Field([], max_length=MAX_TOKENISED_CHARACTERS)
+
+    def answer(self, tokenizer: Tokenizer) -> Json:
+        for token in self.tokens:
+            check_integer("tokens: a token id", token, 0, tokenizer.size - 1)
+        return {"content": _spelled(tokenizer, self.tokens).decode(errors="replace")}
+
+
+def settings(sampling: Sampling, max_tokens: int | None) -> Json:
+    names = ("temperature", "top_k", "top_p", "min_p", "frequency_penalty", "presence_penalty")
+    own = {name: getattr(sampling, name) for name in names} | {"repeat_penalty": sampling.repetition_penalty}
+    return own | {"seed": -1 if sampling.seed is None else sampling.seed, "n_predict": max_tokens or -1}
+
+
+def error_body(error: ApiError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
+    kind = "exceed_context_size_error" if error.code == "context_length_exceeded" else kind
+    return {"error": {"code": error.status, "message": str(error), "type": kind}}
+
+
+class _NativeReply:
+    shows_tokens = True
+
+    def __init__(self, body: _NativeBody, speaker: Speaker) -> None:
+        self._body, self._speaker = body, speaker
+        self._has_new_line = False
+
+    def whole(self, events: list[Event]) -> Json:
+        finish = events[-1]
+        assert isinstance(finish, Finish)
+        speaker, stats, said = self._speaker, finish.outcome.stats, self._said(events)
+        reply: Json = said | {
+            "tokens": said["tokens"] if self._body.return_tokens else [],
+            "stop": True,
+            "model": speaker.model,
+            "tokens_predicted": stats.output_tokens,
+            "tokens_evaluated": stats.prompt_tokens,
+            "generation_settings": settings(speaker.request.sampling, speaker.request.max_tokens),
+            "prompt": _spelled(speaker.tokenizer, speaker.prompt).decode(errors="replace"),
+            "has_new_line": self._has_new_line,
+            "truncated": False,
+            "stop_type": "word" if finish.stop else "eos" if finish.outcome.end else "limit",
+            "stopping_word": finish.stop or "",
+        }
+        reply |= {} if speaker.discreet else {"tokens_cached": stats.cached_tokens, "timings": timings(stats)}
+        flat = reply | {
+            f"{name}/{key}": inner
+            for name, value in reply.items()
+            if isinstance(value, dict)
+            for key, inner in value.items()
+        }
+        return (
+            {name: flat[name] for name in self._body.response_fields if name in flat}
+            if self._body.response_fields
+            else reply
+        )
+
+    def opening(self) -> bytes:
+        return _COMMENT
+
+    def chunk(self, events: list[Event]) -> bytes:
+        return frame(self._said(events) | {"stop": False}) if events else _COMMENT
+
+    def closing(self, finish: Finish) -> list[bytes]:
+        return [frame(self.whole([finish]))]
+
+    def failure(self, error: ApiError) -> list[bytes]:
+        return [frame(error_body(error))]
+
+    def _said(self, events: list[Event]) -> Json:
+        steps, text = steps_of(events), text_of(events)
+        self._has_new_line |= "\n" in text
+        said: Json = {"index": 0, "content": text, "tokens": [step.token for step in steps]}
+        if self._body.n_probs:
+            said["completion_probabilities"] = [
+                logprob_entry(self._speaker.tokenizer, step, ids=True) for step in steps
+            ]
+        return said
+
+
+def _spelled(tokenizer: Tokenizer, tokens: Sequence[int]) -> bytes:
+    return b"".join(tokenizer.pieces[token] or tokenizer.names[token].encode() for token in tokens)
+
+
+def _piece(tokenizer: Tokenizer, token: int) -> str | list[int]:
+    """Part of a character is given as its bytes."""
+    piece = _spelled(tokenizer, [token])
+    return text if (text := piece.decode(errors="replace")).encode() == piece else list(piece)
