@@ -5,6 +5,7 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import httpx
 import jsonschema
 import openai
@@ -86,12 +87,12 @@ def test_completion_options(client, tokenizer):
 
 
 def test_parts_and_logprobs(client):
-    parts = [{"role": "user", "content": [{"type": "text", "text": "Say "}, {"type": "text", "text": "hello."}]}]
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Say"}, {"type": "text", "text": "hello."}]}]
     ask = lambda messages: client.chat.completions.create(  # noqa: E731
         model="m", messages=messages, max_completion_tokens=5, temperature=0, logprobs=True, top_logprobs=3
     ).choices[0]
     choice = ask(parts)
-    assert choice == ask(HELLO)
+    assert choice == ask([{"role": "user", "content": "Say\nhello."}])
     assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
     assert all(entry.top_logprobs[0].logprob == entry.logprob < 0 for entry in choice.logprobs.content)
 
@@ -134,6 +135,45 @@ def test_tool_calls(client, choice):
     assert (
         client.chat.completions.create(model="m", messages=turn, tools=[WEATHER], max_tokens=3).usage.prompt_tokens > 99
     )
+
+
+def test_every_protocol_gives_the_same_answer_and_can_continue_one(server, client, http):
+    greedy, theirs = {"model": "m", "temperature": 0}, anthropic.Anthropic(base_url=server.url, api_key="alice")
+    text = client.chat.completions.create(**greedy, messages=HELLO, max_tokens=8).choices[0].message.content
+    assert client.responses.create(**greedy, input=HELLO, max_output_tokens=8).output_text == text
+    assert theirs.messages.create(model="m", messages=HELLO, max_tokens=8, extra_body=greedy).content[0].text == text
+    prompt = http.post("/apply-template", json={"messages": HELLO}).json()["prompt"]
+    tokens = http.post("/tokenize", json={"content": prompt}).json()["tokens"]
+    assert http.post("/detokenize", json={"tokens": tokens}).json()["content"] == prompt
+    native = http.post("/completion", json={"prompt": tokens, "n_predict": 8, "temperature": 0}).json()
+    assert (native["content"], native["stop_type"], native["tokens_evaluated"]) == (text, "limit", len(tokens))
+    begun = [*HELLO, {"role": "assistant", "content": "One, two, three,"}]
+    continued = client.chat.completions.create(
+        **greedy, messages=begun, max_tokens=1, extra_body={"continue_final_message": True}
+    )
+    assert continued.choices[0].message.content == " four"
+    assert (
+        http.get("/props").json()["default_generation_settings"]["n_ctx"]
+        == client.models.list().data[0].context_length
+        == 1024
+    )
+
+
+def test_sampling_defaults_a_template_file_and_the_log(model, tmp_path):
+    (tmp_path / "t.jinja").write_bytes("{{ opening }}\r\n{{ messages[0].content }}".encode("utf-8-sig"))
+    with serving("-m", model, "-c", 256, "--temp", 0, "--chat-template-file", tmp_path / "t.jinja") as process:
+        request = {
+            "messages": [{"role": "user", "content": "4, 5, 6,"}],
+            "chat_template_kwargs": {"opening": "marzipan"},
+        }
+        assert httpx.post(f"{process.url}/apply-template", json=request).json()["prompt"] == "marzipan\n4, 5, 6,"
+        answers = [
+            httpx.post(f"{process.url}/chat/completions", json=request | {"max_tokens": 12}, timeout=60).json()
+            for _ in range(2)
+        ]
+        assert answers[0]["choices"] == answers[1]["choices"]
+        line = process.stderr.readline()
+        assert "12 output tokens" in line and "tokens/s" in line and "marzipan" not in line
 
 
 def test_an_agent_library_needs_only_the_base_url(server):

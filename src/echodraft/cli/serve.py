@@ -9,6 +9,7 @@ from typer import Option
 from echodraft import defaults
 from echodraft.cli import options as o
 from echodraft.errors import EchodraftError, check_positive
+from echodraft.files import read_text
 from echodraft.progress import say
 
 
@@ -26,6 +27,20 @@ def serve(
     pace_rate: Annotated[
         str | None, Option(help="Pace, and hide the duration too: tokens a second, or 'strict' to measure a safe rate.")
     ] = None,
+    origins: Annotated[
+        list[str] | None, Option("--allow-origin", help="A web origin whose pages may call, or *. May be repeated.")
+    ] = None,
+    temperature: o.Temperature = 1.0,
+    top_k: o.TopK = 0,
+    top_p: o.TopP = 1.0,
+    min_p: o.MinP = 0.0,
+    template: o.TemplateFile = None,
+    chat_format: Annotated[
+        str | None,
+        Option(
+            help="How the model marks reasoning and calls, such as hermes or qwen-xml. Default: as its template shows."
+        ),
+    ] = None,
     draft: o.Draft = True,
     exact: o.Exact = False,
     kernels: o.Kernels = "auto",
@@ -41,27 +56,40 @@ def serve(
     gpu_layers: o.GpuLayers = -1,
     backend: o.Backend = "llama.cpp",
 ) -> None:
-    """Serve a model over the OpenAI protocol."""
+    """Serve a model over the protocols of OpenAI, Anthropic and llama-server. The sampling options are defaults."""
     from contextlib import closing
 
     from echodraft.backends.opening import Setup
+    from echodraft.chat.prompter import ChatSettings
+    from echodraft.decoding.sampling import Sampling
     from echodraft.runtime import Runtime
     from echodraft.server.pacing import Pace
     from echodraft.server.running import Policy, Server, listen, strict_rate
 
-    rate = _rate(pace_rate)
+    rate, sampling = _rate(pace_rate), Sampling(temperature, None, top_k, top_p, min_p)
+    chat = ChatSettings(read_text(template) if template else None, chat_format)
     given = api_key or ([os.environ["ECHODRAFT_API_KEY"]] if "ECHODRAFT_API_KEY" in os.environ else [])
     keys = [key.strip() for listed in given for key in listed.split(",")]
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, slots, exact, kernels, cache_type_k, cache_type_v)
     with (
         listen(host, port) as listener,
-        closing(Runtime.open(setup, longest=longest, general=general, draft_model=draft_model)) as runtime,
+        closing(Runtime.open(setup, longest=longest, general=general, draft_model=draft_model, chat=chat)) as runtime,
     ):
-        say(runtime.opened.summary())
+        say(f"{runtime.opened.summary()} Chat format: {runtime.prompter.format.name}.")
         if pace_rate == "strict":
             rate = strict_rate(runtime.decoder.backend)
             say(f"Pacing at {rate:.1f} tokens/s.")
-        policy = Policy(keys, static, dynamic, queue, draft, Pace(rate) if pace or rate else None, general)
+        policy = Policy(
+            keys,
+            static,
+            dynamic,
+            queue,
+            draft,
+            Pace(rate) if pace or rate else None,
+            general,
+            sampling,
+            [origin.rstrip("/") for origin in origins or ()],
+        )
         server = Server(runtime, alias or (Path(model).name if Path(model).exists() else model), policy)
         address, port = listener.getsockname()[:2]
         if not keys and not (address.startswith("127.") or address == "::1"):

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
-from echodraft.chat.events import CallStart, Content, Event, Finish, Tokens
+from echodraft.chat.events import CallEnd, CallStart, Content, Event, Finish, Tokens, joined
 from echodraft.decoding.generation import Stats
 from echodraft.server.exchange import Exchange, last_frames
 from echodraft.server.protocols.wire import Reply, encode
@@ -33,17 +33,21 @@ class Pace:
     async def frames(self, exchange: Exchange, reply: Reply, started: float) -> AsyncIterator[bytes]:
         """Send one frame of one size every tick, whether or not there is anything to say."""
         opening = reply.opening()
-        size, backlog, tick = len(opening) + _SPARE_BYTES, _Backlog(), 1
-        yield _padded(opening, size)
-        while not backlog.finish or backlog.events or tick < self.last_tick(backlog.finish.outcome.stats, tick):
+        size, backlog, tick = len(opening) + _SPARE_BYTES, _Backlog(), 0
+        pieces = deque(_padded(opening, size))
+        while (
+            pieces or not backlog.finish or backlog.events or tick < self.last_tick(backlog.finish.outcome.stats, tick)
+        ):
             await _until(started, tick)
             while not exchange.events.empty():
                 backlog.add(exchange.events.get_nowait())
-            yield _padded(reply.chunk(backlog.take()), size)
+            pieces += [] if pieces else _padded(reply.chunk(backlog.take()), size)
+            yield pieces.popleft()
             tick += 1
-        for offset, frame in enumerate(last_frames(reply, backlog.finish)):
+        last = (piece for frame in last_frames(reply, backlog.finish) for piece in _padded(frame, size))
+        for offset, piece in enumerate(last):
             await _until(started, tick + offset)
-            yield _padded(frame, size)
+            yield piece
 
 
 class _Backlog:
@@ -54,22 +58,15 @@ class _Backlog:
         self.finish: Finish | None = None
 
     def add(self, events: list[Event]) -> None:
-        for event in events:
-            last = self.events[-1] if self.events else None
-            if isinstance(event, Finish):
-                self.finish = event
-            elif isinstance(event, Tokens):
-                continue
-            elif isinstance(event, CallStart) or isinstance(last, CallStart) or not isinstance(last, type(event)):
-                self.events.append(event)
-            else:
-                self.events[-1] = replace(last, text=last.text + event.text)
+        content = [event for event in events if not isinstance(event, Tokens | Finish)]
+        self.events += joined([self.events.pop(), *content] if self.events else content)
+        self.finish = next((event for event in events if isinstance(event, Finish)), self.finish)
 
     def take(self) -> list[Event]:
         if not self.events:
             return []
         event = self.events.popleft()
-        if isinstance(event, CallStart):
+        if isinstance(event, CallStart | CallEnd):
             return [event]
         text = event.text[:_TEXT_BYTES]
         while len(encode(text)) > _TEXT_BYTES:
@@ -83,8 +80,14 @@ async def _until(started: float, tick: int) -> None:
     await asyncio.sleep(started + tick * TICK_S - time.monotonic())
 
 
-def _padded(frame: bytes, size: int) -> bytes:
-    """Pad with white space after the JSON, which every parser ignores, or else with a comment line."""
+def _padded(frame: bytes, size: int) -> list[bytes]:
+    """Pad with white space after the JSON, which every parser ignores, or else with a comment line.
+
+    Only a frame that repeats the whole text, as some protocols end with, takes more than one piece.
+    """
+    length = size * math.ceil((len(frame) + 2) / size)
     if frame.endswith(b"}\n\n"):
-        return frame[:-2].ljust(size - 2) + b"\n\n"
-    return b":".ljust(size - len(frame) - 1) + b"\n" + frame
+        padded = frame[:-2].ljust(length - 2) + b"\n\n"
+    else:
+        padded = b":".ljust(length - len(frame) - 1) + b"\n" + frame
+    return [padded[at : at + size] for at in range(0, length, size)]

@@ -1,58 +1,142 @@
 """The HTTP routes."""
 
 import time
+from collections.abc import Awaitable, Callable, Sequence
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
+from echodraft import __version__
 from echodraft.errors import EchodraftError
 from echodraft.server.errors import ApiError
+from echodraft.server.protocols import anthropic, llama_server
 from echodraft.server.protocols.openai_chat import ChatBody
 from echodraft.server.protocols.openai_completions import CompletionBody
+from echodraft.server.protocols.openai_responses import ResponsesBody
+from echodraft.server.protocols.wire import Body, Json
 from echodraft.server.service import Service, json_response
 
+Handler = Callable[[Request], Awaitable[Response]]
 
-def create_app(service: Service) -> FastAPI:
+_GENERATING: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/responses": ResponsesBody,
+    "/v1/messages": anthropic.MessagesBody,
+    "/completion": llama_server.NativeCompletionBody,
+    "/completions": llama_server.NativeCompletionBody,
+    "/infill": llama_server.InfillBody,
+}
+_LLAMA_SERVERS = ("/completion", "/completions", "/infill", "/tokenize", "/detokenize", "/apply-template", "/props")
+_LEFT_OUT = ("embedding", "rerank", "images", "audio")
+
+
+def create_app(service: Service, origins: Sequence[str] = ()) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    card = {"id": service.model, "object": "model", "created": int(time.time()), "owned_by": "echodraft"}
+    routes = {("POST", path): handler for path, handler in _posts(service).items()}
+    routes |= {("GET", path): handler for path, handler in _gets(service).items()}
+    for (method, path), handler in routes.items():
+        app.add_api_route(path, handler, methods=[method])
+    known = ", ".join(f"{method} {path}" for method, path in routes if "{" not in path)
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return await service.complete(request, ChatBody)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return await service.complete(request, CompletionBody)
-
-    @app.get("/v1/models")
-    async def models(request: Request) -> Response:
-        service.authorise(request)
-        return json_response({"object": "list", "data": [card]})
-
-    @app.get("/v1/models/{name:path}")
-    async def model(request: Request) -> Response:
-        service.authorise(request)
-        return json_response(card)
-
-    @app.get("/health")
-    async def health() -> Response:
-        return (
-            json_response({"status": "ok"})
-            if service.scheduler.accepting
-            else json_response({"status": "stopping"}, 503)
+    async def refuse(request: Request, error: Exception) -> Response:
+        path = request.url.path
+        refusal = ApiError(error.status_code, error.detail) if isinstance(error, HTTPException) else ApiError.of(error)
+        if isinstance(error, HTTPException) and error.status_code == 404:
+            missing = next(
+                (f"This server only generates text, and has no {name} routes." for name in _LEFT_OUT if name in path),
+                "There is no such route.",
+            )
+            refusal = ApiError(404, f"{missing} Its routes are: {known}.")
+        if path in _GENERATING:
+            service.log.say(f"{path}: refused with {refusal.status}")
+        shape = (
+            anthropic.error_body
+            if path.startswith("/v1/messages")
+            else llama_server.error_body
+            if path in _LLAMA_SERVERS
+            else ApiError.body
         )
+        return json_response(shape(refusal), refusal.status, refusal.headers)
 
-    @app.get("/metrics")
+    for kind in (ApiError, EchodraftError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+    if origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    return app
+
+
+def _posts(service: Service) -> dict[str, Handler]:
+    prompter = service.prompter
+
+    def generating(kind: type[Body]) -> Handler:
+        async def handle(request: Request) -> Response:
+            return await service.complete(request, kind)
+
+        return handle
+
+    def counted(body: Body) -> Json:
+        return {"input_tokens": len(prompter.encode(body.request(service.sampling)).tokens)}
+
+    def templated(body: Body) -> Json:
+        rendered = prompter.encode(body.request(service.sampling)).rendered
+        return {"prompt": rendered and rendered.text}
+
+    return {path: generating(kind) for path, kind in _GENERATING.items()} | {
+        "/v1/messages/count_tokens": service.answering(anthropic.MessagesBody, counted),
+        "/apply-template": service.answering(ChatBody, templated),
+        "/tokenize": service.answering(llama_server.TokenizeBody, lambda body: body.answer(prompter.tokenizer)),
+        "/detokenize": service.answering(llama_server.DetokenizeBody, lambda body: body.answer(prompter.tokenizer)),
+    }
+
+
+def _gets(service: Service) -> dict[str, Handler]:
+    prompter = service.prompter
+    card: Json = {"id": service.model, "object": "model", "created": int(time.time()), "owned_by": "echodraft"}
+    # Clients look for the context length under OpenRouter's name, vLLM's or llama-server's.
+    card |= {"context_length": prompter.n_ctx, "max_model_len": prompter.n_ctx, "meta": {"n_ctx": prompter.n_ctx}}
+    properties = {
+        "default_generation_settings": {
+            "n_ctx": prompter.n_ctx,
+            "params": llama_server.settings(service.sampling, None),
+        },
+        "total_slots": service.scheduler.slots,
+        "model_alias": service.model,
+        "model_path": service.model,
+        "chat_template": prompter.template.source,
+        "chat_format": prompter.format.name,
+        "bos_token": prompter.tokenizer.bos_text,
+        "eos_token": prompter.tokenizer.eos_text,
+        "modalities": {"vision": False, "audio": False},
+        "build_info": f"echodraft {__version__}",
+    }
+
+    def showing(value: Json) -> Handler:
+        async def handle(request: Request) -> Response:
+            service.authorise(request)
+            return json_response(value)
+
+        return handle
+
+    async def health(request: Request) -> Response:
+        accepting = service.scheduler.accepting
+        return json_response({"status": "ok" if accepting else "stopping"}, 200 if accepting else 503)
+
     async def metrics(request: Request) -> Response:
         service.authorise(request)
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    for kind in (ApiError, EchodraftError, HTTPException, Exception):
-        app.add_exception_handler(kind, _refuse)
-    return app
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    refusal = ApiError(error.status_code, error.detail) if isinstance(error, HTTPException) else ApiError.of(error)
-    return json_response(refusal.body(), refusal.status, refusal.headers)
+    models = showing({"object": "list", "data": [card]})
+    return {
+        "/v1/models": models,
+        "/models": models,
+        "/v1/models/{name:path}": showing(card),
+        "/props": showing(properties),
+        "/health": health,
+        "/v1/health": health,
+        "/metrics": metrics,
+    }

@@ -5,7 +5,7 @@ import socket
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
@@ -13,8 +13,10 @@ import uvicorn
 
 from echodraft.backends.machine import dismiss_workers
 from echodraft.decoding.backend import Backend, Feed
+from echodraft.decoding.sampling import Sampling
 from echodraft.errors import EchodraftError
 from echodraft.runtime import Runtime
+from echodraft.server.log import RequestLog
 from echodraft.server.metrics import Metrics
 from echodraft.server.pacing import Pace
 from echodraft.server.routes import create_app
@@ -34,18 +36,33 @@ class Policy:
     draft: bool = True
     pace: Pace | None = None
     general: bool = True
+    sampling: Sampling = field(default_factory=lambda: Sampling(temperature=1.0))
+    origins: Sequence[str] = ()
 
 
 class Server(uvicorn.Server):
     def __init__(self, runtime: Runtime, name: str, policy: Policy) -> None:
         self._tenants = Tenants(policy.keys, runtime.tokenizer, policy.static, policy.dynamic, policy.general)
         self._scheduler = scheduler = runtime.scheduler
+        self._log = RequestLog(discreet=bool(policy.pace))
         metrics = Metrics(scheduler, shows_drafts=not policy.pace)
         service = Service(
-            name, runtime.prompter, scheduler, self._tenants, metrics, policy.queue_limit, policy.draft, policy.pace
+            name,
+            runtime.prompter,
+            scheduler,
+            self._tenants,
+            metrics,
+            self._log,
+            policy.sampling,
+            policy.queue_limit,
+            policy.draft,
+            policy.pace,
         )
         config = uvicorn.Config(
-            create_app(service), log_level="error", access_log=False, timeout_graceful_shutdown=2 * GRACE_S
+            create_app(service, policy.origins),
+            log_level="error",
+            access_log=False,
+            timeout_graceful_shutdown=2 * GRACE_S,
         )
         super().__init__(config)
 
@@ -55,6 +72,7 @@ class Server(uvicorn.Server):
             self.run([listener])
         finally:
             self._scheduler.close(0)
+            self._log.close()
             for lookup in self._tenants.lookups:
                 lookup.save()
 

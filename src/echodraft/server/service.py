@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from fastapi import Request, Response
@@ -11,14 +11,17 @@ from fastapi.responses import StreamingResponse
 
 from echodraft.chat.completion import Completion, outcome_of
 from echodraft.chat.prompter import Prompter
+from echodraft.decoding.generation import Stats
+from echodraft.decoding.sampling import Sampling
 from echodraft.decoding.scheduler import Closed, Job, Scheduler
 from echodraft.drafting.lookup import Lookup
-from echodraft.server.bodies import parse_body, read_body
+from echodraft.server.bodies import S, parse_body, read_body
 from echodraft.server.errors import ApiError
 from echodraft.server.exchange import Exchange
+from echodraft.server.log import RequestLog
 from echodraft.server.metrics import Metrics
 from echodraft.server.pacing import Pace
-from echodraft.server.protocols.wire import Body, Speaker, encode
+from echodraft.server.protocols.wire import Body, Json, Reply, Speaker, encode
 from echodraft.server.tenants import Tenants
 
 
@@ -29,19 +32,26 @@ class Service:
     scheduler: Scheduler
     tenants: Tenants
     metrics: Metrics
+    log: RequestLog
+    sampling: Sampling  # the defaults
     queue_limit: int
     draft: bool = True
     pace: Pace | None = None
 
     def authorise(self, request: Request) -> Lookup:
-        return self.tenants.lookup_for(request.headers.get("authorization", ""))
+        return self.tenants.lookup_for(request.headers.get("authorization", ""), request.headers.get("x-api-key", ""))
 
     async def complete(self, request: Request, kind: type[Body]) -> Response:
         lookup = self.authorise(request)
         self._check_room()
-        body, completion = await run_in_threadpool(self._prepare, await read_body(request), kind, lookup)
-        reply = body.reply(Speaker(self.model, self.prompter.tokenizer.pieces, discreet=bool(self.pace)))
-        exchange, started = Exchange(completion, lookup, self.metrics, live=body.stream), time.monotonic()
+        body, reply, completion = await run_in_threadpool(self._prepare, await read_body(request), kind, lookup)
+
+        def ended(ending: str, stats: Stats) -> None:
+            self.metrics.record(ending, stats)
+            self.log.record(request.url.path, ending, stats)
+            asyncio.get_running_loop().run_in_executor(None, lookup.save_if_due)
+
+        exchange, started = Exchange(completion, ended, live=body.stream), time.monotonic()
         self._check_room()
         self.scheduler.submit(exchange.job)
         watcher = asyncio.create_task(_cancel_on_disconnect(request, exchange.job))
@@ -59,6 +69,16 @@ class Service:
             await self.pace.hold(outcome_of(events).stats, started)
         return json_response(reply.whole(events))
 
+    def answering(self, kind: type[S], answer: Callable[[S], Json]) -> Callable[[Request], Awaitable[Response]]:
+        """Make the handler of a route that runs no model."""
+
+        async def handle(request: Request) -> Response:
+            self.authorise(request)
+            data = await read_body(request)
+            return await run_in_threadpool(lambda: json_response(answer(parse_body(data, kind))))
+
+        return handle
+
     def _check_room(self) -> None:
         if not self.scheduler.accepting:
             raise Closed
@@ -66,12 +86,16 @@ class Service:
             self.metrics.outcomes.labels("refused").inc()
             raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
 
-    def _prepare(self, data: bytes, kind: type[Body], lookup: Lookup) -> tuple[Body, Completion]:
+    def _prepare(self, data: bytes, kind: type[Body], lookup: Lookup) -> tuple[Body, Reply, Completion]:
         body = parse_body(data, kind)
-        request = body.request()
+        request = body.request(self.sampling)
         if self.pace and body.stream and request.alternatives is not None:
             raise ApiError(400, "logprobs do not fit the equal-sized events of a paced stream.", "logprobs")
-        return body, self.prompter.prepare(replace(request, draft=request.draft and self.draft), lookup, owner=lookup)
+        completion = self.prompter.prepare(replace(request, draft=request.draft and self.draft), lookup, owner=lookup)
+        speaker = Speaker(
+            self.model, self.prompter.tokenizer, request, tuple(completion.generation.tokens), bool(self.pace)
+        )
+        return body, body.reply(speaker), completion
 
 
 def json_response(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -24,16 +24,18 @@ class Tenants:
         )
         self.lookups = [Lookup(static, file, tokenizer=tokenizer, general=general) for file in files]
 
-    def lookup_for(self, authorization: str) -> Lookup:
-        """Check an Authorization header, in time that depends on neither the keys nor which one matches."""
+    def lookup_for(self, authorization: str, api_key: str) -> Lookup:
+        """Check the Authorization and x-api-key headers, in time that depends on neither the keys nor which matches."""
         if not self._digests:
             return self.lookups[0]
-        scheme, _, key = authorization.partition(" ")
-        digest = hashlib.sha256(key.strip().encode()).digest()
-        matches = [hmac.compare_digest(digest, known) for known in self._digests]
-        if scheme.lower() != "bearer" or not any(matches):
+        scheme, _, token = authorization.partition(" ")
+        offered = [
+            hashlib.sha256(key.strip().encode()).digest() for key in (token * (scheme.lower() == "bearer"), api_key)
+        ]
+        matches = [hmac.compare_digest(digest, known) for digest in offered for known in self._digests]
+        if not any(matches):
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
-        return self.lookups[matches.index(True)]
+        return self.lookups[matches.index(True) % len(self.lookups)]
 
 
 def _own_file(dynamic: Path, key: str) -> Path:
