@@ -41,6 +41,17 @@ NB_MODULE(_kernels, module) {
     nb::class_<RequestHandle>(module, "Request")
         .def(nb::init<const std::string&, bool, bool>(), nb::arg("instruction_set"), nb::arg("packs"),
              nb::arg("insists"))
+        .def("save_ages",
+             [](const RequestHandle& handle, const nb::callable& copy) {
+                 const std::vector<uint64_t> ages = save_ages(*handle.request, [&] { copy(); });
+                 return nb::bytes(ages.data(), ages.size() * sizeof(uint64_t));
+             })
+        .def("restore_ages",
+             [](const RequestHandle& handle, const nb::bytes& saved, const nb::callable& copy) {
+                 std::vector<uint64_t> ages(saved.size() / sizeof(uint64_t));
+                 std::copy_n(saved.c_str(), ages.size() * sizeof(uint64_t), reinterpret_cast<char*>(ages.data()));
+                 return restore_ages(*handle.request, std::move(ages), [&] { copy(); });
+             })
         .def_prop_ro("uncovered", [](const RequestHandle& handle) {
             const std::lock_guard lock(handle.request->mutex);
             return handle.request->uncovered;

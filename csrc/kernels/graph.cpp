@@ -189,8 +189,8 @@ bool Rewriter::take_attention(const Tensor& node, size_t workers) {
 // The mask is read before the pass starts, so it must be one of the graph's inputs. Layers share it.
 const Visibility* Rewriter::visibility(const Tensor& node) {
     const Tensor &q = *node.src[0], &k = *node.src[1], &v = *node.src[2], *mask = node.src[3], *cells = node.src[5];
-    const auto ages = ages_.find(k.root());
-    if (ages == ages_.end() || !is_input(mask, ggml::kF16) || (cells && !is_input(cells, ggml::kI32))) return nullptr;
+    const auto ages = ages_->find(k.root());
+    if (ages == ages_->end() || !is_input(mask, ggml::kF16) || (cells && !is_input(cells, ggml::kI32))) return nullptr;
     if (mask->ne[1] < q.ne[1] || mask->ne[2] != 1 || mask->ne[3] != q.ne[3]) return nullptr;
     if (!cells && (mask->ne[0] != k.ne[1] || k.ne[3] != q.ne[3])) return nullptr;
     const size_t slice_cells = k.nb[3] / k.nb[1];
@@ -209,7 +209,7 @@ void Rewriter::note_writes(const Tensor& node) {
     const Tensor* cells = node.src[1];
     // Without flash attention, values are written a number at a time, and nothing of ours reads them.
     if (!is_input(cells, ggml::kI64) || node.ne[0] == 1) return;
-    ages_[node.root()].write({reinterpret_cast<const int64_t*>(cells->data), cells->size(0)});
+    (*ages_)[node.root()].write({reinterpret_cast<const int64_t*>(cells->data), cells->size(0)});
 }
 
 void Rewriter::note_uncovered(const std::string& what) {

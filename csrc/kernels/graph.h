@@ -11,6 +11,8 @@
 
 namespace echodraft::kernels {
 
+using CacheAges = std::unordered_map<const ggml::Tensor*, CellAges>;  // by cache
+
 // What a caller asks of the contexts that it makes, and what they report back.
 struct Request {
     const Kernels& kernels;
@@ -19,6 +21,7 @@ struct Request {
 
     std::mutex mutex{};
     std::set<std::string> uncovered{};  // ops left to ggml that may round differently in another batch
+    std::shared_ptr<CacheAges> ages{};  // of the last context made
 };
 
 // Moves products of the same input next to each other, before memory is laid out, so that they can be one job.
@@ -27,7 +30,9 @@ void gather_products(std::span<ggml::Tensor*> nodes);
 // The state of one llama.cpp context.
 class Rewriter {
 public:
-    explicit Rewriter(std::shared_ptr<Request> request) : request_(std::move(request)) {}
+    explicit Rewriter(std::shared_ptr<Request> request) : request_(std::move(request)), ages_(new CacheAges) {
+        request_->ages = ages_;
+    }
 
     // The graph's inputs must be set. The results are valid until the next call.
     void rewrite(std::span<ggml::Tensor* const> nodes, size_t workers);
@@ -51,7 +56,7 @@ private:
 
     const std::shared_ptr<Request> request_;
     PackedWeights weights_;
-    std::unordered_map<const ggml::Tensor*, CellAges> ages_;  // by cache
+    const std::shared_ptr<CacheAges> ages_;
     Pages scratch_;
 
     // Of the present graph.

@@ -27,6 +27,14 @@ struct ggml::Device {
     void* registry;
 };
 
+struct ggml::Buffer {
+    void* free;
+    void* (*base)(Buffer*);
+    void* setting_up[2];
+    void (*set)(Buffer*, Tensor*, const void*, size_t offset, size_t bytes);
+    void (*get)(Buffer*, const Tensor*, void*, size_t offset, size_t bytes);
+};
+
 struct ggml::BufferType {
     const char* (*name)(BufferType*);
     Buffer* (*allocate)(BufferType*, size_t);
@@ -57,6 +65,7 @@ constexpr int kCpuDevice = 0, kDefaultThreads = 4;
 Device stock_device;
 Backend stock_backend;
 BufferType stock_buffers;
+Buffer stock_buffer;
 thread_local std::shared_ptr<Request> asked;
 
 // ggml only ever holds a pointer to a back end, so ours is a copy with more behind it.
@@ -108,11 +117,63 @@ bool supports_op(Device* device, const Tensor* op) {
     return stock_device.supports_op(device, op);
 }
 
-// Attention reads the KV cache in long strides, which on small pages would miss the TLB at nearly every cell.
+// llama.cpp restores a sequence's cells in the order in which it saved them.
+struct Transfer {
+    static inline thread_local Transfer* current = nullptr;
+
+    explicit Transfer(const Request& request, std::vector<uint64_t> saved = {})
+        : caches(request.ages), ages(std::move(saved)) {
+        current = this;
+    }
+    ~Transfer() { current = nullptr; }
+
+    void each_cell(const Tensor& tensor, size_t offset, size_t bytes, auto visit) {
+        if (!caches || !caches->contains(tensor.root())) return;
+        CellAges& cache = caches->at(tensor.root());
+        const size_t stride = tensor.root()->nb[1], first = (tensor.view_offs + offset) / stride;
+        for (size_t cell = first; cell < first + bytes / stride; ++cell) visit(cache, cell);
+    }
+
+    const std::shared_ptr<CacheAges> caches;
+    std::vector<uint64_t> ages;
+    size_t restored = 0;
+};
+
+void get_tensor(Buffer* buffer, const Tensor* tensor, void* data, size_t offset, size_t bytes) {
+    stock_buffer.get(buffer, tensor, data, offset, bytes);
+    if (Transfer* transfer = Transfer::current) {
+        transfer->each_cell(*tensor, offset, bytes,
+                            [&](CellAges& cache, size_t cell) { transfer->ages.push_back(cache.written_at(cell)); });
+    }
+}
+
+void set_tensor(Buffer* buffer, Tensor* tensor, const void* data, size_t offset, size_t bytes) {
+    stock_buffer.set(buffer, tensor, data, offset, bytes);
+    if (Transfer* transfer = Transfer::current) {
+        transfer->each_cell(*tensor, offset, bytes, [&](CellAges& cache, size_t cell) {
+            if (const size_t at = transfer->restored++; at < transfer->ages.size())
+                cache.restore(cell, transfer->ages[at]);
+        });
+    }
+}
+
 Buffer* allocate(BufferType* type, size_t bytes) {
     Buffer* buffer = stock_buffers.allocate(type, bytes);
-    if (buffer && asked) prefer_huge_pages(api.backend_buffer_get_base(buffer), bytes);
+    if (!buffer || !asked) return buffer;
+    // Attention reads the KV cache in long strides, which on small pages would miss the TLB at nearly every cell.
+    prefer_huge_pages(api.backend_buffer_get_base(buffer), bytes);
+    buffer->get = get_tensor, buffer->set = set_tensor;
     return buffer;
+}
+
+void check_buffers(BufferType* type) {
+    require(type->name(type) == api.backend_buft_name(type), "its buffer types are laid out differently");
+    Buffer* buffer = type->allocate(type, 64);
+    require(buffer, "a buffer cannot be made");
+    stock_buffer = *buffer;
+    const bool matches = buffer->base(buffer) == api.backend_buffer_get_base(buffer) && !buffer->setting_up[0];
+    api.backend_buffer_free(buffer);
+    require(matches, "its buffers are laid out differently");
 }
 
 void check_graph() {
@@ -150,7 +211,7 @@ void install(void* library) {
     Device* device = api.backend_dev_by_type(kCpuDevice);
     check_backend(device);
     BufferType* buffers = api.backend_cpu_buffer_type();
-    require(buffers->name(buffers) == api.backend_buft_name(buffers), "its buffer types are laid out differently");
+    check_buffers(buffers);
     stock_buffers = *buffers;
     buffers->allocate = allocate;
     stock_device = *device;
@@ -159,5 +220,17 @@ void install(void* library) {
 }
 
 void ask(std::shared_ptr<Request> request) { asked = std::move(request); }
+
+std::vector<uint64_t> save_ages(const Request& request, const std::function<void()>& copy) {
+    Transfer transfer(request);
+    copy();
+    return std::move(transfer.ages);
+}
+
+bool restore_ages(const Request& request, std::vector<uint64_t> ages, const std::function<void()>& copy) {
+    Transfer transfer(request, std::move(ages));
+    copy();
+    return transfer.restored == transfer.ages.size();
+}
 
 }  // namespace echodraft::kernels

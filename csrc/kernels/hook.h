@@ -1,6 +1,8 @@
 // Getting between llama.cpp and its CPU back end, for the callers that ask.
 #pragma once
 
+#include <functional>
+
 #include "graph.h"
 
 namespace echodraft::kernels {
@@ -10,5 +12,10 @@ void install(void* library);
 
 // Until it is called with null, models and contexts that this thread makes use our kernels. No others ever do.
 void ask(std::shared_ptr<Request> request);
+
+// A saved sequence comes back in other cells, so their ages must travel with it. Each of these runs `copy`, in which
+// this thread has llama.cpp save or restore a sequence of the request's last context.
+std::vector<uint64_t> save_ages(const Request& request, const std::function<void()>& copy);
+bool restore_ages(const Request& request, std::vector<uint64_t> ages, const std::function<void()>& copy);
 
 }  // namespace echodraft::kernels

@@ -48,10 +48,14 @@ void add_row(const std::vector<int32_t>& seen, Visibility& visibility) {
 
 void CellAges::write(std::span<const int64_t> cells) {
     for (const int64_t cell : cells) {
-        if (cell < 0) continue;
-        times_.resize(std::max(times_.size(), static_cast<size_t>(cell) + 1));
-        times_[static_cast<size_t>(cell)] = ++clock_;
+        if (cell >= 0) restore(static_cast<size_t>(cell), clock_ + 1);
     }
+}
+
+void CellAges::restore(size_t cell, uint64_t time) {
+    times_.resize(std::max(times_.size(), cell + 1));
+    times_[cell] = time;
+    clock_ = std::max(clock_, time);
 }
 
 std::optional<Visibility> find_visibility(const Mask& mask, const CellAges& ages) {

@@ -16,6 +16,7 @@ namespace echodraft::kernels {
 class CellAges {
 public:
     void write(std::span<const int64_t> cells);
+    void restore(size_t cell, uint64_t time);
     uint64_t written_at(size_t cell) const { return cell < times_.size() ? times_[cell] : 0; }
 
 private:

@@ -14,7 +14,7 @@ import numpy as np
 
 from echodraft.backends.kernels import asking, fits_packed
 from echodraft.backends.machine import processor_name
-from echodraft.decoding.backend import Feed, Logits, NoRoom, PassFailed
+from echodraft.decoding.backend import Feed, Logits, NoRoom, PassFailed, State
 from echodraft.defaults import KV_TYPE, STOCK_TILE
 from echodraft.errors import EchodraftError
 from echodraft.models.llama_library import api, device_count, first_cause, load_model, logged_errors
@@ -78,11 +78,14 @@ class LlamaBackend:
         self.max_draft = rollback or self.max_rows
         self.tile = 1 if packs else STOCK_TILE
         self.identity = describe(path, threads, gpu_layers, kernels, packs)
+        self.state_identity: str | None = repr((_stamp(path), api.__version__, gpu_layers, kernels, packs, rollback))
         self._memory = api.llama_get_memory(self._context)
         self._window: int = api.llama_model_n_swa(model)
+        self.remembers: int = 0 if self._recurrent else self._window or n_ctx
         self.vocabulary_size: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
         self._lengths = [0] * slots
-        self._snapshots: dict[int, tuple[int, ctypes.Array[ctypes.c_uint8]]] = {}
+        self._snapshots: dict[int, State] = {}
+        self._request = request
         self._batch = api.llama_batch_init(self.max_rows, 0, 1)
         self._free = weakref.finalize(self, _free, model, self._context, self._batch)
         self._free.atexit = False  # another thread may still be inside a pass
@@ -98,7 +101,7 @@ class LlamaBackend:
         if not self.rewinds:
             for feed in feeds:
                 if feed.outputs > 1:
-                    self._take_snapshot(feed.slot)
+                    self._snapshots[feed.slot] = self.save(feed.slot, checkpoint=True)
         for feed in feeds:  # before the pass, so that after an interrupt `truncate` still clears what it wrote
             self._lengths[feed.slot] += len(feed.tokens)
         status = api.llama_decode(self._context, self._batch)
@@ -121,14 +124,48 @@ class LlamaBackend:
     def truncate(self, slot: int, length: int) -> int:
         if length >= self._lengths[slot]:
             return self._lengths[slot]
-        if not self.rewinds:
-            length = self._restore_snapshot(slot, length)
-        if not (length and api.llama_memory_seq_rm(self._memory, slot, length, -1) and self._has_window(slot, length)):
-            api.llama_memory_seq_rm(self._memory, slot, -1, -1)
+        if self.rewinds:
+            return self._keep(slot, length)
+        snapshot = self._snapshots.get(slot)
+        return self.restore(slot, snapshot) if snapshot and 0 < snapshot.length <= length else self._keep(slot, 0)
+
+    def state_bytes(self, slot: int, *, checkpoint: bool = False) -> int:
+        return int(api.llama_state_seq_get_size_ext(self._context, slot, _PARTIAL_STATE * checkpoint))
+
+    def save(self, slot: int, *, checkpoint: bool = False) -> State:
+        data = np.empty(self.state_bytes(slot, checkpoint=checkpoint), np.uint8)
+
+        def copy() -> None:
+            flags = _PARTIAL_STATE * checkpoint
+            if not api.llama_state_seq_get_data_ext(self._context, _pointer(data), len(data), slot, flags):
+                raise PassFailed("llama.cpp could not copy a sequence's state.")
+
+        ages = b""
+        if self._request:
+            ages = self._request.save_ages(copy)
+        else:
+            copy()
+        return State(self._lengths[slot], len(data) + len(ages), (data, ages), checkpoint)
+
+    def restore(self, slot: int, state: State) -> int:
+        data, ages = state.data
+        read = 0
+
+        def copy() -> None:
+            nonlocal read
+            flags = _PARTIAL_STATE * state.checkpoint
+            read = api.llama_state_seq_set_data_ext(self._context, _pointer(data), len(data), slot, flags)
+
+        if not state.checkpoint:
+            self._keep(slot, 0)
+        elif self._snapshots.get(slot) is not state:
             self._snapshots.pop(slot, None)
-            length = 0
-        self._lengths[slot] = length
-        return length
+        if self._request:
+            ordered = self._request.restore_ages(ages, copy)
+        else:
+            ordered = True
+            copy()
+        return self._keep(slot, state.length if read and ordered else 0)
 
     def close(self) -> None:
         self._free()
@@ -156,35 +193,36 @@ class LlamaBackend:
                 row += 1
         batch.n_tokens = rows
 
+    def _keep(self, slot: int, length: int) -> int:
+        if not (length and api.llama_memory_seq_rm(self._memory, slot, length, -1) and self._has_window(slot, length)):
+            api.llama_memory_seq_rm(self._memory, slot, -1, -1)
+            self._snapshots.pop(slot, None)
+            length = 0
+        self._lengths[slot] = length
+        return length
+
     def _has_window(self, slot: int, length: int) -> bool:
         """With a sliding window, removal succeeds even when the cells that the next token needs are gone."""
         if not self._window or self._recurrent:
             return True
         return bool(0 <= api.llama_memory_seq_pos_min(self._memory, slot) <= max(0, length - self._window + 1))
 
-    def _take_snapshot(self, slot: int) -> None:
-        size = api.llama_state_seq_get_size_ext(self._context, slot, _PARTIAL_STATE)
-        _, state = self._snapshots.pop(slot, (0, None))
-        if state is None or len(state) != size:
-            state = (ctypes.c_uint8 * size)()
-        if api.llama_state_seq_get_data_ext(self._context, state, size, slot, _PARTIAL_STATE):
-            self._snapshots[slot] = (self._lengths[slot], state)
-
-    def _restore_snapshot(self, slot: int, length: int) -> int:
-        at, state = self._snapshots.get(slot, (0, None))
-        if state is None or not 0 < at <= length:
-            return 0
-        return at if api.llama_state_seq_set_data_ext(self._context, state, len(state), slot, _PARTIAL_STATE) else 0
-
 
 def describe(path: Path, *settings: object) -> str:
     """Name everything that could change a pass's speed or its rounding."""
-    stat = path.stat()
-    model = (str(path.resolve()), stat.st_size, stat.st_mtime_ns)
     installed = Path(api.__file__).stat().st_mtime_ns  # one version can be compiled in many ways
     build = (api.__version__, installed, api.llama_print_system_info(), api.llama_supports_gpu_offload())
     switches = sorted(item for item in os.environ.items() if item[0].startswith(("GGML_", "CUDA_VISIBLE")))
-    return repr((model, build, switches, platform.node(), processor_name(), settings))
+    return repr((_stamp(path), build, switches, platform.node(), processor_name(), settings))
+
+
+def _stamp(path: Path) -> tuple[str, int, int]:
+    stat = path.stat()
+    return str(path.resolve()), stat.st_size, stat.st_mtime_ns
+
+
+def _pointer(buffer: Any) -> Any:
+    return np.frombuffer(buffer, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
 
 def _new_context(model: Any, path: Path, n_ctx: int, threads: int, slots: int, kernels: Kernels, max_rows: int) -> Any:

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from echodraft.backends.machine import processor_name
-from echodraft.decoding.backend import Feed, Logits
+from echodraft.decoding.backend import Feed, Logits, State
 from echodraft.files import PathLike
 from echodraft.models.transformers_tokenizer import from_pretrained
 
@@ -51,6 +51,12 @@ def probe_cache(model: Any) -> CacheSupport:
     return CacheSupport(keeps_all=False, continues=continues, rewinds=continues and cache.is_croppable)
 
 
+def _bytes_in(value: object) -> int:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_bytes_in, value.values() if isinstance(value, dict) else value))
+    return int(value.nbytes) if isinstance(value, torch.Tensor) else 0
+
+
 @dataclass
 class _Slot:
     cache: Any = None
@@ -64,6 +70,7 @@ class TransformersBackend:
 
     tile, exact = 1, False
     uncovered: Sequence[str] = ()
+    state_identity: str | None = None
 
     def __init__(self, model: Any, *, n_ctx: int, slots: int = 1, max_rows: int = 512) -> None:
         self._model = model
@@ -76,6 +83,7 @@ class TransformersBackend:
         with torch.inference_mode():
             self._support = probe_cache(model)
         self.rewinds = self._support.rewinds
+        self.remembers: int = self.n_ctx if self._support.keeps_all else 0
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         with torch.inference_mode():
@@ -98,6 +106,20 @@ class TransformersBackend:
         else:
             self._slots[slot] = state.snapshot if state.snapshot and state.snapshot.length <= length else _Slot()
         return self._slots[slot].length
+
+    def state_bytes(self, slot: int, *, checkpoint: bool = False) -> int:
+        cache = self._slots[slot].cache
+        return _bytes_in([vars(layer) for layer in cache.layers]) if cache is not None else 0
+
+    def save(self, slot: int, *, checkpoint: bool = False) -> State:
+        held = self._slots[slot]
+        with torch.inference_mode():
+            return State(held.length, self.state_bytes(slot), copy.deepcopy(held.cache), checkpoint)
+
+    def restore(self, slot: int, state: State) -> int:
+        with torch.inference_mode():
+            self._slots[slot] = _Slot(copy.deepcopy(state.data), state.length)
+        return state.length
 
     def close(self) -> None:
         self._slots = [_Slot() for _ in self._slots]

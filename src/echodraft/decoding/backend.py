@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,16 @@ class Feed:
     outputs: int  # logits are wanted for this many of the last tokens; all but the first of those are drafted
 
 
+@dataclass(frozen=True, eq=False)
+class State:
+    """A copy of what a slot held. A checkpoint may have only the part that cannot be rewound."""
+
+    length: int
+    nbytes: int
+    data: Any  # buffers in a tuple, if the back end has a `state_identity`
+    checkpoint: bool = False
+
+
 class NoRoom(Exception):
     """The engine could not fit the pass. Its slots must be truncated to their earlier lengths before the next."""
 
@@ -35,16 +45,25 @@ class Backend(Protocol):
     n_ctx: int  # tokens a slot
     max_rows: int  # tokens a pass
     rewinds: bool  # whether a slot can drop just its last tokens; if not, a rejection means feeding some again
+    remembers: int  # a longer sequence can go far back only to a checkpoint
     max_draft: int  # drafted tokens a sequence
     tile: int  # its kernels take this many rows at a time, so that a pass with some left over costs extra
     exact: bool  # whether a row's logits are known not to depend on the rest of its pass, or on earlier passes' sizes
     uncovered: Sequence[str]  # what our own kernels, if they run, leave to others that are not
     identity: str  # names the model, settings and machine, for remembering measurements
+    state_identity: str | None  # names all that a state depends on; None if states cannot be written to a file
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         """Run one pass. Each result has `outputs` rows, and is valid until the next call."""
 
     def truncate(self, slot: int, length: int) -> int:
         """Keep at most the first `length` tokens of a slot, and return how many it now holds."""
+
+    def state_bytes(self, slot: int, *, checkpoint: bool = False) -> int: ...
+
+    def save(self, slot: int, *, checkpoint: bool = False) -> State: ...
+
+    def restore(self, slot: int, state: State) -> int:
+        """Return how many tokens the slot now holds: none, if it failed. A checkpoint needs them there already."""
 
     def close(self) -> None: ...
