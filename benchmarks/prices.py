@@ -27,7 +27,7 @@ def first_token_ratios(ours: Ours, prompts: list[list[int]]) -> list[float]:
     for prompt in prompts:
         times = {True: 0.0, False: 0.0}
         for ours.draft in (True, False, False, True):
-            ours.runtime.decoder.forget_prompts()
+            ours.runtime.decoder.prompts.truncate(0, 0)
             times[ours.draft] += ours.read(prompt)
         ratios.append(times[True] / times[False])
     return ratios

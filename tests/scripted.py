@@ -9,7 +9,8 @@ from echodraft.backends.opening import Opened
 from echodraft.chat.completion import chunk_of, result_of
 from echodraft.chat.prompter import ChatSettings
 from echodraft.chat.request import ChatRequest
-from echodraft.decoding.backend import NoRoom
+from echodraft.decoding.backend import NoRoom, State
+from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.rules import Guess
@@ -61,12 +62,14 @@ def repeats(history):
 class ScriptedBackend:
     vocabulary_size = SIZE
     identity, max_draft, tile, exact = "scripted", 255, 1, False
+    state_identity = "scripted"
 
     def __init__(self, logits, *, n_ctx=4096, max_rows=512, slots=1, rewinds=True, room=None):
         self.logits, self.n_ctx, self.max_rows, self.slots, self.rewinds = logits, n_ctx, max_rows, slots, rewinds
         self.room = room or (lambda rows: True)
         self.held = [[] for _ in range(slots)]
         self.snapshots = [0] * slots
+        self.remembers = n_ctx if rewinds else 0
         self.passes = []
 
     def forward(self, feeds):
@@ -91,6 +94,19 @@ class ScriptedBackend:
             length = self.snapshots[slot] = self.snapshots[slot] if self.snapshots[slot] <= length else 0
         del self.held[slot][length:]
         return len(self.held[slot])
+
+    def state_bytes(self, slot, *, checkpoint=False):
+        return 1024 * (1 if checkpoint else len(self.held[slot]))
+
+    def save(self, slot, *, checkpoint=False):
+        data = (np.array(self.held[slot], np.int32).tobytes(), b"")
+        return State(len(self.held[slot]), self.state_bytes(slot, checkpoint=checkpoint), data, checkpoint)
+
+    def restore(self, slot, state):
+        tokens = np.frombuffer(state.data[0], np.int32).tolist()
+        assert not state.checkpoint or self.held[slot][: state.length] == tokens
+        self.held[slot], self.snapshots[slot] = tokens, 0
+        return state.length
 
     def close(self):
         pass
@@ -147,17 +163,29 @@ def runtime_on(
     draft_model=None,
     lazy_noise=False,
     chat=ChatSettings(),
+    cache=CacheSettings(),
     **lookup,
 ):
     """The whole product on a given back end, with a cost curve that does not depend on the clock."""
     opened = Opened(backend, "scripted", exact_rows, own_kernels=lazy_noise, exact=True)
     with patch("echodraft.runtime.load_costs", lambda each, _: FixedCosts(slope, getattr(each, "pass_s", 1.0))):
-        return Runtime(opened, ByteTokenizer(end_tokens), Lookup(**lookup), draft_model=draft_model, chat=chat)
+        return Runtime(
+            opened, ByteTokenizer(end_tokens), Lookup(**lookup), draft_model=draft_model, chat=chat, cache=cache
+        )
 
 
 class Rig:
     def __init__(
-        self, logits, *, slope=0.02, end_tokens=(END,), exact_rows=None, draft_model=None, lazy_noise=False, **backend
+        self,
+        logits,
+        *,
+        slope=0.02,
+        end_tokens=(END,),
+        exact_rows=None,
+        draft_model=None,
+        lazy_noise=False,
+        cache=CacheSettings(),
+        **backend,
     ):
         self.backend = ScriptedBackend(logits, **backend)
         self.runtime = runtime_on(
@@ -167,6 +195,7 @@ class Rig:
             exact_rows=exact_rows,
             draft_model=draft_model,
             lazy_noise=lazy_noise,
+            cache=cache,
         )
         self.admitted = []
 

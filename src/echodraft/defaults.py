@@ -3,6 +3,8 @@
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 N_CTX = 8192
 LONGEST_DRAFT = 64
+CACHE_RAM_MIB = 2048
+CACHE_DIR_MIB = 8192
 KV_TYPE = "f16"
 STOCK_TILE = 4  # llama.cpp's own kernels take rows four at a time, and the rest one by one
 

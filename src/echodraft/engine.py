@@ -9,8 +9,9 @@ from typing_extensions import Unpack
 from echodraft.backends.opening import Setup
 from echodraft.chat.completion import Chunk, Result, chunk_of, result_of
 from echodraft.chat.request import ChatRequest, Prompt
+from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.decoding.sampling import Sampling
-from echodraft.defaults import MODEL, N_CTX
+from echodraft.defaults import CACHE_DIR_MIB, MODEL, N_CTX
 from echodraft.files import PathLike
 from echodraft.progress import say_once
 from echodraft.runtime import Runtime
@@ -38,15 +39,22 @@ def load(
     kernels: str = "auto",
     draft_model: PathLike | None = None,
     general_corpus: bool = True,
+    cache_ram: int | None = None,
+    cache_dir: PathLike | None = None,
+    cache_dir_size: int = CACHE_DIR_MIB,
 ) -> "Engine":
     """Load a GGUF file, a model folder or a Hugging Face name.
 
     `kernels` is "auto" for our own on the CPU, under which drafting cannot change a single token, or "stock" for
     llama.cpp's. `exact` finds settings that give the same promise where ours do not. `static` and `dynamic` are cache
-    files. `draft_model` is a small model with the same vocabulary, to guess where lookup cannot.
+    files. `draft_model` is a small model with the same vocabulary, to guess where lookup cannot. Prompts that were read
+    are kept in up to `cache_ram` MiB and, if there is a `cache_dir`, in `cache_dir_size` MiB there for later runs.
     """
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, exact=exact, kernels=kernels)
-    runtime = Runtime.open(setup, static=static, dynamic=dynamic, general=general_corpus, draft_model=draft_model)
+    cache = CacheSettings(cache_ram, cache_dir, cache_dir_size)
+    runtime = Runtime.open(
+        setup, static=static, dynamic=dynamic, general=general_corpus, draft_model=draft_model, cache=cache
+    )
     if runtime.opened.backend.uncovered:
         say_once(runtime.opened.summary())
     return Engine(runtime)
@@ -90,7 +98,7 @@ class Engine:
         return (chunk for chunk in map(chunk_of, passes) if chunk.text or chunk.tokens)
 
     def close(self) -> None:
-        """Free the model and save the dynamic cache."""
+        """Free the model and save the dynamic cache and any prompts."""
         self._runtime.close()
 
     def __enter__(self) -> "Engine":

@@ -1,11 +1,12 @@
 """A loaded model's parts, wired together for the library, the commands and the server."""
 
 import codecs
+import math
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from echodraft.backends.machine import dismiss_workers
+from echodraft.backends.machine import dismiss_workers, free_memory
 from echodraft.backends.opening import Opened, Setup, open_backend
 from echodraft.chat.completion import Completion
 from echodraft.chat.events import Event
@@ -17,8 +18,11 @@ from echodraft.decoding.draft_model import ModelProposer
 from echodraft.decoding.generation import Step
 from echodraft.decoding.loop import Decoder
 from echodraft.decoding.noise import DenseNoise, LazyNoise
+from echodraft.decoding.prompt_cache import CacheSettings, PromptCache
+from echodraft.decoding.prompt_files import PromptFiles
 from echodraft.decoding.scheduler import Scheduler
-from echodraft.defaults import LONGEST_DRAFT, longest_draft
+from echodraft.defaults import CACHE_RAM_MIB, LONGEST_DRAFT, longest_draft
+from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner
 from echodraft.drafting.proposer import LookupProposer
@@ -37,6 +41,7 @@ class Runtime:
         longest: int = LONGEST_DRAFT,
         draft_model: Backend | None = None,
         chat: ChatSettings = ChatSettings(),
+        cache: CacheSettings = CacheSettings(),
     ) -> None:
         backend = opened.backend
         planner = Planner(load_costs(backend, tokenizer.size), longest, rewinds=backend.rewinds)
@@ -49,9 +54,9 @@ class Runtime:
             if draft_model
             else None
         )
-        self.decoder = Decoder(
-            backend, self.draft_model or LookupProposer(), planner, tokenizer.size, opened.exact_rows
-        )
+        prompts = _prompt_cache(opened, planner.costs, cache)
+        proposer = self.draft_model or LookupProposer()
+        self.decoder = Decoder(backend, proposer, planner, tokenizer.size, opened.exact_rows, prompts)
         self.scheduler = Scheduler(self.decoder)
         self._closing = threading.Lock()
         self._closed = False
@@ -69,20 +74,22 @@ class Runtime:
         general: bool = True,
         draft_model: PathLike | None = None,
         chat: ChatSettings = ChatSettings(),
+        cache: CacheSettings = CacheSettings(),
         saves: bool = True,
     ) -> "Runtime":
         tokenizer = open_tokenizer(setup.model, setup.backend, alone=False)
         lookup = Lookup(static, dynamic, rule=rule, tokenizer=tokenizer, general=general, saves=saves)
         small = None if draft_model is None else _open_draft_model(draft_model, setup, tokenizer, rule)
-        return cls(open_backend(setup, tokenizer.size), tokenizer, lookup, longest_draft(rule, longest), small, chat)
+        opened = open_backend(setup, tokenizer.size)
+        return cls(opened, tokenizer, lookup, longest_draft(rule, longest), small, chat, cache)
 
     def prepare(self, request: ChatRequest, *, cold: bool = False) -> Completion:
         """A `cold` request reads its whole prompt, even if the KV cache holds it."""
-        return self.prompter.prepare(request, self.lookup, owner=object() if cold else None)
+        return self.prompter.prepare(replace(request, cold=True) if cold else request, self.lookup)
 
-    def stream(self, completion: Completion, *, live: bool = True) -> Iterator[list[Event]]:
-        """Yield the events of each pass."""
-        for update in self.scheduler.run(completion.generation, live=live):
+    def stream(self, completion: Completion, *, live: bool = True, prefill: bool = False) -> Iterator[list[Event]]:
+        """Yield the events of each pass: with `prefill`, of those that only read the prompt too."""
+        for update in self.scheduler.run(completion.generation, live=live, follows_prefill=prefill):
             if update.outcome:
                 if update.outcome.error:
                     raise update.outcome.error
@@ -104,11 +111,23 @@ class Runtime:
                 self.scheduler.close()
                 self._closed = True
                 save_costs(self.decoder.planner.costs, self.decoder.backend)
+                self.decoder.prompts.close()
                 self.decoder.backend.close()
                 if self.draft_model:
                     save_costs(self.draft_model.costs, self.draft_model.backend)
                     self.draft_model.backend.close()
                 self.lookup.save()
+
+
+def _prompt_cache(opened: Opened, costs: CostModel, settings: CacheSettings) -> PromptCache:
+    ram = min(CACHE_RAM_MIB << 20, free_memory() // 2) if settings.ram_mib is None else settings.ram_mib << 20
+    files = None
+    if settings.folder is not None:
+        if not opened.backend.state_identity or opened.exact_rows:
+            cause = "--exact here reads every prompt afresh" if opened.exact_rows else "it is for llama.cpp only"
+            raise EchodraftError(f"A folder for the prompt cache (--cache-dir) cannot be used: {cause}.")
+        files = PromptFiles(settings.folder, settings.folder_mib << 20, opened.backend.state_identity)
+    return PromptCache(opened.backend, costs, math.inf if ram < 0 else ram, files)
 
 
 def _open_draft_model(model: PathLike, target: Setup, tokenizer: Tokenizer, rule: str) -> Backend:

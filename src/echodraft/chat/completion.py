@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from echodraft.chat.events import CallEnd, Content, Event, Finish, Reasoning, Text, Tokens, joined
+from echodraft.chat.events import CallEnd, Content, Event, Finish, Prefill, Reasoning, Text, Tokens, joined
 from echodraft.chat.parsing.parser import Parser
 from echodraft.chat.text import TextStream
 from echodraft.decoding.generation import FinishReason, Generation, Outcome, Stats, Step, Update
@@ -37,7 +37,9 @@ class Completion:
         self._reasoning_tokens = 0
 
     def read(self, update: Update) -> list[Event]:
-        steps, outcome = update
+        steps, outcome, prompt_read = update
+        if not steps and not outcome:
+            return [Prefill(prompt_read)]
         content = [event for step in steps for event in self._parsed([step.token], final=False)]
         content += self._parsed([], final=True) if outcome else []
         content += self._parser.finish(cut_off=outcome.reason == "length") if self._parser and outcome else []

@@ -8,6 +8,13 @@ from echodraft.decoding.generation import Outcome, Step
 
 
 @dataclass(frozen=True)
+class Prefill:
+    """Only those who ask hear of this."""
+
+    read: int  # tokens of the prompt so far
+
+
+@dataclass(frozen=True)
 class Tokens:
     """The tokens of one pass. The events that they complete follow."""
 
@@ -52,7 +59,7 @@ class Finish:
 
 
 Content = Text | Reasoning | CallStart | CallArguments | CallEnd
-Event = Tokens | Content | Finish
+Event = Prefill | Tokens | Content | Finish
 
 
 def joined(events: Iterable[Content]) -> list[Content]:

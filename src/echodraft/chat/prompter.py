@@ -15,7 +15,7 @@ from echodraft.chat.request import ChatRequest
 from echodraft.chat.respellings import respellings
 from echodraft.chat.templates import ChatTemplate, Rendered, compile_template, plain_messages
 from echodraft.chat.text import TextStream
-from echodraft.decoding.generation import Constraint, Generation
+from echodraft.decoding.generation import Cold, Constraint, Generation
 from echodraft.decoding.noise import DenseNoise, Noise
 from echodraft.decoding.sampling import Sampler
 from echodraft.decoding.stops import Stops
@@ -70,6 +70,7 @@ class Prompter:
 
     def prepare(self, request: ChatRequest, lookup: Lookup, owner: Hashable = None) -> Completion:
         """A prompt that is in the KV cache is reused only for the `owner` that put it there."""
+        owner = Cold() if request.cold else owner
         encoded = self.encode(request)
         if len(tokens := encoded.tokens) >= self.n_ctx:
             raise self._too_long(f"{len(tokens):,}")
@@ -91,6 +92,7 @@ class Prompter:
             alternatives=request.alternatives,
             keeps_scores=request.keeps_scores,
             owner=owner,
+            boundaries=[at for at, token in enumerate(tokens) if not self.tokenizer.pieces[token]],
         )
         return Completion(
             generation, TextStream(pieces, request.stop, request.least_indent), parser, request.tools.parallel

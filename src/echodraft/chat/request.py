@@ -48,6 +48,7 @@ class ChatRequest:
     parsed: bool = False  # whether reasoning and calls are told apart from the text
     alternatives: int | None = None  # how many top logprobs to keep; None for no logprobs
     keeps_scores: bool = False  # of every token at every step
+    cold: bool = False  # whether the whole prompt is read, even if the prompt cache holds it
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:

@@ -1,8 +1,10 @@
 """echodraft generate"""
 
 import sys
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -11,7 +13,10 @@ from echodraft.cli import options as o
 from echodraft.cli.output import print_json, printable
 from echodraft.errors import EchodraftError, check_text
 from echodraft.files import read_text
-from echodraft.progress import say
+from echodraft.progress import progress, say
+
+if TYPE_CHECKING:
+    from echodraft.chat.events import Event
 
 _LONG_PROMPT = 1000  # tokens; on a processor, seconds pass before any text shows
 
@@ -49,6 +54,8 @@ def generate(
     general: o.General = True,
     static: o.Static = None,
     dynamic: o.Dynamic = None,
+    cache_dir: o.CacheDir = None,
+    cache_dir_size: o.CacheDirSize = defaults.CACHE_DIR_MIB,
     n_ctx: o.Context = defaults.N_CTX,
     threads: o.Threads = None,
     gpu_layers: o.GpuLayers = -1,
@@ -56,13 +63,13 @@ def generate(
     as_json: o.Json = False,
 ) -> None:
     """Stream one completion, from -p, -f or standard input."""
-    from contextlib import closing
     from dataclasses import asdict, replace
 
     from echodraft.backends.opening import Setup
     from echodraft.chat.completion import result_of, text_of
     from echodraft.chat.prompter import ChatSettings
     from echodraft.chat.request import ChatRequest
+    from echodraft.decoding.prompt_cache import CacheSettings
     from echodraft.decoding.sampling import Sampling
     from echodraft.runtime import Runtime
 
@@ -82,16 +89,15 @@ def generate(
         general=general,
         draft_model=draft_model,
         chat=ChatSettings(read_text(template) if template else None),
+        cache=CacheSettings(None if cache_dir else 0, cache_dir, cache_dir_size),
     )
     with closing(runtime):
         say(runtime.opened.summary())
         messages = [{"role": role, "content": part} for role, part in (("system", system), ("user", text)) if part]
         as_chat = not raw and (runtime.tokenizer.chat_template or template or system)
         completion = runtime.prepare(replace(request, prompt=messages) if as_chat else request)
-        if (size := completion.generation.stats.prompt_tokens) > _LONG_PROMPT:
-            say(f"Reading {size:,} tokens of prompt...")
         events = []
-        for new in runtime.stream(completion):
+        for new in _after_prefill(runtime.stream(completion, prefill=True), completion.generation.stats.prompt_tokens):
             events += new
             if not as_json:
                 piece = text_of(new)
@@ -107,6 +113,22 @@ def generate(
             f"{stats.output_tokens} tokens{cut_short}: {stats.tokens_per_second:.1f} tokens/s, "
             f"first token in {stats.first_token_s:.2f} s, {stats.accepted} of {stats.drafted} drafted tokens accepted"
         )
+
+
+def _after_prefill(passes: "Iterator[list[Event]]", size: int) -> "Iterator[list[Event]]":
+    """Show how far a long prompt has been read, and yield the passes that follow."""
+    from echodraft.chat.events import Prefill
+
+    shown, events = 0, []
+    with progress(f"Reading {size:,} tokens of prompt", size) if size > _LONG_PROMPT else nullcontext() as advance:
+        for events in passes:
+            if not (events and isinstance(step := events[0], Prefill)):
+                break
+            if advance:
+                advance(step.read - shown)
+            shown = step.read
+    yield events
+    yield from passes
 
 
 def _read_prompt(prompt: str | None, file: Path | None) -> str:

@@ -44,6 +44,16 @@ Dynamic = Annotated[
 ReadOnlyDynamic = Annotated[
     Path | None, Option("-lcd", "--lookup-cache-dynamic", "--dynamic", help="A dynamic cache. It is only read.")
 ]
+CacheRam = Annotated[
+    int | None,
+    Option(
+        "-cram",
+        "--cache-ram",
+        help="MiB for prompts that were read; -1 is no limit. Default: 2048, at most half of what is free.",
+    ),
+]
+CacheDir = Annotated[Path | None, Option(help="A folder that keeps prompts that were read, for later runs.")]
+CacheDirSize = Annotated[int, Option(help="The most MiB to keep there.")]
 Rule = Annotated[str, Option(help="mixer, or classic for llama.cpp's rule.")]
 Longest = Annotated[
     int | None, Option("--spec-draft-n-max", help="The longest draft. Default: 64, or 8 for classic.", min=0, max=255)

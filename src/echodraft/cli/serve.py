@@ -51,6 +51,9 @@ def serve(
     general: o.General = True,
     static: o.Static = None,
     dynamic: o.Dynamic = None,
+    cache_ram: o.CacheRam = None,
+    cache_dir: o.CacheDir = None,
+    cache_dir_size: o.CacheDirSize = defaults.CACHE_DIR_MIB,
     n_ctx: o.Context = defaults.N_CTX,
     threads: o.Threads = None,
     gpu_layers: o.GpuLayers = -1,
@@ -61,6 +64,7 @@ def serve(
 
     from echodraft.backends.opening import Setup
     from echodraft.chat.prompter import ChatSettings
+    from echodraft.decoding.prompt_cache import CacheSettings
     from echodraft.decoding.sampling import Sampling
     from echodraft.runtime import Runtime
     from echodraft.server.pacing import Pace
@@ -68,12 +72,15 @@ def serve(
 
     rate, sampling = _rate(pace_rate), Sampling(temperature, None, top_k, top_p, min_p)
     chat = ChatSettings(read_text(template) if template else None, chat_format)
+    cache = CacheSettings(cache_ram, cache_dir, cache_dir_size)
     given = api_key or ([os.environ["ECHODRAFT_API_KEY"]] if "ECHODRAFT_API_KEY" in os.environ else [])
     keys = [key.strip() for listed in given for key in listed.split(",")]
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, slots, exact, kernels, cache_type_k, cache_type_v)
     with (
         listen(host, port) as listener,
-        closing(Runtime.open(setup, longest=longest, general=general, draft_model=draft_model, chat=chat)) as runtime,
+        closing(
+            Runtime.open(setup, longest=longest, general=general, draft_model=draft_model, chat=chat, cache=cache)
+        ) as runtime,
     ):
         say(f"{runtime.opened.summary()} Chat format: {runtime.prompter.format.name}.")
         if pace_rate == "strict":

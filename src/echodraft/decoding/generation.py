@@ -56,6 +56,11 @@ class Update(NamedTuple):
 
     steps: list[Step]
     outcome: Outcome | None
+    prompt_read: int = 0  # how many of its tokens the model has
+
+
+class Cold:
+    """An owner that never returns: its prompt is read whole, and nothing is kept for it."""
 
 
 class Constraint(Protocol):
@@ -79,12 +84,14 @@ class Generation:
     alternatives: int | None = None  # how many top logprobs to keep; None for no logprobs
     keeps_scores: bool = False
     owner: Hashable = None  # the KV cache is reused only between generations of one owner
+    boundaries: Sequence[int] = ()  # where messages meet in the prompt
 
     def __post_init__(self) -> None:
         self.stats = Stats(prompt_tokens=len(self.tokens))
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.lead = 0.0  # how many passes its drafts have put it ahead of plain decoding
+        self.prompt_read = 0
         self._created = time.perf_counter()
         self._new_steps: list[Step] = []
         self._end: Step | None = None
@@ -131,7 +138,7 @@ class Generation:
     def take_update(self) -> Update:
         steps, self._new_steps = self._new_steps, []
         if not self.done:
-            return Update(steps, None)
+            return Update(steps, None, self.prompt_read)
         counts = (self._prediction_accepted, self._prediction_rejected)
         return Update(
             steps, Outcome(self.finish_reason or "length", replace(self.stats), self._end, *counts, self.error)

@@ -2,27 +2,39 @@
 
 import math
 import time
-from collections.abc import Collection, Hashable, Iterator
+from bisect import bisect
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from echodraft.decoding.backend import Backend, Feed, Logits, NoRoom
-from echodraft.decoding.generation import Generation
+from echodraft.decoding.conversation import WORTH_KEEPING, Conversation, common_prefix
+from echodraft.decoding.generation import Cold, Generation
+from echodraft.decoding.prompt_cache import PromptCache
 from echodraft.drafting.planner import Planner
 from echodraft.drafting.proposer import Proposer
 from echodraft.drafting.rules import NO_GUESS, Guess
 
-_SHARED_PREFILL_ROWS = 128  # of prompts, in a pass that others are waiting on for their next token
+# How long a pass that reads prompts may take, in passes that only decode.
+SHARED_PASS = 4  # if others are waiting on it for their next token
+LONE_PASS = 16  # if a newcomer could take a free slot
+_FEWEST_PREFILL_ROWS = 4
 
 
 @dataclass
 class _Slot:
     index: int
-    held: list[int] = field(default_factory=list)  # what the back end holds
-    owner: Hashable = None
+    conversation: Conversation
     generation: Generation | None = None
+    started: bool = False  # whether it has been given what the prompt cache has of its generation
     proposing: bool = False  # whether the proposer knows of its generation
+    checkpoints: set[int] = field(default_factory=set)  # still to be taken
     last_pass: int = 0
+
+    @property
+    def held(self) -> list[int]:
+        return self.conversation.tokens
 
 
 @dataclass
@@ -43,6 +55,9 @@ class _Part:
         return Feed(self.slot.index, self.tokens + self.guess.tokens, self.yields + len(self.guess.tokens))
 
 
+_Active = list[tuple[_Slot, Generation]]
+
+
 class Decoder:
     """Runs up to `backend.slots` generations together, for the scheduler.
 
@@ -57,36 +72,24 @@ class Decoder:
         planner: Planner,
         vocabulary_size: int,
         exact_rows: int | None = None,
+        prompts: PromptCache | None = None,
     ) -> None:
         self.backend = backend
         self.proposer = proposer
         self.planner = planner
         self.exact_rows = exact_rows
+        self.prompts = prompts or PromptCache(backend, planner.costs)
         self._vocabulary_size = vocabulary_size
-        self._slots = [_Slot(index) for index in range(backend.slots)]
+        self._slots = [_Slot(index, conversation) for index, conversation in enumerate(self.prompts.slots)]
         self._passes = 0
 
     def admit(self, generation: Generation) -> None:
-        """Give a generation a free slot: the one that holds most of its prompt, or else the longest idle."""
-
-        def reusable(slot: _Slot) -> int:
-            if slot.owner != generation.owner or self.exact_rows:
-                return 0
-            pairs = zip(slot.held, generation.tokens[:-1], strict=False)  # the last token is fed for its logits
-            return next(
-                (i for i, (a, b) in enumerate(pairs) if a != b), min(len(slot.held), len(generation.tokens) - 1)
-            )
-
-        def merit(slot: _Slot) -> tuple[int, int]:
-            # A few shared tokens are not worth the loss of another conversation's cache.
-            shared = reusable(slot)
-            return shared if 4 * shared >= len(slot.held) else 0, -slot.last_pass
-
-        slot = max((slot for slot in self._slots if not slot.generation), key=merit)
-        self._truncate(slot, reusable(slot))
-        slot.generation, slot.owner = generation, generation.owner
-        if not generation.stats.output_tokens:
-            generation.stats.cached_tokens = len(slot.held)
+        """Give a generation a free slot. This is quick: any copying is left to its first pass."""
+        if self.exact_rows:
+            generation.owner = Cold()
+        free = sorted((slot for slot in self._slots if not slot.generation), key=lambda slot: slot.last_pass)
+        slot = self._slots[self.prompts.choose_slot(generation, [slot.index for slot in free])]
+        slot.generation, slot.started = generation, False
 
     def release(self, generation: Generation, *, finished: bool) -> None:
         """Free a generation's slot. Later requests may draw on the output of one that is `finished`."""
@@ -97,27 +100,40 @@ class Decoder:
                         self.proposer.release(slot.index, finished=finished)
                 slot.generation, slot.proposing = None, False
 
-    def forget_prompts(self) -> None:
-        """Empty the KV cache of the idle slots."""
-        for slot in self._slots:
-            if not slot.generation:
-                self._truncate(slot, 0)
-
     def step(self, generations: Collection[Generation]) -> None:
         """Run one pass for generations that have been admitted and are not done."""
-        parts = self._schedule(generations)
+        active = [(slot, slot.generation) for slot in self._slots if slot.generation and slot.generation in generations]
+        for slot, generation in active:
+            if not slot.started:
+                with _failing_alone(generation):
+                    self._start(slot, generation, active)
+        parts = self._schedule([(slot, each) for slot, each in active if slot.started and not each.done])
         self._draft(parts)
         for part, logits in zip(parts, self._run(parts), strict=False):
             self._record(part, logits)
 
-    def _schedule(self, generations: Collection[Generation]) -> list[_Part]:
-        def lacking(slot: _Slot, generation: Generation, room: int) -> _Part:
-            known = generation.tokens
-            reading_prompt = self.exact_rows and len(slot.held) < generation.stats.prompt_tokens
-            end = min(len(slot.held) + room, generation.stats.prompt_tokens if reading_prompt else len(known))
-            return _Part(slot, generation, known[len(slot.held) : end], end == len(known))
+    def _start(self, slot: _Slot, generation: Generation, active: _Active) -> None:
+        """Fill the slot from the prompt cache, unless another is about to read much more of the same prompt."""
+        offer = self.prompts.best_offer(slot.index, generation)
+        for other, reader in active:
+            if other.started and reader.owner == generation.owner and not reader.done:
+                shared = common_prefix(reader.tokens, generation.tokens[:-1])
+                if shared > max(len(other.held), offer.length + WORTH_KEEPING):
+                    other.checkpoints |= {shared} if self.prompts.forgets else set()
+                    return
+        slot.checkpoints = self.prompts.fill(slot.index, generation, offer)
+        slot.started = True
+        if not generation.stats.output_tokens:
+            generation.stats.cached_tokens = generation.prompt_read = len(slot.held)
 
-        active = [(slot, slot.generation) for slot in self._slots if slot.generation and slot.generation in generations]
+    def _schedule(self, active: _Active) -> list[_Part]:
+        def lacking(slot: _Slot, generation: Generation, room: int) -> _Part:
+            known, held = generation.tokens, len(slot.held)
+            reading_prompt = self.exact_rows and held < generation.stats.prompt_tokens
+            end = min(held + room, generation.stats.prompt_tokens if reading_prompt else len(known))
+            end = min([end, *(place for place in slot.checkpoints if place > held)])
+            return _Part(slot, generation, known[held:end], end == len(known))
+
         prompts = [(slot, each) for slot, each in active if len(slot.held) < each.stats.prompt_tokens]
         if prompts and self.exact_rows:
             return [lacking(*prompts[0], self.backend.max_rows)]
@@ -125,14 +141,20 @@ class Decoder:
         decoding = sorted((pair for pair in active if pair not in prompts), key=lambda pair: pair[0].last_pass)
         prompts.sort(key=lambda pair: len(pair[1].tokens) - len(pair[0].held))
         room = self._row_limit()
-        if decoding and prompts:
-            room = min(room, max(_SHARED_PREFILL_ROWS, 2 * len(decoding)))
+        if prompts and (decoding or not all(slot.generation for slot in self._slots)):
+            room = min(room, self._prefill_limit(len(decoding), len(prompts[0][0].held)))
         parts = []
         for slot, generation in decoding + prompts:
             if room > 0:
                 parts.append(lacking(slot, generation, room))
                 room -= len(parts[-1].tokens)
         return sorted(parts, key=lambda part: part.slot.index)
+
+    def _prefill_limit(self, decoding: int, context: int) -> int:
+        seconds = partial(self.planner.costs.seconds, context=context)
+        longest = seconds(max(decoding, 1)) * (SHARED_PASS if decoding else LONE_PASS)
+        rows = bisect(range(1, self.backend.max_rows + 1), longest, key=seconds)
+        return max(rows, decoding + _FEWEST_PREFILL_ROWS)
 
     def _row_limit(self) -> int:
         return min(self.backend.max_rows, self.exact_rows or self.backend.max_rows)
@@ -190,8 +212,9 @@ class Decoder:
         longest = max(parts, key=lambda part: len(part.tokens))
         if drafted.guess.tokens:
             drafted.guess = drafted.guess.first(len(drafted.guess.tokens) // 2)
-        elif any(slot.held and not slot.generation for slot in self._slots):
-            self.forget_prompts()
+        elif idle := [slot for slot in self._slots if slot.held and not slot.generation]:
+            for slot in idle:
+                self._truncate(slot, 0)
         elif len(longest.tokens) > 1:
             longest.tokens, longest.yields = longest.tokens[: len(longest.tokens) // 2], False
         else:
@@ -201,7 +224,7 @@ class Decoder:
         slot, generation = part.slot, part.generation
         known = len(slot.held) + len(part.tokens)
         accepted_before = generation.stats.accepted
-        slot.held += part.tokens + part.guess.tokens
+        slot.held.extend(part.tokens + part.guess.tokens)
         slot.last_pass = self._passes
         try:
             if part.yields and not generation.done:
@@ -209,6 +232,11 @@ class Decoder:
                     self._verify(part, logits)
         finally:
             self._truncate(slot, known + generation.stats.accepted - accepted_before)
+        generation.prompt_read = min(known, generation.stats.prompt_tokens)
+        if known in slot.checkpoints:
+            slot.checkpoints.remove(known)
+            with _failing_alone(generation):
+                self.prompts.take_checkpoint(slot.index)
 
     def _verify(self, part: _Part, logits: Logits) -> None:
         slot, generation = part.slot, part.generation
@@ -220,7 +248,7 @@ class Decoder:
             self.proposer.verified(slot.index, chosen, logits)
 
     def _truncate(self, slot: _Slot, length: int) -> None:
-        del slot.held[self.backend.truncate(slot.index, length) :]
+        self.prompts.truncate(slot.index, length)
 
 
 def _context(parts: list[_Part]) -> int:

@@ -33,6 +33,7 @@ class Job:
     deliver: Callable[[Update], None]  # called between passes; it must only put the update in a queue
     live: bool = True  # if not, everything comes in one update
     tokens_read: float = math.inf
+    follows_prefill: bool = False  # whether it gets an update for each pass over its prompt too
     cancelled: bool = False  # any thread may set this
 
     @property
@@ -62,10 +63,10 @@ class Scheduler:
             self.waiting.append(job)
             self._wake()
 
-    def run(self, generation: Generation, *, live: bool = True) -> Iterator[Update]:
+    def run(self, generation: Generation, *, live: bool = True, follows_prefill: bool = False) -> Iterator[Update]:
         """Submit a generation at the first read, and wait for each update. Closing the iterator cancels it."""
         updates: SimpleQueue[Update] = SimpleQueue()
-        job = Job(generation, updates.put, live, 0 if live else math.inf)
+        job = Job(generation, updates.put, live, 0 if live else math.inf, follows_prefill)
         try:
             self.submit(job)
             while not (update := updates.get()).outcome:
@@ -110,7 +111,10 @@ class Scheduler:
 
     def _work(self) -> None:
         atexit.register(self._close_at_exit)  # or native libraries would be unloaded under a running pass
-        while jobs := self._schedule():
+        while (jobs := self._schedule()) is not None:
+            if not jobs:
+                self._decoder.prompts.store_one()
+                continue
             started = time.perf_counter()
             try:
                 self._decoder.step([job.generation for job in jobs])
@@ -118,25 +122,29 @@ class Scheduler:
                 for job in jobs:
                     job.generation.error = error
             for job in jobs:
-                if job.live and not job.generation.done and (update := job.generation.take_update()).steps:
-                    job.deliver(update)
+                if job.live and not job.generation.done:
+                    update = job.generation.take_update()
+                    if update.steps or job.follows_prefill:
+                        job.deliver(update)
             self.busy_s += time.perf_counter() - started
 
     def _close_at_exit(self) -> None:
         self.close(0)
 
-    def _schedule(self) -> list[Job]:
-        """End what is done or no longer wanted, fill the free slots, and return the jobs of the next pass."""
+    def _schedule(self) -> list[Job] | None:
+        """End what is done or unwanted, fill the free slots, and return the next pass's jobs, or None to stop."""
         with self._lock:
             for job in (*self.running, *self.waiting):
                 self._review(job)
             for job in tuple(self.waiting):
                 if job.unread <= 0 and self._make_room():
                     self._admit(job)
-            if not (jobs := [job for job in self.running if job.unread <= UNREAD_TOKENS]):
-                self._thread = None
-                atexit.unregister(self._close_at_exit)
-            return jobs
+            jobs = [job for job in self.running if job.unread <= UNREAD_TOKENS]
+            if jobs or self._decoder.prompts.store_is_due():
+                return jobs
+            self._thread = None
+            atexit.unregister(self._close_at_exit)
+            return None
 
     def _review(self, job: Job) -> None:
         generation = job.generation

@@ -47,12 +47,11 @@ class LocalModel:
         check_prompts(runtime, asked, samples)
 
     def time(self, sample: Sample, mode: str) -> Timing:
-        drafting = replace(self._asked, draft=mode != "plain", draft_model=mode != "lookup-only")
+        drafting = replace(self._asked, draft=mode != "plain", draft_model=mode != "lookup-only", cold=True)
         request = replace(
             drafting, prompt=sample.prompt, prediction=None if mode == "model-only" else sample.prediction
         )
-        # A new owner, or this mode would find the prompt already read.
-        events = self._runtime.complete(self._runtime.prompter.prepare(request, self._lookups[mode], owner=object()))
+        events = self._runtime.complete(self._runtime.prompter.prepare(request, self._lookups[mode]))
         stats, spans = outcome_of(events).stats, list(self._runtime.spans(steps_of(events)))
         return Timing(stats.output_tokens, stats.first_token_s, stats.decode_s, spans)
 

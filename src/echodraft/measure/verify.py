@@ -98,7 +98,7 @@ class Verifier:
     def _measure_rounding(self, prompt: list[int], plain: Trail) -> float:
         """Feed the plain output in batches, with nothing ever rolled back: what moves then is rounding alone."""
         backend = self._runtime.decoder.backend
-        self._runtime.decoder.forget_prompts()
+        self._runtime.decoder.prompts.truncate(0, 0)
         sampler, drifts = Sampler(self._asked.sampling, prompt, self._runtime.prompter.noise), [0.0]
         try:
             for at in range(0, len(prompt), backend.max_rows):

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
-from echodraft.chat.events import CallEnd, CallStart, Content, Event, Finish, Tokens, joined
+from echodraft.chat.events import CallEnd, CallStart, Content, Event, Finish, Prefill, Tokens, joined
 from echodraft.decoding.generation import Stats
 from echodraft.server.exchange import Exchange, last_frames
 from echodraft.server.protocols.wire import Reply, encode
@@ -58,7 +58,7 @@ class _Backlog:
         self.finish: Finish | None = None
 
     def add(self, events: list[Event]) -> None:
-        content = [event for event in events if not isinstance(event, Tokens | Finish)]
+        content = [event for event in events if not isinstance(event, Prefill | Tokens | Finish)]
         self.events += joined([self.events.pop(), *content] if self.events else content)
         self.finish = next((event for event in events if isinstance(event, Finish)), self.finish)
 

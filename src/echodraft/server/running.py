@@ -73,8 +73,8 @@ class Server(uvicorn.Server):
         finally:
             self._scheduler.close(0)
             self._log.close()
-            for lookup in self._tenants.lookups:
-                lookup.save()
+            for tenant in self._tenants.all:
+                tenant.lookup.save()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again afterwards, which would skip the saving."""

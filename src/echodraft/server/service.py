@@ -14,7 +14,6 @@ from echodraft.chat.prompter import Prompter
 from echodraft.decoding.generation import Stats
 from echodraft.decoding.sampling import Sampling
 from echodraft.decoding.scheduler import Closed, Job, Scheduler
-from echodraft.drafting.lookup import Lookup
 from echodraft.server.bodies import S, parse_body, read_body
 from echodraft.server.errors import ApiError
 from echodraft.server.exchange import Exchange
@@ -22,7 +21,7 @@ from echodraft.server.log import RequestLog
 from echodraft.server.metrics import Metrics
 from echodraft.server.pacing import Pace
 from echodraft.server.protocols.wire import Body, Json, Reply, Speaker, encode
-from echodraft.server.tenants import Tenants
+from echodraft.server.tenants import Tenant, Tenants
 
 
 @dataclass(frozen=True)
@@ -38,18 +37,18 @@ class Service:
     draft: bool = True
     pace: Pace | None = None
 
-    def authorise(self, request: Request) -> Lookup:
-        return self.tenants.lookup_for(request.headers.get("authorization", ""), request.headers.get("x-api-key", ""))
+    def authorise(self, request: Request) -> Tenant:
+        return self.tenants.find(request.headers.get("authorization", ""), request.headers.get("x-api-key", ""))
 
     async def complete(self, request: Request, kind: type[Body]) -> Response:
-        lookup = self.authorise(request)
+        tenant = self.authorise(request)
         self._check_room()
-        body, reply, completion = await run_in_threadpool(self._prepare, await read_body(request), kind, lookup)
+        body, reply, completion = await run_in_threadpool(self._prepare, await read_body(request), kind, tenant)
 
         def ended(ending: str, stats: Stats) -> None:
             self.metrics.record(ending, stats)
             self.log.record(request.url.path, ending, stats)
-            asyncio.get_running_loop().run_in_executor(None, lookup.save_if_due)
+            asyncio.get_running_loop().run_in_executor(None, tenant.lookup.save_if_due)
 
         exchange, started = Exchange(completion, ended, live=body.stream), time.monotonic()
         self._check_room()
@@ -86,12 +85,13 @@ class Service:
             self.metrics.outcomes.labels("refused").inc()
             raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
 
-    def _prepare(self, data: bytes, kind: type[Body], lookup: Lookup) -> tuple[Body, Reply, Completion]:
+    def _prepare(self, data: bytes, kind: type[Body], tenant: Tenant) -> tuple[Body, Reply, Completion]:
         body = parse_body(data, kind)
         request = body.request(self.sampling)
         if self.pace and body.stream and request.alternatives is not None:
             raise ApiError(400, "logprobs do not fit the equal-sized events of a paced stream.", "logprobs")
-        completion = self.prompter.prepare(replace(request, draft=request.draft and self.draft), lookup, owner=lookup)
+        request = replace(request, draft=request.draft and self.draft)
+        completion = self.prompter.prepare(request, tenant.lookup, tenant.tag)
         speaker = Speaker(
             self.model, self.prompter.tokenizer, request, tuple(completion.generation.tokens), bool(self.pace)
         )

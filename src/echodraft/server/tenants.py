@@ -1,14 +1,20 @@
-"""API keys, and the drafting history that is private to each."""
+"""API keys, and the history that is private to each."""
 
 import hashlib
 import hmac
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from echodraft.drafting.lookup import Lookup
 from echodraft.errors import EchodraftError
 from echodraft.server.errors import ApiError
 from echodraft.tokenizer import Tokenizer
+
+
+class Tenant(NamedTuple):
+    tag: str | None  # stands for its key in the prompt cache and in file names
+    lookup: Lookup
 
 
 class Tenants:
@@ -19,15 +25,15 @@ class Tenants:
             raise EchodraftError("--api-key must be printable ASCII, and not empty.")
         keys = list(dict.fromkeys(keys))
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
-        files = (
-            [_own_file(dynamic, key) for key in keys] if dynamic and len(keys) > 1 else [dynamic] * max(len(keys), 1)
-        )
-        self.lookups = [Lookup(static, file, tokenizer=tokenizer, general=general) for file in files]
+        self.all = []
+        for tag in [_tag(key) for key in keys] or [None]:
+            file = dynamic.with_name(f"{dynamic.stem}.{tag}{dynamic.suffix}") if dynamic and len(keys) > 1 else dynamic
+            self.all.append(Tenant(tag, Lookup(static, file, tokenizer=tokenizer, general=general)))
 
-    def lookup_for(self, authorization: str, api_key: str) -> Lookup:
+    def find(self, authorization: str, api_key: str) -> Tenant:
         """Check the Authorization and x-api-key headers, in time that depends on neither the keys nor which matches."""
         if not self._digests:
-            return self.lookups[0]
+            return self.all[0]
         scheme, _, token = authorization.partition(" ")
         offered = [
             hashlib.sha256(key.strip().encode()).digest() for key in (token * (scheme.lower() == "bearer"), api_key)
@@ -35,10 +41,9 @@ class Tenants:
         matches = [hmac.compare_digest(digest, known) for digest in offered for known in self._digests]
         if not any(matches):
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
-        return self.lookups[matches.index(True) % len(self.lookups)]
+        return self.all[matches.index(True) % len(self.all)]
 
 
-def _own_file(dynamic: Path, key: str) -> Path:
-    """Name a key's file by a slow hash, so that a listing of the folder is little help in guessing the key."""
-    tag = hashlib.pbkdf2_hmac("sha256", key.encode(), b"echodraft", 100_000).hex()[:16]
-    return dynamic.with_name(f"{dynamic.stem}.{tag}{dynamic.suffix}")
+def _tag(key: str) -> str:
+    """A slow hash, so that a listing of a folder is little help in guessing the key."""
+    return hashlib.pbkdf2_hmac("sha256", key.encode(), b"echodraft", 100_000).hex()[:16]
