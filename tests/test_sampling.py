@@ -72,3 +72,11 @@ def test_a_seed_keeps_its_meaning_under_stock_kernels():
         619,
         298,
     ]  # as released
+
+
+@pytest.mark.parametrize(("window", "penalised"), [(-1, {1, 2, 3}), (2, {2, 3}), (0, set())])
+def test_the_repetition_penalty_looks_back_only_as_far_as_its_window(window, penalised):
+    sampler = Sampler(Sampling(repetition_penalty=2, repetition_window=window), [1, 2])
+    assert sampler.choose(np.array([0, 0, 0, 1], np.float32)) == 3
+    sampler.choose(np.ones(4, np.float32))
+    assert set(np.flatnonzero(sampler.last_scores() < 1)) == penalised

@@ -5,21 +5,26 @@ import numpy as np
 
 WIDTH, VOCABULARY, WINDOW, LAYERS = 64, 259, 8, 2
 KINDS = ("attention", "sliding", "recurrent", "hybrid")
+ARCHITECTURES = {"attention": "llama", "sliding": "gemma2", "recurrent": "mamba", "hybrid": "lfm2", "positions": "gpt2"}
 
 
-def write_gguf(path, kind):
-    architecture = {"attention": "llama", "sliding": "gemma2", "recurrent": "mamba", "hybrid": "lfm2"}[kind]
-    writer, random = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
+def write_gguf(path, kind, more=lambda writer: None, added=()):
+    writer, random = gguf.GGUFWriter(path, ARCHITECTURES[kind]), np.random.default_rng(0)
 
     def matrix(name, *shape):
         writer.add_tensor(name, (random.standard_normal(shape) / np.sqrt(shape[-1])).astype(np.float32))
 
     def norm(name, size=WIDTH):
         writer.add_tensor(f"{name}.weight", np.ones(size, np.float32))
+        if kind == "positions":
+            matrix(f"{name}.bias", size)
 
-    _write_shape(writer, kind)
-    matrix("token_embd.weight", VOCABULARY, WIDTH)
+    _write_shape(writer, kind, added)
+    more(writer)
+    matrix("token_embd.weight", VOCABULARY + len(added), WIDTH)
     norm("token_embd_norm" if kind == "hybrid" else "output_norm")
+    if kind == "positions":
+        matrix("position_embd.weight", 2048, WIDTH)
     for layer in range(LAYERS):
         block = f"blk.{layer}"
         norm(f"{block}.attn_norm")
@@ -30,6 +35,12 @@ def write_gguf(path, kind):
             for name in ("conv1d.bias", "dt.bias", "d"):
                 matrix(f"{block}.ssm_{name}", 128)
             writer.add_tensor(f"{block}.ssm_a", np.full((128, 16), -0.1, np.float32))
+            continue
+        if kind == "positions":
+            norm(f"{block}.ffn_norm")
+            for name, rows in {"attn_qkv": 3 * WIDTH, "attn_output": WIDTH, "ffn_up": WIDTH, "ffn_down": WIDTH}.items():
+                matrix(f"{block}.{name}.weight", rows, WIDTH)
+                matrix(f"{block}.{name}.bias", rows)
             continue
         if kind == "hybrid" and layer == 0:
             for name, shape in {"conv": (WIDTH, 3), "in_proj": (3 * WIDTH, WIDTH), "out_proj": (WIDTH, WIDTH)}.items():
@@ -50,13 +61,14 @@ def write_gguf(path, kind):
     return path
 
 
-def _write_shape(writer, kind):
+def _write_shape(writer, kind, added):
     writer.add_context_length(2048)
     writer.add_embedding_length(WIDTH)
     writer.add_block_count(LAYERS)
     writer.add_feed_forward_length(0 if kind == "recurrent" else WIDTH)
     writer.add_head_count(0 if kind == "recurrent" else 2)
     writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_layer_norm_eps(1e-5)
     if kind == "sliding":
         writer.add_sliding_window(WINDOW)
     elif kind == "hybrid":
@@ -68,9 +80,12 @@ def _write_shape(writer, kind):
         writer.add_ssm_state_size(16)
         writer.add_ssm_time_step_rank(8)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))])
-    writer.add_token_scores([0.0] * VOCABULARY)
-    writer.add_token_types([gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256])
+    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *added])
+    writer.add_token_scores([0.0] * (VOCABULARY + len(added)))
+    kinds = gguf.TokenType
+    writer.add_token_types(
+        [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.USER_DEFINED] * len(added)]
+    )
 
 
 def torch_model(kind):

@@ -1,8 +1,10 @@
 """Defaults that the library and the commands share. This module imports nothing, so --help can use it."""
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-N_CTX = 8192
+N_CTX = 8192  # or what the model was trained for, if that is less
+MOST_CELLS = 2**23  # of context, in all slots together
 LONGEST_DRAFT = 64
+REPEAT_LAST_N = 64  # as in llama.cpp
 CACHE_RAM_MIB = 2048
 CACHE_DIR_MIB = 8192
 KV_TYPE = "f16"

@@ -29,6 +29,7 @@ class Tokenizer(ABC):
     chat_template: str | None
     tool_template: str | None = None  # some models keep a second template for requests with tools
     infill_tokens: Mapping[str, int] = MappingProxyType({})  # "prefix", "suffix", "middle", "repository", "separator"
+    suppressed: Sequence[int] = ()  # tokens that the model must never write
     bos_text: str
     eos_text: str
 
@@ -50,6 +51,11 @@ class Tokenizer(ABC):
     def control_tokens(self) -> dict[str, int]:
         spelled = enumerate(zip(self.names, self.pieces, strict=True))
         return {name: token for token, (name, piece) in spelled if name and not piece}
+
+    @cached_property
+    def added_tokens(self) -> Sequence[str]:
+        """Name the tokens that are no control tokens, and yet are matched whole wherever their text stands."""
+        return ()
 
     @cached_property
     def kinds(self) -> bytes:

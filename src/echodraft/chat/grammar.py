@@ -1,6 +1,9 @@
 """Constraining output with llguidance: all of it, or only the calls in otherwise free text."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import llguidance
@@ -10,11 +13,15 @@ from numpy.typing import NDArray
 from echodraft.chat.formats.table import Format
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.rules import Function, Rules
-from echodraft.chat.schemas import TYPES, properties_of, types_of
+from echodraft.chat.schemas import TYPES, check_size, properties_of, types_of
 from echodraft.decoding.generation import Constraint
 from echodraft.errors import EchodraftError
 from echodraft.tokenizer import Tokenizer
 
+MAX_VALUES = 32_768  # in a schema
+_SHALLOW = 24  # values; any thread has the stack for these
+_STACK_FOR_A_VALUE = 1 << 14  # bytes, of which few are touched
+_stack_size_lock = threading.Lock()
 _BAD_SCHEMA = (TypeError, ValueError, AttributeError, RecursionError)  # while one is walked
 
 
@@ -39,6 +46,7 @@ class Grammars:
     def for_request(self, request: ChatRequest, opening: Opening) -> Constraint:
         format, rules, required = opening.format, Rules(), request.tools.choice == "required"
         syntax = format.calls[0]
+        check_size(request.schema, "The JSON schema")
         functions = [self._enforceable(function, format) for function in request.tools.callable()]
         if request.schema is None and not required:
             trigger = syntax.opener if syntax.opener in syntax.written else syntax.written.partition("NAME")[0]
@@ -51,7 +59,12 @@ class Grammars:
         return self.constraint(rules.grammar(answer))
 
     def constraint(self, lark: str, subject: str = "The JSON schema") -> "GrammarConstraint":
-        matcher = llguidance.LLMatcher(self._tokenizer, llguidance.LLMatcher.grammar_from_lark(lark), log_level=0)
+        if (values := sum(map(lark.count, "{[,\n"))) > MAX_VALUES:
+            raise EchodraftError(f"{subject} cannot be enforced: it holds more than {MAX_VALUES:,} values.")
+        compile = partial(
+            llguidance.LLMatcher, self._tokenizer, llguidance.LLMatcher.grammar_from_lark(lark), log_level=0
+        )
+        matcher = compile() if values <= _SHALLOW else _with_stack(compile, _STACK_FOR_A_VALUE * values)
         if matcher.is_error():
             raise EchodraftError(f"{subject} cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
         return GrammarConstraint(matcher, len(self._vocabulary.tokens))
@@ -59,6 +72,7 @@ class Grammars:
     def _enforceable(self, function: Function, format: Format) -> Function:
         """Try a function's schema alone, so that an error can name it. Unless it is strict, less is enforced."""
         subject, rules = f"The schema of the function {function['name']!r}", Rules()
+        check_size(function.get("parameters"), subject)
         try:
             self.constraint(rules.grammar(rules.calls(format.calls[0], [function], False)), subject)
         except _BAD_SCHEMA as error:
@@ -66,6 +80,18 @@ class Grammars:
                 return _loosened(function)
             raise error if isinstance(error, EchodraftError) else EchodraftError(f"{subject} is not valid.") from None
         return function
+
+
+def _with_stack(work: Callable[[], llguidance.LLMatcher], size: int) -> llguidance.LLMatcher:
+    """llguidance recurses along references and properties, with no limit, and overflowing a stack ends the process."""
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_size_lock:
+            usual = threading.stack_size(((size >> 20) + 8) << 20)
+            try:
+                result = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def _loosened(function: Function) -> Function:

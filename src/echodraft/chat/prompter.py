@@ -3,13 +3,16 @@
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
+import numpy as np
 
 from echodraft.chat.completion import Completion
 from echodraft.chat.formats import format_of, hermes, with_hermes_calls
 from echodraft.chat.infill import Infill, encode_infill
+from echodraft.chat.limits import Limits, strings_in
 from echodraft.chat.parsing.parser import Parser, open_reasoning
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.respellings import respellings
@@ -28,10 +31,6 @@ if TYPE_CHECKING:
     from echodraft.chat.grammar import Grammars
 
 _PROMPT_TAIL = 200  # characters, enough to show the parser what the template left open
-
-
-class ContextOverflow(EchodraftError):
-    """Clients look for this case by name, to shorten their history."""
 
 
 @dataclass(frozen=True)
@@ -66,23 +65,23 @@ class Prompter:
         self.template = ChatTemplate(tokenizer, settings.template)
         self.format = format_of(self.template.tool_source, settings.format)
         self._forces_format = settings.format is not None
-        self._longest_piece = max(map(len, [*tokenizer.pieces, *tokenizer.control_tokens]))
+        self._limits = Limits(tokenizer, n_ctx)
 
     def prepare(self, request: ChatRequest, lookup: Lookup, owner: Hashable = None) -> Completion:
         """A prompt that is in the KV cache is reused only for the `owner` that put it there."""
         owner = Cold() if request.cold else owner
         encoded = self.encode(request)
-        if len(tokens := encoded.tokens) >= self.n_ctx:
-            raise self._too_long(f"{len(tokens):,}")
+        self._limits.check_count(len(tokens := encoded.tokens))
         self._check_ids("logit_bias", list(request.sampling.logit_bias))
         prediction = self._encode_prediction(request.prediction)
         parser, constraint, markers = self._reading(request, encoded.rendered)
         pieces = self._pieces_showing([*request.stop, *markers])
         references = [*encoded.references, *self._respellings(request, encoded.texts)] if request.draft else []
+        banned = [*self.tokenizer.suppressed, *(self.tokenizer.end_tokens if request.ignores_end else ())]
         generation = Generation(
             list(tokens),
             min(request.max_tokens or self.n_ctx, self.n_ctx - len(tokens)),
-            Sampler(request.sampling, tokens, self.noise, self.tokenizer.end_tokens if request.ignores_end else ()),
+            Sampler(request.sampling, tokens, self.noise, banned),
             self.tokenizer.end_tokens,
             sources=Sources(lookup, prediction, references, request.draft_model, owner) if request.draft else None,
             stops=Stops(
@@ -102,21 +101,26 @@ class Prompter:
         """Turn the prompt into tokens. One that is only a little too long for the context is not refused here."""
         prompt, tools = request.prompt, request.tools.offered
         if isinstance(prompt, Infill):
-            self._check_size([prompt.prefix, prompt.suffix])
+            self._limits.check_text(prompt.prefix + prompt.suffix)
+            self._limits.check_nearby(prompt.files)
             check_text("The prompt", "".join([*prompt.texts, *(name for name, _ in prompt.files)]))
             tokens, others = encode_infill(
                 prompt, self.tokenizer, self.n_ctx - min(request.max_tokens or 256, self.n_ctx // 2)
             )
             encoded = Encoded(tokens, prompt.texts, None, others)
-        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], int):
+        elif _holds_ids(prompt):
+            self._limits.check_count(len(prompt))
             encoded = Encoded(self._check_ids("The prompt", prompt), [])
         elif isinstance(prompt, str):
             check_text("The prompt", prompt)
-            self._check_size([prompt])
+            self._limits.check_text(prompt)
             encoded = Encoded(self.tokenizer.encode(prompt, control=True, start=True) if prompt else [], [prompt])
         else:
+            self._limits.check_messages(prompt, tools, request.variables)
             messages = plain_messages(prompt)  # type: ignore[arg-type]  # checks what it is given
-            self._check_size(texts := [message["content"] for message in messages])
+            texts = [message["content"] for message in messages]
+            calls = [message.get("tool_calls") for message in messages]
+            self._limits.check_text("".join([*texts, *strings_in([calls, tools])]))
             rendered = self.template.render(messages, tools, request.variables, request.continues)
             encoded = Encoded(rendered.tokens if any(texts) or tools else [], texts, rendered)
         if not encoded.tokens:
@@ -173,20 +177,15 @@ class Prompter:
             pieces[token] = name.encode()
         return pieces
 
-    def _check_size(self, texts: Sequence[str]) -> None:
-        """Refuse a huge prompt before spending time on tokenising it."""
-        if (fewest := sum(map(len, texts)) // self._longest_piece) >= self.n_ctx:
-            raise self._too_long(f"over {fewest:,}")
-
-    def _too_long(self, size: str) -> EchodraftError:
-        return ContextOverflow(
-            f"The prompt is too long: it has {size} tokens, and this model's maximum context length is {self.n_ctx:,} "
-            "tokens, the answer included. Shorten it, or raise the context (-c, n_ctx)."
-        )
-
     def _check_ids(self, name: str, tokens: object) -> list[int]:
+        tokens = tokens.tolist() if isinstance(tokens, np.ndarray) else tokens
         if not isinstance(tokens, list | tuple):
             raise EchodraftError(f"{name} must be a string or a list of token ids, not {type(tokens).__name__}.")
         for token in tokens:
             check_integer(f"{name}: a token id", token, 0, self.tokenizer.size - 1)
         return [int(token) for token in tokens]
+
+
+def _holds_ids(prompt: object) -> bool:
+    listed = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Integral)
+    return listed or (isinstance(prompt, np.ndarray) and prompt.ndim == 1)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 import jinja2.sandbox
 
+from echodraft.chat.markers import Markers
 from echodraft.chat.repairs import LABEL, Conversation, Repair, repairs, skeleton, to_json
 from echodraft.errors import EchodraftError, check_text
 from echodraft.progress import say_once
@@ -37,8 +38,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self.source = source or tokenizer.chat_template or CHATML
         self.tool_source = source or tokenizer.tool_template or self.source
-        names = sorted(tokenizer.control_tokens, key=len, reverse=True)
-        self._control = re.compile("(" + ("|".join(map(re.escape, names)) or "(?!)") + ")")
+        self._markers = Markers(tokenizer, self.source + self.tool_source)
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         return self.render(messages, tools).tokens
@@ -51,12 +51,7 @@ class ChatTemplate:
         continues: bool = False,
     ) -> Rendered:
         """If it `continues`, the prompt ends within the last message, which is the assistant's."""
-        # Marks between the characters of a control token's text hide it from the split below, and are then removed.
-        mark, end = (f"ECHODRAFT{secrets.token_hex(8)}" for _ in range(2))
-
-        def disarm(text: str) -> str:
-            return self._control.sub(lambda found: mark.join(found[0]), text)
-
+        disarm, end = self._markers.disarm, f"ECHODRAFT{secrets.token_hex(8)}"
         try:
             conversation = Conversation(*_map_strings([plain_messages(messages), tools], disarm))
         except RecursionError:
@@ -68,16 +63,7 @@ class ChatTemplate:
         settings = {"add_generation_prompt": not continues, **_map_strings(variables, disarm)}
         text, repair = self._whole_rendering(conversation, settings)
         check_text("The prompt", text := text.partition(end)[0])
-        return Rendered(text.replace(mark, ""), self._tokens(text, mark), repair.tools_as_text)
-
-    def _tokens(self, text: str, mark: str) -> list[int]:
-        if mark not in text:
-            return self._tokenizer.encode(text, control=True, start=True)
-        opening = self._tokenizer.encode("", start=True)
-        tokens = []
-        for index, part in enumerate(self._control.split(text)):
-            tokens += self._tokenizer.encode(part.replace(mark, ""), control=index % 2 == 1) if part else []
-        return tokens if tokens[: len(opening)] == opening else opening + tokens
+        return Rendered(self._markers.plain(text), self._markers.encode(text), repair.tools_as_text)
 
     def _whole_rendering(self, conversation: Conversation, settings: Mapping[str, Any]) -> tuple[str, Repair]:
         """Use the mildest repair under which the template shows every part, or else the one that shows most."""

@@ -4,7 +4,7 @@ A drafted token is accepted only if it is the very token chosen here, and each o
 numbers however the passes fall. So drafting changes neither the distribution nor, for one seed, the tokens.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -31,6 +31,7 @@ class Sampling:
     frequency_penalty: float = 0.0  # this and the next on the output alone
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_window: int = -1  # how many of the last tokens repetition_penalty looks at; -1 for all
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0, 100)
@@ -38,6 +39,7 @@ class Sampling:
         check_number("top_p", self.top_p, 0, 1)
         check_number("min_p", self.min_p, 0, 1)
         check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        check_integer("repeat_last_n", self.repetition_window, -1)
         check_number("frequency_penalty", self.frequency_penalty, -100, 100)
         check_number("presence_penalty", self.presence_penalty, -100, 100)
         if self.seed is not None:
@@ -59,7 +61,8 @@ class Sampler:
         self._options = options
         seed = None if options.seed is None else int(options.seed) % 2**64
         self._noise = None if options.temperature < _GREEDY_BELOW else noise(np.random.default_rng(seed))
-        self._seen = set(prompt) if options.repetition_penalty != 1 else set()
+        window = options.repetition_window if options.repetition_penalty != 1 else 0
+        self._seen: set[int] | deque[int] = set(prompt) if window < 0 else deque(prompt, window)
         self._produced: Counter[int] = Counter()
 
     def known_noise(self) -> KnownNoise | None:
@@ -79,7 +82,7 @@ class Sampler:
         if not scores[token] > -np.inf:
             raise EchodraftError("The model gave no usable logits for the next token; its file may be damaged.")
         self._produced[token] += 1
-        self._seen.add(token)
+        (self._seen.add if isinstance(self._seen, set) else self._seen.append)(token)
         return token
 
     def last_scores(self) -> Logits:

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from echodraft.models.llama_tokenizer import LlamaTokenizer
 from echodraft.models.splitters import SPLITTER_NAMES, tokenizer_json
-from echodraft.progress import say
 from echodraft.tokenizer import PROBE_TEXT, SAFE_CUT
 
 Tokens = NDArray[np.int32]
@@ -27,13 +26,16 @@ _ORDINARY_BYTES = bytes([9, 10, *range(32, 256)])
 _ODD_APOSTROPHE = re.compile(r"'(?<=[^\S ]')[stmdrvl]")
 
 
+class Disagreement(Exception):
+    """What was tokenised before this may be wrong too. From now on, llama.cpp does all the work."""
+
+
 class BulkTokenizer:
     """Uses tokie where it can be trusted, spot-checked against llama.cpp, and llama.cpp for the rest."""
 
-    def __init__(self, tokenizer: LlamaTokenizer, corpus_bytes: int | None) -> None:
+    def __init__(self, tokenizer: LlamaTokenizer, corpus_bytes: int) -> None:
         self._tokenizer = tokenizer
-        large = corpus_bytes is None or corpus_bytes > _WORTH_SETTING_UP
-        self._fast = _matching_tokie(tokenizer) if large else None
+        self._fast = _matching_tokie(tokenizer) if corpus_bytes > _WORTH_SETTING_UP else None
         self._pieces_seen = count()
 
     @property
@@ -54,8 +56,7 @@ class BulkTokenizer:
                 encoded[index] = self._exact(piece)
             elif next(self._pieces_seen) % _CHECK_EVERY == 0 and not np.array_equal(encoded[index], self._exact(piece)):
                 self._fast = None
-                say("tokie disagreed with the model's tokenizer, so llama.cpp will tokenise the rest, more slowly.")
-                return self._exact(text)
+                raise Disagreement
         return np.concatenate(encoded)
 
     def _exact(self, text: str) -> Tokens:

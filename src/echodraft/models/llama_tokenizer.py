@@ -31,6 +31,9 @@ class LlamaTokenizer(Tokenizer):
         roles = {"prefix": "pre", "suffix": "suf", "middle": "mid", "repository": "rep", "separator": "sep"}
         marks = {role: getattr(api, f"llama_vocab_fim_{short}")(self._vocab) for role, short in roles.items()}
         self.infill_tokens = {role: token for role, token in marks.items() if token >= 0}
+        count = ctypes.c_int32()
+        suppressed = api.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
+        self.suppressed = [token for token in suppressed[: count.value] if 0 <= token < self.size]
         self._bos: int = api.llama_vocab_bos(self._vocab)
         self.bos_text = self._name(self._bos)
         self.eos_text = self._name(api.llama_vocab_eos(self._vocab))
@@ -65,6 +68,13 @@ class LlamaTokenizer(Tokenizer):
                 buffer = ctypes.create_string_buffer(-length)
             pieces.append(ctypes.string_at(buffer, length))
         return pieces
+
+    @cached_property
+    def added_tokens(self) -> Sequence[str]:
+        attributes = (api.llama_vocab_get_attr(self._vocab, token) for token in range(self.size))
+        return [
+            name for name, each in zip(self.names, attributes, strict=True) if each & api.LLAMA_TOKEN_ATTR_USER_DEFINED
+        ]
 
     def _name(self, token: int) -> str:
         return api.llama_vocab_get_text(self._vocab, token).decode(errors="replace") if token >= 0 else ""

@@ -86,6 +86,10 @@ class TransformersTokenizer(Tokenizer):
 
         return [piece(token, name) for token, name in enumerate(self.names)]
 
+    @cached_property
+    def added_tokens(self) -> Sequence[str]:
+        return [token.content for token in self._tokenizer.added_tokens_decoder.values() if not token.special]
+
     # Two copies, since the choice is a setting of the object and threads share it.
     @cached_property
     def _reading_controls(self) -> Any:

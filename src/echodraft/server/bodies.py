@@ -1,17 +1,23 @@
 """Reading a request's JSON body within limits, and checking it against a protocol's schema."""
 
 import json
+import re
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
 from echodraft.server.errors import ApiError
 
 MAX_BODY_BYTES = 16 << 20
+MAX_VALUES = 1 << 18  # beside one for each token of the context
 MAX_NESTING = 128
+_FORM = re.compile(r"(constrained-)?str$|(list|literal)\[")  # pydantic's names for the members of a union
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # listing an error for each item would take seconds
 
 
 class Schema(BaseModel):
@@ -38,9 +44,11 @@ async def read_body(request: Request) -> bytes:
     return bytes(data)
 
 
-def parse_body(data: bytes, kind: type[S]) -> S:
+def parse_body(data: bytes, kind: type[S], n_ctx: int) -> S:
     try:
-        raw = json.loads(data, parse_constant=_refuse_constant)
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        _check_values(text, MAX_VALUES + n_ctx)
+        raw = json.loads(text, parse_constant=_refuse_constant)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
@@ -58,9 +66,26 @@ def parse_body(data: bytes, kind: type[S]) -> S:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        first = error.errors()[0]
-        place = [str(part)[:80] for part in first["loc"]] or ["body"]
+        # Of the errors for each form that a field may take, the most telling is from the form that it has.
+        errors = error.errors(include_url=False, include_context=False, include_input=False)
+        first = max(
+            (each for each in errors[:16] if each["loc"][:1] == errors[0]["loc"][:1]),
+            key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")),
+        )
+        place = [str(part)[:80] for part in first["loc"] if not _FORM.match(str(part))] or ["body"]
         raise ApiError(400, f"{'.'.join(place)}: {first['msg']}.", place[0]) from None
+
+
+def _check_values(text: str, most: int) -> None:
+    """Count before parsing, since a value of two bytes takes a hundred once it is parsed."""
+
+    def values(syntax: str) -> int:
+        return sum(map(syntax.count, ",[{"))
+
+    if values(text) > most:
+        parts = text.replace("\\\\", "").replace('\\"', "").split('"', 4 * most)
+        if values("".join(parts[::2])) > most:
+            raise ApiError(400, f"The body holds more than {most:,} values.")
 
 
 def _refuse_constant(name: str) -> None:

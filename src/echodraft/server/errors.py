@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from echodraft.chat.prompter import ContextOverflow
+from echodraft.chat.limits import ContextOverflow
 from echodraft.decoding.backend import PassFailed
 from echodraft.decoding.scheduler import Closed
 from echodraft.errors import EchodraftError

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from echodraft import __version__
 from echodraft.errors import EchodraftError
 from echodraft.server.errors import ApiError
+from echodraft.server.origins import OriginCheck
 from echodraft.server.protocols import anthropic, llama_server
 from echodraft.server.protocols.openai_chat import ChatBody
 from echodraft.server.protocols.openai_completions import CompletionBody
@@ -36,7 +37,7 @@ _LEFT_OUT = ("embedding", "rerank", "images", "audio")
 
 
 def create_app(service: Service, origins: Sequence[str] = ()) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, dependencies=[] if service.tenants.keyed else [Depends(OriginCheck(origins))])
     routes = {("POST", path): handler for path, handler in _posts(service).items()}
     routes |= {("GET", path): handler for path, handler in _gets(service).items()}
     for (method, path), handler in routes.items():

@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from echodraft.chat.completion import Completion, outcome_of
@@ -23,6 +24,9 @@ from echodraft.server.pacing import Pace
 from echodraft.server.protocols.wire import Body, Json, Reply, Speaker, encode
 from echodraft.server.tenants import Tenant, Tenants
 
+T = TypeVar("T")
+_WORKERS = 4  # each more thread that runs Python makes the event loop wait longer for its turn
+
 
 @dataclass(frozen=True)
 class Service:
@@ -36,6 +40,7 @@ class Service:
     queue_limit: int
     draft: bool = True
     pace: Pace | None = None
+    _workers: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(_WORKERS))
 
     def authorise(self, request: Request) -> Tenant:
         return self.tenants.find(request.headers.get("authorization", ""), request.headers.get("x-api-key", ""))
@@ -43,7 +48,8 @@ class Service:
     async def complete(self, request: Request, kind: type[Body]) -> Response:
         tenant = self.authorise(request)
         self._check_room()
-        body, reply, completion = await run_in_threadpool(self._prepare, await read_body(request), kind, tenant)
+        data = await read_body(request)
+        body, reply, completion = await self._aside(lambda: self._prepare(data, kind, tenant))
 
         def ended(ending: str, stats: Stats) -> None:
             self.metrics.record(ending, stats)
@@ -66,7 +72,7 @@ class Service:
             raise ApiError.of(error)
         if self.pace:
             await self.pace.hold(outcome_of(events).stats, started)
-        return json_response(reply.whole(events))
+        return await self._aside(lambda: json_response(reply.whole(events)))
 
     def answering(self, kind: type[S], answer: Callable[[S], Json]) -> Callable[[Request], Awaitable[Response]]:
         """Make the handler of a route that runs no model."""
@@ -74,9 +80,12 @@ class Service:
         async def handle(request: Request) -> Response:
             self.authorise(request)
             data = await read_body(request)
-            return await run_in_threadpool(lambda: json_response(answer(parse_body(data, kind))))
+            return await self._aside(lambda: json_response(answer(parse_body(data, kind, self.prompter.n_ctx))))
 
         return handle
+
+    async def _aside(self, work: Callable[[], T]) -> T:
+        return await to_thread.run_sync(work, limiter=self._workers)
 
     def _check_room(self) -> None:
         if not self.scheduler.accepting:
@@ -86,7 +95,9 @@ class Service:
             raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
 
     def _prepare(self, data: bytes, kind: type[Body], tenant: Tenant) -> tuple[Body, Reply, Completion]:
-        body = parse_body(data, kind)
+        if not self.scheduler.accepting:
+            raise Closed
+        body = parse_body(data, kind, self.prompter.n_ctx)
         request = body.request(self.sampling)
         if self.pace and body.stream and request.alternatives is not None:
             raise ApiError(400, "logprobs do not fit the equal-sized events of a paced stream.", "logprobs")

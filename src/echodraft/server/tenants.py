@@ -25,14 +25,15 @@ class Tenants:
             raise EchodraftError("--api-key must be printable ASCII, and not empty.")
         keys = list(dict.fromkeys(keys))
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+        self.keyed = bool(keys)
         self.all = []
-        for tag in [_tag(key) for key in keys] or [None]:
+        for tag in map(_tag, keys) if keys else [None]:
             file = dynamic.with_name(f"{dynamic.stem}.{tag}{dynamic.suffix}") if dynamic and len(keys) > 1 else dynamic
             self.all.append(Tenant(tag, Lookup(static, file, tokenizer=tokenizer, general=general)))
 
     def find(self, authorization: str, api_key: str) -> Tenant:
         """Check the Authorization and x-api-key headers, in time that depends on neither the keys nor which matches."""
-        if not self._digests:
+        if not self.keyed:
             return self.all[0]
         scheme, _, token = authorization.partition(" ")
         offered = [

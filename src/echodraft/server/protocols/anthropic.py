@@ -10,7 +10,7 @@ from echodraft.chat.events import Event, Finish
 from echodraft.chat.request import ChatRequest, Tools, effort_variables
 from echodraft.chat.templates import content_text
 from echodraft.decoding.sampling import Sampling
-from echodraft.server.bodies import Schema
+from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.blocks import Block, Blocks
 from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody, Stops
@@ -34,7 +34,7 @@ class Part(Schema):
 
 class Turn(Schema):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Part]
+    content: str | Items[Part]
 
     def messages(self) -> list[Json]:
         """Results of calls become messages of their own, before the turn's text."""
@@ -100,11 +100,11 @@ class OutputConfig(Schema):
 class MessagesBody(SamplingBody):
     harmless = frozenset({"metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed"})
 
-    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Items[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: str | list[Any] = ""
     max_tokens: int | None = None
     stop_sequences: Stops = Field([])
-    tools: list[ToolSpec] = Field([], max_length=MAX_TOOLS)
+    tools: Items[ToolSpec] = Field([], max_length=MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

@@ -12,7 +12,7 @@ from echodraft.chat.infill import Infill
 from echodraft.chat.request import ChatRequest, Prompt
 from echodraft.decoding.sampling import Sampling
 from echodraft.errors import check_integer, check_text
-from echodraft.server.bodies import Schema
+from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.options import SamplingBody, Stop, Stops
 from echodraft.server.protocols.wire import Json, Reply, Speaker, frame, logprob_entry, timings
@@ -45,7 +45,7 @@ class _NativeBody(SamplingBody):
     t_max_predict_ms: float = 0
     json_schema: dict[str, Any] | None = None
     return_tokens: bool = False
-    response_fields: list[str] = Field([], max_length=64)
+    response_fields: Items[str] = Field([], max_length=64)
 
     def request_for(self, prompt: Prompt | Infill, defaults: Sampling) -> ChatRequest:
         """Editors ask for no tokens to have a prompt cached, and get one."""
@@ -61,7 +61,7 @@ class _NativeBody(SamplingBody):
 
 
 class NativeCompletionBody(_NativeBody):
-    prompt: str | list[int]
+    prompt: str | Items[int]
 
     def request(self, defaults: Sampling) -> ChatRequest:
         return self.request_for(self.prompt or "", defaults)
@@ -76,7 +76,7 @@ class InfillBody(_NativeBody):
     input_prefix: str
     input_suffix: str
     prompt: str = ""  # the end of the prefix
-    input_extra: list[NearbyFile] = Field([], max_length=1024)
+    input_extra: Items[NearbyFile] = Field([], max_length=1024)
 
     def request(self, defaults: Sampling) -> ChatRequest:
         files = [(file.filename, file.text) for file in self.input_extra]
@@ -104,7 +104,7 @@ class TokenizeBody(Schema):
 class DetokenizeBody(Schema):
     harmless = frozenset({"model"})
 
-    tokens: list[int] = Field([], max_length=MAX_TOKENISED_CHARACTERS)
+    tokens: Items[int] = Field([], max_length=MAX_TOKENISED_CHARACTERS)
 
     def answer(self, tokenizer: Tokenizer) -> Json:
         for token in self.tokens:

@@ -11,7 +11,7 @@ from echodraft.chat.events import CallArguments, CallStart, Event, Finish, Reaso
 from echodraft.chat.reply import reply_of
 from echodraft.chat.request import ChatRequest, Tools, effort_variables
 from echodraft.decoding.sampling import Sampling
-from echodraft.server.bodies import Schema
+from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.openai import OpenAiBody, OpenAiReply
 from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS
@@ -29,11 +29,11 @@ class ToolSpec(Schema):
 
 
 class ChatBody(OpenAiBody):
-    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Items[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[ToolSpec] = Field([], max_length=MAX_TOOLS)
+    tools: Items[ToolSpec] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | ToolSpec = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None

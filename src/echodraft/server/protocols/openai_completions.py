@@ -7,13 +7,14 @@ from echodraft.chat.events import Event
 from echodraft.chat.infill import Infill
 from echodraft.chat.request import ChatRequest, Prompt
 from echodraft.decoding.sampling import Sampling
+from echodraft.server.bodies import Items
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.openai import OpenAiBody, OpenAiReply
 from echodraft.server.protocols.wire import Json, Reply, Speaker
 
 
 class CompletionBody(OpenAiBody):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]]
     max_tokens: int | None = 16
     logprobs: int | None = Field(None, ge=0, le=20)
     suffix: str = ""

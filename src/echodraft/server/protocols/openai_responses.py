@@ -8,7 +8,7 @@ from pydantic import Field
 from echodraft.chat.request import ChatRequest, Tools, effort_variables
 from echodraft.chat.templates import content_text
 from echodraft.decoding.sampling import Sampling
-from echodraft.server.bodies import Schema
+from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.openai_responses_reply import Callee, ResponsesReply
 from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody
@@ -39,7 +39,7 @@ class ToolSpec(Schema):
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     format: dict[str, Any] | None = None
-    tools: list["ToolSpec"] = Field([], max_length=MAX_TOOLS)
+    tools: Items["ToolSpec"] = Field([], max_length=MAX_TOOLS)
 
     def functions(self, namespace: str | None = None) -> Iterator[tuple[Callee, Json]]:
         """Hosted tools, such as web search, are OpenAI's to run, so the model is not offered them."""
@@ -93,10 +93,10 @@ class ResponsesBody(SamplingBody):
     )
     lacking: ClassVar[dict[str, object]] = {"background": False, "top_logprobs": 0}
 
-    input: str | list[Item]
+    input: str | Items[Item]
     instructions: str = ""
     max_output_tokens: int | None = None
-    tools: list[ToolSpec] = Field([], max_length=MAX_TOOLS)
+    tools: Items[ToolSpec] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()

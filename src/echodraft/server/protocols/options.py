@@ -7,6 +7,8 @@ from pydantic import Field
 
 from echodraft.chat.request import ChatRequest
 from echodraft.decoding.sampling import Sampling
+from echodraft.defaults import REPEAT_LAST_N
+from echodraft.server.bodies import Items
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.wire import Body
 
@@ -15,7 +17,7 @@ MAX_STOP_CHARACTERS = 1_024
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1_024
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
-Stops = Annotated[list[Stop], Field(max_length=MAX_STOPS)]
+Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
 
 
 class SamplingBody(Body):
@@ -30,7 +32,8 @@ class SamplingBody(Body):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     repetition_penalty: float | None = None
-    repeat_penalty: float = 1.0  # llama-server's name for it
+    repeat_penalty: float = 1.0  # llama-server's, which looks only at the last tokens
+    repeat_last_n: int = Field(REPEAT_LAST_N, ge=-1)
     logit_bias: dict[str, float] = Field({})
     ignore_eos: bool = False
     draft: bool = True
@@ -61,6 +64,7 @@ class SamplingBody(Body):
             "min_p": self.min_p,
             "seed": None if self.seed == -1 else self.seed,  # and llama.cpp's for a random seed
             "repetition_penalty": self.repeat_penalty if self.repetition_penalty is None else self.repetition_penalty,
+            "repetition_window": self.repeat_last_n if self.repetition_penalty is None else -1,
             "frequency_penalty": self.frequency_penalty,
             "presence_penalty": self.presence_penalty,
             "logit_bias": bias,

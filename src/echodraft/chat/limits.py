@@ -1,0 +1,63 @@
+"""Refusing a huge prompt before time is spent on rendering and tokenising all of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from echodraft.errors import EchodraftError
+from echodraft.tokenizer import Tokenizer
+
+_COUNTED_CONTEXTS = 4  # up to this many contexts, a prompt's tokens are counted exactly
+_BLOCK = 1 << 14  # characters
+_TOKENS_A_MESSAGE = 2  # at the least
+
+
+class ContextOverflow(EchodraftError):
+    """Clients look for this case by name, to shorten their history."""
+
+
+class Limits:
+    def __init__(self, tokenizer: Tokenizer, n_ctx: int) -> None:
+        self._tokenizer, self._n_ctx = tokenizer, n_ctx
+        self._longest_piece = max(map(len, [*tokenizer.pieces, *tokenizer.control_tokens]))
+
+    def check_count(self, tokens: int) -> None:
+        if tokens >= self._n_ctx:
+            raise self._too_long(f"{tokens:,}")
+
+    def check_messages(self, messages: object, *more: object) -> None:
+        """Weigh all that a template is given, whether or not it would show it."""
+        count = len(messages) if isinstance(messages, Sequence) else 0
+        if (fewest := _TOKENS_A_MESSAGE * count) < self._n_ctx:
+            fewest = sum(map(len, strings_in([messages, *more]))) // self._longest_piece
+        if fewest >= self._n_ctx:
+            raise self._too_long(f"over {fewest:,}")
+
+    def check_text(self, text: str) -> None:
+        most, tokens = _COUNTED_CONTEXTS * self._n_ctx, len(text) // self._longest_piece
+        if tokens >= self._n_ctx:
+            raise self._too_long(f"over {tokens:,}")
+        tokens = 0
+        for at in range(0, len(text), _BLOCK) if len(text) > 2 * most else ():
+            block = text[at : at + _BLOCK].encode(errors="replace").decode()
+            if (tokens := tokens + len(self._tokenizer.encode(block, control=True))) > most:
+                raise self._too_long(f"over {most:,}")
+
+    def check_nearby(self, files: object) -> None:
+        """Files that do not fit the context are still drafted from, so they may be larger than it."""
+        if sum(map(len, strings_in(files))) > (most := max(1 << 20, 16 * self._n_ctx)):
+            raise EchodraftError(f"The nearby files have more than {most:,} characters.", param="input_extra")
+
+    def _too_long(self, size: str) -> EchodraftError:
+        return ContextOverflow(
+            f"The prompt is too long: it has {size} tokens, and this model's maximum context length is {self._n_ctx:,} "
+            "tokens, the answer included. Shorten it, or raise the context (-c, n_ctx)."
+        )
+
+
+def strings_in(value: object) -> Iterator[str]:
+    pending, seen = [value], set[int]()
+    while pending:
+        if isinstance(item := pending.pop(), str):
+            yield item
+        elif isinstance(item, Mapping | list | tuple) and id(item) not in seen:
+            seen.add(id(item))
+            pending += [*item, *item.values()] if isinstance(item, Mapping) else item
