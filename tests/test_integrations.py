@@ -1,7 +1,9 @@
 """The adapters, against the real engines; vLLM's here only for its logic (tests/vllm_engine has the engine)."""
 
+import gc
 import random
 import sys
+from itertools import islice
 from types import SimpleNamespace
 
 import llama_cpp
@@ -11,7 +13,7 @@ import torch
 import transformers
 from helpers import COPY_PROMPT, SMALL_MODEL
 from scripted import FixedCosts
-from tiny_models import KINDS, torch_model
+from tiny_models import KINDS, torch_model, write_gguf
 
 from echodraft import EchodraftError
 from echodraft.drafting.lookup import Lookup
@@ -117,13 +119,13 @@ def test_the_draft_model_survives_a_broken_cache(caplog):
     assert caplog.text.count("stopped drafting") == 1
 
 
-def proposer(tokenizer=None, size=1000, **options):
+def proposer(tokenizer=None, size=1000, rank=0, stages=1, **options):
     config = SimpleNamespace(
         additional_config={"echodraft": options},
         device_config=SimpleNamespace(device_type="cuda"),
         speculative_config=SimpleNamespace(num_speculative_tokens=4),
         model_config=SimpleNamespace(max_model_len=300, get_vocab_size=lambda: size, tokenizer=tokenizer),
-        parallel_config=SimpleNamespace(rank=0),
+        parallel_config=SimpleNamespace(rank=rank, world_size=2 * stages, pipeline_parallel_size=stages),
     )
     return Proposer(config)
 
@@ -172,3 +174,26 @@ def test_vllm_failures_and_versions(caplog, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.31.2"))
     with pytest.raises(EchodraftError, match=r"from 0\.32 to before 0\.34"):
         proposer()
+
+
+@pytest.mark.parametrize(("rank", "stages", "saves"), [(0, 1, True), (1, 1, False), (2, 2, True), (3, 2, False)])
+def test_one_rank_of_the_stage_that_drafts_saves(tmp_path, rank, stages, saves):
+    made = proposer(rank=rank, stages=stages, dynamic=str(tmp_path / "d.edc"))
+    propose(made, ([1, 2, *A], 200))
+    propose(made, ([3], 1))
+    del made
+    gc.collect()
+    assert (tmp_path / "d.edc").exists() == saves
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "recurrent"])
+def test_the_draft_model_stands_aside_where_llama_cannot_rewind(tmp_path, kind, caplog):
+    path, prompt = str(write_gguf(tmp_path / "tiny.gguf", kind)), [5, 6, 7, 8] * 8
+    outputs = [
+        list(
+            islice(llama_cpp.Llama(path, draft_model=hook, logits_all=True, verbose=False).generate(prompt, temp=0), 30)
+        )
+        for hook in (None, DraftModel())
+    ]
+    assert outputs[0] == outputs[1]
+    assert caplog.text.count("hybrid or recurrent") == 1

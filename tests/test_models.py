@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import tokenizers
 import torch
 import transformers
 from helpers import CODE, EDIT_CHAT, SMALL_MODEL, refusal, run
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, scan_cache_dir
 
 from echodraft import EchodraftError
 from echodraft.backends.llama import LlamaBackend
@@ -100,6 +101,20 @@ def test_a_failed_conversion_leaves_nothing(folder, own_cache_folder):
     assert not [path for path in own_cache_folder.rglob("*") if path.is_file()]
 
 
+def test_the_index_says_which_shards_count(folder):
+    places = json.loads((index := folder / "model.safetensors.index.json").read_text())["weight_map"]
+    clean, head = find_gguf(folder).read_bytes(), folder / places["lm_head.weight"]
+    shutil.copy(head, folder / "model-00001-of-00099.safetensors")
+    assert find_gguf(folder).read_bytes() == clean
+    head.unlink()
+    with pytest.raises(EchodraftError, match=f"has no {head.name}"):
+        find_gguf(folder)
+    index.unlink()
+    (folder / "model-00001-of-00099.safetensors").unlink()
+    with pytest.raises(EchodraftError, match="lm_head is missing"):
+        find_gguf(folder)
+
+
 def test_another_architecture_is_refused(tmp_path, own_cache_folder):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(EchodraftError, match="--backend transformers"):
@@ -125,6 +140,32 @@ def test_choosing_a_quantisation():
         _choose_gguf(files, "Q2_K", "repo")
     with pytest.raises(EchodraftError, match="only 1 of the 2"):
         _choose_gguf(files[:4], None, "repo")
+
+
+@pytest.mark.parametrize(
+    ("files", "quant", "chosen"),
+    [
+        *(([f"{side}m-Q8_0", "z-Q8_0"], "Q8_0", "z-Q8_0") for side in ("dflash-", "mtp-", "eagle3-", "dspark-")),
+        (["imatrix", "m"], None, "m"),
+        (["m-Q4_K_M-imat", "m-Q8_0-imat"], None, "m-Q4_K_M-imat"),
+        (["m-Q4_0_4_4", "m-Q4_0-imat", "m-Q4_0"], "Q4_0", "m-Q4_0"),
+        (["m-imatrix-Q4_K_M", "m-imatrix-Q8_0"], "Q8_0", "m-imatrix-Q8_0"),
+        (["m-Q8_0", "m-Q8_0-00001-of-00002", "m-Q8_0-00002-of-00002"], "Q8_0", "m-Q8_0"),
+    ],
+)
+def test_the_model_is_told_from_the_files_beside_it(files, quant, chosen):
+    assert _choose_gguf([f"{name}.gguf" for name in files], quant, "repo") == [f"{chosen}.gguf"]
+
+
+def test_a_cached_quantisation_does_not_become_the_default(tmp_path, monkeypatch, capsys):
+    (snapshot := tmp_path / "models--some--repo/snapshots/abc").mkdir(parents=True)
+    (snapshot / "m-IQ1_S.gguf").touch()
+    monkeypatch.setattr("huggingface_hub.scan_cache_dir", partial(scan_cache_dir, tmp_path))
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda _: ["m-IQ1_S.gguf", "m-Q4_K_M.gguf"])
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: snapshot)
+    assert find_gguf("some/repo:IQ1_S").name == "m-IQ1_S.gguf"
+    assert find_gguf("some/repo", vocabulary_only=True).name == "m-Q4_K_M.gguf"
+    assert "all of it, since the tokenizer is inside" in capsys.readouterr().err
 
 
 def test_downloaded_models_work_offline(model, tmp_path):

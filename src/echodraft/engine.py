@@ -11,7 +11,7 @@ from echodraft.chat.completion import Chunk, Result, chunk_of, result_of
 from echodraft.chat.request import ChatRequest, Prompt
 from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.decoding.sampling import Sampling
-from echodraft.defaults import CACHE_DIR_MIB, MODEL, N_CTX
+from echodraft.defaults import CACHE_DIR_MIB, MODEL
 from echodraft.files import PathLike
 from echodraft.progress import say_once
 from echodraft.runtime import Runtime
@@ -28,7 +28,7 @@ class SamplingKeywords(TypedDict, total=False):
 
 def load(
     model: PathLike = MODEL,
-    n_ctx: int = N_CTX,
+    n_ctx: int | None = None,
     threads: int | None = None,
     exact: bool = False,
     static: PathLike | None = None,
@@ -45,6 +45,7 @@ def load(
 ) -> "Engine":
     """Load a GGUF file, a model folder or a Hugging Face name.
 
+    `n_ctx` is 8,192 tokens unless the model was trained for fewer; 0 is all that it was trained for.
     `kernels` is "auto" for our own on the CPU, under which drafting cannot change a single token, or "stock" for
     llama.cpp's. `exact` finds settings that give the same promise where ours do not. `static` and `dynamic` are cache
     files. `draft_model` is a small model with the same vocabulary, to guess where lookup cannot. Prompts that were read

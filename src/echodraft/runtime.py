@@ -79,8 +79,12 @@ class Runtime:
     ) -> "Runtime":
         tokenizer = open_tokenizer(setup.model, setup.backend, alone=False)
         lookup = Lookup(static, dynamic, rule=rule, tokenizer=tokenizer, general=general, saves=saves)
-        small = None if draft_model is None else _open_draft_model(draft_model, setup, tokenizer, rule)
-        opened = open_backend(setup, tokenizer.size)
+        small_size = 0 if draft_model is None else _check_draft_model(draft_model, setup, tokenizer, rule)
+        opened, small = open_backend(setup, tokenizer.size), None
+        if draft_model is not None:  # its rounding cannot change the output
+            small = open_backend(
+                replace(setup, model=draft_model, n_ctx=opened.backend.n_ctx, exact=False), small_size
+            ).backend
         return cls(opened, tokenizer, lookup, longest_draft(rule, longest), small, chat, cache)
 
     def prepare(self, request: ChatRequest, *, cold: bool = False) -> Completion:
@@ -130,14 +134,14 @@ def _prompt_cache(opened: Opened, costs: CostModel, settings: CacheSettings) -> 
     return PromptCache(opened.backend, costs, math.inf if ram < 0 else ram, files)
 
 
-def _open_draft_model(model: PathLike, target: Setup, tokenizer: Tokenizer, rule: str) -> Backend:
+def _check_draft_model(model: PathLike, target: Setup, tokenizer: Tokenizer, rule: str) -> int:
+    """Return the size of its vocabulary."""
     if rule != "mixer":
         raise EchodraftError("A draft model (-md) votes in the mixer, so it cannot go with the classic rule.")
-    setup = replace(target, model=model, exact=False)  # its rounding cannot change the output
-    own = open_tokenizer(model, setup.backend, alone=False)
+    own = open_tokenizer(model, target.backend, alone=False)
     if own.fingerprint != tokenizer.fingerprint:
         raise EchodraftError(
             f"The draft model {model} has another vocabulary than {target.model} ({own.size:,} tokens and "
             f"{tokenizer.size:,}). Choose a smaller model of the same family."
         )
-    return open_backend(setup, own.size).backend
+    return own.size

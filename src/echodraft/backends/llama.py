@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from echodraft.backends.context import context_length
 from echodraft.backends.kernels import asking, fits_packed
 from echodraft.backends.machine import processor_name
 from echodraft.decoding.backend import Feed, Logits, NoRoom, PassFailed, State
@@ -51,7 +52,7 @@ class LlamaBackend:
         self,
         path: Path,
         *,
-        n_ctx: int,
+        n_ctx: int | None,
         threads: int,
         slots: int = 1,
         gpu_layers: int = -1,
@@ -63,6 +64,7 @@ class LlamaBackend:
         own = kernels.instruction_set
         model = load_model(path, gpu_layers=gpu_layers, repack=kernels.repack and not own)
         try:
+            n_ctx = context_length(n_ctx, api.llama_model_n_ctx_train(model), slots, lambda: _has_position_table(path))
             packs = bool(own) and fits_packed(api.llama_model_size(model))
             with asking(own, packs=packs, insists=kernels.insists) if own else nullcontext() as request:
                 self._context = _new_context(model, path, n_ctx, threads, slots, kernels, max_rows)
@@ -221,6 +223,13 @@ def _stamp(path: Path) -> tuple[str, int, int]:
     return str(path.resolve()), stat.st_size, stat.st_mtime_ns
 
 
+def _has_position_table(path: Path) -> bool:
+    """GPT-2 and its kin look positions up in a table, and llama.cpp aborts the process at its end."""
+    import gguf
+
+    return any(tensor.name == "position_embd.weight" for tensor in gguf.GGUFReader(path).tensors)
+
+
 def _pointer(buffer: Any) -> Any:
     return np.frombuffer(buffer, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
@@ -248,9 +257,9 @@ def _new_context(model: Any, path: Path, n_ctx: int, threads: int, slots: int, k
         raise EchodraftError(
             f"Cannot set up a context of {n_ctx * slots:,} tokens for {path} ({first_cause(errors)}). Try {advice}."
         )
-    if not api.llama_get_memory(context):
+    if not api.llama_get_memory(context) or api.llama_pooling_type(context) > api.LLAMA_POOLING_TYPE_NONE:
         api.llama_free(context)
-        raise EchodraftError(f"{path} is not a causal language model.")
+        raise EchodraftError(f"{path} is not a causal language model: it makes embeddings or ranks texts.")
     return context
 
 

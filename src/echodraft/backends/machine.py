@@ -50,3 +50,7 @@ def processor_name() -> str:
         if "model name" in fields:
             return f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
     return f"{platform.processor()} {platform.machine()}".strip()
+
+
+def describe_machine(threads: int | None = None) -> str:
+    return f"{processor_name()}, {threads or default_threads()} threads, {platform.system()}"

@@ -4,8 +4,9 @@ import os
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from echodraft.backends.machine import default_threads, usable_cores
 from echodraft.decoding.backend import Backend, Feed
 from echodraft.decoding.exactness import exact_rows
-from echodraft.defaults import KV_TYPE, N_CTX
+from echodraft.defaults import KV_TYPE, MOST_CELLS
 from echodraft.errors import EchodraftError, check_integer
 from echodraft.files import PathLike
 from echodraft.models.finding import find_gguf
@@ -23,7 +24,8 @@ from echodraft.remembered import recall, remember
 BACKENDS = ("llama.cpp", "transformers")
 KERNELS = ("auto", "stock")
 MAX_SLOTS = 64
-_KIND, _TIMED_KIND = "exact-1", "kernels-1"
+_KIND, _TIMED_KIND = "exact-2", "kernels-1"
+_TILED = "GGML_CPU_TILED_MM"  # these products round one way for few rows, and another for many
 _UNMEASURED = "neon"  # we have never timed these kernels, so each machine does
 
 
@@ -31,7 +33,7 @@ _UNMEASURED = "neon"  # we have never timed these kernels, so each machine does
 class Setup:
     model: PathLike
     backend: str = "llama.cpp"
-    n_ctx: int = N_CTX
+    n_ctx: int | None = None
     threads: int | None = None
     gpu_layers: int = -1
     slots: int = 1
@@ -50,7 +52,8 @@ class Setup:
         if self.backend != "llama.cpp" and (self.cache_type_k or self.cache_type_v):
             raise EchodraftError("The cache types (-ctk, -ctv) are for the llama.cpp back end only.")
         check_integer("The number of parallel requests (-np)", self.slots, 1, MAX_SLOTS)
-        check_integer("The context length (-c, n_ctx)", self.n_ctx, 2, 2**23 // self.slots)
+        if self.n_ctx is not None and self.n_ctx != 0:
+            check_integer("The context length (-c, n_ctx)", self.n_ctx, 2, MOST_CELLS // self.slots)
         check_integer("The number of GPU layers (-ngl, gpu_layers)", self.gpu_layers, -1)
         if self.threads is not None:
             check_integer("The number of threads (-t, threads)", self.threads, 1, max(64, 2 * usable_cores()))
@@ -87,16 +90,44 @@ def open_backend(setup: Setup, vocabulary_size: int) -> Opened:
         if (opened := _opened(candidates[0], None, probed=False)).exact:
             return opened
         opened.backend.close()
-    if setup.backend == "llama.cpp":
-        # llama.cpp reads this once, at its first pass. If that has been, the probe finds out what is still exact.
-        os.environ.setdefault("GGML_CPU_TILED_MM", "0")
-    known = recall(_KIND, identity)
-    valid = isinstance(known, list) and len(known) == 2 and known[0] in range(len(candidates))
-    index, rows = known if valid and isinstance(known[1], int | None) else _probe(candidates, vocabulary_size)
-    remember(_KIND, identity, [index, rows])
+    with _without_tiled_products():
+        return _probed(candidates, identity, vocabulary_size)
+
+
+@contextmanager
+def _without_tiled_products() -> Iterator[None]:
+    """llama.cpp reads this variable once in a process, so it is set only until then, and may come too late."""
+    ours = _TILED not in os.environ
+    os.environ.setdefault(_TILED, "0")
+    try:
+        yield
+    finally:
+        if ours:
+            os.environ.pop(_TILED, None)
+
+
+def _probed(candidates: Sequence[_Candidate], identity: str, vocabulary_size: int) -> Opened:
+    """A remembered verdict holds only if a pass still gives the bits that it gave then."""
+    if known := recall(_KIND, identity):
+        index, rows, bits = known
+        opened = _opened(candidates[index], rows, probed=True)
+        if bits != _bits(opened.backend, vocabulary_size):
+            opened.backend.close()
+            known = None
+    if not known:
+        index, rows = _probe(candidates, vocabulary_size)
+        opened = _opened(candidates[index], rows, probed=True)
+        remember(_KIND, identity, [index, rows, _bits(opened.backend, vocabulary_size)])
     if rows == 1:
         say("No settings give bit-equal logits for this model on this machine, so exact mode will not draft.")
-    return _opened(candidates[index], rows, probed=True)
+    return opened
+
+
+def _bits(backend: Backend, vocabulary_size: int) -> int:
+    tokens = random.Random(0).choices(range(vocabulary_size), k=min(16, backend.n_ctx))
+    checksum = zlib.crc32(backend.forward([Feed(0, tokens, len(tokens))])[0].tobytes())
+    backend.truncate(0, 0)
+    return checksum
 
 
 def _opened(candidate: _Candidate, rows: int | None, *, probed: bool) -> Opened:
@@ -175,7 +206,9 @@ def _llama(setup: Setup) -> tuple[list[_Candidate], str]:
         )
 
     candidates = [_Candidate(str(each), partial(open_with, each), bool(each.instruction_set)) for each in choices]
-    return candidates, describe(path, threads, setup.gpu_layers, setup.slots > 1, min(setup.n_ctx, 1024), choices)
+    return candidates, describe(
+        path, threads, setup.gpu_layers, setup.slots > 1, min(setup.n_ctx or 1024, 1024), choices
+    )
 
 
 def _transformers(setup: Setup) -> tuple[list[_Candidate], str]:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from echodraft.backends.context import context_length
 from echodraft.backends.machine import processor_name
 from echodraft.decoding.backend import Feed, Logits, State
 from echodraft.files import PathLike
 from echodraft.models.transformers_tokenizer import from_pretrained
+from echodraft.progress import say_once
 
 
 def load_model(model: PathLike, threads: int | None, *, on_gpu: bool) -> Any:
@@ -72,12 +74,15 @@ class TransformersBackend:
     uncovered: Sequence[str] = ()
     state_identity: str | None = None
 
-    def __init__(self, model: Any, *, n_ctx: int, slots: int = 1, max_rows: int = 512) -> None:
+    def __init__(self, model: Any, *, n_ctx: int | None, slots: int = 1, max_rows: int = 512) -> None:
         self._model = model
         self._slots = [_Slot() for _ in range(slots)]
         self.vocabulary_size: int = model.config.get_text_config().vocab_size
         self.slots = slots
-        self.n_ctx = min(n_ctx, getattr(model.config.get_text_config(), "max_position_embeddings", None) or n_ctx)
+        trained = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+        if n_ctx and n_ctx > trained > 0:
+            say_once(f"warning: The context is cut to the {trained:,} tokens that this model was trained for.")
+        self.n_ctx = context_length(n_ctx and min(n_ctx, trained or n_ctx), trained, slots, lambda: False)
         self.max_rows = self.max_draft = max_rows
         self.identity = describe(model)
         with torch.inference_mode():

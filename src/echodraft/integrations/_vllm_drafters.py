@@ -26,7 +26,9 @@ class Drafters:
         self._model_config = vllm_config.model_config
         self._vocabulary_size = vllm_config.model_config.get_vocab_size()
         self._learns = bool(options.get("learn") or options.get("dynamic"))
-        writes = vllm_config.parallel_config.rank == 0  # the other ranks see the same outputs
+        # Only the last stage of a pipeline drafts, and all its ranks see the same outputs.
+        parallel = vllm_config.parallel_config
+        writes = parallel.rank == parallel.world_size - parallel.world_size // parallel.pipeline_parallel_size
         self._shared = guard.run(
             lambda: host_lookup(
                 host_tokenizer(self._model_config.tokenizer, "transformers"),

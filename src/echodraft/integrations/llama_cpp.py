@@ -14,6 +14,7 @@ from echodraft.defaults import LONGEST_DRAFT, STOCK_TILE
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import LookupRequest
 from echodraft.drafting.planner import Planner
+from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
 from echodraft.integrations._guard import Guard, known_prefix, require
 from echodraft.integrations._host import host_lookup, host_tokenizer
@@ -43,13 +44,18 @@ class DraftModel:
 
     def __call__(self, input_ids: NDArray[np.intc], /, **kwargs: Any) -> NDArray[np.intc]:
         if not self._follower and not self._guard.failed:  # the hook is not told its model, but it is the caller
-            model = getattr(sys._getframe(1).f_locals.get("self"), "model_path", None)
-            self._follower = self._guard.run(lambda: _Follower(host_tokenizer(model, "llama.cpp"), *self._caches))
+            llama = sys._getframe(1).f_locals.get("self")
+            self._follower = self._guard.run(lambda: self._follow(llama))
             if self._follower:  # nor is it told that a request has ended, so the last one ends with it
                 weakref.finalize(self, self._follower.finish)
         follower = self._follower
         draft = self._guard.run(lambda: follower.draft(np.asarray(input_ids, np.int32))) if follower else None
         return np.array(draft or [], np.intc)
+
+    def _follow(self, llama: object) -> "_Follower":
+        if getattr(llama, "_is_recurrent", False) or getattr(llama, "_is_hybrid", False):
+            raise EchodraftError("Llama cannot take a draft back from a hybrid or recurrent model. echodraft.load can.")
+        return _Follower(host_tokenizer(getattr(llama, "model_path", None), "llama.cpp"), *self._caches)
 
 
 class _Follower:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,12 @@ from echodraft.progress import progress
 
 Floats = NDArray[np.float32]
 _FLOATS = ("F32", "F16", "BF16")
+_LAYER = (
+    "input_layernorm",
+    "post_attention_layernorm",
+    *(f"self_attn.{each}_proj" for each in "qkvo"),
+    *(f"mlp.{each}_proj" for each in ("gate", "up", "down")),
+)
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 _Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[_Q8_0][0]
 
@@ -98,12 +105,9 @@ def _weights(folder: Path, config: dict[str, Any]) -> list[_Tensor]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     heads = config["num_attention_heads"]
     rotated = {"q_proj": heads, "k_proj": config.get("num_key_value_heads") or heads}
-    files = sorted(folder.glob("model*.safetensors"))
-    if not files:
-        raise EchodraftError(f"{folder} has no model.safetensors.")
     tensors = []
-    for path in files:
-        for name, stored in _stored_tensors(path).items():
+    for path, held in _shards(folder).items():
+        for name, stored in held.items():
             if name.endswith("inv_freq"):
                 continue
             target = names.get_name(name, try_suffixes=(".weight", ".bias"))
@@ -112,7 +116,33 @@ def _weights(folder: Path, config: dict[str, Any]) -> list[_Tensor]:
             tensors.append(
                 _Tensor(target, stored.shape, partial(_read_tensor, stored, rotated.get(name.split(".")[-2])))
             )
+    needed = ["model.embed_tokens", "model.norm", *([] if config.get("tie_word_embeddings") else ["lm_head"])]
+    needed += [f"model.layers.{layer}.{part}" for layer in range(config["num_hidden_layers"]) for part in _LAYER]
+    counts = Counter(tensor.name for tensor in tensors)
+    for name in needed:
+        if (count := counts[f"{names.get_name(name)}.weight"]) != 1:
+            fault = "is in more than one of the files" if count else "is missing from the files"
+            raise EchodraftError(f"The weight {name} {fault} in {folder}. Download the model again.")
     return tensors
+
+
+def _shards(folder: Path) -> dict[Path, dict[str, Any]]:
+    """Return each file's tensors. If there is an index, only what it lists counts."""
+    index, whole = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    places: dict[str, str] = dict(read_json(index)["weight_map"]) if index.exists() else {}
+    if whole.exists() and not any((folder / file).exists() for file in places.values()):  # merged, its index left over
+        return {whole: _stored_tensors(whole)}
+    files = sorted({folder / file for file in places.values()} or folder.glob("model*.safetensors")) or [whole]
+    if missing := [path.name for path in files if not path.is_file()]:
+        raise EchodraftError(f"{folder} has no {', '.join(missing)}.")
+    return {
+        path: {
+            name: each
+            for name, each in _stored_tensors(path).items()
+            if not places or folder / places.get(name, "") == path
+        }
+        for path in files
+    }
 
 
 def _stored_tensors(path: Path) -> dict[str, Any]:

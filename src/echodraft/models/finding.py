@@ -13,6 +13,7 @@ from echodraft.progress import say
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(:(?P<quant>[\w.-]+))?")
 _SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
+_SIDE_FILE = re.compile(r"(imatrix|(dflash|dspark|eagle3|mtp)-)[^/]*$")  # calibration data, and draft heads
 
 
 def find_gguf(model: PathLike, *, vocabulary_only: bool = False) -> Path:
@@ -50,12 +51,20 @@ def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path
         return path
     import huggingface_hub as hub
 
-    if path := _downloaded_before(repository, quant):
+    if path := _downloaded_before(repository, quant or _PREFERRED_QUANTS[0]):
         return path
     with _hub_errors(repository):
-        files = hub.list_repo_files(repository)
+        try:
+            files = hub.list_repo_files(repository)
+        except Exception:
+            if quant or not (path := _downloaded_before(repository, None)):
+                raise
+            say(f"Hugging Face did not list the files of {repository}, so using {path.name}, which is here.")
+            return path
         if chosen := _choose_gguf(files, quant, repository):
-            say(f"Downloading {chosen[0]} from {repository}...")
+            if not (path := _downloaded_before(repository, quant)) or not path.as_posix().endswith(f"/{chosen[0]}"):
+                reason = ", all of it, since the tokenizer is inside" if vocabulary_only else ""
+                say(f"Downloading {chosen[0]} from {repository}{reason}...")
             return Path(hub.snapshot_download(repository, allow_patterns=chosen)) / chosen[0]
         if not converts:
             raise EchodraftError(f"{repository} has no GGUF files. Leave out ':{quant}' to convert it to Q8_0.")
@@ -66,7 +75,7 @@ def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path
             from echodraft.models.convert_vocabulary import read_json
 
             check_architecture(read_json(folder / "config.json"), repository)
-            hub.snapshot_download(repository, allow_patterns=["model*.safetensors"])
+            hub.snapshot_download(repository, allow_patterns=["model*.safetensors", "model.safetensors.index.json"])
     return _convert(folder, stem, repository, vocabulary_only)
 
 
@@ -80,27 +89,34 @@ def _downloaded_before(repository: str, quant: str | None) -> Path | None:
     for revision in sorted(revisions, key=lambda each: -each.last_modified):
         with suppress(EchodraftError):  # this snapshot lacks the quantisation, or some of its parts
             files = [file.file_path.relative_to(revision.snapshot_path).as_posix() for file in revision.files]
-            if chosen := _choose_gguf(files, quant, repository):
+            if (chosen := _choose_gguf(files, quant, repository)) and not _is_draft_head(chosen[0]):
                 return revision.snapshot_path / chosen[0]
     return None
 
 
 def _choose_gguf(files: Sequence[str], quant: str | None, place: str) -> list[str]:
     """Return the parts of the wanted quantisation, first part first; nothing if there is no GGUF model at all."""
-    models: dict[str, list[str]] = {}
-    for file in sorted(files):
-        if file.endswith(".gguf") and "mmproj" not in file.lower():
-            models.setdefault(re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", file), []).append(file)
+    found = sorted(file for file in files if file.endswith(".gguf") and "mmproj" not in file.lower())
+    models: dict[tuple[str, int], list[str]] = {}  # by name, and by how many parts there should be
+    for file in [file for file in found if not _SIDE_FILE.search(file)] or found:
+        split = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", file)
+        models.setdefault((split[1], int(split[2])) if split else (file.removesuffix(".gguf"), 1), []).append(file)
     if not models:
         return []
-    wanted = [quant] if quant else _PREFERRED_QUANTS
-    matches = [name for q in wanted for name in models if re.search(rf"(^|[-._/]){re.escape(q)}$", name, re.I)]
-    if not matches and (quant or len(models) > 1):
-        raise EchodraftError(f"{place} has no {' or '.join(wanted)} file. Name one of: {', '.join(models)}.")
-    parts = models[(matches or list(models))[0]]
-    if (count := re.search(r"-of-(\d{5})\.gguf$", parts[0])) and int(count[1]) != len(parts):
-        raise EchodraftError(f"{place} has only {len(parts)} of the {int(count[1])} parts of {parts[0]}.")
+    wanted, names = [quant] if quant else _PREFERRED_QUANTS, dict.fromkeys(name for name, _ in models)
+    patterns = [rf"(^|[-._/]){re.escape(each)}{end}" for each in wanted for end in ("$", "[-.]")]
+    name = next((name for pattern in patterns for name in names if re.search(pattern, name, re.I)), None)
+    if name is None and (quant or len(names) > 1):
+        raise EchodraftError(f"{place} has no {' or '.join(wanted)} file. Name one of: {', '.join(names)}.")
+    forms = [(count, parts) for (each, count), parts in models.items() if name in (None, each)]
+    count, parts = min(forms, key=lambda form: (form[0] != len(form[1]), form[0]))
+    if count != len(parts):
+        raise EchodraftError(f"{place} has only {len(parts)} of the {count} parts of {parts[0]}.")
     return parts
+
+
+def _is_draft_head(file: str) -> bool:
+    return bool(_SIDE_FILE.match(file.rpartition("/")[2]))
 
 
 def _converted_path(stem: str, vocabulary_only: bool) -> Path:
