@@ -3,14 +3,18 @@
 import gzip
 import json
 import random
+from itertools import count
 
 import numpy as np
 import pytest
 from helpers import CODE, refusal, report, run
 from tiny_models import write_gguf
+from typer.testing import CliRunner
 
 from echodraft.caches.build import tokenise
 from echodraft.caches.corpus import find_files, read_documents
+from echodraft.cli.main import app
+from echodraft.models import bulk_tokenizer
 from echodraft.models.bulk_tokenizer import BulkTokenizer
 from echodraft.models.tokenizers import open_tokenizer
 from echodraft.tokenizer import PROBE_TEXT
@@ -81,7 +85,7 @@ def test_cutting_a_text_changes_no_token(kind, tokenizer, tmp_path):
 
 def test_the_fast_tokenizer_gives_the_same_ids_or_is_dropped(tokenizer):
     text = CODE * 100 + AWKWARD
-    bulk = BulkTokenizer(tokenizer, None)
+    bulk = BulkTokenizer(tokenizer, 10**9)
     assert bulk.encode(text).tolist() == tokenizer.encode(text, control=True)
     assert bulk.library == "tokie"
     bulk._fast = lambda pieces: [np.zeros(1, np.int32) for _ in pieces]
@@ -119,3 +123,21 @@ def test_a_failed_build_keeps_the_old_file(model, tmp_path, name, data, cause):
         (tmp_path / name).write_bytes(data)
     assert cause in refusal("cache", "build", "-m", model, "-o", "old", name, cwd=tmp_path)
     assert (tmp_path / "old").read_text() == "old"
+
+
+def test_a_late_disagreement_of_the_fast_tokenizer_spoils_nothing(model, tmp_path, monkeypatch):
+    def drifting(tokenizer):
+        calls = count()
+        return lambda pieces: [tokenizer.encode_array(each, control=True)[next(calls) > 0 :] for each in pieces]
+
+    def built(name):
+        arguments = ["cache", "build", str(tmp_path / "text"), "-m", str(model), "-o", str(tmp_path / name), "-t", "1"]
+        return CliRunner().invoke(app, arguments).output, (tmp_path / name).read_bytes()
+
+    (tmp_path / "text").write_text("".join(f"line {number} of the text\n" for number in range(40_000)))
+    expected = built("exact.edc")[1]
+    monkeypatch.setattr(bulk_tokenizer, "_WORTH_SETTING_UP", 0)
+    monkeypatch.setattr(bulk_tokenizer, "_matching_tokie", drifting)
+    said, found = built("fast.edc")
+    assert "Starting again" in said
+    assert found == expected

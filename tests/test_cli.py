@@ -1,9 +1,11 @@
 import json
 import signal
 import subprocess
+from subprocess import PIPE
 
 import pytest
 from helpers import CODE, COMMAND, COPY_PROMPT, refusal, report, run
+from tiny_models import write_gguf
 
 import echodraft
 
@@ -28,6 +30,38 @@ def test_generate_rules(model, flags, drafts):
     assert bool(result["stats"]["accepted"]) == drafts
 
 
+def test_every_source_of_a_prompt_is_used_and_an_idle_pipe_does_not_hang(tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text(name * 100)
+    common = (
+        "generate",
+        "-hf",
+        write_gguf(tmp_path / "tiny.gguf", "attention"),
+        "-c",
+        0,
+        "-n",
+        1,
+        "--raw",
+        "-p",
+        "-fa",
+    )
+    whole = report(*common, "-f", "a", "-f", "b", stdin=b"c" * 1000, cwd=tmp_path)
+    with subprocess.Popen([*COMMAND, *map(str, common), "--json"], stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
+        assert process.wait(120) == 0
+        assert b"-f -" in process.stderr.read()
+        alone = json.load(process.stdout)
+    assert whole["stats"]["prompt_tokens"] - alone["stats"]["prompt_tokens"] == 1200 + len("\n\n") * 3
+
+
+def test_generate_keeps_a_long_prompt_for_the_next_run(model, tmp_path):
+    command = ("generate", "-m", model, "-n", 4, "--raw", "-p", CODE * 24, "--cache-dir", tmp_path, "--json")
+    first, second = run(*command), run(*command)
+    assert "tokens of prompt" in first.stderr
+    first, second = json.loads(first.stdout), json.loads(second.stdout)
+    assert second["stats"]["cached_tokens"] == first["stats"]["prompt_tokens"] - 1
+    assert second["tokens"] == first["tokens"]
+
+
 def test_demo(model):
     shown = report("demo", "-m", model, "-c", 1024, "-n", 40)
     assert shown["same_text"] and shown["exact"]
@@ -46,7 +80,9 @@ def test_demo(model):
         ([], b"caf\xe9", "not valid UTF-8"),
         (["-f", "missing.txt"], b"", "Cannot read missing.txt"),
         (["-c", "16"], b"word " * 50, "context"),
-        (["-c", "0"], b"Hi", "context length"),
+        (["-c", "1"], b"Hi", "context length"),
+        (["-fa", "on"], b"Hi", "llama.cpp's option -fa"),
+        (["-ub", "64"], b"Hi", "llama.cpp's option -ub"),
         (["--temp", "-1"], b"Hi", "temperature"),
         (["--rule", "magic"], b"Hi", "rule"),
         (["-lcs", "text.txt"], b"Hi", "not a cache"),

@@ -1,6 +1,7 @@
 """bench, verify, audit and the exactness probe."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -13,10 +14,11 @@ from echodraft.backends.llama import LlamaBackend
 from echodraft.cli.main import app
 from echodraft.decoding.exactness import exact_rows
 from echodraft.measure import audit, subjects
-from echodraft.measure.bench import copied_share
+from echodraft.measure.bench import Measured, copied_share, summarise
 from echodraft.measure.capacity import capacity, parse_mix
 from echodraft.measure.reference import Reference
 from echodraft.measure.workloads import load_samples
+from echodraft.models.tokenizers import open_tokenizer
 
 ROWS = [{"prompt": "café"}, {"messages": [{"role": "user", "content": "two\nlines"}]}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -185,3 +187,29 @@ def test_audit_listens_to_a_real_server(model):
     found = report("audit", "-m", model, "--pairs", 4, "-n", 12, "--settings", "on,paced")["settings"]
     assert found["on"]["responses"] == 8
     assert found["paced"]["mean_bytes"] > found["on"]["mean_bytes"]
+
+
+def test_a_rows_tools_and_format_are_used_and_any_file_name_can_be_saved(model, tmp_path):
+    asking = {"messages": [{"role": "user", "content": "Hi"}]}
+    tools = {"tools": [{"type": "function", "function": {"name": "wave"}}], "tool_choice": "required"}
+    shaped = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": "xyzzy"}}}}
+    (path := tmp_path / os.fsdecode(b"caf\xe9.jsonl")).write_text(json.dumps([asking | tools, asking | shaped]))
+    common = ("-m", model, "-f", path, "-c", 512, "-n", 24)
+    assert report("verify", *common, "--kernels", "stock", "--save", tmp_path / "saved.json")["passed"]
+    texts = [open_tokenizer(model).decode(case.tokens) for case in Reference.load(tmp_path / "saved.json").cases]
+    assert '"wave"' in texts[0] and texts[1].strip() == '"xyzzy"'
+    assert report("verify", "-m", model, "-c", 512, "--check", tmp_path / "saved.json")["passed"]
+    shown = report("bench", *common, "--limit", 1, "--report", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "caf" in page and shown["machine"] in page and shown["kernels"].rpartition(" ")[2] in page
+
+
+@pytest.mark.parametrize(("count", "has_interval"), [(2, False), (7, False), (8, True)])
+def test_too_few_prompts_give_no_interval(count, has_interval):
+    timings = [
+        {"plain": subjects.Timing(9, 1, 2, []), "drafted": subjects.Timing(9, 1, 1 + at, [], 4, 3)}
+        for at in range(count)
+    ]
+    summary = summarise([Measured("edit", "", 0.5, each) for each in timings])["workloads"]["edit"]
+    assert (summary["speedup"]["low"] is not None) == has_interval
+    assert summary["modes"]["drafted"]["accepted"] == 3 * count

@@ -47,6 +47,11 @@ def read_text(path: PathLike) -> str:
         ) from None
 
 
+def as_text(name: object) -> str:
+    """Spell a name so that it can be saved, even if its bytes are not UTF-8."""
+    return str(name).encode(errors="backslashreplace").decode()
+
+
 def check_writable(path: PathLike) -> None:
     """Fail now, and not after the work, if `path` cannot be written."""
     target = Path(path)

@@ -52,7 +52,7 @@ class AnswerFile:
 
         def submit(sample: Sample) -> None:
             sampling = replace(asked.sampling, seed=zlib.crc32(_key(sample).encode()))  # so a resumed run is the same
-            completion = runtime.prepare(replace(asked, prompt=sample.prompt, sampling=sampling))
+            completion = runtime.prepare(replace(sample.request(asked), sampling=sampling))
             jobs.append(Job(completion.generation, lambda update: ended.put((sample, completion, update)), live=False))
             runtime.scheduler.submit(jobs[-1])
 

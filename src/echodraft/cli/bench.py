@@ -8,15 +8,15 @@ from typer import Option
 
 from echodraft import defaults
 from echodraft.cli import options as o
-from echodraft.cli.output import print_json, print_table
+from echodraft.cli.output import print_json, print_table, printable
 from echodraft.errors import EchodraftError, check_positive
-from echodraft.files import check_writable, write_text
+from echodraft.files import as_text, check_writable, write_text
 from echodraft.progress import progress, say
 
 
 def bench(
     files: o.Prompts = None,
-    model: Annotated[str | None, Option("-m", "--model", help="The model; with --url, its name there.")] = None,
+    model: Annotated[str | None, Option("-m", "--model", "-hf", help="The model; with --url, its name there.")] = None,
     url: Annotated[str | None, Option(help="Measure this OpenAI-compatible server in place of a local model.")] = None,
     api_key: Annotated[str | None, Option(help="The key for --url.")] = None,
     limit: o.Limit = None,
@@ -34,7 +34,7 @@ def bench(
     general: o.General = True,
     static: o.Static = None,
     dynamic: o.ReadOnlyDynamic = None,
-    n_ctx: o.Context = defaults.N_CTX,
+    n_ctx: o.Context = None,
     threads: o.Threads = None,
     gpu_layers: o.GpuLayers = -1,
     backend: o.Backend = "llama.cpp",
@@ -43,6 +43,7 @@ def bench(
     """Time your own prompts plain and drafted, beside prompts with nothing to reuse."""
     from contextlib import ExitStack
 
+    from echodraft.backends.machine import describe_machine
     from echodraft.backends.opening import Setup
     from echodraft.chat.request import ChatRequest
     from echodraft.decoding.sampling import Sampling
@@ -50,7 +51,7 @@ def bench(
     from echodraft.measure.capacity import capacity, parse_mix
     from echodraft.measure.report import render_report
     from echodraft.measure.subjects import LocalModel, RemoteModel, Subject
-    from echodraft.measure.tables import bench_tables
+    from echodraft.measure.tables import bench_tables, setting
     from echodraft.measure.workloads import built_in, by_workload, load_samples
     from echodraft.runtime import Runtime
 
@@ -81,6 +82,7 @@ def bench(
         if url:
             subject = remote = RemoteModel(url, model, api_key, asked)
             model = remote.name
+            say("warning: A server may remember answers. If it has met these prompts, it will look too fast.")
         else:
             model = model or defaults.MODEL
             setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
@@ -107,16 +109,17 @@ def bench(
             "temperature": temperature,
             "complete": not stopped,
         }
-        report |= {} if url else runtime.opened.report()
+        report |= {} if url else runtime.opened.report() | {"machine": describe_machine(threads)}
         report |= timing.summarise(rows)
         if shares and shares.keys() <= report["workloads"].keys():
             report["capacity"] = capacity(report["workloads"], shares, price)
         if as_json:
             print_json(report)
         else:
+            print(printable(setting(report)))
             for table in bench_tables(report):
                 print_table(*table)
         if page:
-            write_text(page, render_report(report, rows))
+            write_text(page, as_text(render_report(report, rows)))
     if stopped:
         raise stopped

@@ -7,19 +7,21 @@ from typer import Argument, Option, Typer
 
 from echodraft import defaults
 from echodraft.cli import options as o
+from echodraft.cli.flags import Command
 from echodraft.cli.output import print_json, print_table, printable
 from echodraft.errors import EchodraftError, check_integer
 from echodraft.files import check_writable
 from echodraft.progress import progress, say
 
 if TYPE_CHECKING:
+    from echodraft.caches.cache import Cache
     from echodraft.tokenizer import Tokenizer
 
 app = Typer(help="Build, generate, merge, inspect and export cache files.", no_args_is_help=True, rich_markup_mode=None)
 CacheFile = Annotated[Path, Argument(help="A cache file of echodraft or llama.cpp.")]
 
 
-@app.command()
+@app.command(cls=Command)
 def build(
     inputs: Annotated[list[str], Argument(help="Files, folders, globs, or - for standard input; gzip and JSONL too.")],
     output: o.Output,
@@ -34,7 +36,7 @@ def build(
     from echodraft.caches.cache import CORPUS_ORDERS
     from echodraft.caches.corpus import STANDARD_INPUT, find_files, read_documents
     from echodraft.caches.storage import save_cache
-    from echodraft.models.bulk_tokenizer import BulkTokenizer
+    from echodraft.models.bulk_tokenizer import BulkTokenizer, Disagreement
     from echodraft.models.finding import find_gguf
     from echodraft.models.llama_tokenizer import LlamaTokenizer
 
@@ -44,24 +46,36 @@ def build(
     if output.resolve() in (Path(name).resolve() for name in inputs):
         raise EchodraftError(f"{output} is both an input and the output. Choose another -o.")
     files = find_files(inputs)
-    size = None if STANDARD_INPUT in files else sum(path.stat().st_size for path in files)
+    size = (
+        None
+        if STANDARD_INPUT in files or any(path.is_fifo() for path in files)
+        else sum(path.stat().st_size for path in files)
+    )
     tokenizer = LlamaTokenizer(find_gguf(model, vocabulary_only=True))
-    bulk = BulkTokenizer(tokenizer, size)
+    bulk = BulkTokenizer(tokenizer, size or 0)  # a pipe cannot be read again if the fast way goes wrong
     skipped: list[str] = []
 
     def skip(reason: str) -> None:
         skipped.append(reason)
         say(f"skipped {printable(reason)}")
 
-    with progress("Counting", size) as advance:
-        documents = (document for path in files for document in read_documents(path, advance, skip))
-        orders = [order for order in CORPUS_ORDERS if order <= ngram_max]
-        cache, tokens = build_cache(documents, tokenizer, bulk.encode, orders, threads or usable_cores())
+    def count() -> "tuple[Cache, int]":
+        skipped.clear()
+        with progress("Counting", size) as advance:
+            documents = (document for path in files for document in read_documents(path, advance, skip))
+            orders = [order for order in CORPUS_ORDERS if order <= ngram_max]
+            return build_cache(documents, tokenizer, bulk.encode, orders, threads or usable_cores())
+
+    try:
+        cache, tokens = count()
+    except Disagreement:
+        say("tokie disagreed with the model's tokenizer. Starting again with llama.cpp's, which is slower.")
+        cache, tokens = count()
     save_cache(cache, output)
     _wrote(output, as_json, files=len(files), tokens=tokens, tokenised_by=bulk.library, skipped=skipped)
 
 
-@app.command()
+@app.command(cls=Command)
 def generate(
     output: o.Output,
     model: o.Model = defaults.MODEL,
@@ -115,7 +129,7 @@ def generate(
     _wrote(output, as_json, answers=len(texts), answers_path=str(kept), tokens=tokens)
 
 
-@app.command()
+@app.command(cls=Command)
 def merge(
     inputs: Annotated[list[Path], Argument(help="Cache files of echodraft or llama.cpp.")],
     output: o.Output,
@@ -131,7 +145,7 @@ def merge(
     _wrote(output, as_json, files=len(inputs))
 
 
-@app.command()
+@app.command(cls=Command)
 def info(
     file: CacheFile,
     model: o.OptionalModel = None,
@@ -155,7 +169,7 @@ def info(
     print_table("", ("commonest", "count"), ([repr(row["text"]), f"{row['count']:,}"] for row in summary["commonest"]))
 
 
-@app.command()
+@app.command(cls=Command)
 def export(file: CacheFile, output: o.Output, as_json: o.Json = False) -> None:
     """Write a cache in llama.cpp's format."""
     from echodraft.caches.storage import export_cache, open_cache

@@ -18,7 +18,7 @@ def demo(
     max_tokens: o.MaxTokens = 1024,
     exact: o.Exact = False,
     kernels: o.Kernels = "auto",
-    n_ctx: o.Context = defaults.N_CTX,
+    n_ctx: o.Context = None,
     threads: o.Threads = None,
     gpu_layers: o.GpuLayers = -1,
     backend: o.Backend = "llama.cpp",

@@ -1,8 +1,9 @@
 """echodraft generate"""
 
+import select
 import sys
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,14 +20,13 @@ if TYPE_CHECKING:
     from echodraft.chat.events import Event
 
 _LONG_PROMPT = 1000  # tokens; on a processor, seconds pass before any text shows
+_PIPE_WAIT_S = 2.0
 
 
 def generate(
     model: o.Model = defaults.MODEL,
-    prompt: Annotated[
-        str | None, Option("-p", "--prompt", help="The prompt. With -f, it goes before the file.")
-    ] = None,
-    file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from a file.")] = None,
+    prompt: Annotated[str | None, Option("-p", "--prompt", help="The prompt. Files and piped text follow it.")] = None,
+    files: Annotated[list[Path] | None, Option("-f", "--file", help="A file of prompt, or -. May be repeated.")] = None,
     raw: Annotated[bool, Option("--raw", "-no-cnv", help="Complete the text as it is, with no chat template.")] = False,
     system: Annotated[str | None, Option("-sys", "--system", help="A system message.")] = None,
     prediction: Annotated[Path | None, Option(help="A file with your guess at the output.")] = None,
@@ -40,6 +40,9 @@ def generate(
     top_p: o.TopP = 1.0,
     min_p: o.MinP = 0.0,
     repeat_penalty: Annotated[float, Option(help="1 is off.")] = 1.0,
+    repeat_last_n: Annotated[
+        int, Option(help="The tokens that it looks back on; -1 for all.")
+    ] = defaults.REPEAT_LAST_N,
     frequency_penalty: Annotated[float, Option(help="0 is off.")] = 0.0,
     presence_penalty: Annotated[float, Option(help="0 is off.")] = 0.0,
     template: o.TemplateFile = None,
@@ -56,13 +59,13 @@ def generate(
     dynamic: o.Dynamic = None,
     cache_dir: o.CacheDir = None,
     cache_dir_size: o.CacheDirSize = defaults.CACHE_DIR_MIB,
-    n_ctx: o.Context = defaults.N_CTX,
+    n_ctx: o.Context = None,
     threads: o.Threads = None,
     gpu_layers: o.GpuLayers = -1,
     backend: o.Backend = "llama.cpp",
     as_json: o.Json = False,
 ) -> None:
-    """Stream one completion, from -p, -f or standard input."""
+    """Stream one completion, of -p, -f and standard input."""
     from dataclasses import asdict, replace
 
     from echodraft.backends.opening import Setup
@@ -73,10 +76,11 @@ def generate(
     from echodraft.decoding.sampling import Sampling
     from echodraft.runtime import Runtime
 
-    text = _read_prompt(prompt, file)
+    text = _read_prompt(prompt, files or [])
     if raw and system:
         raise EchodraftError("--system needs the chat template, which --raw turns off.")
     sampling = Sampling(temperature, seed, top_k, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty)
+    sampling = replace(sampling, repetition_window=repeat_last_n)
     guess = read_text(prediction) if prediction else None
     request = ChatRequest(text, None if max_tokens == -1 else max_tokens, sampling, stop or (), guess, draft)
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
@@ -131,14 +135,25 @@ def _after_prefill(passes: "Iterator[list[Event]]", size: int) -> "Iterator[list
     yield from passes
 
 
-def _read_prompt(prompt: str | None, file: Path | None) -> str:
-    if prompt is None and file is None and (sys.stdin is None or sys.stdin.isatty()):
+def _read_prompt(prompt: str | None, files: list[Path]) -> str:
+    piped = sys.stdin is not None and not sys.stdin.isatty()
+    if prompt is None and not files and not piped:
         raise EchodraftError("There is no prompt. Give -p TEXT or -f FILE, or pipe it in.")
     parts = [] if prompt is None else [prompt]
-    if file or prompt is None:
-        parts.append(read_text("-" if file is None or str(file) == "-" else file))
+    parts += [read_text("-" if file == Path("-") else file) for file in files]
+    if piped and Path("-") not in files and (not parts or _pipe_is_ready()):
+        parts += filter(None, [read_text("-")])
     text = "\n\n".join(parts)
     check_text("The prompt", text)
     if not text.strip():
         raise EchodraftError("The prompt is empty.")
     return text
+
+
+def _pipe_is_ready() -> bool:
+    """Scripts often leave a pipe open that they never write to."""
+    with suppress(OSError, ValueError):  # Windows cannot tell
+        if select.select([sys.stdin], [], [], _PIPE_WAIT_S)[0]:
+            return True
+    say("Nothing has come on standard input, so it is not read. To wait for it, add -f -.")
+    return False

@@ -10,6 +10,7 @@ import typer
 
 from echodraft import __version__
 from echodraft.cli import audit, bench, cache, demo, generate, replay, serve, verify
+from echodraft.cli.flags import Command
 from echodraft.cli.output import printable
 from echodraft.errors import EchodraftError
 
@@ -22,7 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for command in (demo.demo, generate.generate, serve.serve, replay.replay, bench.bench, verify.verify, audit.audit):
-    app.command()(command)
+    app.command(cls=Command)(command)
 app.add_typer(cache.app, name="cache")
 
 

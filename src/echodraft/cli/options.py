@@ -6,11 +6,25 @@ from typing import Annotated
 from typer import Option
 
 Model = Annotated[
-    str, Option("-m", "--model", help="A GGUF file, a model folder or a Hugging Face name (name:quant for GGUF).")
+    str,
+    Option(
+        "-m",
+        "--model",
+        "-hf",
+        "--hf-repo",
+        help="A GGUF file, a model folder or a Hugging Face name (name:quant for GGUF).",
+    ),
 ]
 OptionalModel = Annotated[str | None, Option("-m", "--model", help="A model, to check the tokenizer against.")]
 Backend = Annotated[str, Option(help="llama.cpp or transformers.")]
-Context = Annotated[int, Option("-c", "--ctx-size", help="Tokens of context for each request.")]
+Context = Annotated[
+    int | None,
+    Option(
+        "-c",
+        "--ctx-size",
+        help="Tokens for each request; 0 for the model's own limit. Default: up to 8192.",
+    ),
+]
 Threads = Annotated[int | None, Option("-t", "--threads", help="Threads to use. Default: one a core.", min=1)]
 GpuLayers = Annotated[int, Option("-ngl", "--n-gpu-layers", "--gpu-layers", help="Layers on the GPU; -1 for all.")]
 MaxTokens = Annotated[int, Option("-n", "--n-predict", "--max-tokens", help="The most tokens to generate.")]

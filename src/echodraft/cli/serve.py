@@ -54,7 +54,7 @@ def serve(
     cache_ram: o.CacheRam = None,
     cache_dir: o.CacheDir = None,
     cache_dir_size: o.CacheDirSize = defaults.CACHE_DIR_MIB,
-    n_ctx: o.Context = defaults.N_CTX,
+    n_ctx: o.Context = None,
     threads: o.Threads = None,
     gpu_layers: o.GpuLayers = -1,
     backend: o.Backend = "llama.cpp",

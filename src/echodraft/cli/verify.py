@@ -30,7 +30,7 @@ def verify(
     general: o.General = True,
     static: o.Static = None,
     dynamic: o.ReadOnlyDynamic = None,
-    n_ctx: o.Context = defaults.N_CTX,
+    n_ctx: o.Context = None,
     threads: o.Threads = None,
     gpu_layers: o.GpuLayers = -1,
     backend: o.Backend = "llama.cpp",
@@ -50,7 +50,7 @@ def verify(
 
     reference = Reference.load(check) if check else None
     if reference:
-        samples = [Sample(case.place, "", case.prompt, None, case.prediction) for case in reference.cases]
+        samples = [Sample(case.place, "", case.prompt, None, case.prediction, case.options) for case in reference.cases]
         if files and [sample.prompt for sample in load_samples(files, limit)] != [sample.prompt for sample in samples]:
             raise EchodraftError(f"{check} was saved from other prompts. Leave out -f to run its own.")
         max_tokens, temperature, seed = reference.max_tokens, reference.temperature, reference.seed
@@ -95,7 +95,13 @@ def verify(
         raise Exit(1)
     if save:
         cases = [
-            Case(place=sample.place, prompt=sample.prompt, prediction=sample.prediction, tokens=result["tokens"])
+            Case(
+                place=sample.place,
+                prompt=sample.prompt,
+                prediction=sample.prediction,
+                tokens=result["tokens"],
+                options=dict(sample.options),
+            )
             for sample, result in zip(samples, results, strict=True)
         ]
         settings = {"exact": exact, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}

@@ -15,6 +15,7 @@ FLOOR = "floor"
 _BANDS = {"under 25%": 0.25, "25 to 75%": 0.75, "over 75%": 2.0}
 _RUN_OF_WORDS = 3
 _RESAMPLES = 1000
+FEWEST_FOR_AN_INTERVAL = 8  # prompts; resampling fewer gives intervals that are far too narrow
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,8 @@ def _summary(rows: Sequence[Measured]) -> dict[str, Any]:
             "tokens_per_second": _interval(speeds[mode], len(rows)),
             "first_token_s": _percentiles(first),
             "latency_s": _percentiles(first + decode),
+            "drafted": sum(t.drafted for t in timings),
+            "accepted": sum(t.accepted for t in timings),
             "mean_tokens": float(tokens.mean()),
             "mean_seconds": float((first + decode).mean()),
         }
@@ -99,8 +102,7 @@ def _ratio(over: NDArray[np.float64], under: NDArray[np.float64]) -> NDArray[np.
 
 
 def _interval(resampled: NDArray[np.float64], count: int) -> dict[str, float | None]:
-    """One prompt says nothing of its own spread."""
-    low, high = np.percentile(resampled[1:], [2.5, 97.5]).tolist() if count > 1 else (None, None)
+    low, high = np.percentile(resampled[1:], [2.5, 97.5]).tolist() if count >= FEWEST_FOR_AN_INTERVAL else (None, None)
     return {"value": float(resampled[0]), "low": low, "high": high}
 
 

@@ -17,6 +17,7 @@ class Case(BaseModel):
     prompt: str | list[dict[str, Any]]
     prediction: str | None
     tokens: list[NonNegativeInt]
+    options: dict[str, Any] = {}  # format 1 has none
 
 
 class Reference(BaseModel):

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from echodraft.measure.bench import Measured
-from echodraft.measure.tables import bench_tables
+from echodraft.measure.tables import bench_tables, setting
 
 
 def render_report(report: Mapping[str, Any], rows: Sequence[Measured]) -> str:
@@ -28,6 +28,7 @@ def render_report(report: Mapping[str, Any], rows: Sequence[Measured]) -> str:
     sample = min(rows, key=lambda row: abs(row.copied - 0.7))
     return environment.from_string(template).render(
         report=report,
+        setting=setting(report),
         tables=list(bench_tables(report)),
         modes=list(sample.timings),
         bars=bars,

@@ -22,6 +22,8 @@ class Timing:
     first_token_s: float
     decode_s: float
     spans: list[tuple[str, str]]  # the output's text, with where each part came from
+    drafted: int = 0
+    accepted: int = 0
 
     @property
     def text(self) -> str:
@@ -47,20 +49,20 @@ class LocalModel:
         check_prompts(runtime, asked, samples)
 
     def time(self, sample: Sample, mode: str) -> Timing:
-        drafting = replace(self._asked, draft=mode != "plain", draft_model=mode != "lookup-only", cold=True)
         request = replace(
-            drafting, prompt=sample.prompt, prediction=None if mode == "model-only" else sample.prediction
+            sample.request(self._asked), draft=mode != "plain", draft_model=mode != "lookup-only", cold=True
         )
+        request = replace(request, prediction=None) if mode == "model-only" else request
         events = self._runtime.complete(self._runtime.prompter.prepare(request, self._lookups[mode]))
         stats, spans = outcome_of(events).stats, list(self._runtime.spans(steps_of(events)))
-        return Timing(stats.output_tokens, stats.first_token_s, stats.decode_s, spans)
+        return Timing(stats.output_tokens, stats.first_token_s, stats.decode_s, spans, stats.drafted, stats.accepted)
 
 
 def check_prompts(runtime: Runtime, asked: ChatRequest, samples: Sequence[Sample]) -> None:
     """Find a prompt that cannot be run now, and not an hour into the work."""
     for sample in samples:
         with naming(sample.place):
-            runtime.prepare(replace(asked, prompt=sample.prompt, draft=False))
+            runtime.prepare(replace(sample.request(asked), draft=False))
 
 
 class RemoteModel:
@@ -92,7 +94,7 @@ class RemoteModel:
 
     def time(self, sample: Sample, mode: str) -> Timing:
         route = "completions" if isinstance(sample.prompt, str) else "chat/completions"
-        texts, arrivals, tokens = [], [], 0
+        texts, arrivals, tokens, counts = [], [], 0, dict[str, Any]()
         started = time.perf_counter()
         try:
             with self._client.stream("POST", route, json=self._body(sample, mode)) as response:
@@ -102,15 +104,18 @@ class RemoteModel:
                     )
                 for line in response.iter_lines():
                     if line.startswith("data:") and "[DONE]" not in line[:13]:
-                        text, count = _read_chunk(json.loads(line[5:]))
-                        tokens = count or tokens
+                        text, count = _read_chunk(chunk := json.loads(line[5:]))
+                        tokens, counts = count or tokens, dict(chunk.get("timings") or counts)
                         if text:
                             texts.append(text)
                             arrivals.append(time.perf_counter() - started)
         except (httpx.HTTPError, LookupError, TypeError, AttributeError, json.JSONDecodeError) as error:
             raise EchodraftError(f"{sample.place}: the stream from {self._url} broke: {error!r:.300}") from None
         arrivals = arrivals or [time.perf_counter() - started]
-        return Timing(tokens or len(texts), arrivals[0], arrivals[-1] - arrivals[0], [("".join(texts), "model")])
+        drafts = (each if isinstance(each := counts.get(name), int) else 0 for name in ("draft_n", "draft_n_accepted"))
+        return Timing(
+            tokens or len(texts), arrivals[0], arrivals[-1] - arrivals[0], [("".join(texts), "model")], *drafts
+        )
 
     def _body(self, sample: Sample, mode: str) -> dict[str, Any]:
         sampling = self._asked.sampling
@@ -124,6 +129,7 @@ class RemoteModel:
             "stream_options": {"include_usage": True},
             "prediction": sample.prediction and {"type": "content", "content": sample.prediction},
             "draft": False if mode == "plain" else None,
+            **sample.options,
         }
         return {name: value for name, value in body.items() if value is not None}
 
@@ -134,4 +140,6 @@ def _read_chunk(chunk: dict[str, Any]) -> tuple[str, int]:
     choice = (chunk.get("choices") or [{}])[0]
     delta = choice.get("delta") or {}
     text = choice.get("text") or delta.get("content") or delta.get("reasoning_content") or ""
+    for call in delta.get("tool_calls") or ():
+        text += "".join(filter(None, (call.get("function") or {}).values()))
     return str(text), int((chunk.get("usage") or {}).get("completion_tokens") or 0)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from echodraft.measure.bench import FEWEST_FOR_AN_INTERVAL
+
 
 class Table(NamedTuple):
     title: str
@@ -11,7 +13,11 @@ class Table(NamedTuple):
 
 
 def bench_tables(report: Mapping[str, Any]) -> Iterator[Table]:
-    yield _speeds("Decode speed in tokens/s, with 95% intervals", "workload", report["workloads"])
+    yield _speeds(
+        f"Decode speed in tokens/s, with 95% intervals from {FEWEST_FOR_AN_INTERVAL} prompts on",
+        "workload",
+        report["workloads"],
+    )
     yield _speeds("The same, by the share of the output that was copied", "share", report["by_copied_share"])
     rows = [
         [name, mode, f"{times['first_token_s']['p50']:.2f}", *(f"{value:.2f}" for value in times["latency_s"].values())]
@@ -30,12 +36,21 @@ def bench_tables(report: Mapping[str, Any]) -> Iterator[Table]:
         yield Table("Capacity, one request at a time, with prompts included", columns, rows)
 
 
+def setting(report: Mapping[str, Any]) -> str:
+    """Say what was measured, and where."""
+    if report["url"]:
+        return f"Server: {report['url']}. Its machine and kernels are not known here."
+    return f"Machine: {report['machine']}. Kernels: {report['kernels']}."
+
+
 def _speeds(title: str, label: str, groups: Mapping[str, Any]) -> Table:
     first = next(iter(groups.values()))
-    columns = [label, "n", "copied", *first["modes"], *(["speed-up", "same"] if "speedup" in first else [])]
+    columns = [label, "n", "copied", "accepted", *first["modes"], *(["speed-up", "same"] if "speedup" in first else [])]
     rows = []
     for name, summary in groups.items():
-        row = [name, str(summary["prompts"]), f"{summary['copied']:.0%}"]
+        *_, last = summary["modes"].values()
+        accepted = f"{last['accepted'] / last['drafted']:.0%}" if last["drafted"] else "-"
+        row = [name, str(summary["prompts"]), f"{summary['copied']:.0%}", accepted]
         row += [_interval(times["tokens_per_second"], 1) for times in summary["modes"].values()]
         rows.append(row + ([_interval(summary["speedup"], 2), str(summary["same_text"])] if "speedup" in first else []))
     return Table(title, columns, rows)

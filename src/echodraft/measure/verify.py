@@ -13,7 +13,6 @@ from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.events import Finish
 from echodraft.chat.request import ChatRequest
 from echodraft.decoding.backend import Feed, Logits
-from echodraft.decoding.sampling import Sampler
 from echodraft.measure.workloads import Sample
 from echodraft.runtime import Runtime
 
@@ -32,6 +31,7 @@ class Trail:
 
     def watch(self, token: int, scores: Logits) -> None:
         best = np.argpartition(scores, -min(_WATCHED, len(scores)))[-_WATCHED:]
+        best = best[scores[best] > -np.inf]  # a grammar may allow fewer
         self.tokens.append(token)
         self.leaders.append((best, scores[best]))
 
@@ -59,11 +59,11 @@ class Verifier:
                 drifts.append(plain.drift(len(drafted), scores))
             drafted.append(token)
 
-        prompt, _ = self._run(sample, plain.watch, draft=False)
-        _, accepted = self._run(sample, watch, draft=True)
+        self._run(sample, plain.watch, draft=False)
+        accepted = self._run(sample, watch, draft=True)
         drift = max(drifts)
         if not self._exact and drift > self._allowance():
-            self._rounding = max(self._rounding, self._measure_rounding(prompt, plain))
+            self._rounding = max(self._rounding, self._measure_rounding(sample, plain))
         difference = describe_difference(self._runtime, plain.tokens, drafted)
         if difference:
             difference["margin"] = plain.margin(difference["position"], difference["found"]["id"])
@@ -82,31 +82,31 @@ class Verifier:
     def _allowance(self) -> float:
         return 0.0 if self._exact else _HEADROOM * max(self._rounding, _LEAST_ROUNDING)
 
-    def _run(self, sample: Sample, watch: Callable[[int, Logits], None], draft: bool) -> tuple[list[int], int]:
-        request = replace(
-            self._asked, prompt=sample.prompt, prediction=sample.prediction, draft=draft, keeps_scores=True
-        )
+    def _run(self, sample: Sample, watch: Callable[[int, Logits], None], draft: bool) -> int:
+        request = replace(sample.request(self._asked), draft=draft, keeps_scores=True)
         completion = self._runtime.prepare(request, cold=True)
-        prompt = list(completion.generation.tokens)
         for events in self._runtime.stream(completion):
             ends = [event.outcome.end for event in events if isinstance(event, Finish) and event.outcome.end]
             for step in steps_of(events) + ends:
                 assert step.scores is not None
                 watch(step.token, step.scores)
-        return prompt, outcome_of(events).stats.accepted
+        return outcome_of(events).stats.accepted
 
-    def _measure_rounding(self, prompt: list[int], plain: Trail) -> float:
+    def _measure_rounding(self, sample: Sample, plain: Trail) -> float:
         """Feed the plain output in batches, with nothing ever rolled back: what moves then is rounding alone."""
         backend = self._runtime.decoder.backend
         self._runtime.decoder.prompts.truncate(0, 0)
-        sampler, drifts = Sampler(self._asked.sampling, prompt, self._runtime.prompter.noise), [0.0]
+        generation, drifts = self._runtime.prepare(sample.request(self._asked)).generation, [0.0]
+        prompt, sampler, constraint = generation.tokens, generation.sampler, generation.constraint
         try:
             for at in range(0, len(prompt), backend.max_rows):
                 (logits,) = backend.forward([Feed(0, prompt[at : at + backend.max_rows], 1)])
             rest, sizes = plain.tokens[:-1], cycle(_REGROUPED_ROWS)
             while True:
                 for row in logits:
-                    sampler.choose(row)
+                    sampler.choose(row, constraint.allowed() if constraint else None)
+                    if constraint and len(drifts) < len(plain.tokens):
+                        constraint.accept(plain.tokens[len(drifts) - 1])
                     drifts.append(plain.drift(len(drifts) - 1, sampler.last_scores()))
                 if not rest:
                     return max(drifts)

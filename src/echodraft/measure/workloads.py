@@ -2,16 +2,26 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import Message, content_text, plain_messages
 from echodraft.errors import EchodraftError, check_text
-from echodraft.files import read_text
+from echodraft.files import as_text, read_text
+
+_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "response_format",
+    "reasoning_effort",
+    "chat_template_kwargs",
+)
 
 
 class _OfWorkload(Protocol):
@@ -29,6 +39,24 @@ class Sample:
     prompt: str | list[dict[str, Any]]
     output: str | None = None
     prediction: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # tools and response_format, as OpenAI spells them
+
+    def request(self, asked: ChatRequest) -> ChatRequest:
+        request = replace(asked, prompt=self.prompt, prediction=self.prediction)
+        if not self.options:
+            return request
+        from echodraft.server.bodies import parse_body
+        from echodraft.server.errors import ApiError
+        from echodraft.server.protocols.openai_chat import ChatBody
+
+        try:
+            body = parse_body(json.dumps({"messages": [{}], **self.options}).encode(), ChatBody, 0)
+            wanted = body.request(asked.sampling)
+        except ApiError as error:
+            raise EchodraftError(str(error)) from None
+        return replace(
+            request, tools=wanted.tools, schema=wanted.schema, strict=wanted.strict, variables=wanted.variables
+        )
 
     @property
     def texts(self) -> list[str]:
@@ -48,7 +76,7 @@ def load_samples(paths: Sequence[Path] | None, limit: int | None = None) -> list
     """Return the user's samples or else the built-in ones. Repeats go: a drafter would know their answers."""
     distinct: dict[str, Sample] = {}
     for sample in read_samples(paths) if paths else built_in():
-        distinct.setdefault(json.dumps(sample.prompt), sample)
+        distinct.setdefault(json.dumps([sample.prompt, sample.options]), sample)
     return [sample for group in by_workload(distinct.values()).values() for sample in group[:limit]]
 
 
@@ -83,7 +111,7 @@ def holds_rows(path: Path, text: str) -> bool:
 
 def samples_in(text: str, path: Path, workload: str) -> Iterator[Sample]:
     for line, row in _rows(text, str(path)):
-        yield _sample(row, f"{path}, line {line}", workload)
+        yield _sample(row, f"{as_text(path)}, line {line}", as_text(workload))
 
 
 def _read_folder(folder: Path) -> Iterator[Sample]:
@@ -102,7 +130,7 @@ def _whole(text: str, path: Path, workload: str) -> Iterator[Sample]:
     if "\0" in text:
         raise EchodraftError(f"{path} is not a text file.")
     if text.strip():
-        yield Sample(str(path), workload, [{"role": "user", "content": re.sub(r"\r\n?", "\n", text)}])
+        yield Sample(as_text(path), as_text(workload), [{"role": "user", "content": re.sub(r"\r\n?", "\n", text)}])
 
 
 def _rows(text: str, name: str) -> Iterator[tuple[int, object]]:
@@ -113,7 +141,7 @@ def _rows(text: str, name: str) -> Iterator[tuple[int, object]]:
     at, line, counted = opening.end() if opening else 0, 1, 0
     while (at := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]  # it matches even nothing
         line, counted = line + text.count("\n", counted, at), at
-        if opening and text[at:].strip() == "]":
+        if opening and text[at] == "]" and not text[at + 1 :].strip():
             return
         try:
             row, at = decoder.raw_decode(text, at)
@@ -142,8 +170,9 @@ def _sample(row: Any, place: str, workload: str) -> Sample:
             prediction = prediction.get("content")
         return Sample(
             place,
-            str(row.get("workload") or workload),
+            as_text(row.get("workload") or workload),
             prompt,
             None if output is None else content_text(output, "output", ""),
             None if prediction is None else content_text(prediction, "prediction", ""),
+            {name: body[name] for name in _OPTIONS if body.get(name) is not None},
         )
