@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from clock import prompts_for
 from contenders import Bindings, Ours
 from peer_grid import best_settings
+from prompts import prompts_for
 from tables import print_table, spread
 from turns import race
 

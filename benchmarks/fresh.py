@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from clock import SPEC_BENCH, prompts_for
+from prompts import SPEC_BENCH, prompts_for
 from tables import print_table, spread
 
 from echodraft.backends.opening import Setup

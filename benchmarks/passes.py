@@ -9,8 +9,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import httpx
-from contenders import copy_kv, serving
-from race import IK_FLAGS
+from contenders import copy_kv
+from servers import IK_FLAGS, serving
 from tables import print_table, spread
 
 from echodraft.backends.kernels import instruction_set

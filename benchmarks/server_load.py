@@ -5,13 +5,12 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 from statistics import geometric_mean
 
 import httpx
-from clock import prompts_for
-from contenders import serving
-from race import GRIDS, SETTLE_S, command
+from grids import simple, suffix
+from prompts import prompts_for
+from servers import IK, LLAMA_SERVER, SETTLE_S, add_programs, command, serving
 from tables import print_table, spread
 
 from echodraft.chat.templates import ChatTemplate
@@ -22,8 +21,8 @@ LONGEST_PROMPT = 250  # tokens; with long prompts, this would measure how fast t
 ENTRANTS = [
     ("echodraft", ""),
     ("echodraft", "--no-draft"),
-    *(("ik_llama.cpp", flags) for flags in ("", GRIDS["ik_llama.cpp"][2])),
-    *(("llama-server", f"{flags} --kv-unified") for flags in ("", GRIDS["llama-server"][2])),
+    *((IK, flags) for flags in ("", suffix(3, 4))),
+    *((LLAMA_SERVER, f"{flags} --kv-unified") for flags in ("", simple(4, 7))),
 ]
 
 
@@ -57,10 +56,7 @@ def measure(args: argparse.Namespace, clients: int, prompts: list[list[int]]) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with traces/WORKLOAD.jsonl")
-    parser.add_argument("-m", "--model", type=Path, required=True, help="a GGUF file")
-    parser.add_argument("--ik", type=Path, required=True, help="ik_llama.cpp's server")
-    parser.add_argument("--llama-server", type=Path, required=True)
+    add_programs(parser)
     parser.add_argument("--clients", type=int, nargs="+", default=(4, 8))
     parser.add_argument("--requests", type=int, default=2, help="that each client sends in a round, one after another")
     parser.add_argument("--rounds", type=int, default=3)

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import psutil
-from contenders import serving
 from processes import ECHODRAFT
+from servers import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ["red", "boat", "seven", "quietly", "under", "market", "stone", "and", "the", "of"]
@@ -38,7 +38,7 @@ def send(client: httpx.Client, index: int) -> tuple[str, object]:
     dice = random.Random(index)
     text = " ".join(dice.choices(WORDS, k=dice.randint(1, 5)) * 2)
     body = {"prompt": text, "max_tokens": dice.randint(1, 6), "stream": dice.random() < 0.5}
-    kind = dice.choice(["plain"] * 5 + ["chat", "schema", "canary", "disconnect", "odd value", "cut off"])
+    kind = dice.choice(["plain"] * 4 + ["turn", "chat", "schema", "canary", "disconnect", "odd value", "cut off"])
     if kind == "canary":
         return kind, client.post("/v1/completions", json=CANARY).raise_for_status().json()["choices"][0]["text"]
     if kind == "disconnect":
@@ -48,6 +48,8 @@ def send(client: httpx.Client, index: int) -> tuple[str, object]:
     route = "/v1/completions"
     if kind == "chat":
         route, body["messages"] = "/v1/chat/completions", [{"role": "system", "content": body.pop("prompt")}]
+    elif kind == "turn":  # of one of many conversations, which keeps the prompt cache full
+        body["prompt"] = " ".join(random.Random(dice.randrange(40)).choices(WORDS, k=dice.randint(40, 80))) + text
     elif kind == "schema":
         body["response_format"] = SCHEMA
     elif kind == "odd value":
@@ -61,9 +63,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("-t", "--threads", type=int, default=2)
+    parser.add_argument("--cache-ram", type=int, default=16, help="MiB")
     args = parser.parse_args()
     outcomes, memory = Counter(), []
-    with serving([*ECHODRAFT, "serve", "-m", MODEL, "-np", 4, "-c", 256, "--exact", "-t", args.threads]) as client:
+    options = ["-m", MODEL, "-np", 4, "-c", 256, "--cache-ram", args.cache_ram, "-t", args.threads]
+    with serving([*ECHODRAFT, "serve", *options]) as client:
+        memory.append(psutil.Process(client.pid).memory_info().rss // 10**6)
         with ThreadPoolExecutor(6) as pool:
             for done, outcome in enumerate(pool.map(lambda index: send(client, index), range(args.requests)), 1):
                 outcomes[outcome] += 1

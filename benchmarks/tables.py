@@ -13,7 +13,15 @@ def spread(values: Iterable[float], digits: int = 2) -> str:
     return f"{statistics.median(ordered):,.{digits}f} ({low:,.{digits}f}-{high:,.{digits}f})"
 
 
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(map(_line, (header, ["---"] * len(header), *rows)))
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print(f"\n{title}\n\n{markdown(header, [])}")
+    for row in rows:
+        print(_line(row), flush=True)
+
+
+def _line(row: Sequence[object]) -> str:
+    return "| " + " | ".join(map(str, row)) + " |"

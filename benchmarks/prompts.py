@@ -1,0 +1,31 @@
+"""A seeded sample of a workload's prompts, as tokens."""
+
+import json
+import random
+from pathlib import Path
+
+from echodraft.chat.templates import ChatTemplate
+from echodraft.measure.workloads import read_samples
+
+SPEC_BENCH = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")
+LONGEST_PROMPT = 900  # tokens
+# The model that wrote these traces was fine-tuned, so their prompts do not say what is wanted.
+JSON_INSTRUCTION = (
+    'Extract each material in the text as a JSON list of objects with the keys "name", "formula", "acronym", '
+    '"description", "structure_or_phase" and "applications". Reply with JSON only.'
+)
+
+
+def prompts_for(data: Path, workload: str, count: int | None, template: ChatTemplate) -> list[list[int]]:
+    if workload.startswith("spec/"):
+        rows = [json.loads(line) for line in (data / "spec_bench.jsonl").read_text("utf-8").splitlines()]
+        rows = [
+            row for row in rows if (row["category"] if row["category"] in SPEC_BENCH else "mt_bench") == workload[5:]
+        ]
+        chats = [[{"role": "user", "content": row["turns"][0]}] for row in rows]
+    else:
+        chats = [sample.prompt for sample in read_samples([data / "traces" / f"{workload}.jsonl"])]
+    if workload == "json_extract":
+        chats = [[{"role": "user", "content": f"{chat[-1]['content']}{JSON_INSTRUCTION}"}] for chat in chats]
+    prompts = [prompt for prompt in map(template.encode, chats) if len(prompt) <= LONGEST_PROMPT]
+    return random.Random(0).sample(prompts, count or len(prompts))
