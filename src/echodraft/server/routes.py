@@ -83,12 +83,19 @@ def _posts(service: Service) -> dict[str, Handler]:
     def counted(body: Body) -> Json:
         return {"input_tokens": len(prompter.encode(body.request(service.sampling)).tokens)}
 
+    def counted_for_openai(body: Body) -> Json:
+        return {"object": "response.input_tokens"} | counted(body)
+
     def templated(body: Body) -> Json:
         rendered = prompter.encode(body.request(service.sampling)).rendered
         return {"prompt": rendered and rendered.text}
 
     return {path: generating(kind) for path, kind in _GENERATING.items()} | {
         "/v1/messages/count_tokens": service.answering(anthropic.MessagesBody, counted),
+        "/v1/chat/completions/input_tokens": service.answering(ChatBody, counted_for_openai),
+        "/chat/completions/input_tokens": service.answering(ChatBody, counted_for_openai),
+        "/v1/responses/input_tokens": service.answering(ResponsesBody, counted_for_openai),
+        "/responses/input_tokens": service.answering(ResponsesBody, counted_for_openai),
         "/apply-template": service.answering(ChatBody, templated),
         "/tokenize": service.answering(llama_server.TokenizeBody, lambda body: body.answer(prompter.tokenizer)),
         "/detokenize": service.answering(llama_server.DetokenizeBody, lambda body: body.answer(prompter.tokenizer)),

@@ -10,11 +10,12 @@ from echodraft.chat.completion import steps_of, text_of
 from echodraft.chat.events import Event, Finish
 from echodraft.chat.infill import Infill
 from echodraft.chat.request import ChatRequest, Prompt
+from echodraft.decoding.generation import Step
 from echodraft.decoding.sampling import Sampling
 from echodraft.errors import check_integer, check_text
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
-from echodraft.server.protocols.options import SamplingBody, Stop, Stops
+from echodraft.server.protocols.options import SamplingBody, Stop, Stops, only_prompt
 from echodraft.server.protocols.wire import Json, Reply, Speaker, frame, logprob_entry, timings
 from echodraft.tokenizer import Tokenizer
 
@@ -61,10 +62,16 @@ class _NativeBody(SamplingBody):
 
 
 class NativeCompletionBody(_NativeBody):
-    prompt: str | Items[int]
+    prompt: str | Items[int] | Items[str] | Items[Items[int]] | dict[str, Any]
 
     def request(self, defaults: Sampling) -> ChatRequest:
-        return self.request_for(self.prompt or "", defaults)
+        prompt = self.prompt
+        if isinstance(prompt, dict):
+            text = prompt.get("prompt_string")
+            if not isinstance(text, str) or any(value for name, value in prompt.items() if name != "prompt_string"):
+                raise ApiError(400, "A prompt that is an object may hold only text, as prompt_string.", "prompt")
+            prompt = text
+        return self.request_for(only_prompt(prompt), defaults)
 
 
 class NearbyFile(Schema):
@@ -134,14 +141,14 @@ class _NativeReply:
     def whole(self, events: list[Event]) -> Json:
         finish = events[-1]
         assert isinstance(finish, Finish)
-        speaker, stats, said = self._speaker, finish.outcome.stats, self._said(events)
+        speaker, stats, said = self._speaker, finish.outcome.stats, self._said(steps_of(events), text_of(events))
         reply: Json = said | {
             "tokens": said["tokens"] if self._body.return_tokens else [],
             "stop": True,
             "model": speaker.model,
             "tokens_predicted": stats.output_tokens,
             "tokens_evaluated": stats.prompt_tokens,
-            "generation_settings": settings(speaker.request.sampling, speaker.request.max_tokens),
+            "generation_settings": self._settings(),
             "prompt": _spelled(speaker.tokenizer, speaker.prompt).decode(errors="replace"),
             "has_new_line": self._has_new_line,
             "truncated": False,
@@ -165,7 +172,16 @@ class _NativeReply:
         return _COMMENT
 
     def chunk(self, events: list[Event]) -> bytes:
-        return frame(self._said(events) | {"stop": False}) if events else _COMMENT
+        """Clients take a chunk's probabilities to be those of one token, though a pass may accept several."""
+        if not events:
+            return _COMMENT
+        steps, text, chunks = steps_of(events), text_of(events), []
+        while self._body.n_probs and len(steps) > 1:
+            piece = self._speaker.tokenizer.pieces[steps[0].token].decode(errors="replace")
+            piece = piece if text.startswith(piece) else ""
+            chunks.append(self._said(steps[:1], piece))
+            steps, text = steps[1:], text.removeprefix(piece)
+        return b"".join(frame(said | {"stop": False}) for said in [*chunks, self._said(steps, text)])
 
     def closing(self, finish: Finish) -> list[bytes]:
         return [frame(self.whole([finish]))]
@@ -173,8 +189,18 @@ class _NativeReply:
     def failure(self, error: ApiError) -> list[bytes]:
         return [frame(error_body(error))]
 
-    def _said(self, events: list[Event]) -> Json:
-        steps, text = steps_of(events), text_of(events)
+    def _settings(self) -> Json:
+        """A banned token's bias is null, since JSON has no minus infinity."""
+        request = self._speaker.request
+        banned = dict.fromkeys(sorted(self._speaker.tokenizer.end_tokens) if request.ignores_end else ())
+        biases = {**request.sampling.logit_bias, **banned}
+        return settings(request.sampling, request.max_tokens) | {
+            "stop": list(request.stop),
+            "ignore_eos": request.ignores_end,
+            "logit_bias": [{"token": token, "bias": bias} for token, bias in biases.items()],
+        }
+
+    def _said(self, steps: Sequence[Step], text: str) -> Json:
         self._has_new_line |= "\n" in text
         said: Json = {"index": 0, "content": text, "tokens": [step.token for step in steps]}
         if self._body.n_probs:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
+from echodraft import __version__
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.events import Event, Finish
 from echodraft.chat.request import ChatRequest
@@ -70,10 +71,15 @@ class OpenAiBody(SamplingBody):
     stop: Stop | Stops = Field([])
     prediction: Prediction | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
+    json_schema: dict[str, Any] | None = None  # llama-server's short form of it
 
     def request_for(self, defaults: Sampling, max_tokens: int | None, **more: Any) -> ChatRequest:
         prediction = content_text(self.prediction.content, "prediction.content", "") if self.prediction else None
         schema, strict = self.response_format.wanted()
+        if self.json_schema is not None:
+            if schema is not None:
+                raise ApiError(400, "Give a schema in json_schema or in response_format, not in both.", "json_schema")
+            schema = self.json_schema
         return self.request_with(
             defaults, max_tokens, self.stop, prediction=prediction, schema=schema, strict=strict, **more
         )
@@ -92,6 +98,7 @@ class OpenAiReply(ABC):
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": speaker.model,
+            "system_fingerprint": f"echodraft-{__version__}",
         }
 
     @abstractmethod

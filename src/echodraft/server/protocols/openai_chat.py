@@ -39,15 +39,17 @@ class ChatBody(OpenAiBody):
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     continue_final_message: bool = False
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None
 
     def request(self, defaults: Sampling) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ApiError(400, "continue_final_message rules out add_generation_prompt.", "add_generation_prompt")
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         alternatives = self.top_logprobs if self.logprobs else None
         variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
-        variables |= {} if self.add_generation_prompt else {"add_generation_prompt": False}
+        variables |= {"add_generation_prompt": False} if self.add_generation_prompt is False else {}
         return self.request_for(
             defaults,
             max_tokens,

@@ -10,6 +10,7 @@ from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Items
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.openai import OpenAiBody, OpenAiReply
+from echodraft.server.protocols.options import only_prompt
 from echodraft.server.protocols.wire import Json, Reply, Speaker
 
 
@@ -20,7 +21,7 @@ class CompletionBody(OpenAiBody):
     suffix: str = ""
 
     def request(self, defaults: Sampling) -> ChatRequest:
-        prompt: Prompt | Infill = self._only_prompt()
+        prompt: Prompt | Infill = only_prompt(self.prompt)
         if self.suffix:
             if not isinstance(prompt, str):
                 raise ApiError(400, "suffix needs a prompt that is text.", "suffix")
@@ -29,13 +30,6 @@ class CompletionBody(OpenAiBody):
 
     def reply(self, speaker: Speaker) -> Reply:
         return _CompletionReply(self, speaker)
-
-    def _only_prompt(self) -> Prompt:
-        if isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int):
-            return self.prompt or ""  # type: ignore[return-value]  # a string or token ids
-        if len(self.prompt) > 1:
-            raise ApiError(400, "A prompt that lists several prompts is not supported; send one each.", "prompt")
-        return self.prompt[0]
 
 
 class _CompletionReply(OpenAiReply):

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from echodraft.chat.request import ChatRequest
+from echodraft.chat.request import ChatRequest, Prompt
 from echodraft.decoding.sampling import Sampling
 from echodraft.defaults import REPEAT_LAST_N
 from echodraft.server.bodies import Items
@@ -16,6 +16,7 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1_024
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1_024
+_BAN = -100.0  # the lowest bias
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
 
@@ -34,7 +35,7 @@ class SamplingBody(Body):
     repetition_penalty: float | None = None
     repeat_penalty: float = 1.0  # llama-server's, which looks only at the last tokens
     repeat_last_n: int = Field(REPEAT_LAST_N, ge=-1)
-    logit_bias: dict[str, float] = Field({})
+    logit_bias: dict[str, float | bool] | Items[Items[Any]] = Field({})  # llama-server's clients send pairs
     ignore_eos: bool = False
     draft: bool = True
 
@@ -43,7 +44,7 @@ class SamplingBody(Body):
     ) -> ChatRequest:
         stops = [each for each in ([stop] if isinstance(stop, str) else stop) if each]
         limit = None if max_tokens == -1 else max_tokens
-        return ChatRequest(
+        request = ChatRequest(
             max_tokens=limit,
             sampling=self._sampling(defaults),
             stop=stops,
@@ -51,12 +52,11 @@ class SamplingBody(Body):
             ignores_end=self.ignore_eos,
             **more,
         )
+        if self.ignore_eos and (request.schema is not None or request.tools.choice == "required"):
+            raise ApiError(400, "ignore_eos cannot go with a schema or a required call, which must end.", "ignore_eos")
+        return request
 
     def _sampling(self, defaults: Sampling) -> Sampling:
-        try:
-            bias = {int(token): value for token, value in self.logit_bias.items()}
-        except ValueError:
-            raise ApiError(400, "The keys of logit_bias must be token ids.", "logit_bias") from None
         given: dict[str, Any] = {
             "temperature": self.temperature,
             "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's clients send -1 for off
@@ -67,6 +67,28 @@ class SamplingBody(Body):
             "repetition_window": self.repeat_last_n if self.repetition_penalty is None else -1,
             "frequency_penalty": self.frequency_penalty,
             "presence_penalty": self.presence_penalty,
-            "logit_bias": bias,
+            "logit_bias": self._bias(),
         }
         return replace(defaults, **{name: value for name, value in given.items() if value is not None})
+
+    def _bias(self) -> dict[int, float]:
+        """A bias of false bans its token."""
+        if isinstance(self.logit_bias, dict):
+            try:
+                pairs: list[list[Any]] = [[int(token), value] for token, value in self.logit_bias.items()]
+            except ValueError:
+                raise ApiError(400, "The keys of logit_bias must be token ids.", "logit_bias") from None
+        else:
+            pairs = self.logit_bias
+        if any(len(pair) != 2 or type(pair[0]) is not int for pair in pairs):
+            raise ApiError(400, "Each item of logit_bias must be a token id and its bias.", "logit_bias")
+        return {token: _BAN if value is False else value for token, value in pairs}
+
+
+def only_prompt(prompt: str | list[int] | list[str] | list[list[int]]) -> Prompt:
+    """Some clients send a list of prompts even when they have one."""
+    if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
+        return prompt or ""  # type: ignore[return-value]  # a string or token ids
+    if len(prompt) > 1:
+        raise ApiError(400, "A prompt that lists several prompts is not supported; send one each.", "prompt")
+    return prompt[0]
