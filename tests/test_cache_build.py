@@ -89,6 +89,8 @@ def test_the_fast_tokenizer_gives_the_same_ids_or_is_dropped(tokenizer):
     assert bulk.encode(text).tolist() == tokenizer.encode(text, control=True)
     assert bulk.library == "tokie"
     bulk._fast = lambda pieces: [np.zeros(1, np.int32) for _ in pieces]
+    with pytest.raises(bulk_tokenizer.Disagreement):
+        bulk.encode(CODE * 4000)
     assert bulk.encode(CODE * 4000).tolist() == tokenizer.encode(CODE * 4000)
     assert bulk.library == "llama.cpp"
 

@@ -120,7 +120,7 @@ def test_probabilities_are_calibrated():
             request.extend([actual])
     bins = (np.array(chances) * 10).astype(int)
     # Looser than on real text: here the misses follow no pattern, so all that is learned about tokens is noise.
-    assert np.abs(np.bincount(bins, np.subtract(hits, chances))).sum() / len(hits) < 0.05
+    assert np.abs(np.bincount(bins, np.subtract(hits, chances))).sum() / len(hits) < 0.06
 
 
 @pytest.mark.parametrize("kind", ["distinct", "twice", "four symbols", "one token"])

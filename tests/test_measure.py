@@ -207,7 +207,7 @@ def test_a_rows_tools_and_format_are_used_and_any_file_name_can_be_saved(model, 
 @pytest.mark.parametrize(("count", "has_interval"), [(2, False), (7, False), (8, True)])
 def test_too_few_prompts_give_no_interval(count, has_interval):
     timings = [
-        {"plain": subjects.Timing(9, 1, 2, []), "drafted": subjects.Timing(9, 1, 1 + at, [], 4, 3)}
+        {"plain": subjects.Timing(9, 1.0, 2.0, []), "drafted": subjects.Timing(9, 1.0, 1.0 + at, [], 4, 3)}
         for at in range(count)
     ]
     summary = summarise([Measured("edit", "", 0.5, each) for each in timings])["workloads"]["edit"]

@@ -2,10 +2,12 @@
 
 import os
 import random
+import shutil
 import threading
 from contextlib import closing
 
 import pytest
+from helpers import ROOT
 from scripted import Rig, repeats
 from tiny_models import KINDS, VOCABULARY, write_gguf
 
@@ -173,6 +175,12 @@ def test_a_long_prompt_slows_a_stream_beside_it_only_by_the_stated_bound():
     rows = [sum(len(feed.tokens) for feed in feeds) for feeds in rig.backend.passes[1:]]
     assert len(rows) == 19
     assert all(0.9 * SHARED_PASS < 1 + 0.1 * (count - 1) <= SHARED_PASS for count in rows)
+
+
+def test_prompt_file_1_still_opens(tmp_path):
+    shutil.copy(ROOT / "tests/fixtures/prompt-1.prompt", tmp_path / f"{'0' * 24}.prompt")
+    rig = Rig(repeats, rewinds=False, cache=CacheSettings(folder=tmp_path))
+    assert rig.run([*words(0, 190, 128), 1, 2], max_tokens=1).stats.cached_tokens == 152  # its checkpoint
 
 
 def test_a_folder_that_cannot_be_used_is_refused_by_name(tmp_path):

@@ -80,3 +80,10 @@ def test_the_repetition_penalty_looks_back_only_as_far_as_its_window(window, pen
     assert sampler.choose(np.array([0, 0, 0, 1], np.float32)) == 3
     sampler.choose(np.ones(4, np.float32))
     assert set(np.flatnonzero(sampler.last_scores() < 1)) == penalised
+
+
+def test_a_hopeless_token_is_never_sampled_from_a_large_vocabulary():
+    logits = np.full(150_000, -40, np.float32)
+    logits[7] = 0
+    sampler = Sampler(Sampling(1.0, seed=0), [])
+    assert {sampler.choose(logits) for _ in range(400)} == {7}

@@ -305,7 +305,8 @@ def test_a_paced_stream_has_equal_events_and_no_counts(model):
         assert len(events) >= 33
         assert b"timings" not in raw
         assert b"accepted" not in raw + httpx.get(f"{process.url}/metrics").content
-        with client_for(process).chat.completions.stream(**request, tools=[WEATHER], tool_choice="required") as stream:
+        calling = {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 60}
+        with client_for(process).chat.completions.stream(**request | calling) as stream:
             jsonschema.validate(
                 json.loads(stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments), CITY
             )

@@ -14,7 +14,8 @@ from echodraft.decoding.backend import Logits
 Tokens = NDArray[np.intp]
 _BLOCK = 256  # tokens
 _FOR_A_BLOCK = 1 << 31  # added to its first token, to hash apart from that
-_TINY = np.float32(1e-30)
+# A float32 variate is exactly 0 about once in 2**23. It stands for one of this size, and must not beat every score.
+_EARLIEST = np.float32(2**-24)
 
 
 class Noise(Protocol):
@@ -41,7 +42,9 @@ class DenseNoise:
         self._random = random
 
     def draw(self, size: int) -> None:
-        self._logs = np.log(self._random.standard_exponential(size, np.float32) + _TINY)
+        arrivals = self._random.standard_exponential(size, np.float32)
+        arrivals[arrivals == 0] = _EARLIEST
+        self._logs = np.log(arrivals)
 
     def added(self, scores: Logits, temperature: np.float32) -> Logits:
         perturbed: Logits = scores - temperature * self._logs
