@@ -113,7 +113,11 @@ double time_job(Job& job) {
 }
 
 void fill(Random& random, Type type, uint8_t* memory, bool packed) {
-    std::vector<uint8_t> rows = random_weights(random, type, kColumns * kPanel), panel = rows;
+    std::vector<uint8_t> rows = random_weights(random, type, kColumns * kPanel);
+    if (type == Type::MXFP4) {  // the tests' exponents include subnormal ones, which are slow and which models lack
+        for (size_t at = 0; at < rows.size(); at += format(type).bytes) rows[at] = std::max<uint8_t>(rows[at], 120);
+    }
+    std::vector<uint8_t> panel = rows;
     if (packed) pack_panel(type, rows.data(), kPanel, kColumns, panel.data());
     for (size_t at = 0; at + panel.size() <= kBytes; at += panel.size()) std::ranges::copy(panel, memory + at);
 }

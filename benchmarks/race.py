@@ -23,7 +23,7 @@ from echodraft.chat.templates import ChatTemplate
 from echodraft.models.tokenizers import open_tokenizer
 
 WORKLOADS = ("code_edit", "rewrite", "chat")
-STOCK_TOKENS = 24  # it is slow, and its speed does not depend on the text
+STOCK_TOKENS = 16  # it is slow, and its speed does not depend on the text
 FEWEST_TOKENS = 8  # a shorter answer's speed says nothing
 
 
@@ -75,12 +75,12 @@ def main() -> None:
     parser.add_argument("--draft-model", type=Path, help="race with this small model, in place of the peers' lookup")
     parser.add_argument("--workloads", nargs="+", default=WORKLOADS)
     parser.add_argument("--screening", type=Path, required=True, help="the screening's results; made if missing")
-    parser.add_argument("--screening-prompts", type=int, default=3)
-    parser.add_argument("--screening-tokens", type=int, default=64)
+    parser.add_argument("--screening-prompts", type=int, default=2)
+    parser.add_argument("--screening-tokens", type=int, default=48)
     parser.add_argument("--finalists", type=int, default=2, help="of ik_llama.cpp's settings; llama-server has one")
     parser.add_argument("--prompts", type=int, default=20, help="for each workload; 0 only screens")
-    parser.add_argument("--longest-prompt", type=int, default=400)
-    parser.add_argument("--tokens", type=int, default=96)
+    parser.add_argument("--longest-prompt", type=int, default=350)
+    parser.add_argument("--tokens", type=int, default=64)
     args = parser.parse_args()
     template, kept = ChatTemplate(open_tokenizer(args.model)), args.screening_prompts + 2
     prompts = {

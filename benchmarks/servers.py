@@ -4,6 +4,7 @@ import argparse
 import json
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -62,8 +63,17 @@ def free_port() -> int:
 def serving(command: Sequence[object]) -> Iterator[httpx.Client]:
     """Start a server on loopback, and yield a client once it is healthy."""
     port = free_port()
-    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    arguments = [
+        *(str(each.absolute() if isinstance(each, Path) else each) for each in command),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    # ik_llama.cpp writes a log where it runs.
+    process = subprocess.Popen(
+        arguments, cwd=tempfile.gettempdir(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
     try:
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=900, trust_env=False) as client:
             client.pid = process.pid
