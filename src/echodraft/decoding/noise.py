@@ -44,7 +44,7 @@ class DenseNoise:
     def draw(self, size: int) -> None:
         arrivals = self._random.standard_exponential(size, np.float32)
         arrivals[arrivals == 0] = _EARLIEST
-        self._logs = np.log(arrivals)
+        self._logs: Logits = np.log(arrivals, dtype=np.float32)
 
     def added(self, scores: Logits, temperature: np.float32) -> Logits:
         perturbed: Logits = scores - temperature * self._logs
