@@ -50,7 +50,7 @@ NUMBERS = (0, 1, 2, 5, -1, 20, 258, 259, 2**31, 2**70, 0.5, 1e308, -1e-9)
 TYPES = ("object", "array", "string", "integer", "number", "boolean", "null")
 KEYWORDS = {
     **dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength", "minimum", "maximum", "multipleOf"), NUMBERS),
-    "pattern": ("^a+$", "(", "(a{999}){999}", "(" * 400 + ")" * 400, r"\1", ".*a.{40}$"),
+    "pattern": ("^a+$", "(", "^(a{999}){999}$", "(" * 400 + ")" * 400, r"\1", ".*a.{40}$"),
     "format": ("date", "uri", "other"),
     "$ref": ("#", "#/$defs/a", "#/$defs/b", "#/none", "other"),
     "enum": ([], [1, "a", None], [{}], "a"),

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from echodraft.chat.formats.table import Format
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.rules import Function, Rules
-from echodraft.chat.schemas import TYPES, check_size, properties_of, types_of
+from echodraft.chat.schema_limits import check_limits
+from echodraft.chat.schemas import TYPES, properties_of, types_of
 from echodraft.decoding.generation import Constraint
 from echodraft.errors import EchodraftError
 from echodraft.tokenizer import Tokenizer
@@ -46,7 +47,7 @@ class Grammars:
     def for_request(self, request: ChatRequest, opening: Opening) -> Constraint:
         format, rules, required = opening.format, Rules(), request.tools.choice == "required"
         syntax = format.calls[0]
-        check_size(request.schema, "The JSON schema")
+        check_limits(request.schema, "The JSON schema")
         functions = [self._enforceable(function, format) for function in request.tools.callable()]
         if request.schema is None and not required:
             trigger = syntax.opener if syntax.opener in syntax.written else syntax.written.partition("NAME")[0]
@@ -72,12 +73,13 @@ class Grammars:
     def _enforceable(self, function: Function, format: Format) -> Function:
         """Try a function's schema alone, so that an error can name it. Unless it is strict, less is enforced."""
         subject, rules = f"The schema of the function {function['name']!r}", Rules()
-        check_size(function.get("parameters"), subject)
         try:
+            check_limits(function.get("parameters"), subject)
             self.constraint(rules.grammar(rules.calls(format.calls[0], [function], False)), subject)
         except _BAD_SCHEMA as error:
             if not function.get("strict"):
-                return _loosened(function)
+                check_limits((loose := _loosened(function))["parameters"], subject)
+                return loose
             raise error if isinstance(error, EchodraftError) else EchodraftError(f"{subject} is not valid.") from None
         return function
 

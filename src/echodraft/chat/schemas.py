@@ -3,28 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from echodraft.errors import EchodraftError
-
 Schema = Mapping[str, Any]
-MAX_PROPERTIES, MAX_LITERAL = 2048, 4096
 _MAX_DEPTH = 8  # of references and alternatives, which may go round in circles
 TYPES = frozenset(("null", "boolean", "integer", "number", "string", "array", "object"))
 _NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-
-
-def check_size(schema: object, subject: str) -> None:
-    """Refuse what would slow every pass: llguidance works through all of a literal, and all of an object's keys."""
-    pending = [schema]
-    while pending:
-        item = pending.pop()
-        pending += item if isinstance(item, list) else item.values() if isinstance(item, Mapping) else ()
-        if isinstance(item, Mapping):
-            keys = [each for name in ("properties", "required") if isinstance(each := item.get(name), Mapping | list)]
-            if any(len(each) > MAX_PROPERTIES for each in keys):
-                raise EchodraftError(f"{subject} has an object with more than {MAX_PROPERTIES:,} properties.")
-            literals = [*(choices_of(item) or ()), *(key for each in keys for key in each)]
-            if any(len(str(each)) > MAX_LITERAL for each in literals):
-                raise EchodraftError(f"{subject} has a constant or a key of more than {MAX_LITERAL:,} characters.")
 
 
 def resolved(schema: object, root: Schema) -> Schema:
