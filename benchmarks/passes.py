@@ -42,6 +42,7 @@ def served(server: httpx.Client, prompt: list[int]) -> Timer:
 
     def ask(tokens: list[int]) -> dict:
         request = {"prompt": prompt + tokens, "n_predict": 1, "temperature": 0, "top_k": 1, "cache_prompt": True}
+        request["logit_bias"] = [[300, 100]]  # random weights may choose half a character, which fails the request
         return server.post("/completion", json=request).raise_for_status().json()["timings"]
 
     def time_pass(tokens: list[int]) -> float:

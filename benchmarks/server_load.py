@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from statistics import geometric_mean
 
 import httpx
-from grids import simple, suffix
+from grids import simple
 from prompts import prompts_for
 from servers import IK, LLAMA_SERVER, SETTLE_S, add_programs, command, serving
 from tables import print_table, spread
@@ -21,7 +21,7 @@ LONGEST_PROMPT = 250  # tokens; with long prompts, this would measure how fast t
 ENTRANTS = [
     ("echodraft", ""),
     ("echodraft", "--no-draft"),
-    *((IK, flags) for flags in ("", suffix(3, 4))),
+    (IK, ""),  # it refuses to draft with more than one slot
     *((LLAMA_SERVER, f"{flags} --kv-unified") for flags in ("", simple(4, 7))),
 ]
 

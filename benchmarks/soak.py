@@ -64,9 +64,10 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("-t", "--threads", type=int, default=2)
     parser.add_argument("--cache-ram", type=int, default=16, help="MiB")
+    parser.add_argument("-m", "--model", default=MODEL)
     args = parser.parse_args()
     outcomes, memory = Counter(), []
-    options = ["-m", MODEL, "-np", 4, "-c", 256, "--cache-ram", args.cache_ram, "-t", args.threads]
+    options = ["-m", args.model, "-np", 4, "-c", 1024, "--cache-ram", args.cache_ram, "-t", args.threads]
     with serving([*ECHODRAFT, "serve", *options]) as client:
         memory.append(psutil.Process(client.pid).memory_info().rss // 10**6)
         with ThreadPoolExecutor(6) as pool:

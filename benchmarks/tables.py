@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 def spread(values: Iterable[float], digits: int = 2) -> str:
     """Format the median, and the range or, for eight values or more, the quartiles."""
     ordered = sorted(values)
+    if len(ordered) == 1:
+        return f"{ordered[0]:,.{digits}f}"
     low, _, high = (
         statistics.quantiles(ordered, method="inclusive") if len(ordered) >= 8 else (ordered[0], 0, ordered[-1])
     )

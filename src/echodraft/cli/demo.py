@@ -32,7 +32,6 @@ def demo(
     from rich.console import Console
     from rich.text import Text
 
-    from echodraft import remembered
     from echodraft.backends.opening import Setup
     from echodraft.chat.completion import Result, result_of, steps_of
     from echodraft.chat.events import Event
@@ -40,10 +39,11 @@ def demo(
     from echodraft.decoding.generation import Step
     from echodraft.runtime import Runtime
 
-    path = file or Path(remembered.__file__)
+    path = file or Path("remembered.py")
+    original = read_text(file or Path(__file__).with_name("demo_sample.txt"))  # one that the default model can edit
     instruction = instruction or ("Fix any spelling mistakes." if file else "Use sha512 instead of sha256.")
     what, language = ("Python code", "python") if path.suffix == ".py" else ("file", path.suffix[1:])
-    task = f"Rewrite this {what}. {instruction}\n\n```{language}\n{read_text(path)}```"
+    task = f"Rewrite this {what}. {instruction}\n\n```{language}\n{original}```"
     stop = [] if file else ["\n```\n"]  # the default model goes on to explain itself
     request = ChatRequest([{"role": "user", "content": task}], max_tokens, stop=stop)
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
