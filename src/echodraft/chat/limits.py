@@ -54,10 +54,14 @@ class Limits:
 
 
 def strings_in(value: object) -> Iterator[str]:
+    return (item for item in values_in(value) if isinstance(item, str))
+
+
+def values_in(value: object) -> Iterator[object]:
+    """Yield a value and all that it holds, keys included, however deep. A shared or circular part is entered once."""
     pending, seen = [value], set[int]()
     while pending:
-        if isinstance(item := pending.pop(), str):
-            yield item
-        elif isinstance(item, Mapping | list | tuple) and id(item) not in seen:
+        yield (item := pending.pop())
+        if isinstance(item, Mapping | list | tuple) and id(item) not in seen:
             seen.add(id(item))
             pending += [*item, *item.values()] if isinstance(item, Mapping) else item

@@ -5,10 +5,11 @@ It works through all of an object's keys, and through all the text that a schema
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from decimal import Decimal
 
-from echodraft.chat.schemas import Schema, choices_of
+from echodraft.chat.limits import values_in
+from echodraft.chat.schemas import choices_of
 from echodraft.errors import EchodraftError
 
 MAX_PROPERTIES = 2048
@@ -18,7 +19,7 @@ _REPEAT = re.compile(r"([)}]?)\??\{\s*(\d{1,12})")
 
 
 def check_limits(schema: object, subject: str) -> None:
-    parts, divisor = list(_objects(schema)), 1
+    parts, divisor = [each for each in values_in(schema) if isinstance(each, Mapping)], 1
     patterned = any(isinstance(part.get("pattern"), str) for part in parts)
     for part in parts:
         keys = [each for name in ("properties", "required") if isinstance(each := part.get(name), Mapping | list)]
@@ -32,16 +33,6 @@ def check_limits(schema: object, subject: str) -> None:
         divisor = math.lcm(divisor, int(digits.scaleb(-min(int(digits.as_tuple().exponent), 0))))
         if divisor > MAX_DIVISOR:
             raise EchodraftError(f"{subject} has multipleOf values whose common multiple is over {MAX_DIVISOR:,}.")
-
-
-def _objects(value: object) -> Iterator[Schema]:
-    pending = [value]
-    while pending:
-        if isinstance(item := pending.pop(), Mapping):
-            yield item
-            pending += item.values()
-        elif isinstance(item, list):
-            pending += item
 
 
 def _number(value: object) -> float:
