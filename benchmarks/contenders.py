@@ -1,7 +1,8 @@
-"""Engines that run in this process, a pass at a time, on llama.cpp's own kernels."""
+"""Engines that run in this process, a pass at a time."""
 
 import ctypes
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from echodraft.backends.opening import Setup
 from echodraft.chat.request import ChatRequest
 from echodraft.decoding.generation import Generation
-from echodraft.decoding.sampling import Sampling
 from echodraft.runtime import Runtime
 
 N_CTX = 4096
@@ -28,8 +28,8 @@ def copy_kv(source: object, target: object) -> None:
 
 
 class Ours:
-    def __init__(self, model: Path, draft: bool) -> None:
-        self.runtime = Runtime.open(Setup(model, n_ctx=N_CTX, kernels="stock"))
+    def __init__(self, model: Path, draft: bool, kernels: str = "stock") -> None:
+        self.runtime = Runtime.open(Setup(model, n_ctx=N_CTX, kernels=kernels))
         self.context = self.runtime.decoder.backend._context
         self.draft = draft
 
@@ -39,10 +39,13 @@ class Ours:
         next(self._by_pass(generation))
         return generation.stats.first_token_s
 
-    def passes(self, prompt: list[int], limit: int, temperature: float = 0.0) -> Iterator[list[int]]:
-        return self._by_pass(
-            self._generation(ChatRequest(prompt, limit, Sampling(temperature, seed=0), draft=self.draft))
-        )
+    def take_prompt(self, reader: "Ours", prompt: list[int]) -> None:
+        decoder = self.runtime.decoder
+        held = decoder.backend.restore(0, reader.runtime.decoder.backend.save(0))
+        decoder.prompts.slots[0].tokens = prompt[:held]
+
+    def passes(self, request: ChatRequest) -> Iterator[list[int]]:
+        return self._by_pass(self._generation(replace(request, draft=self.draft)))
 
     def _generation(self, request: ChatRequest) -> Generation:
         return self.runtime.prepare(request).generation

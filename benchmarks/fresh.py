@@ -1,15 +1,13 @@
 """Drafted over plain decoding on text with little to copy, and what each source of guesses adds there."""
 
 import argparse
-import random
-from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
+from contenders import Ours
 from prompts import SPEC_BENCH, prompts_for
 from tables import print_table, spread
+from turns import race
 
-from echodraft.backends.opening import Setup
 from echodraft.chat.completion import result_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import ChatTemplate
@@ -21,6 +19,7 @@ from echodraft.runtime import Runtime
 SLOW = 0.97  # of plain
 ROW_COST = 0.15  # in the ablations, whose differences are smaller than the clock's noise
 FEWEST_TOKENS = 8  # a shorter answer's speed says nothing
+ABLATIONS = ("nothing", "the general corpus", "the noise", "earlier requests")
 
 
 class _FixedCosts(CostModel):
@@ -28,26 +27,26 @@ class _FixedCosts(CostModel):
         return [1 + ROW_COST * drafted for drafted in range(longest + 1)]
 
 
-def on_the_clock(runtime: Runtime, requests: list[ChatRequest]) -> list[str]:
-    """The drafter starts empty. Each prompt is read once, and answered both ways in a random order."""
-    lookup, ratios = runtime.lookup.twin(), []
+def on_the_clock(plain: Ours, drafted: Ours, requests: list[ChatRequest]) -> list[str]:
+    """The drafter starts empty. Each prompt is read once, and then both ways take turns, pass by pass."""
+    drafted.runtime.lookup, ratios = drafted.runtime.lookup.twin(), []
     for request in requests:
-        results = {
-            draft: result_of(runtime.complete(runtime.prompter.prepare(replace(request, draft=draft), lookup)))
-            for draft in random.sample((True, False), 2)
-        }
-        if results[True].tokens != results[False].tokens:
+        plain.read(request.prompt)
+        drafted.take_prompt(plain, request.prompt)
+        laps = race({"plain": plain.passes(request), "drafted": drafted.passes(request)})
+        if laps["plain"].tokens != laps["drafted"].tokens:
             raise RuntimeError("Drafting changed an output.")
-        if len(results[True].tokens) >= FEWEST_TOKENS:
-            ratios.append(results[True].stats.tokens_per_second / results[False].stats.tokens_per_second)
-    return [spread(ratios), f"{sum(ratio < SLOW for ratio in ratios)} of {len(ratios)}", f"{ratios[0]:.2f}"]
+        if len(laps["plain"].tokens) >= FEWEST_TOKENS:
+            ratios.append(laps["drafted"].speed / laps["plain"].speed)
+    return [spread(ratios), f"{min(ratios):.2f}", f"{sum(ratio < SLOW for ratio in ratios)} of {len(ratios)}"]
 
 
 def ablated(runtime: Runtime, requests: list[ChatRequest], without: str) -> str:
-    general = Lookup(tokenizer=runtime.tokenizer, general=without != "the general corpus")
-    lookup, tokens, cost = general.twin(without=["runner-up"] * (without == "runner-ups")), 0, 0.0
+    if without == "the noise" and not requests[0].sampling.temperature:
+        return ""
+    lookup, tokens, cost = Lookup(tokenizer=runtime.tokenizer, general=without != "the general corpus"), 0, 0.0
     for request in requests:
-        completion = runtime.prompter.prepare(request, lookup)
+        completion = runtime.prompter.prepare(request, lookup.twin() if without == "earlier requests" else lookup)
         if without == "the noise":
             completion.generation.sampler.known_noise = lambda: None
         stats = result_of(runtime.complete(completion)).stats
@@ -67,30 +66,21 @@ def main() -> None:
     names = [
         each for name in args.cells for each in ([f"spec/{c}@0" for c in SPEC_BENCH] if name == "spec" else [name])
     ]
-    with closing(Runtime.open(Setup(args.model, n_ctx=2048))) as runtime:
-        cells = {}
-        for name in names:
-            workload, temperature = name.split("@")
-            prompts = prompts_for(args.data, workload, args.prompts, ChatTemplate(runtime.tokenizer))
-            cells[name] = [
-                ChatRequest(prompt, args.tokens, Sampling(float(temperature), seed))
-                for seed, prompt in enumerate(prompts)
-            ]
-        if not args.ablations:
-            rows = ([name, *on_the_clock(runtime, requests)] for name, requests in cells.items())
-            return print_table(args.model.stem, ["", "Over plain", f"Under {SLOW}", "The first request"], rows)
-        runtime.decoder.planner.costs = _FixedCosts()
-        rows = (
-            [
-                without or "nothing",
-                *(
-                    ablated(runtime, each, without) if without != "the noise" or each[0].sampling.temperature else ""
-                    for each in cells.values()
-                ),
-            ]
-            for without in ("", "the general corpus", "runner-ups", "the noise")
-        )
-        return print_table(args.model.stem, ["Without", *cells], rows)
+    drafted, cells = Ours(args.model, True, "auto"), {}
+    for name in names:
+        workload, temperature = name.split("@")
+        prompts = prompts_for(args.data, workload, args.prompts, ChatTemplate(drafted.runtime.tokenizer))
+        cells[name] = [
+            ChatRequest(prompt, args.tokens, Sampling(float(temperature), seed)) for seed, prompt in enumerate(prompts)
+        ]
+    if args.ablations:
+        drafted.runtime.decoder.planner.costs = _FixedCosts()
+        rows = ([gone, *(ablated(drafted.runtime, each, gone) for each in cells.values())] for gone in ABLATIONS)
+        print_table(args.model.stem, ["Without", *cells], rows)
+    else:
+        plain = Ours(args.model, False, "auto")
+        rows = ([name, *on_the_clock(plain, drafted, requests)] for name, requests in cells.items())
+        print_table(args.model.stem, ["", "Over plain", "The slowest", f"Under {SLOW}"], rows)
 
 
 if __name__ == "__main__":
