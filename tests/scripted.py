@@ -140,7 +140,7 @@ class Insisting:
         tokens = self.rule(self.output)[:limit]
         return Guess(tokens, [1.0] * len(tokens), [1e9] * len(tokens), [0] * len(tokens))
 
-    def verified(self, tokens, logits):
+    def extend(self, tokens):
         self.output += tokens
 
     def set_noise(self, noise):

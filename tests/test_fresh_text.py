@@ -1,4 +1,4 @@
-"""Guessing where nothing can be copied: the general corpus, runner-ups, the sampler's noise and a draft model."""
+"""Guessing where nothing can be copied: the general corpus, the sampler's noise and a draft model."""
 
 import json
 import random
@@ -30,19 +30,9 @@ def test_the_general_corpus_drafts_ordinary_english_unless_it_is_off(model, toke
     assert len(resources.files("echodraft.drafting").joinpath(FILE_NAME).read_bytes()) <= 3_000_000
 
 
-def rows_favouring(*tokens):
-    rows = np.zeros((len(tokens), SIZE), np.float32)
-    rows[range(len(tokens)), tokens] = 9
-    return rows
-
-
-def test_the_rows_of_rejected_guesses_teach_only_their_own_drafter():
-    lookup = Lookup()
-    request = lookup.start([1, 2, 3, 4, 1, 2])
-    assert request.guess(FLAT, 2).tokens == [3, 4]
-    request.verified([9], rows_favouring(9, 77, 88))  # so "2 3" and "3 4" were seen only in rejected rows
-    assert [lookup.start(prompt).draft(FLAT, 1) for prompt in ([2, 3], [3, 4])] == [[77], [88]]
-    assert lookup.twin().start([2, 3]).draft(FLAT, 1) == []
+def test_a_pattern_is_followed_past_the_token_that_changes():
+    rows = [token for number in range(100, 104) for token in (1, 2, 3, number, 4, 5)]
+    assert Lookup().start([*rows, 1, 2, 3, 104]).guess(FLAT, 2).tokens == [4, 5]
 
 
 def test_the_drafter_works_out_the_samplers_own_noise():

@@ -279,9 +279,9 @@ def test_a_proposer_hears_of_the_prefill_each_result_and_the_release():
             heard.append(("prefilled", list(tokens)))
             super().prefilled(slot, tokens, *rest)
 
-        def verified(self, slot, tokens, logits):
-            heard.append(("verified", tokens, len(logits)))
-            super().verified(slot, tokens, logits)
+        def verified(self, slot, tokens):
+            heard.append(("verified", tokens))
+            super().verified(slot, tokens)
 
         def release(self, slot, *, finished):
             heard.append(("released", finished))
@@ -289,7 +289,7 @@ def test_a_proposer_hears_of_the_prefill_each_result_and_the_release():
     rig, heard = Rig(says([A], [B, C, END])), []
     rig.runtime.decoder.proposer = Listener()
     rig.run([A], Insisting(lambda _: [C, D]))
-    assert heard == [("prefilled", [A]), ("verified", [B], 1), ("verified", [C, END], 3), ("released", True)]
+    assert heard == [("prefilled", [A]), ("verified", [B]), ("verified", [C, END]), ("released", True)]
 
 
 def test_a_stop_string_may_name_a_control_token():

@@ -89,16 +89,19 @@ class TwinMixer:
         right, wrong = self.tallies[predictor, bucket]
         return max(math.log((right + 12 * prior + 1e-3) / (wrong + 12 * (1 - prior) + 1e-3)) + 4, 0)
 
-    def features(self, token, votes, previous):
+    def features(self, token, familiarity, nearness, votes, previous, expected, adrift, strength):
         own = [(predictor, self.evidence(predictor, *rest)) for predictor, choice, *rest in votes if choice == token]
         voters = frozenset(predictor for predictor, _ in own)
         families = tuple(bool(voters & family) for family in self.FAMILIES)
-        named = [("token", token, families), ("pair", token, previous), voters, ("after", previous, families)]
-        return own, [*named, ("kind", families), "kinds", "no logits"]
+        tokens = [("token", token, familiarity > 0), ("pair", token, previous), ("edit", token, expected)]
+        traits = [("drift", nearness, adrift, families), ("familiar", familiarity), ("near", nearness, strength)]
+        return own, [*tokens, *traits, voters, ("kinds", families), "kinds", "no draft model"]
 
-    def weigh(self, votes, previous, recent_hits):
+    def weigh(self, votes, candidates, previous, recent_hits, *cursor):
         self.shared = ["base", ("previous", previous), ("hits", recent_hits & 15)]
-        self.candidates = {token: self.features(token, votes, previous) for _, token, _, _ in votes}
+        self.candidates = {
+            token: self.features(token, *traits, votes, previous, *cursor) for token, _, *traits in candidates
+        }
         odds = {}
         for token, (own, named) in self.candidates.items():
             score = sum(self.weights[name] for name in self.shared + named)
@@ -116,13 +119,13 @@ class TwinMixer:
             self.request_bias[predictor] = 0.99 * self.request_bias[predictor] + 0.03 * errors[token]
         for token, (_, named) in self.candidates.items():
             for name in named:
-                self.step(name, errors[token], 0.3)
+                self.step(name, errors[token], 0.22)
         for name in self.shared:
-            self.step(name, sum(errors.values()), 0.05 if name == "base" else 0.3)
+            self.step(name, sum(errors.values()), 0.05 if name == "base" else 0.22)
         self.step("best", sum(errors[t] * max(v for _, v in own) for t, (own, _) in self.candidates.items()), 0.015)
 
     def step(self, name, gradient, rate):
-        self.energies[name] = 0.999 * self.energies[name] + gradient**2
+        self.energies[name] = 0.9999 * self.energies[name] + gradient**2
         self.weights[name] += rate * gradient / math.sqrt(self.energies[name] + 1)
 
 
@@ -134,9 +137,9 @@ def test_the_mixer_agrees_with_its_twin():
         twin.request_bias.clear()
         for token in source:
             actual = token if choose.random() < 0.85 else choose.randrange(12)
-            votes, candidates, recent_hits = request._state.ballot()
-            expected = twin.weigh(votes, previous, recent_hits)
-            gaps += [abs(probability - expected[candidate]) for candidate, probability in candidates]
+            votes, candidates, state = request._state.ballot()
+            expected = twin.weigh(votes, candidates, previous, *state)
+            gaps += [abs(probability - expected[candidate]) for candidate, probability, *_ in candidates]
             twin.learn(votes, expected, actual)
             request.extend([previous := actual])
         request.finish()

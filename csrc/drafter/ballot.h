@@ -8,7 +8,7 @@
 namespace echodraft {
 
 // Where a guess came from. The values are bits of the mask that turns sources off for ablations.
-enum class Source : std::uint8_t { context, cursor, history, corpus, prediction, runner_up, draft_model };
+enum class Source : std::uint8_t { context, cursor, history, corpus, prediction, draft_model };
 
 // What a token looks like: a word, a digit, a line end. The caller numbers the kinds.
 using Kind = std::uint8_t;
@@ -29,8 +29,7 @@ enum Predictor : std::uint8_t {
     kGeneralLongest,
     kGeneralShorter,
     kGeneralLatest,
-    kRunnerUpLongest,
-    kRunnerUpShorter,
+    kPastGap,
     kDraftModel,
     kPredictors
 };
@@ -51,8 +50,10 @@ struct Ballot {
         Token token;
         std::uint32_t voters;  // a bit for each predictor
         Kind kind;
-        float luck;         // the sampler's noise for it, less the noise's mean; 0 if that is not known
-        float probability;  // this and the next two are set by the mixer
+        std::uint8_t familiarity;  // how often and how lately this request has had it; 0 if never
+        std::uint8_t nearness;     // how soon it comes in the text being copied
+        float luck;                // the sampler's noise for it, less the noise's mean; 0 if that is not known
+        float probability;         // this and the next two are set by the mixer
         float best_evidence;
         Predictor best_voter;
 
@@ -71,14 +72,16 @@ struct Ballot {
     unsigned vote_count = 0, candidate_count = 0;
     Token previous = kNoToken;
     Kind previous_kind = 0;
-    bool advised = false;      // whether the draft model voted
-    unsigned recent_hits = 0;  // a bit for each of the last tokens: was it the favourite?
+    Token expected = kNoToken;          // by the cursor in the request's own text
+    unsigned adrift = 0, strength = 0;  // of that cursor, coarsely
+    bool advised = false;               // whether the draft model voted
+    unsigned recent_hits = 0;           // a bit for each of the last tokens: was it the favourite?
 
     void cast(Predictor predictor, Token token, unsigned bucket, float prior) {
         if (token == kNoToken || vote_count == kMostVotes) return;
         unsigned index = 0;
         while (index < candidate_count && candidates[index].token != token) ++index;
-        if (index == candidate_count) candidates[candidate_count++] = {token, 0, 0, 0, 0, 0, predictor};
+        if (index == candidate_count) candidates[candidate_count++] = {token, 0, 0, 0, 0, 0, 0, 0, predictor};
         candidates[index].voters |= 1u << predictor;
         votes[vote_count++] = {predictor, static_cast<std::uint8_t>(index),
                                static_cast<std::uint16_t>(bucket % kBuckets), prior, 0};

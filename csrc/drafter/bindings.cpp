@@ -90,12 +90,14 @@ std::vector<std::size_t> lengths(const std::vector<std::tuple<Numbers, Numbers>>
 auto ballot(const Request& request) {
     Ballot taken = request.ballot();
     std::vector<std::tuple<int, Token, unsigned, float>> votes;
-    std::vector<std::tuple<Token, float>> candidates;
+    std::vector<std::tuple<Token, float, int, int>> candidates;
     for (const Ballot::Vote& vote : taken.cast_votes()) {
         votes.emplace_back(vote.predictor, taken.candidates[vote.candidate].token, vote.bucket, vote.prior);
     }
-    for (const Ballot::Candidate& each : taken.running()) candidates.emplace_back(each.token, each.probability);
-    return std::tuple{votes, candidates, taken.recent_hits};
+    for (const Ballot::Candidate& each : taken.running()) {
+        candidates.emplace_back(each.token, each.probability, each.familiarity, each.nearness);
+    }
+    return std::tuple{votes, candidates, std::tuple{taken.recent_hits, taken.expected, taken.adrift, taken.strength}};
 }
 
 void bind_default_rule(nb::module_& module) {
@@ -142,12 +144,6 @@ void bind_default_rule(nb::module_& module) {
                  return std::tuple{guess.tokens, guess.survival, guess.savings, sources, guess.next_probability};
              })
         .def("extend", extend<Request>, nb::arg().none())
-        .def("verified",
-             [](Request& request, nb::handle tokens, Array<float, nb::ndim<2>> logits) {
-                 const std::vector<Token> checked = token_list(tokens);
-                 request.extend(checked, view(logits), logits.shape(0));
-                 return checked;
-             })
         .def("set_noise",
              [](Request& request, std::uint64_t key, float temperature, std::uint64_t position) {
                  request.set_noise({key, temperature, position});

@@ -33,6 +33,7 @@ inline std::shared_ptr<General> build_general(std::span<const Answer> answers, s
         memory->remember(practice[at]->output, 0);
         if ((at + 1) % kHistoryAnswers == 0 || at + 1 == practice.size()) general->mixer = memory->mixer();
     }
+    general->mixer.loosen();
     for (const Answer* answer : practice) index(*answer);
     return general;
 }

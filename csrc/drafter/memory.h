@@ -1,4 +1,4 @@
-// What a drafter's requests share: earlier outputs, the model's runner-ups, the corpora and the mixer.
+// What a drafter's requests share: earlier outputs, the corpora and the mixer.
 #pragma once
 
 #include <deque>
@@ -7,7 +7,6 @@
 
 #include "count_table.h"
 #include "mixer.h"
-#include "runner_ups.h"
 #include "text_index.h"
 
 namespace echodraft {
@@ -93,7 +92,6 @@ private:
     std::vector<Kind> kinds_;
     std::shared_ptr<const General> general_;  // or null
     TextIndex history_;
-    RunnerUps runner_ups_;
     std::deque<Extent> extents_;
     Mixer mixer_;
     std::size_t history_limit_;

@@ -39,7 +39,6 @@ public:
         best_.value = 0.65f;
         base_.value = -3.4f;
         for (Weight& weight : scales_) weight.value = 0.03f;
-        scales_[kRunnerUpLongest].value = scales_[kRunnerUpShorter].value = 0.08f;
         scales_[kDraftModel].value = kDraftScale;
         luck_.value = 0.7f;
     }
@@ -99,6 +98,16 @@ public:
         luck_.step(luck_error, kScaleRate);
     }
 
+    // Ends practice. What was learned stays as a first guess, and gives way quickly where real traffic differs.
+    void loosen() {
+        for (Weight& weight : offsets_) weight.energy = 0;
+        for (Weight& weight : scales_) weight.energy = 0;
+        for (Tally& tally : tallies_) {
+            const float share = kPractisedVotes / std::max(tally.right + tally.wrong, kPractisedVotes);
+            tally = {share * tally.right, share * tally.wrong};
+        }
+    }
+
 private:
     static constexpr float kBaseLogOdds = 4;     // evidence counts from about a 2% probability upward
     static constexpr float kPriorVotes = 12.0f;  // how many real votes a prior counts as
@@ -106,11 +115,12 @@ private:
     static constexpr float kBiasFading = 0.99f;
     static constexpr float kScaleRate = 0.015f;
     static constexpr float kBiasRate = 0.03f;
-    static constexpr float kOffsetRate = 0.3f;
+    static constexpr float kOffsetRate = 0.22f;
     static constexpr float kDraftScale = 0.25f;
     static constexpr float kBaseRate = 0.05f;
-    // The general corpus has no logits, so what practice on it teaches must not hang on the votes that come from them.
-    static constexpr std::uint32_t kPractised = (1u << kRunnerUpLongest) - 1;
+    static constexpr float kPractisedVotes = 40;  // the most that a tally counts as, once practice is over
+    // Practice has no draft model, so what it teaches must not hang on that vote.
+    static constexpr std::uint32_t kPractised = (1u << kDraftModel) - 1;
     static constexpr unsigned kOffsetBits = 17;
 
     struct Tally {
@@ -127,7 +137,7 @@ private:
         float value = 0, energy = 0;
 
         void step(float gradient, float rate) {
-            energy = energy * 0.999f + gradient * gradient + 1e-9f;
+            energy = energy * 0.9999f + gradient * gradient + 1e-9f;
             value += rate * gradient / std::sqrt(energy + 1.0f);
         }
     };
@@ -144,17 +154,19 @@ private:
                 offset_index(2, ballot.recent_hits & 15, ballot.advised)};
     }
 
-    static std::array<std::size_t, 7> own_offsets(const Ballot& ballot, const Ballot::Candidate& candidate) {
+    static std::array<std::size_t, 10> own_offsets(const Ballot& ballot, const Ballot::Candidate& candidate) {
         const auto token = static_cast<std::uint32_t>(candidate.token);
-        const auto previous = static_cast<std::uint32_t>(ballot.previous);
-        // After some tokens the output copies the prompt, and after others it follows earlier outputs.
-        const unsigned families = candidate.voter_families();
-        return {offset_index(3, token, families), offset_index(4, token, previous),
-                offset_index(5, candidate.voters & kPractised),
-                offset_index(9, candidate.voters & ~kPractised, candidate.voters != (candidate.voters & ~kPractised)),
-                offset_index(6, previous, families),
+        const unsigned families = candidate.voter_families(), kind = candidate.kind, nearness = candidate.nearness;
+        const std::uint32_t practised = candidate.voters & kPractised;
+        return {offset_index(3, token, candidate.familiarity > 0),
+                offset_index(4, token, static_cast<std::uint32_t>(ballot.previous)),
+                offset_index(5, token, static_cast<std::uint32_t>(ballot.expected)),  // what edits put for what
+                offset_index(6, practised), offset_index(7, candidate.voters != practised, practised != 0),
+                offset_index(8, nearness << 8 | ballot.adrift, families),
                 // Kinds are few, so what is learned about them carries over to tokens never met before.
-                offset_index(7, candidate.kind, families), offset_index(8, candidate.kind, ballot.previous_kind)};
+                offset_index(9, kind, ballot.previous_kind),
+                offset_index(10, kind << 8 | ballot.previous_kind, families),
+                offset_index(11, kind, candidate.familiarity), offset_index(12, kind, nearness << 8 | ballot.strength)};
     }
 
     std::vector<Tally> tallies_ = std::vector<Tally>(kPredictors * Ballot::kBuckets);

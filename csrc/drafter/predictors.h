@@ -6,7 +6,7 @@
 #include "ballot.h"
 #include "count_table.h"
 #include "cursor.h"
-#include "runner_ups.h"
+#include "leaders.h"
 
 namespace echodraft {
 
@@ -154,26 +154,25 @@ inline void vote_corpus(Ballot& ballot, std::span<const CountTable> tables, cons
     }
 }
 
-inline Feature<12> tenths(float probability) {
-    return {probability > 0.97f ? 11 : probability > 0.04f ? static_cast<unsigned>(10 * probability) + 1 : 0};
+// Lists and tables repeat a pattern with one token changed, which breaks every exact match. So this votes for what
+// followed the latest nearby context that differs only in its last token, if that token is of the same kind.
+template <class KindOf>
+void vote_past_gap(Ballot& ballot, const TextIndex& index, KindOf kind_of) {
+    constexpr std::uint32_t kReach = 64;
+    constexpr unsigned kMostMatched = 8;
+    const Token* end = index.end();
+    const Token* first = end - std::min(kReach, index.size() - kLongestMatch);
+    for (const Token* at = end - 2; at > first; --at) {
+        if (at[-2] != end[-2] || at[-1] == end[-1] || kind_of(at[-1]) != ballot.previous_kind) continue;
+        const unsigned matched = shared_suffix(at - 1, end - 1, kMostMatched);
+        const Feature<15> gap{ballot.previous_kind % 15u}, follower{kind_of(*at) % 15u};
+        return ballot.cast(kPastGap, *at, bucket_of(Feature<kMostMatched + 1>{matched}, gap, follower),
+                           0.03f * static_cast<float>(matched));
+    }
 }
 
-// Votes from the two longest contexts after which the model has been seen to choose.
-inline void vote_runner_ups(Ballot& ballot, const RunnerUps& runner_ups, const ContextHashes& hashes) {
-    Predictor predictor = kRunnerUpLongest;
-    for (unsigned level = RunnerUps::kOrders; level-- > 0;) {
-        const RunnerUps::Entry* entry = runner_ups.find(hashes[level]);
-        if (!entry) continue;
-        const Feature<5> rows{coarse(entry->rows, 5) - 1};
-        const auto seen = static_cast<float>(entry->rows);
-        for (const Leader& leader : entry->leaders) {
-            if (!(leader.score > 0.08f)) break;
-            ballot.cast(predictor, leader.token,
-                        bucket_of(Feature<RunnerUps::kOrders>{level}, rows, tenths(leader.score)),
-                        repeat_probability(leader.score * seen, seen, kContextOrders[level]));
-        }
-        if (std::exchange(predictor, kRunnerUpShorter) == kRunnerUpShorter) break;
-    }
+inline Feature<12> tenths(float probability) {
+    return {probability > 0.97f ? 11 : probability > 0.04f ? static_cast<unsigned>(10 * probability) + 1 : 0};
 }
 
 inline void vote_draft_model(Ballot& ballot, const Leaders& advice) {

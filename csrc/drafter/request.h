@@ -6,8 +6,8 @@
 
 #include "length.h"
 #include "memory.h"
-#include "predictors.h"
 #include "replay.h"
+#include "traits.h"
 #include "valuation.h"
 
 namespace echodraft {
@@ -66,7 +66,7 @@ public:
         }
         context_.pop_unindexed(guess.tokens.size());
         valuation_.list_savings(guess.savings);
-        guessed_ = guess.tokens;
+        guessed_ = guess.tokens.size();
         trail_length_ = forced.empty() ? guess.tokens.size() + 1 : 1;
         return guess;
     }
@@ -78,6 +78,7 @@ public:
         // For as long as the tokens are the guessed ones, the polls that were taken for the guess still hold.
         std::size_t still_true = std::exchange(trail_length_, 0);
         advice_.clear();
+        guessed_ = 0;
         for (std::size_t i = 0; i < tokens.size(); ++i) {
             Poll& taken = trail_[i < still_true ? i : 0];
             if (i < still_true) state_ = taken.state;
@@ -93,29 +94,11 @@ public:
         }
     }
 
-    // Extends, and then learns from the pass's logits: a row for the text before it, and one more for each guessed
-    // token.
-    void extend(Tokens tokens, std::span<const float> logits, std::size_t rows) {
-        if (rows == 0 || logits.size() % rows != 0) throw std::invalid_argument("The logits are not whole rows.");
-        std::vector<Token> text(context_.end() - kLongestMatch, context_.end());
-        const std::vector<Token> guessed = std::exchange(guessed_, {});
-        extend(tokens);
-        const std::scoped_lock lock(memory_->mutex_);
-        if (!memory_->uses(Source::runner_up)) return;
-        const std::size_t width = logits.size() / rows;
-        for (std::size_t row = 0; row < rows; ++row) {
-            memory_->runner_ups_.add(context_hashes(text.data() + text.size()),
-                                     leaders_of(logits.subspan(row * width, width)));
-            if (row == guessed.size()) break;
-            text.push_back(guessed[row]);
-        }
-    }
-
     void set_noise(Noise noise) { noise_ = noise; }
 
     // Takes a draft model's logits for a place in the latest guess, or just after it. They hold until `extend`.
     void advise(std::size_t place, std::span<const float> logits) {
-        if (place > guessed_.size()) throw std::invalid_argument("That place is past the guess.");
+        if (place > guessed_) throw std::invalid_argument("That place is past the guess.");
         advice_.resize(place + 1);
         advice_[place] = leaders_of(logits, noise_.later(place));
     }
@@ -224,7 +207,9 @@ private:
         if (memory.uses(Source::corpus)) vote_corpus(ballot, memory.tables_, end);
         if (memory.general_ && memory.uses(Source::corpus))
             vote_matches(ballot, memory.general_->index, hashes, end, kGeneralLongest, 0);
-        vote_runner_ups(ballot, memory.runner_ups_, hashes);
+        if (memory.uses(Source::context))
+            vote_past_gap(ballot, context_, [&](Token token) { return memory.kind(token); });
+        note_traits(ballot, context_, state.context, output_from_);
         for (Ballot::Candidate& candidate : ballot.running()) {
             candidate.kind = memory.kind(candidate.token);
             if (noise_.temperature > 0 && !ballot.advised) candidate.luck = luck(noise_.later(ahead), candidate.token);
@@ -243,7 +228,7 @@ private:
         if ((candidate.voters >> kContextCursor & 1) != 0 && region(state.context) == 0) return Source::prediction;
         const Predictor voter = candidate.best_voter;
         if (voter == kDraftModel) return Source::draft_model;
-        if (voter >= kRunnerUpLongest) return Source::runner_up;
+        if (voter == kPastGap) return Source::context;
         if (voter >= kCorpusLongest) return Source::corpus;
         const bool history = voter == kHistoryCursor || (voter >= kHistoryLongest && voter <= kHistoryLatest);
         return history ? Source::history : Source::context;
@@ -255,7 +240,7 @@ private:
     State state_;
     Renames renames_;
     Noise noise_;                  // at the next real token
-    std::vector<Token> guessed_;   // the latest guess
+    std::size_t guessed_ = 0;      // the length of the latest guess
     std::vector<Leaders> advice_;  // by its places
     Mixer::RequestBias bias_;
     Valuation valuation_;                             // kept for its buffers

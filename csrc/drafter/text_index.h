@@ -111,6 +111,18 @@ public:
         return count;
     }
 
+    struct Sightings {
+        unsigned count;
+        std::uint32_t after_latest;  // the position that follows the latest one
+    };
+
+    // Counts a token wherever something has followed it.
+    Sightings sightings(Token token) const {
+        const std::uint64_t sum = kHashSeed + static_cast<std::uint32_t>(token) * kHashFactors[0];
+        const Slot& slot = slots_[slot_of(static_cast<std::uint32_t>(sum >> 32))];
+        return {slot.seen < kForked ? slot.seen : forks_[slot.seen - kForked].total, slot.position};
+    }
+
 private:
     static constexpr std::uint32_t kForked = 1u << 31;
     static constexpr unsigned kCountLimit = 1000;  // counts halve here, so old habits fade

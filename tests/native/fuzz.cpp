@@ -99,8 +99,7 @@ void run_request(Dice& dice, const std::shared_ptr<Memory>& memory, const std::s
         check(request.guess(cost, limit).tokens, limit);
         check(plain.draft(limit), limit);
         const std::vector<Token> produced = dice.below(2) != 0 ? guessed : dice.text(12);
-        const unsigned rows = 1 + dice.below(9);
-        request.extend(produced, random_logits(dice, rows * dice.below(kTokenLimit)), rows);
+        request.extend(produced);
         plain.extend(produced);
     }
     request.replay(cost, dice.text(40));

@@ -46,8 +46,8 @@ class ModelProposer(LookupProposer):
         self._sequences[slot] = _Sequence(list(tokens), last.held, sources.owner)
         (self._advising.add if sources.draft_model else self._advising.discard)(slot)
 
-    def verified(self, slot: int, tokens: list[int], logits: Logits) -> None:
-        super().verified(slot, tokens, logits)
+    def verified(self, slot: int, tokens: list[int]) -> None:
+        super().verified(slot, tokens)
         sequence = self._sequences[slot]
         sequence.tokens += tokens
         sequence.acceptance += _DRIFT * (_EXPECTED - sequence.acceptance)

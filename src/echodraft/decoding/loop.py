@@ -245,7 +245,7 @@ class Decoder:
             slot.proposing = True
         chosen = generation.verify(part.guess, logits)
         if slot.proposing:
-            self.proposer.verified(slot.index, chosen, logits)
+            self.proposer.verified(slot.index, chosen)
 
     def _truncate(self, slot: _Slot, length: int) -> None:
         self.prompts.truncate(slot.index, length)

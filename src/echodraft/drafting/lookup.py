@@ -102,10 +102,6 @@ class LookupRequest:
     def extend(self, tokens: Iterable[int]) -> None:
         self._text += (self._state or _finished()).extend(tokens)
 
-    def verified(self, tokens: Iterable[int], logits: NDArray[np.float32]) -> None:
-        """Extend, and learn from the logits of the pass that checked the latest guess."""
-        self._text += (self._state or _finished()).verified(tokens, logits)
-
     def set_noise(self, noise: KnownNoise) -> None:
         (self._state or _finished()).set_noise(*noise)
 

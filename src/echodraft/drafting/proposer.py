@@ -4,9 +4,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from echodraft import _core
 from echodraft.drafting.lookup import Lookup, LookupRequest
 from echodraft.drafting.rules import Guess, KnownNoise
@@ -45,8 +42,8 @@ class Proposer(Protocol):
     def propose(self, asks: Sequence[Ask], curve: _core.CostCurve) -> Proposal:
         """Guess as far as could pay under `curve`. The planner cuts the guesses."""
 
-    def verified(self, slot: int, tokens: list[int], logits: NDArray[np.float32]) -> None:
-        """A pass has added `tokens`. `logits` has their rows, then those of rejected guesses, and is lent too."""
+    def verified(self, slot: int, tokens: list[int]) -> None:
+        """A pass has added `tokens`."""
 
     def release(self, slot: int, *, finished: bool) -> None:
         """The slot is free. Only a `finished` output may be drawn on later."""
@@ -65,8 +62,8 @@ class LookupProposer:
         guesses = [self.requests[ask.slot].guess(curve, ask.limit, ask.forced) for ask in asks]
         return Proposal(guesses, 0.0)  # microseconds, to a pass's milliseconds
 
-    def verified(self, slot: int, tokens: list[int], logits: NDArray[np.float32]) -> None:
-        self.requests[slot].verified(tokens, logits)
+    def verified(self, slot: int, tokens: list[int]) -> None:
+        self.requests[slot].extend(tokens)
 
     def release(self, slot: int, *, finished: bool) -> None:
         request = self.requests.pop(slot)

@@ -10,7 +10,7 @@ from echodraft import _core
 from echodraft.caches.cache import CLASSIC_ORDERS, Cache, Text
 
 RULES = ("mixer", "classic")
-SOURCES = ("context", "cursor", "history", "corpus", "prediction", "runner-up", "draft-model")  # as in ballot.h
+SOURCES = ("context", "cursor", "history", "corpus", "prediction", "draft-model")  # as in ballot.h
 HISTORY_TOKENS = 1 << 20  # when the history is full, its older half goes
 CLASSIC_NGRAMS = 1 << 22  # when the classic rule's dynamic counts pass this, they start again
 _ALWAYS_WORTH_IT = 1e9
@@ -45,8 +45,6 @@ class RuleRequest(Protocol):
     def guess(self, cost: _core.CostCurve, limit: int, forced: Sequence[int], /) -> _Columns: ...
 
     def extend(self, tokens: Iterable[int], /) -> list[int]: ...
-
-    def verified(self, tokens: Iterable[int], logits: NDArray[np.float32], /) -> list[int]: ...
 
     def set_noise(self, key: int, temperature: float, position: int, /) -> None: ...
 
@@ -136,9 +134,6 @@ class _ClassicRequest:
 
     def extend(self, tokens: Iterable[int], /) -> list[int]:
         return self._native.extend(tokens)
-
-    def verified(self, tokens: Iterable[int], logits: NDArray[np.float32], /) -> list[int]:
-        return self.extend(tokens)
 
     def set_noise(self, key: int, temperature: float, position: int, /) -> None:
         pass
