@@ -56,3 +56,12 @@ def test_each_request_bears_its_own_risk_of_a_rollback():
     planner.curve(64, 200)
     assert [len(guess.tokens) for guess in planner.cut([expecting(0.6, 1, saving=0.26)] * 4)] == [1] * 4
     assert [len(guess.tokens) for guess in planner.cut([expecting(0.6, 1, saving=0.22)] * 4)] == [0] * 4
+
+
+def test_a_token_saves_less_the_more_prompts_wait_to_be_read():
+    def saving(readers):
+        planner = Planner(FixedCosts(0.1), 15)
+        curve = planner.curve(64, 200, sequences=2, prefill_rows=30 * bool(readers), readers=readers)
+        return Lookup().start([1, 2, 3]).guess(curve, 1, forced=[9]).savings[0] / planner.price(1)
+
+    assert saving(0) > saving(1) > saving(6) > 1

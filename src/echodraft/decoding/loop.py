@@ -108,7 +108,7 @@ class Decoder:
                 with _failing_alone(generation):
                     self._start(slot, generation, active)
         parts = self._schedule([(slot, each) for slot, each in active if slot.started and not each.done])
-        self._draft(parts)
+        self._draft(parts, len(active))
         for part, logits in zip(parts, self._run(parts), strict=False):
             self._record(part, logits)
 
@@ -159,7 +159,7 @@ class Decoder:
     def _row_limit(self) -> int:
         return min(self.backend.max_rows, self.exact_rows or self.backend.max_rows)
 
-    def _draft(self, parts: list[_Part]) -> None:
+    def _draft(self, parts: list[_Part], running: int) -> None:
         decoding = [part for part in parts if part.decoding]
         asking, asks = [], []
         for part in decoding:
@@ -175,6 +175,7 @@ class Decoder:
             _context(parts),
             sequences=len(decoding),
             prefill_rows=rows - len(decoding),
+            readers=running - len(decoding),
         )
         guesses, cost = self.proposer.propose(asks, curve)
         drafts = self.planner.cut(guesses, asking[0].generation.lead if len(parts) == 1 else math.inf)

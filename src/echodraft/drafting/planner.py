@@ -8,7 +8,9 @@ from echodraft.drafting.cost import CostModel
 from echodraft.drafting.rules import Guess
 
 _REFRESH_PASSES = 8
-_SHARE_DISCOUNT = 1.5
+# A pass that one sequence skips still runs for the others. Beyond its row, its share is saved only if another request
+# takes its slot, or it would have been the last to end. While prompts are being read, that request must first wait.
+_SHARE_SAVED, _SHARE_BESIDE_READERS = 2 / 3, 1 / 3
 
 
 class Planner:
@@ -22,21 +24,25 @@ class Planner:
         self._pass_curve = self._own_curve = _core.CostCurve([1.0])
         self._times = [1.0]
 
-    def curve(self, room: int, context: int, *, sequences: int = 1, prefill_rows: int = 0) -> _core.CostCurve:
+    def curve(
+        self, room: int, context: int, *, sequences: int = 1, prefill_rows: int = 0, readers: int = 0
+    ) -> _core.CostCurve:
         """Return the cost of each draft length as one sequence sees it: its share of the pass, and all that it adds.
 
-        The pass has a row for each decoding sequence, `prefill_rows` more, and `room` for drafts.
+        The pass has a row for each decoding sequence, `prefill_rows` more, and `room` for drafts. The `readers` are
+        the other sequences in slots, which will decode once their prompts are read.
         """
         longest = min(room, self.longest)
         age = self.costs.observed // _REFRESH_PASSES
-        key = (sequences, prefill_rows, longest, context.bit_length(), age)
+        key = (sequences, prefill_rows, readers, longest, context.bit_length(), age)
         if key != self._key:
             self._key = key
-            self._times = self.costs.curve(sequences + prefill_rows, longest, context)
+            rows = sequences + prefill_rows
+            self._times = self.costs.curve(rows, longest, context)
             self._pass_curve = _core.CostCurve(self._times)
-            # A token that is won beside a prefill saves its share of a later pass, which has no prefill in it.
-            scale = self.costs.curve(sequences, prefill_rows, context)[-1] if prefill_rows else 1.0
-            least, share = min(self._times), self._share(sequences, scale)
+            least = share = min(self._times)
+            if sequences + readers > 1:
+                share = self._share_s(sequences, readers, context) / self.costs.seconds(rows, context)
             own = [time - least + share for time in self._times]
             self._own_curve = _core.CostCurve([min(own), *own[1:]])
         return self._own_curve
@@ -51,13 +57,9 @@ class Planner:
         """Return the time that this many drafted tokens add to the pass just planned, in passes."""
         return self._times[drafted] - 1
 
-    def _share(self, sequences: int, scale: float) -> float:
-        """Return the time saved when one sequence needs one pass fewer."""
-        least = min(self._times)
-        share = least / sequences / scale
-        if sequences == 1:
-            return share
-        # The pass still runs for the others. Beyond this sequence's row, time is saved only if another request takes
-        # its slot, or it would have been the last to end.
-        row = min((self._times[-1] - least) / max(len(self._times) - 1, 1), share)
-        return row + (share - row) / _SHARE_DISCOUNT
+    def _share_s(self, sequences: int, readers: int, context: int) -> float:
+        """Return the time saved when one of several sequences needs one pass fewer: a later one, with no prefill."""
+        running = sequences + readers
+        whole = self.costs.seconds(running, context)
+        row = min(max(self.costs.seconds(2 * running, context) - whole, 0), whole) / running
+        return row + (whole / running - row) * (_SHARE_BESIDE_READERS if readers else _SHARE_SAVED)
