@@ -113,6 +113,8 @@ def test_no_bound_or_width_crashes_the_server(client, schema):
     [
         ({"Origin": "https://other.example"}, 403),
         ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Sec-Fetch-Site": "cross-site", "Origin": "https://editor.example"}, 200),
         ({"Host": "other.example:8080"}, 403),
         ({"Host": "other.example", "Origin": "http://other.example"}, 403),
         ({"Origin": "https://editor.example"}, 200),

@@ -1,11 +1,14 @@
 """The forms of requests and replies that clients written for llama-server rely on."""
 
 import json
+from datetime import date
 
 import httpx
 import pytest
 from families import serving_in_process
 from scripted import END, ScriptedBackend, runtime_on, says
+
+from echodraft.chat.prompter import ChatSettings
 
 PROMPT = "one, twö, three; one"
 ANSWER = ", twö, three; one, twö"
@@ -30,13 +33,24 @@ def test_no_part_of_a_prompt_is_dropped(post, prompt):
 
 
 @pytest.mark.parametrize(
-    ("bias", "first"), [([], ","), ([[65, 100]], "A"), ([[44, False], [66, 3]], "B"), ({"44": False, "66": 3}, "B")]
+    ("bias", "first"),
+    [
+        ([], ","),
+        ([[65, 100]], "A"),
+        ([[44, False], [66, 3]], "B"),
+        ({"44": False, "66": 3}, "B"),
+        ([["x,", False], ["B", 3]], "B"),
+        ({"A": 100}, "A"),
+    ],
 )
 def test_biases_may_be_pairs_and_bans(post, bias, first):
     assert post("/completion", prompt=PROMPT, n_predict=1, logit_bias=bias).json()["content"] == first
 
 
-@pytest.mark.parametrize("bias", [[[1]], [[1, 2, 3]], [["word", 1]], [[1, True]], [[1, "2"]], [[9999, 1]], {"1": True}])
+@pytest.mark.parametrize(
+    "bias",
+    [[[1]], [[1, 2, 3]], [["word", 101]], [["w" * 20_000, 1]], [[1, True]], [[1, "2"]], [[9999, 1]], {"1": True}],
+)
 def test_a_bias_that_cannot_be_applied_is_refused(post, bias):
     assert post("/completion", prompt=PROMPT, n_predict=1, logit_bias=bias).status_code == 400
 
@@ -84,3 +98,52 @@ def test_an_answer_that_must_end_cannot_ignore_its_end(post):
 
 def test_a_completion_names_the_build_that_made_it(post):
     assert post("/v1/completions", prompt=PROMPT).json()["system_fingerprint"].startswith("echodraft-")
+
+
+def test_only_llama_servers_chat_route_continues_an_answer_unasked(post):
+    begun = [*HELLO, {"role": "assistant", "content": "Well"}]
+
+    def count(prefix, **options):
+        return post(f"{prefix}/chat/completions/input_tokens", messages=begun, **options).json()["input_tokens"]
+
+    assert count("") == count("/v1", continue_final_message=True) < count("/v1")
+    assert count("", continue_final_message=False) == count("", add_generation_prompt=True) == count("/v1")
+    assert post("/chat/completions", messages=[*begun, begun[-1]]).status_code == 400
+
+
+@pytest.mark.parametrize(("prefix", "content"), [("", None), ("/v1", "")])
+def test_a_stream_opens_as_each_routes_clients_expect(post, prefix, content):
+    first = post(f"{prefix}/chat/completions", messages=HELLO, max_tokens=1, stream=True).text.splitlines()[0]
+    assert json.loads(first.removeprefix("data: "))["choices"][0]["delta"]["content"] == content
+
+
+def test_an_overflow_gives_both_lengths(post):
+    error = post("/completion", prompt="a" * 5000).json()["error"]
+    assert (error["type"], error["n_prompt_tokens"], error["n_ctx"]) == ("exceed_context_size_error", 5000, 4096)
+    error = post("/chat/completions", messages=[{"role": "user", "content": "a" * 5000}]).json()["error"]
+    assert (error["type"], error["code"]) == ("exceed_context_size_error", "context_length_exceeded")
+
+
+def test_a_preflight_allows_nothing_unless_origins_are_named(post):
+    asking = {"Origin": "https://other.example", "Access-Control-Request-Method": "POST"}
+    reply = httpx.options(post("/completion", prompt="a", n_predict=1).url, headers=asking, trust_env=False)
+    assert (reply.status_code, reply.headers.get("access-control-allow-origin")) == (200, None)
+
+
+@pytest.mark.parametrize(
+    ("skips", "reasoning", "options", "thinks"),
+    [
+        ("not enable_thinking", "auto", {}, True),
+        ("not enable_thinking", "off", {}, False),
+        ("not enable_thinking", "off", {"reasoning_effort": "low"}, True),
+        ("not enable_thinking | default(false)", "auto", {}, False),
+        ("not enable_thinking | default(false)", "on", {}, True),
+        ("not enable_thinking", "on", {"chat_template_kwargs": {"enable_thinking": False}}, False),
+    ],
+)
+def test_a_template_is_told_the_date_and_whether_to_think(skips, reasoning, options, thinks):
+    template = f"{{{{ date_string }}}} {{{{ messages[0].content }}}}<think>{{% if {skips} %}}</think>{{% endif %}}"
+    runtime = runtime_on(ScriptedBackend(says([], [])), chat=ChatSettings(template))
+    with serving_in_process(runtime, reasoning=reasoning) as url:
+        reply = httpx.post(f"{url}/apply-template", json={"messages": HELLO} | options, trust_env=False)
+    assert reply.json()["prompt"] == f"{date.today():%d %b %Y} Hello<think>" + "</think>" * (not thinks)

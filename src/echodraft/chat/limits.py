@@ -13,6 +13,9 @@ _TOKENS_A_MESSAGE = 2  # at the least
 class ContextOverflow(EchodraftError):
     """Clients look for this case by name, to shorten their history."""
 
+    tokens: int  # that the prompt has, at the least
+    n_ctx: int
+
 
 class Limits:
     def __init__(self, tokenizer: Tokenizer, n_ctx: int) -> None:
@@ -21,7 +24,7 @@ class Limits:
 
     def check_count(self, tokens: int) -> None:
         if tokens >= self._n_ctx:
-            raise self._too_long(f"{tokens:,}")
+            raise self._too_long(tokens, counted=True)
 
     def check_messages(self, messages: object, *more: object) -> None:
         """Weigh all that a template is given, whether or not it would show it."""
@@ -29,28 +32,31 @@ class Limits:
         if (fewest := _TOKENS_A_MESSAGE * count) < self._n_ctx:
             fewest = sum(map(len, strings_in([messages, *more]))) // self._longest_piece
         if fewest >= self._n_ctx:
-            raise self._too_long(f"over {fewest:,}")
+            raise self._too_long(fewest)
 
     def check_text(self, text: str) -> None:
         most, tokens = _COUNTED_CONTEXTS * self._n_ctx, len(text) // self._longest_piece
         if tokens >= self._n_ctx:
-            raise self._too_long(f"over {tokens:,}")
+            raise self._too_long(tokens)
         tokens = 0
         for at in range(0, len(text), _BLOCK) if len(text) > 2 * most else ():
             block = text[at : at + _BLOCK].encode(errors="replace").decode()
             if (tokens := tokens + len(self._tokenizer.encode(block, control=True))) > most:
-                raise self._too_long(f"over {most:,}")
+                raise self._too_long(most)
 
     def check_nearby(self, files: object) -> None:
         """Files that do not fit the context are still drafted from, so they may be larger than it."""
         if sum(map(len, strings_in(files))) > (most := max(1 << 20, 16 * self._n_ctx)):
             raise EchodraftError(f"The nearby files have more than {most:,} characters.", param="input_extra")
 
-    def _too_long(self, size: str) -> EchodraftError:
-        return ContextOverflow(
-            f"The prompt is too long: it has {size} tokens, and this model's maximum context length is {self._n_ctx:,} "
-            "tokens, the answer included. Shorten it, or raise the context (-c, n_ctx)."
+    def _too_long(self, tokens: int, *, counted: bool = False) -> EchodraftError:
+        error = ContextOverflow(
+            f"The prompt is too long: it has {'' if counted else 'over '}{tokens:,} tokens, and this model's maximum "
+            f"context length is {self._n_ctx:,} tokens, the answer included. Shorten it, or raise the context "
+            "(-c, n_ctx)."
         )
+        error.tokens, error.n_ctx = tokens, self._n_ctx
+        return error
 
 
 def strings_in(value: object) -> Iterator[str]:

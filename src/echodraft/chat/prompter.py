@@ -1,7 +1,7 @@
 """One request on its way down: it is checked, and becomes tokens. The slow work is done here, not in a pass."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,7 +20,7 @@ from echodraft.chat.templates import ChatTemplate, Rendered, compile_template, p
 from echodraft.chat.text import TextStream
 from echodraft.decoding.generation import Cold, Constraint, Generation
 from echodraft.decoding.noise import DenseNoise, Noise
-from echodraft.decoding.sampling import Sampler
+from echodraft.decoding.sampling import Sampler, Sampling
 from echodraft.decoding.stops import Stops
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.proposer import Sources
@@ -72,7 +72,7 @@ class Prompter:
         owner = Cold() if request.cold else owner
         encoded = self.encode(request)
         self._limits.check_count(len(tokens := encoded.tokens))
-        self._check_ids("logit_bias", list(request.sampling.logit_bias))
+        sampling = self._sampling(request)
         prediction = self._encode_prediction(request.prediction)
         parser, constraint, markers = self._reading(request, encoded.rendered)
         pieces = self._pieces_showing([*request.stop, *markers])
@@ -81,7 +81,7 @@ class Prompter:
         generation = Generation(
             list(tokens),
             min(request.max_tokens or self.n_ctx, self.n_ctx - len(tokens)),
-            Sampler(request.sampling, tokens, self.noise, banned),
+            Sampler(sampling, tokens, self.noise, banned),
             self.tokenizer.end_tokens,
             sources=Sources(lookup, prediction, references, request.draft_model, owner) if request.draft else None,
             stops=Stops(
@@ -152,6 +152,12 @@ class Prompter:
         from echodraft.chat.grammar import Grammars
 
         return Grammars(self.tokenizer, self._pieces_showing(with_hermes_calls(self.format).markers(calls=True)))
+
+    def _sampling(self, request: ChatRequest) -> Sampling:
+        self._check_ids("logit_bias", list(request.sampling.logit_bias))
+        check_text("logit_bias", "".join(request.text_bias))
+        spelled = {token: bias for text, bias in request.text_bias.items() for token in self.tokenizer.encode(text)}
+        return replace(request.sampling, logit_bias={**spelled, **request.sampling.logit_bias})
 
     def _encode_prediction(self, prediction: str | Sequence[int] | None) -> list[int] | None:
         if not isinstance(prediction, str):

@@ -42,6 +42,7 @@ class ChatRequest:
     strict: bool = False  # whether a keyword of it that cannot be enforced is an error
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continues: bool = False  # whether the last message is the beginning of the answer
+    text_bias: Mapping[str, float] = field(default_factory=dict)  # a logit bias for each token of these texts
     ignores_end: bool = False  # whether the model is kept from ending the output
     least_indent: int = 0  # the output ends before a line that is indented less
     line_deadline_s: float | None = None  # once decoding has taken this long, the output ends with its line
@@ -61,9 +62,12 @@ class ChatRequest:
                 raise EchodraftError("stop holds an empty string, which would end every output at once.")
 
 
+def thinking_variables(thinks: bool) -> dict[str, Any]:
+    """Say whether to think in each of the ways that templates ask."""
+    return {"enable_thinking": thinks, "thinking": thinks}
+
+
 def effort_variables(effort: str | None) -> dict[str, Any]:
-    """Say how hard to think in each of the ways that templates ask."""
     if effort is None:
         return {}
-    thinks = effort != "none"
-    return {"enable_thinking": thinks, "thinking": thinks} | ({"reasoning_effort": effort} if thinks else {})
+    return thinking_variables(False) if effort == "none" else thinking_variables(True) | {"reasoning_effort": effort}

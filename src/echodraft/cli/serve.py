@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
@@ -41,6 +41,10 @@ def serve(
             help="How the model marks reasoning and calls, such as hermes or qwen-xml. Default: as its template shows."
         ),
     ] = None,
+    reasoning: Annotated[
+        Literal["auto", "on", "off"],
+        Option(help="Whether the model thinks, unless a request says. auto: as its template has it."),
+    ] = "auto",
     draft: o.Draft = True,
     exact: o.Exact = False,
     kernels: o.Kernels = "auto",
@@ -96,6 +100,7 @@ def serve(
             general,
             sampling,
             [origin.rstrip("/") for origin in origins or ()],
+            reasoning,
         )
         server = Server(runtime, alias or (Path(model).name if Path(model).exists() else model), policy)
         address, port = listener.getsockname()[:2]

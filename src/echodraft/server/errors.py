@@ -10,6 +10,8 @@ from echodraft.errors import EchodraftError
 
 
 class ApiError(Exception):
+    overflow: ContextOverflow | None = None
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
@@ -20,9 +22,12 @@ class ApiError(Exception):
             return error
         if isinstance(error, Closed):
             return cls(503, "The server is shutting down.")
+        if isinstance(error, ContextOverflow):
+            refusal = cls(400, str(error), error.param, "context_length_exceeded")
+            refusal.overflow = error
+            return refusal
         if isinstance(error, EchodraftError) and not isinstance(error, PassFailed):
-            code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
-            return cls(400, str(error), error.param, code)
+            return cls(400, str(error), error.param)
         # Only the type is logged, since a message could quote the prompt.
         logging.getLogger("echodraft").error("A request failed with %s.", type(error).__name__)
         return cls(500, "The server failed on this request.")

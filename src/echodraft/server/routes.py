@@ -23,7 +23,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 _GENERATING: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
-    "/chat/completions": ChatBody,
+    "/chat/completions": llama_server.NativeChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
     "/responses": ResponsesBody,
@@ -46,6 +46,8 @@ def create_app(service: Service, origins: Sequence[str] = ()) -> FastAPI:
 
     async def refuse(request: Request, error: Exception) -> Response:
         path = request.url.path
+        if request.method == "OPTIONS" and isinstance(error, HTTPException) and error.status_code == 405:
+            return Response(headers=error.headers)  # a preflight that allows nothing
         refusal = ApiError(error.status_code, error.detail) if isinstance(error, HTTPException) else ApiError.of(error)
         if isinstance(error, HTTPException) and error.status_code == 404:
             missing = next(
@@ -55,20 +57,27 @@ def create_app(service: Service, origins: Sequence[str] = ()) -> FastAPI:
             refusal = ApiError(404, f"{missing} Its routes are: {known}.")
         if path in _GENERATING:
             service.log.say(f"{path}: refused with {refusal.status}")
-        shape = (
-            anthropic.error_body
-            if path.startswith("/v1/messages")
-            else llama_server.error_body
-            if path in _LLAMA_SERVERS
-            else ApiError.body
-        )
-        return json_response(shape(refusal), refusal.status, refusal.headers)
+        return json_response(_error_body(path, refusal), refusal.status, refusal.headers)
 
     for kind in (ApiError, EchodraftError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
     if origins:
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_credentials=True,
+        )
     return app
+
+
+def _error_body(path: str, error: ApiError) -> Json:
+    if path.startswith("/v1/messages"):
+        return anthropic.error_body(error)
+    if path.startswith("/chat/"):
+        return llama_server.chat_error_body(error)
+    return llama_server.error_body(error) if path in _LLAMA_SERVERS else error.body()
 
 
 def _posts(service: Service) -> dict[str, Handler]:
@@ -81,22 +90,22 @@ def _posts(service: Service) -> dict[str, Handler]:
         return handle
 
     def counted(body: Body) -> Json:
-        return {"input_tokens": len(prompter.encode(body.request(service.sampling)).tokens)}
+        return {"input_tokens": len(prompter.encode(service.request_of(body)).tokens)}
 
     def counted_for_openai(body: Body) -> Json:
         return {"object": "response.input_tokens"} | counted(body)
 
     def templated(body: Body) -> Json:
-        rendered = prompter.encode(body.request(service.sampling)).rendered
+        rendered = prompter.encode(service.request_of(body)).rendered
         return {"prompt": rendered and rendered.text}
 
     return {path: generating(kind) for path, kind in _GENERATING.items()} | {
         "/v1/messages/count_tokens": service.answering(anthropic.MessagesBody, counted),
         "/v1/chat/completions/input_tokens": service.answering(ChatBody, counted_for_openai),
-        "/chat/completions/input_tokens": service.answering(ChatBody, counted_for_openai),
+        "/chat/completions/input_tokens": service.answering(llama_server.NativeChatBody, counted_for_openai),
         "/v1/responses/input_tokens": service.answering(ResponsesBody, counted_for_openai),
         "/responses/input_tokens": service.answering(ResponsesBody, counted_for_openai),
-        "/apply-template": service.answering(ChatBody, templated),
+        "/apply-template": service.answering(llama_server.NativeChatBody, templated),
         "/tokenize": service.answering(llama_server.TokenizeBody, lambda body: body.answer(prompter.tokenizer)),
         "/detokenize": service.answering(llama_server.DetokenizeBody, lambda body: body.answer(prompter.tokenizer)),
     }

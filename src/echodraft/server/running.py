@@ -38,6 +38,7 @@ class Policy:
     general: bool = True
     sampling: Sampling = field(default_factory=lambda: Sampling(temperature=1.0))
     origins: Sequence[str] = ()
+    reasoning: str = "auto"
 
 
 class Server(uvicorn.Server):
@@ -57,6 +58,7 @@ class Server(uvicorn.Server):
             policy.queue_limit,
             policy.draft,
             policy.pace,
+            policy.reasoning,
         )
         config = uvicorn.Config(
             create_app(service, policy.origins),

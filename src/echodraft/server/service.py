@@ -12,6 +12,7 @@ from fastapi.responses import StreamingResponse
 
 from echodraft.chat.completion import Completion, outcome_of
 from echodraft.chat.prompter import Prompter
+from echodraft.chat.request import ChatRequest
 from echodraft.decoding.generation import Stats
 from echodraft.decoding.sampling import Sampling
 from echodraft.decoding.scheduler import Closed, Job, Scheduler
@@ -21,6 +22,7 @@ from echodraft.server.exchange import Exchange
 from echodraft.server.log import RequestLog
 from echodraft.server.metrics import Metrics
 from echodraft.server.pacing import Pace
+from echodraft.server.presets import template_variables
 from echodraft.server.protocols.wire import Body, Json, Reply, Speaker, encode
 from echodraft.server.tenants import Tenant, Tenants
 
@@ -40,10 +42,16 @@ class Service:
     queue_limit: int
     draft: bool = True
     pace: Pace | None = None
+    reasoning: str = "auto"
     _workers: CapacityLimiter = field(default_factory=lambda: CapacityLimiter(_WORKERS))
 
     def authorise(self, request: Request) -> Tenant:
         return self.tenants.find(request.headers.get("authorization", ""), request.headers.get("x-api-key", ""))
+
+    def request_of(self, body: Body) -> ChatRequest:
+        request = body.request(self.sampling)
+        variables = {**template_variables(self.prompter.template.source, self.reasoning), **request.variables}
+        return replace(request, draft=request.draft and self.draft, variables=variables)
 
     async def complete(self, request: Request, kind: type[Body]) -> Response:
         tenant = self.authorise(request)
@@ -98,10 +106,9 @@ class Service:
         if not self.scheduler.accepting:
             raise Closed
         body = parse_body(data, kind, self.prompter.n_ctx)
-        request = body.request(self.sampling)
+        request = self.request_of(body)
         if self.pace and body.stream and request.alternatives is not None:
             raise ApiError(400, "logprobs do not fit the equal-sized events of a paced stream.", "logprobs")
-        request = replace(request, draft=request.draft and self.draft)
         completion = self.prompter.prepare(request, tenant.lookup, tenant.tag)
         speaker = Speaker(
             self.model, self.prompter.tokenizer, request, tuple(completion.generation.tokens), bool(self.pace)

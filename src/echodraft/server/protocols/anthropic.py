@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from echodraft.chat.events import Event, Finish
-from echodraft.chat.request import ChatRequest, Tools, effort_variables
+from echodraft.chat.request import ChatRequest, Tools, effort_variables, thinking_variables
 from echodraft.chat.templates import content_text
 from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Items, Schema
@@ -118,7 +118,7 @@ class MessagesBody(SamplingBody):
         messages += [message for turn in self.messages for message in turn.messages()]
         variables = effort_variables(self.output_config.effort)
         if self.thinking:
-            variables |= dict.fromkeys(effort_variables("none"), self.thinking.type != "disabled")
+            variables |= thinking_variables(self.thinking.type != "disabled")
         shape = self.output_config.format or self.output_format
         return self.request_with(
             defaults,

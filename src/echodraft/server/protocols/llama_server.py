@@ -1,4 +1,4 @@
-"""llama-server's own routes: /completion, /infill, /tokenize, /detokenize and /props."""
+"""llama-server's own routes: /chat/completions, /completion, /infill, /tokenize, /detokenize and /props."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +15,7 @@ from echodraft.decoding.sampling import Sampling
 from echodraft.errors import check_integer, check_text
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
+from echodraft.server.protocols.openai_chat import ChatBody
 from echodraft.server.protocols.options import SamplingBody, Stop, Stops, only_prompt
 from echodraft.server.protocols.wire import Json, Reply, Speaker, frame, logprob_entry, timings
 from echodraft.tokenizer import Tokenizer
@@ -27,7 +28,9 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "unava
 class _NativeBody(SamplingBody):
     harmless = frozenset(
         {"cache_prompt", "id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms", "timings_per_token", "samplers"}
+        | {"return_progress"}
     )
+    biases_text = True
     lacking: ClassVar[dict[str, object]] = {
         **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "min_keep"), 0),
         "typical_p": 1,
@@ -35,7 +38,6 @@ class _NativeBody(SamplingBody):
         "n_cmpl": 1,
         "grammar": "",
         "post_sampling_probs": False,
-        "return_progress": False,
     }
 
     n_predict: int | None = None
@@ -72,6 +74,22 @@ class NativeCompletionBody(_NativeBody):
                 raise ApiError(400, "A prompt that is an object may hold only text, as prompt_string.", "prompt")
             prompt = text
         return self.request_for(only_prompt(prompt), defaults)
+
+
+class NativeChatBody(ChatBody):
+    """OpenAI has no chat route without /v1, so this one keeps llama-server's habits."""
+
+    biases_text = True
+    first_content = None
+
+    def request(self, defaults: Sampling) -> ChatRequest:
+        request, last = super().request(defaults), self.messages[-1]
+        decided = "continue_final_message" in self.model_fields_set or self.add_generation_prompt is not None
+        if decided or last.get("role") != "assistant" or last.get("tool_calls"):
+            return request
+        if [message.get("role") for message in self.messages[-2:-1]] == ["assistant"]:
+            raise ApiError(400, "The last two messages are the assistant's, and only one can be continued.", "messages")
+        return replace(request, continues=True)
 
 
 class NearbyFile(Schema):
@@ -127,8 +145,18 @@ def settings(sampling: Sampling, max_tokens: int | None) -> Json:
 
 def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "server_error" if error.status >= 500 else "invalid_request_error")
-    kind = "exceed_context_size_error" if error.code == "context_length_exceeded" else kind
-    return {"error": {"code": error.status, "message": str(error), "type": kind}}
+    return {"error": {"code": error.status, "message": str(error), "type": kind} | _overflow(error)}
+
+
+def chat_error_body(error: ApiError) -> Json:
+    """Keep OpenAI's code too, since its clients look for that."""
+    return {"error": error.body()["error"] | _overflow(error)}
+
+
+def _overflow(error: ApiError) -> Json:
+    if not (overflow := error.overflow):
+        return {}
+    return {"type": "exceed_context_size_error", "n_prompt_tokens": overflow.tokens, "n_ctx": overflow.n_ctx}
 
 
 class _NativeReply:

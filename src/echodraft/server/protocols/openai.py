@@ -54,7 +54,7 @@ class OpenAiBody(SamplingBody):
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "include_reasoning", "usage"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "cache_control"}
-        | {"id_slot", "timings_per_token", "n_keep", "keep_alive"}
+        | {"id_slot", "timings_per_token", "return_progress", "n_keep", "keep_alive"}
     )
     lacking: ClassVar[dict[str, object]] = {
         "n": 1,

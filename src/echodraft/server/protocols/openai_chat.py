@@ -2,7 +2,7 @@
 
 import secrets
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -29,6 +29,8 @@ class ToolSpec(Schema):
 
 
 class ChatBody(OpenAiBody):
+    first_content: ClassVar[str | None] = ""  # of a stream
+
     messages: Items[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -76,8 +78,12 @@ class ChatBody(OpenAiBody):
 class _ChatReply(OpenAiReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, body: ChatBody, speaker: Speaker) -> None:
+        super().__init__(body, speaker)
+        self._first_delta = {"content": body.first_content, "role": "assistant"}
+
     def opening(self) -> bytes:
-        return frame(self.envelope(self.chunk_object, [], {"delta": {"content": "", "role": "assistant"}}))
+        return frame(self.envelope(self.chunk_object, [], {"delta": self._first_delta}))
 
     def answer(self, events: list[Event]) -> Json:
         reply = reply_of(events)

@@ -88,6 +88,7 @@ class ResponsesBody(SamplingBody):
             "service_tier",
             "safety_identifier",
             "stream_options",
+            "timings_per_token",
         }
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "truncation", "max_tool_calls"}
     )

@@ -1,7 +1,7 @@
 """The sampling options, which every protocol spells alike."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -14,6 +14,7 @@ from echodraft.server.protocols.wire import Body
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1_024
+MAX_BIASED_CHARACTERS = 16_384
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1_024
 _BAN = -100.0  # the lowest bias
@@ -23,6 +24,8 @@ Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
 
 class SamplingBody(Body):
     """What a request leaves out is taken from the server's defaults."""
+
+    biases_text: ClassVar[bool] = False  # OpenAI refuses a key that is no token id, and llama-server tokenises it
 
     model: str = ""  # one model is served, under whatever name a client knows it by
     temperature: float | None = None
@@ -44,9 +47,11 @@ class SamplingBody(Body):
     ) -> ChatRequest:
         stops = [each for each in ([stop] if isinstance(stop, str) else stop) if each]
         limit = None if max_tokens == -1 else max_tokens
+        token_bias, text_bias = self._biases()
         request = ChatRequest(
             max_tokens=limit,
-            sampling=self._sampling(defaults),
+            sampling=self._sampling(defaults, token_bias),
+            text_bias=text_bias,
             stop=stops,
             draft=self.draft,
             ignores_end=self.ignore_eos,
@@ -56,7 +61,7 @@ class SamplingBody(Body):
             raise ApiError(400, "ignore_eos cannot go with a schema or a required call, which must end.", "ignore_eos")
         return request
 
-    def _sampling(self, defaults: Sampling) -> Sampling:
+    def _sampling(self, defaults: Sampling, bias: dict[int, float]) -> Sampling:
         given: dict[str, Any] = {
             "temperature": self.temperature,
             "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's clients send -1 for off
@@ -67,22 +72,32 @@ class SamplingBody(Body):
             "repetition_window": self.repeat_last_n if self.repetition_penalty is None else -1,
             "frequency_penalty": self.frequency_penalty,
             "presence_penalty": self.presence_penalty,
-            "logit_bias": self._bias(),
+            "logit_bias": bias,
         }
         return replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
-    def _bias(self) -> dict[int, float]:
-        """A bias of false bans its token."""
+    def _biases(self) -> tuple[dict[int, float], dict[str, float]]:
+        """Return those of token ids, and those of texts. A bias of false bans."""
         if isinstance(self.logit_bias, dict):
-            try:
-                pairs: list[list[Any]] = [[int(token), value] for token, value in self.logit_bias.items()]
-            except ValueError:
-                raise ApiError(400, "The keys of logit_bias must be token ids.", "logit_bias") from None
+            pairs: list[list[Any]] = [[_id_or_text(key), value] for key, value in self.logit_bias.items()]
         else:
             pairs = self.logit_bias
-        if any(len(pair) != 2 or type(pair[0]) is not int for pair in pairs):
-            raise ApiError(400, "Each item of logit_bias must be a token id and its bias.", "logit_bias")
-        return {token: _BAN if value is False else value for token, value in pairs}
+        kinds = (int, str) if self.biases_text else (int,)
+        if any(len(pair) != 2 or type(pair[0]) not in kinds for pair in pairs):
+            what = "a token id or a text" if self.biases_text else "a token id"
+            raise ApiError(400, f"Each item of logit_bias must be {what}, and its bias.", "logit_bias")
+        biases = {key: _BAN if value is False else value for key, value in pairs}
+        texts = {key: bias for key, bias in biases.items() if isinstance(key, str)}
+        if sum(map(len, texts)) > MAX_BIASED_CHARACTERS:
+            raise ApiError(400, f"logit_bias has more than {MAX_BIASED_CHARACTERS:,} characters.", "logit_bias")
+        return {key: bias for key, bias in biases.items() if key not in texts}, texts
+
+
+def _id_or_text(key: str) -> int | str:
+    try:
+        return int(key)
+    except ValueError:
+        return key
 
 
 def only_prompt(prompt: str | list[int] | list[str] | list[list[int]]) -> Prompt:

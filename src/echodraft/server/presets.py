@@ -1,0 +1,20 @@
+"""What the server tells a chat template, unless the request says otherwise."""
+
+import re
+from datetime import date
+from typing import Any
+
+from echodraft.chat.request import thinking_variables
+
+
+def template_variables(template: str, reasoning: str) -> dict[str, Any]:
+    """Llama 3's templates would claim that it is July 2024."""
+    variables = {"date_string": date.today().strftime("%d %b %Y")}
+    if reasoning == "auto" and not _expects_to_be_told(template):
+        return variables
+    return variables | thinking_variables(reasoning != "off")
+
+
+def _expects_to_be_told(template: str) -> bool:
+    """Templates written for llama-server, as for QwQ, have no default, and close the thinking unless it is on."""
+    return "not enable_thinking" in template and not re.search(r"enable_thinking( is |\s*\|)", template)
