@@ -169,8 +169,8 @@ def test_a_real_model_gives_the_same_logprobs_alone_and_drafted_among_four(model
     with closing(Runtime.open(Setup(path, n_ctx=256, slots=4))) as runtime:
 
         def decode(prompt, draft):
-            request = ChatRequest(prompt, 24, Sampling(0.3, seed=1), draft=draft, alternatives=3)
-            return steps_of(runtime.complete(runtime.prepare(request, cold=True)))
+            request = ChatRequest(prompt, 24, Sampling(0.3, seed=1), draft=draft, alternatives=3, cold=True)
+            return steps_of(runtime.complete(runtime.prepare(request)))
 
         forward = runtime.decoder.backend.forward = Mock(wraps=runtime.decoder.backend.forward)
         with ThreadPoolExecutor(4) as pool:

@@ -87,9 +87,8 @@ class Runtime:
             ).backend
         return cls(opened, tokenizer, lookup, longest_draft(rule, longest), small, chat, cache)
 
-    def prepare(self, request: ChatRequest, *, cold: bool = False) -> Completion:
-        """A `cold` request reads its whole prompt, even if the KV cache holds it."""
-        return self.prompter.prepare(replace(request, cold=True) if cold else request, self.lookup)
+    def prepare(self, request: ChatRequest) -> Completion:
+        return self.prompter.prepare(request, self.lookup)
 
     def stream(self, completion: Completion, *, live: bool = True, prefill: bool = False) -> Iterator[list[Event]]:
         """Yield the events of each pass: with `prefill`, of those that only read the prompt too."""

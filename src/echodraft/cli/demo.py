@@ -53,7 +53,7 @@ def demo(
         events: list[Event] = []
 
         def steps() -> Iterator[Step]:
-            for new in runtime.stream(runtime.prepare(replace(request, draft=drafted), cold=True)):
+            for new in runtime.stream(runtime.prepare(replace(request, draft=drafted, cold=True))):
                 events.extend(new)
                 yield from steps_of(new)
 

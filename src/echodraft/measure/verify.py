@@ -83,8 +83,8 @@ class Verifier:
         return 0.0 if self._exact else _HEADROOM * max(self._rounding, _LEAST_ROUNDING)
 
     def _run(self, sample: Sample, watch: Callable[[int, Logits], None], draft: bool) -> int:
-        request = replace(sample.request(self._asked), draft=draft, keeps_scores=True)
-        completion = self._runtime.prepare(request, cold=True)
+        request = replace(sample.request(self._asked), draft=draft, keeps_scores=True, cold=True)
+        completion = self._runtime.prepare(request)
         for events in self._runtime.stream(completion):
             ends = [event.outcome.end for event in events if isinstance(event, Finish) and event.outcome.end]
             for step in steps_of(events) + ends:
