@@ -147,3 +147,10 @@ def test_the_mixer_agrees_with_its_twin():
     assert len(gaps) > 1000
     assert sum(gaps) / len(gaps) < 0.002
     assert max(gaps) < 0.05
+
+
+def test_a_candidate_is_known_by_how_often_it_came_and_how_soon_it_comes_in_the_source():
+    request = Lookup().start([7, 30, 7, 30, 7, 30, *range(100, 140), 1, 2, 3, 4, 5, 6, 7, 20])
+    request.extend([1, 2, 3, 4, 5, 6, 7])
+    traits = {token: (familiarity, nearness) for token, _, familiarity, nearness in request._state.ballot()[1]}
+    assert traits == {20: (1, 2), 30: (3, 1)}  # once and next; three times and nowhere ahead

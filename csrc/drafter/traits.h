@@ -11,9 +11,9 @@ inline unsigned doublings(unsigned value, unsigned most) {
 }
 
 inline unsigned familiarity(Token token, const TextIndex& context, std::uint32_t output_from) {
-    const auto [count, position] = context.sightings(token);
+    const auto [count, after] = context.sightings(token);
     if (count == 0) return 0;
-    const unsigned age = position < output_from ? 0 : 1 + doublings((context.size() - position) / 4, 6) / 2;
+    const unsigned age = after <= output_from ? 0 : 1 + doublings((context.size() - after) / 4, 6) / 2;
     return std::min(count, 3u) + 3 * age;
 }
 
