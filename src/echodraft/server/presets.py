@@ -8,8 +8,7 @@ from echodraft.chat.request import thinking_variables
 
 
 def template_variables(template: str, reasoning: str) -> dict[str, Any]:
-    """Llama 3's templates would claim that it is July 2024."""
-    variables = {"date_string": date.today().strftime("%d %b %Y")}
+    variables = {"date_string": date.today().strftime("%d %b %Y")}  # or Llama 3's would claim that it is July 2024
     if reasoning == "auto" and not _expects_to_be_told(template):
         return variables
     return variables | thinking_variables(reasoning != "off")

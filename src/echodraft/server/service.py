@@ -49,8 +49,9 @@ class Service:
         return self.tenants.find(request.headers.get("authorization", ""), request.headers.get("x-api-key", ""))
 
     def request_of(self, body: Body) -> ChatRequest:
-        request = body.request(self.sampling)
-        variables = {**template_variables(self.prompter.template.source, self.reasoning), **request.variables}
+        request, template = body.request(self.sampling), self.prompter.template
+        source = template.tool_source if request.tools.offered else template.source
+        variables = {**template_variables(source, self.reasoning), **request.variables}
         return replace(request, draft=request.draft and self.draft, variables=variables)
 
     async def complete(self, request: Request, kind: type[Body]) -> Response:

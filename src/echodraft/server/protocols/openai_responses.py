@@ -89,6 +89,7 @@ class ResponsesBody(SamplingBody):
             "safety_identifier",
             "stream_options",
             "timings_per_token",
+            "return_progress",
         }
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "truncation", "max_tool_calls"}
     )
