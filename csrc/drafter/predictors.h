@@ -10,6 +10,10 @@
 
 namespace echodraft {
 
+inline unsigned doublings(unsigned value, unsigned most) {
+    return std::min(static_cast<unsigned>(std::bit_width(value)), most);
+}
+
 // 0, 1, 2, 3, then two steps for each doubling: 4-5, 6-7, 8-11, 12-15, ...
 inline unsigned coarse(unsigned value, unsigned most) {
     const auto bits = static_cast<unsigned>(std::bit_width(value));
@@ -72,7 +76,7 @@ inline Match vote_matches(Ballot& ballot, const TextIndex& index, const ContextH
     }
     if (found[0].second.count != 0) {
         const Feature<4> sightings{std::min(coarse(found[0].total, 8) / 2, 3u)};
-        const Feature<16> age{std::min(static_cast<unsigned>(std::bit_width(index.size() - match.position)), 15u)};
+        const Feature<16> age{doublings(index.size() - match.position, 15)};
         ballot.cast(static_cast<Predictor>(longest + kContextsAsked), index.at(match.position),
                     bucket_of(match_length(match.length), sightings, age), repeat_probability(1, 2, match.length));
     }
@@ -84,7 +88,7 @@ inline void vote_cursor(Ballot& ballot, Predictor predictor, const Cursor& curso
                         unsigned region) {
     if (cursor.position == 0 || (cursor.run == 0 && cursor.adrift > 0)) return;
     const Feature<15> matched{coarse(cursor.run, 14)};
-    const Feature<4> adrift{std::min(static_cast<unsigned>(std::bit_width(cursor.adrift / 2)), 3u)};
+    const Feature<4> adrift{doublings(cursor.adrift / 2, 3)};
     const auto run = static_cast<float>(std::min(cursor.run, 48u));
     const float odds = run + 0.03f * run * run + 0.1f * cursor.strength;
     ballot.cast(predictor, source.at(cursor.position),

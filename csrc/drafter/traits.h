@@ -6,10 +6,6 @@
 
 namespace echodraft {
 
-inline unsigned doublings(unsigned value, unsigned most) {
-    return std::min(static_cast<unsigned>(std::bit_width(value)), most);
-}
-
 inline unsigned familiarity(Token token, const TextIndex& context, std::uint32_t output_from) {
     const auto [count, after] = context.sightings(token);
     if (count == 0) return 0;

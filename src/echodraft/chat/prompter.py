@@ -155,6 +155,8 @@ class Prompter:
 
     def _sampling(self, request: ChatRequest) -> Sampling:
         self._check_ids("logit_bias", list(request.sampling.logit_bias))
+        if not request.text_bias:
+            return request.sampling
         check_text("logit_bias", "".join(request.text_bias))
         spelled = {token: bias for text, bias in request.text_bias.items() for token in self.tokenizer.encode(text)}
         return replace(request.sampling, logit_bias={**spelled, **request.sampling.logit_bias})
