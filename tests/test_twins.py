@@ -138,6 +138,7 @@ def test_the_mixer_agrees_with_its_twin():
         for token in source:
             actual = token if choose.random() < 0.85 else choose.randrange(12)
             votes, candidates, state = request._state.ballot()
+            assert {token for token, *_ in candidates} == {token for _, token, _, _ in votes}
             expected = twin.weigh(votes, candidates, previous, *state)
             gaps += [abs(probability - expected[candidate]) for candidate, probability, *_ in candidates]
             twin.learn(votes, expected, actual)
