@@ -199,11 +199,11 @@ class Rig:
         )
         self.admitted = []
 
-    def prepare(self, prompt, drafter="own", owner=None, grammar=None, **options):
+    def prepare(self, prompt, drafter="own", owner=None, lark=None, **options):
         request = ChatRequest(list(prompt) if isinstance(prompt, bytes) else prompt, draft=bool(drafter), **options)
         completion = self.runtime.prompter.prepare(request, self.runtime.lookup if drafter == "own" else drafter, owner)
-        if grammar:
-            completion.generation.constraint = self.runtime.prompter._grammars.constraint(grammar)
+        if lark:
+            completion.generation.constraint = self.runtime.prompter._grammars.constraint(lark)
         return completion
 
     def run(self, prompt, drafter="own", **options):

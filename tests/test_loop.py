@@ -129,7 +129,7 @@ def test_json_stays_valid_with_a_near_miss_in_the_prompt():
 
 
 def test_tokens_that_a_grammar_forces_are_free_drafts():
-    result = Rig(noise, slope=0.4).run([A], grammar='start: "no prompt holds this sentence"')
+    result = Rig(noise, slope=0.4).run([A], lark='start: "no prompt holds this sentence"')
     assert result.text == "no prompt holds this sentence"
     assert result.stats.accepted == result.stats.drafted > 20
 

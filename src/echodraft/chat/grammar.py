@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft.chat.formats.table import Format
+from echodraft.chat.gbnf import lark_spellings
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.rules import Function, Rules
 from echodraft.chat.schema_limits import check_limits
@@ -20,6 +22,7 @@ from echodraft.errors import EchodraftError
 from echodraft.tokenizer import Tokenizer
 
 MAX_VALUES = 32_768  # in a schema
+_MOST_PARSES = 512  # at once, under an ambiguous grammar; each step takes their square, and all other requests wait
 _SHALLOW = 24  # values; any thread has the stack for these
 _STACK_FOR_A_VALUE = 1 << 14  # bytes, of which few are touched
 _stack_size_lock = threading.Lock()
@@ -59,11 +62,23 @@ class Grammars:
         answer = rules.answer(format, opening.thinking, None if required else request.schema, request.strict, calls)
         return self.constraint(rules.grammar(answer))
 
-    def constraint(self, lark: str, subject: str = "The JSON schema") -> "GrammarConstraint":
+    def for_gbnf(self, gbnf: str) -> Constraint:
+        regular, recursive = lark_spellings(gbnf)
+        with suppress(EchodraftError):
+            return self.constraint(regular)
+        return self.constraint(recursive, "The grammar", llguidance.LLParserLimits(max_items_in_row=_MOST_PARSES))
+
+    def constraint(
+        self, lark: str, subject: str = "The JSON schema", limits: llguidance.LLParserLimits | None = None
+    ) -> "GrammarConstraint":
         if (values := sum(map(lark.count, "{[,\n"))) > MAX_VALUES:
             raise EchodraftError(f"{subject} cannot be enforced: it holds more than {MAX_VALUES:,} values.")
         compile = partial(
-            llguidance.LLMatcher, self._tokenizer, llguidance.LLMatcher.grammar_from_lark(lark), log_level=0
+            llguidance.LLMatcher,
+            self._tokenizer,
+            llguidance.LLMatcher.grammar_from_lark(lark),
+            log_level=0,
+            limits=limits,
         )
         matcher = compile() if values <= _SHALLOW else _with_stack(compile, _STACK_FOR_A_VALUE * values)
         if matcher.is_error():

@@ -14,7 +14,7 @@ from echodraft.chat.formats import format_of, hermes, with_hermes_calls
 from echodraft.chat.infill import Infill, encode_infill
 from echodraft.chat.limits import Limits, strings_in
 from echodraft.chat.parsing.parser import Parser, open_reasoning
-from echodraft.chat.request import ChatRequest
+from echodraft.chat.request import ChatRequest, Spliced
 from echodraft.chat.respellings import respellings
 from echodraft.chat.templates import ChatTemplate, Rendered, compile_template, plain_messages
 from echodraft.chat.text import TextStream
@@ -89,6 +89,7 @@ class Prompter:
             ),
             constraint=constraint,
             alternatives=request.alternatives,
+            after_sampling=request.after_sampling,
             keeps_scores=request.keeps_scores,
             owner=owner,
             boundaries=[at for at, token in enumerate(tokens) if not self.tokenizer.pieces[token]],
@@ -108,6 +109,8 @@ class Prompter:
                 prompt, self.tokenizer, self.n_ctx - min(request.max_tokens or 256, self.n_ctx // 2)
             )
             encoded = Encoded(tokens, prompt.texts, None, others)
+        elif isinstance(prompt, Spliced):
+            encoded = self._splice(prompt.parts)
         elif _holds_ids(prompt):
             self._limits.check_count(len(prompt))
             encoded = Encoded(self._check_ids("The prompt", prompt), [])
@@ -127,6 +130,16 @@ class Prompter:
             raise EchodraftError("The prompt is empty.")
         return encoded
 
+    def _splice(self, parts: Sequence[int | str]) -> Encoded:
+        self._limits.check_count(len(parts))
+        texts = [part for part in parts if isinstance(part, str)]
+        check_text("The prompt", "".join(texts))
+        self._limits.check_text("".join(texts))
+        tokens: list[int] = []
+        for part in parts:
+            tokens += self.tokenizer.encode(part, control=True, start=not tokens) if isinstance(part, str) else [part]
+        return Encoded(self._check_ids("The prompt", tokens), texts)
+
     def _reading(
         self, request: ChatRequest, rendered: Rendered | None
     ) -> tuple[Parser | None, Constraint | None, list[str]]:
@@ -137,6 +150,8 @@ class Prompter:
         tail = rendered.text[-_PROMPT_TAIL:] if rendered and not request.continues else ""
         parser = Parser(format, tools, tail) if request.parsed else None
         markers = format.markers(calls=bool(tools)) if parser else []
+        if request.grammar:
+            return parser, self._grammars.for_gbnf(request.grammar), markers
         if request.schema is None and request.tools.choice == "auto" and not any(tool.get("strict") for tool in tools):
             return parser, None, markers
         from echodraft.chat.grammar import Opening

@@ -13,24 +13,32 @@ Prompt = str | Sequence[Message] | Sequence[int]
 
 
 @dataclass(frozen=True)
+class Spliced:
+    """A prompt of token ids and texts, each of which is tokenised alone."""
+
+    parts: Sequence[int | str]
+
+
+@dataclass(frozen=True)
 class Tools:
     offered: Sequence[Tool] = ()  # in OpenAI's form, which templates expect
     choice: Literal["auto", "required"] = "auto"
     only: str | None = None  # the one function that may be called
     parallel: bool = True
+    found: Sequence[Tool] = ()  # these may be called too, and the messages describe them
 
     def __post_init__(self) -> None:
         if self.choice == "required" and not self.callable():
             raise EchodraftError("tool_choice asks for a function that tools does not list.", param="tool_choice")
 
     def callable(self) -> list[Mapping[str, Any]]:
-        functions = [tool["function"] for tool in self.offered]
+        functions = [tool["function"] for tool in (*self.offered, *self.found)]
         return [function for function in functions if self.only in (None, function["name"])]
 
 
 @dataclass(frozen=True)
 class ChatRequest:
-    prompt: Prompt | Infill = ""  # a string is completed as it is; messages go through the template
+    prompt: Prompt | Infill | Spliced = ""  # a string is completed as it is; messages go through the template
     max_tokens: int | None = 256  # None runs to the end of the context
     sampling: Sampling = field(default_factory=Sampling)
     stop: Sequence[str] = ()
@@ -40,6 +48,7 @@ class ChatRequest:
     tools: Tools = field(default_factory=Tools)
     schema: Mapping[str, Any] | None = None  # the answer is JSON of this shape
     strict: bool = False  # whether a keyword of it that cannot be enforced is an error
+    grammar: str = ""  # in GBNF, for the whole output
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continues: bool = False  # whether the last message is the beginning of the answer
     text_bias: Mapping[str, float] = field(default_factory=dict)  # a logit bias for each token of these texts
@@ -48,12 +57,15 @@ class ChatRequest:
     line_deadline_s: float | None = None  # once decoding has taken this long, the output ends with its line
     parsed: bool = False  # whether reasoning and calls are told apart from the text
     alternatives: int | None = None  # how many top logprobs to keep; None for no logprobs
+    after_sampling: bool = False  # whether they are of the distribution that is sampled from, not the model's own
     keeps_scores: bool = False  # of every token at every step
     cold: bool = False  # whether the whole prompt is read, even if the prompt cache holds it
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             check_integer("max_tokens", self.max_tokens, 1)
+        if self.grammar and (self.schema is not None or self.tools.offered):
+            raise EchodraftError("A grammar cannot go with a JSON schema or with tools.", param="grammar")
         if not isinstance(self.stop, list | tuple):
             raise EchodraftError(f"stop must be a string or a list of strings, not {type(self.stop).__name__}.")
         for stop in self.stop:

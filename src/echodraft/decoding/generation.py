@@ -82,6 +82,7 @@ class Generation:
     stops: Stops | None = None
     constraint: Constraint | None = None
     alternatives: int | None = None  # how many top logprobs to keep; None for no logprobs
+    after_sampling: bool = False  # whether they are of the distribution that is sampled from
     keeps_scores: bool = False
     owner: Hashable = None  # the KV cache is reused only between generations of one owner
     boundaries: Sequence[int] = ()  # where messages meet in the prompt
@@ -127,7 +128,8 @@ class Generation:
                 self.finish_reason, self._end = "stop", Step(token, "model", None, scores)
                 break
             agreed = accepted < len(guess.tokens) and token == guess.tokens[accepted]
-            logprobs = None if self.alternatives is None else logprobs_of(row, token, self.alternatives)
+            shown = self.sampler.last_logits(token) if self.after_sampling else row
+            logprobs = None if self.alternatives is None else logprobs_of(shown, token, self.alternatives)
             self._keep(Step(token, SOURCES[guess.sources[accepted]] if agreed else "model", logprobs, scores))
             accepted += agreed
             if self.done or not agreed:

@@ -89,6 +89,13 @@ class Sampler:
         """Return the scores behind the last choice, noise included, in units of logits."""
         return self._noise.added(self._scores, np.float32(self._options.temperature)) if self._noise else self._scores
 
+    def last_logits(self, choice: int) -> Logits:
+        """Return those of the distribution that the last choice was drawn from."""
+        scores, temperature = self._scores, np.float32(self._options.temperature)
+        if not self._noise:
+            return np.where(np.arange(len(scores)) == choice, np.float32(0), np.float32(-np.inf))
+        return np.where(scores >= self._lowest_kept(scores, temperature), scores / temperature, np.float32(-np.inf))
+
     def _adjust(self, logits: Logits) -> Logits:
         options = self._options
         counts_matter = options.frequency_penalty or options.presence_penalty
@@ -125,7 +132,6 @@ class Sampler:
 
 
 def logprobs_of(logits: Logits, token: int, alternatives: int) -> Logprobs:
-    """Return the model's own log-probabilities, before any penalty or temperature."""
     shifted = logits - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
     count = min(alternatives, len(shifted))
