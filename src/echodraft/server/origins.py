@@ -12,7 +12,6 @@ from fastapi import Request
 
 from echodraft.server.errors import ApiError
 
-_ADVICE = "Allow that with --allow-origin, or set --api-key."
 _LOCAL_NAMES = (".localhost", ".internal")  # neither can be registered; containers reach their host by the second
 
 
@@ -27,12 +26,12 @@ class OriginCheck:
         name = _name(f"//{host}")
         local = _address(name) or f".{name}".endswith(_LOCAL_NAMES)
         if origin is not None and origin not in self.allowed and not (local and origin == f"http://{host}"):
-            raise _refusal("pages from", origin)
+            raise _refusal(f"pages from {origin[:200]!r}")
         if origin is None and request.headers.get("sec-fetch-site") == "cross-site":  # an image's or a script's address
-            raise ApiError(403, f"This server has no key, so it does not answer to links from other sites. {_ADVICE}")
+            raise _refusal("links from other sites", "--allow-origin '*'")
         arrived_at = _address((request.scope.get("server") or [""])[0])
         if arrived_at and arrived_at.is_loopback and not local and name not in map(_name, self.allowed):
-            raise _refusal("the name", f"http://{host}")
+            raise _refusal(f"the name {'http://' + host[:200]!r}")
 
 
 def _name(url: str) -> str:
@@ -49,5 +48,7 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return None
 
 
-def _refusal(what: str, origin: str) -> ApiError:
-    return ApiError(403, f"This server has no key, so it does not answer to {what} {origin[:200]!r}. {_ADVICE}")
+def _refusal(what: str, flag: str = "--allow-origin") -> ApiError:
+    return ApiError(
+        403, f"This server has no key, so it does not answer to {what}. Allow that with {flag}, or set --api-key."
+    )
