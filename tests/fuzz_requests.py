@@ -57,6 +57,7 @@ KEYWORDS = {
     "required": (["a"], ["z"], [1], "a"),
     "type": (*TYPES, list(TYPES), "other"),
 }
+GBNF = ('"a"', '""', "[a-z]", "[^a]*", ".?", "root", "root?", "|", '("é" root)+', '"b"{999999}', "(", "other")
 LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 
 
@@ -101,6 +102,8 @@ class Drawing(random.Random):
             return self.message()
         if kind == "object" and ("schema" in name or name == "parameters"):
             return self.json_schema()
+        if name == "grammar":
+            return "root ::= " + " ".join(self.choices(GBNF, k=self.randrange(1, 8)))
         usual = {"string": TEXTS, "integer": NUMBERS[:-3], "number": NUMBERS, "boolean": (True, False), "null": [None]}
         return self.choice(usual[kind][: self.choice((4, None))]) if kind in usual else self.anything()
 

@@ -188,6 +188,36 @@ def test_codexs_free_text_and_namespaced_tools(hermes):
     assert hermes.actor.prompts[-1].endswith("low\x01")
 
 
+@pytest.mark.parametrize("protocol", ["chat", "messages"])
+def test_a_deferred_tool_is_shown_and_called_only_once_a_search_has_found_it(hermes, protocol):
+    def ask(result):
+        hermes.will_call()
+        if protocol == "chat":
+            functions = [{"name": "search"}, TOOL["function"] | {"defer_loading": True}]
+            tools = [{"type": "function", "function": function} for function in functions]
+            turn = {"role": "tool", "tool_call_id": "1", "content": result}
+            reply = hermes.openai.chat.completions.create(model="m", messages=[*HELLO, turn], tools=tools)
+            return reply.choices[0].finish_reason == "tool_calls", hermes.actor.prompts[-1]
+        tools = [{"name": "search", "input_schema": {}}, ANTHROPIC["tools"][0] | {"defer_loading": True}]
+        turn = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": result}]}
+        reply = hermes.anthropic.messages.create(**ANTHROPIC | {"messages": [*HELLO, turn], "tools": tools})
+        return reply.stop_reason == "tool_use", hermes.actor.prompts[-1]
+
+    reference = {"type": "tool_reference", "tool_name": "save"}
+    (called_unseen, before), (called, after) = ask("nothing"), ask([reference] * 2)
+    assert (called_unseen, "copies" in before) == (False, False)
+    assert (called, after.count("maximum")) == (True, 1)
+    assert after.startswith(before.partition("nothing")[0])
+    with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match="'other'"):
+        ask([reference | {"tool_name": "other"}])
+
+
+def test_a_template_gets_a_functions_description_before_its_parameters(hermes):
+    hermes.actor.answers = ["Done."]
+    hermes.openai.chat.completions.create(model="m", messages=HELLO, tools=[TOOL])
+    assert json.dumps(TOOL) in hermes.actor.prompts[-1]
+
+
 def test_a_stream_is_never_silent(hermes, monkeypatch):
     monkeypatch.setattr(exchange, "HEARTBEAT_S", 0.02)
     monkeypatch.setattr(

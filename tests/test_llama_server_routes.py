@@ -2,6 +2,7 @@
 
 import json
 from datetime import date
+from itertools import accumulate
 
 import httpx
 import pytest
@@ -9,10 +10,15 @@ from families import serving_in_process
 from scripted import END, ScriptedBackend, runtime_on, says
 
 from echodraft.chat.prompter import ChatSettings
+from echodraft.server.pacing import Pace
 
 PROMPT = "one, twö, three; one"
 ANSWER = ", twö, three; one, twö"
 HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def chunks_of(reply):
+    return [json.loads(line.removeprefix("data: ")) for line in reply.text.splitlines() if line.startswith("data: {")]
 
 
 @pytest.fixture(scope="module")
@@ -22,12 +28,14 @@ def post():
         yield lambda path, **body: client.post(path, json={"temperature": 0} | body)
 
 
-@pytest.mark.parametrize("prompt", [[PROMPT], [list(PROMPT.encode())], {"prompt_string": PROMPT}])
+@pytest.mark.parametrize(
+    "prompt", [[PROMPT], [list(PROMPT.encode())], {"prompt_string": PROMPT}, [ord("o"), PROMPT[1:-1], ord("e")]]
+)
 def test_one_prompt_may_be_wrapped(post, prompt):
     assert post("/completion", prompt=prompt, n_predict=40).json()["content"] == ANSWER
 
 
-@pytest.mark.parametrize("prompt", [["a", "b"], {}, {"prompt_string": "a", "multimodal_data": ["AAAA"]}])
+@pytest.mark.parametrize("prompt", [[], ["a", ""], [1, 2.5], {}, {"prompt_string": "a", "multimodal_data": ["AAAA"]}])
 def test_no_part_of_a_prompt_is_dropped(post, prompt):
     assert post("/completion", prompt=prompt, n_predict=1).status_code == 400
 
@@ -63,8 +71,7 @@ def test_the_settings_show_stops_biases_and_bans(post):
 
 
 def test_probabilities_stream_a_token_at_a_time_even_when_drafts_are_accepted(post):
-    lines = post("/completion", prompt=PROMPT, n_predict=40, n_probs=2, stream=True).text.splitlines()
-    *chunks, last = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")]
+    *chunks, last = chunks_of(post("/completion", prompt=PROMPT, n_predict=40, n_probs=2, stream=True))
     assert last["timings"]["draft_n_accepted"] > 0
     assert {len(chunk["completion_probabilities"]) for chunk in chunks} == {1}
     assert "".join(chunk["content"] for chunk in chunks) == ANSWER
@@ -90,8 +97,9 @@ def test_input_tokens_are_counted_as_they_would_be_read(post, prefix):
     assert post(f"{prefix}/responses/input_tokens", input="Hello").json() == wanted
 
 
-def test_an_answer_that_must_end_cannot_ignore_its_end(post):
-    reply = post("/completion", prompt=PROMPT, n_predict=30, ignore_eos=True, json_schema={"const": 1})
+@pytest.mark.parametrize("constraint", [{"json_schema": {"const": 1}}, {"grammar": 'root ::= "a"'}])
+def test_an_answer_that_must_end_cannot_ignore_its_end(post, constraint):
+    reply = post("/completion", prompt=PROMPT, n_predict=30, ignore_eos=True, **constraint)
     assert reply.status_code == 400
     assert "ignore_eos" in reply.json()["error"]["message"]
 
@@ -147,3 +155,56 @@ def test_a_template_is_told_the_date_and_whether_to_think(skips, reasoning, opti
     with serving_in_process(runtime, reasoning=reasoning) as url:
         reply = httpx.post(f"{url}/apply-template", json={"messages": HELLO} | options, trust_env=False)
     assert reply.json()["prompt"] == f"{date.today():%d %b %Y} Hello<think>" + "</think>" * (not thinks)
+
+
+def test_several_prompts_get_a_list_of_answers(post):
+    first, second = post("/completion", prompt=[PROMPT + ", ", list(PROMPT.encode())], n_predict=40).json()
+    assert [(each["index"], each["content"]) for each in (first, second)] == [(0, ANSWER[2:]), (1, ANSWER)]
+
+
+@pytest.mark.parametrize("path", ["/completion", "/v1/completions", "/v1/chat/completions", "/v1/responses"])
+def test_progress_runs_from_what_was_cached_to_the_whole_prompt(path):
+    def reports(text):
+        given = {
+            "/v1/chat/completions": {"messages": [{"role": "user", "content": text}]},
+            "/v1/responses": {"input": text},
+        }
+        body = given.get(path, {"prompt": text}) | {"max_output_tokens" if "responses" in path else "max_tokens": 2}
+        reply = httpx.post(url + path, json=body | {"stream": True, "return_progress": True}, trust_env=False)
+        return [chunk["prompt_progress"] for chunk in chunks_of(reply) if "prompt_progress" in chunk]
+
+    with serving_in_process(runtime_on(ScriptedBackend(says([], []), max_rows=64))) as url:
+        cold, warm = reports("a" * 300), reports("a" * 300 + "b")
+    for each in (cold, warm):
+        read = [report["processed"] for report in each]
+        assert read == sorted(set(read))
+        assert (read[0], read[-1]) == (each[-1]["cache"], each[0]["total"])
+    assert len(cold) > 5 > len(warm)
+    assert warm[0]["cache"] >= 300 > cold[0]["cache"]
+
+
+def test_each_chunk_has_timings_on_request(post):
+    *chunks, _ = chunks_of(post("/completion", prompt=PROMPT, n_predict=40, stream=True, timings_per_token=True))
+    counts = [chunk["timings"]["predicted_n"] for chunk in chunks if "timings" in chunk]
+    assert len(counts) > 1
+    assert counts == list(accumulate(len(chunk["tokens"]) for chunk in chunks))[: len(counts)]
+
+
+def test_a_paced_stream_tells_neither_progress_nor_timings():
+    body = {"prompt": "a", "n_predict": 3, "stream": True, "return_progress": True, "timings_per_token": True}
+    with serving_in_process(runtime_on(ScriptedBackend(says(b"a", b"bcd"))), pace=Pace()) as url:
+        chunks = chunks_of(httpx.post(f"{url}/completion", json=body, trust_env=False))
+    assert chunks[-1]["stop"]
+    assert not any("timings" in chunk or "prompt_progress" in chunk for chunk in chunks)
+
+
+@pytest.mark.parametrize(("options", "kept"), [({"temperature": 0}, 1), ({"temperature": 50, "top_k": 3}, 3)])
+def test_probabilities_after_sampling_are_those_of_the_tokens_that_were_kept(post, options, kept):
+    bias = [[65, 1], [66, 2]]
+    reply = post(
+        "/completion", prompt=PROMPT, n_predict=1, n_probs=9, post_sampling_probs=True, logit_bias=bias, **options
+    )
+    (entry,) = reply.json()["completion_probabilities"]
+    chances = {top["id"]: top["prob"] for top in entry["top_probs"]}
+    assert (len(chances), sum(chances.values())) == (kept, pytest.approx(1))
+    assert chances[entry["id"]] == entry["prob"]

@@ -14,7 +14,7 @@ from echodraft.server.errors import ApiError
 MAX_BODY_BYTES = 16 << 20
 MAX_VALUES = 1 << 18  # beside one for each token of the context
 MAX_NESTING = 128
-_FORM = re.compile(r"(constrained-)?str$|(list|literal)\[")  # pydantic's names for the members of a union
+_FORM = re.compile(r"(constrained-)?(str|int)$|(list|dict|literal)\[")  # pydantic's names for the members of a union
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # listing an error for each item would take seconds

@@ -3,52 +3,88 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from echodraft.chat.completion import Completion
 from echodraft.chat.events import Event, Finish, Tokens
 from echodraft.decoding.generation import Stats, Update
 from echodraft.decoding.scheduler import Job
 from echodraft.server.errors import ApiError
-from echodraft.server.protocols.wire import Reply
+from echodraft.server.protocols.wire import Json, Reply, timings
 
 HEARTBEAT_S = 3.0  # clients and proxies give up on a stream that is silent, as it is while a long prompt is read
 
 
-class Exchange:
-    """Submit its `job`, and read `events`: a list for each update. `ended` hears of its end even if nobody reads."""
+class Delivery(NamedTuple):
+    events: list[Event]
+    notes: dict[str, Json]  # on how the work goes, under llama-server's names
 
-    def __init__(self, completion: Completion, ended: Callable[[str, Stats], None], *, live: bool) -> None:
-        self.events: asyncio.Queue[list[Event]] = asyncio.Queue()
-        self.job = Job(completion.generation, self._deliver, live)
-        self._completion, self._ended = completion, ended
+
+class Exchange:
+    """Submit its `job`, and read its `deliveries`. `ended` hears of its end even if nobody reads."""
+
+    def __init__(
+        self,
+        completion: Completion,
+        ended: Callable[[str, Stats], None],
+        *,
+        live: bool,
+        notes_progress: bool = False,
+        notes_timings: bool = False,
+    ) -> None:
+        self.deliveries: asyncio.Queue[Delivery] = asyncio.Queue()
+        self.job = Job(completion.generation, self._deliver, live, follows_prefill=notes_progress)
+        self.failed = False
+        self._completion, self._ended, self._notes_timings = completion, ended, notes_timings
         self._loop = asyncio.get_running_loop()
+        self._started = self._loop.time()
+        self._noted_tokens = -1  # of the prompt
 
     async def frames(self, reply: Reply) -> AsyncIterator[bytes]:
         """Stream the events as soon as they come."""
         yield reply.opening()
         spoke = self._loop.time()
         while True:
-            events: list[Event] = []
+            events, notes = Delivery([], {})
             with suppress(asyncio.TimeoutError):
-                events = await asyncio.wait_for(self.events.get(), HEARTBEAT_S)
+                events, notes = await asyncio.wait_for(self.deliveries.get(), HEARTBEAT_S)
             said: list[Event] = [event for event in events if not isinstance(event, Finish)]
             tells = any(reply.shows_tokens or not isinstance(event, Tokens) for event in said)
-            if tells or self._loop.time() - spoke >= HEARTBEAT_S:
-                yield reply.chunk(said)
+            if tells or notes or self._loop.time() - spoke >= HEARTBEAT_S:
+                yield reply.chunk(said, **notes)
                 spoke = self._loop.time()
             if events and isinstance(finish := events[-1], Finish):
                 yield b"".join(last_frames(reply, finish))
                 return
 
     def _deliver(self, update: Update) -> None:
+        """This runs on the scheduler's thread, which alone may look at the generation."""
+        progress = self._progress() if self.job.follows_prefill else []
+        notes = {"timings": timings(self.job.generation.stats)} if self._notes_timings and update.steps else {}
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._receive, update)
+            self._loop.call_soon_threadsafe(self._receive, update, progress, notes)
 
-    def _receive(self, update: Update) -> None:
+    def _progress(self) -> list[Json]:
+        """The first report is of what the prompt cache gave, and the last of the whole prompt."""
+        stats, read = self.job.generation.stats, self.job.generation.prompt_read
+        if read <= max(stats.cached_tokens, self._noted_tokens):
+            return []
+        marks = [(stats.cached_tokens, 0)] * (self._noted_tokens < 0)
+        marks.append((read, round(1000 * (self._loop.time() - self._started))))
+        self._noted_tokens = read
+        known = {"total": stats.prompt_tokens, "cache": stats.cached_tokens}
+        return [known | {"processed": tokens, "time_ms": time} for tokens, time in marks]
+
+    def _receive(self, update: Update, progress: list[Json], notes: dict[str, Json]) -> None:
+        for report in progress:
+            self.deliveries.put_nowait(Delivery([], {"prompt_progress": report}))
         if outcome := update.outcome:
-            ending = "cancelled" if self.job.cancelled else "error" if outcome.error else outcome.reason
-            self._ended(ending, outcome.stats)
-        self.events.put_nowait(self._completion.read(update))
+            self.failed = outcome.error is not None
+            self._ended(
+                "cancelled" if self.job.cancelled else "error" if self.failed else outcome.reason, outcome.stats
+            )
+        if update.steps or outcome:
+            self.deliveries.put_nowait(Delivery(self._completion.read(update), notes))
 
 
 def last_frames(reply: Reply, finish: Finish) -> list[bytes]:

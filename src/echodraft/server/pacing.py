@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
-from echodraft.chat.events import CallEnd, CallStart, Content, Event, Finish, Prefill, Tokens, joined
+from echodraft.chat.events import CallEnd, CallStart, Content, Event, Finish, joined
 from echodraft.decoding.generation import Stats
 from echodraft.server.exchange import Exchange, last_frames
 from echodraft.server.protocols.wire import Reply, encode
@@ -39,8 +39,8 @@ class Pace:
             pieces or not backlog.finish or backlog.events or tick < self.last_tick(backlog.finish.outcome.stats, tick)
         ):
             await _until(started, tick)
-            while not exchange.events.empty():
-                backlog.add(exchange.events.get_nowait())
+            while not exchange.deliveries.empty():
+                backlog.add(exchange.deliveries.get_nowait().events)
             pieces += [] if pieces else _padded(reply.chunk(backlog.take()), size)
             yield pieces.popleft()
             tick += 1
@@ -58,7 +58,7 @@ class _Backlog:
         self.finish: Finish | None = None
 
     def add(self, events: list[Event]) -> None:
-        content = [event for event in events if not isinstance(event, Prefill | Tokens | Finish)]
+        content = [event for event in events if isinstance(event, Content)]
         self.events += joined([self.events.pop(), *content] if self.events else content)
         self.finish = next((event for event in events if isinstance(event, Finish)), self.finish)
 

@@ -90,13 +90,13 @@ def _posts(service: Service) -> dict[str, Handler]:
         return handle
 
     def counted(body: Body) -> Json:
-        return {"input_tokens": len(prompter.encode(service.request_of(body)).tokens)}
+        return {"input_tokens": len(prompter.encode(service.requests_of(body)[0]).tokens)}
 
     def counted_for_openai(body: Body) -> Json:
         return {"object": "response.input_tokens"} | counted(body)
 
     def templated(body: Body) -> Json:
-        rendered = prompter.encode(service.request_of(body)).rendered
+        rendered = prompter.encode(service.requests_of(body)[0]).rendered
         return {"prompt": rendered and rendered.text}
 
     return {path: generating(kind) for path, kind in _GENERATING.items()} | {

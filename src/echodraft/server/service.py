@@ -11,11 +11,12 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from echodraft.chat.completion import Completion, outcome_of
+from echodraft.chat.events import Event
 from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest
 from echodraft.decoding.generation import Stats
 from echodraft.decoding.sampling import Sampling
-from echodraft.decoding.scheduler import Closed, Job, Scheduler
+from echodraft.decoding.scheduler import Closed, Scheduler
 from echodraft.server.bodies import S, parse_body, read_body
 from echodraft.server.errors import ApiError
 from echodraft.server.exchange import Exchange
@@ -48,40 +49,44 @@ class Service:
     def authorise(self, request: Request) -> Tenant:
         return self.tenants.find(request.headers.get("authorization", ""), request.headers.get("x-api-key", ""))
 
-    def request_of(self, body: Body) -> ChatRequest:
-        request, template = body.request(self.sampling), self.prompter.template
-        source = template.tool_source if request.tools.offered else template.source
-        variables = {**template_variables(source, self.reasoning), **request.variables}
-        return replace(request, draft=request.draft and self.draft, variables=variables)
+    def requests_of(self, body: Body) -> list[ChatRequest]:
+        requests, template = body.requests(self.sampling), self.prompter.template
+        source = template.tool_source if requests[0].tools.offered else template.source
+        variables = {**template_variables(source, self.reasoning), **requests[0].variables}
+        return [replace(request, draft=request.draft and self.draft, variables=variables) for request in requests]
 
     async def complete(self, request: Request, kind: type[Body]) -> Response:
+        """Several answers are decoded together, and told one after another."""
         tenant = self.authorise(request)
         self._check_room()
         data = await read_body(request)
-        body, reply, completion = await self._aside(lambda: self._prepare(data, kind, tenant))
+        body, replies, completions = await self._aside(lambda: self._prepare(data, kind, tenant))
 
         def ended(ending: str, stats: Stats) -> None:
             self.metrics.record(ending, stats)
             self.log.record(request.url.path, ending, stats)
             asyncio.get_running_loop().run_in_executor(None, tenant.lookup.save_if_due)
 
-        exchange, started = Exchange(completion, ended, live=body.stream), time.monotonic()
-        self._check_room()
-        self.scheduler.submit(exchange.job)
-        watcher = asyncio.create_task(_cancel_on_disconnect(request, exchange.job))
+        may_note = body.stream and not self.pace
+        notes = {
+            "notes_progress": may_note and body.return_progress,
+            "notes_timings": may_note and body.timings_per_token,
+        }
+        exchanges = [Exchange(completion, ended, live=body.stream, **notes) for completion in completions]
+        self._check_room(len(exchanges))
+        for exchange in exchanges:
+            self.scheduler.submit(exchange.job)
+        watcher = asyncio.create_task(_wait_for_disconnect(request))
+        watcher.add_done_callback(lambda _: _cancel(exchanges))
         if body.stream:
-            frames = self.pace.frames(exchange, reply, started) if self.pace else exchange.frames(reply)
             headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_watched(frames, exchange.job, watcher), 200, headers, "text/event-stream")
+            return StreamingResponse(self._frames(exchanges, replies, watcher), 200, headers, "text/event-stream")
         try:
-            events = await exchange.events.get()
+            answers = [await self._whole(exchange) for exchange in exchanges]
         finally:
             watcher.cancel()
-        if error := outcome_of(events).error:
-            raise ApiError.of(error)
-        if self.pace:
-            await self.pace.hold(outcome_of(events).stats, started)
-        return await self._aside(lambda: json_response(reply.whole(events)))
+        wholes = (reply.whole(events) for reply, events in zip(replies, answers, strict=True))
+        return await self._aside(lambda: json_response(body.gathered(list(wholes))))
 
     def answering(self, kind: type[S], answer: Callable[[S], Json]) -> Callable[[Request], Awaitable[Response]]:
         """Make the handler of a route that runs no model."""
@@ -96,41 +101,62 @@ class Service:
     async def _aside(self, work: Callable[[], T]) -> T:
         return await to_thread.run_sync(work, limiter=self._workers)
 
-    def _check_room(self) -> None:
+    async def _frames(
+        self, exchanges: list[Exchange], replies: list[Reply], watcher: asyncio.Task[None]
+    ) -> AsyncIterator[bytes]:
+        try:
+            for exchange, reply in zip(exchanges, replies, strict=True):
+                frames = self.pace.frames(exchange, reply, time.monotonic()) if self.pace else exchange.frames(reply)
+                async for frame in frames:
+                    yield frame
+                if exchange.failed:
+                    return
+        finally:
+            watcher.cancel()
+
+    async def _whole(self, exchange: Exchange) -> list[Event]:
+        started = time.monotonic()
+        events, _ = await exchange.deliveries.get()
+        if error := outcome_of(events).error:
+            raise ApiError.of(error)
+        if self.pace:
+            await self.pace.hold(outcome_of(events).stats, started)
+        return events
+
+    def _check_room(self, answers: int = 1) -> None:
         if not self.scheduler.accepting:
             raise Closed
-        if self.scheduler.load() >= self.scheduler.slots + self.queue_limit:
+        if answers > (room := self.scheduler.slots + self.queue_limit):
+            raise ApiError(400, f"{answers} answers are more than the server's slots and queue can hold ({room}).")
+        if self.scheduler.load() + answers > room:
             self.metrics.outcomes.labels("refused").inc()
             raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
 
-    def _prepare(self, data: bytes, kind: type[Body], tenant: Tenant) -> tuple[Body, Reply, Completion]:
+    def _prepare(self, data: bytes, kind: type[Body], tenant: Tenant) -> tuple[Body, list[Reply], list[Completion]]:
         if not self.scheduler.accepting:
             raise Closed
         body = parse_body(data, kind, self.prompter.n_ctx)
-        request = self.request_of(body)
-        if self.pace and body.stream and request.alternatives is not None:
+        requests, replies, completions = self.requests_of(body), [], []
+        if self.pace and body.stream and requests[0].alternatives is not None:
             raise ApiError(400, "logprobs do not fit the equal-sized events of a paced stream.", "logprobs")
-        completion = self.prompter.prepare(request, tenant.lookup, tenant.tag)
-        speaker = Speaker(
-            self.model, self.prompter.tokenizer, request, tuple(completion.generation.tokens), bool(self.pace)
-        )
-        return body, body.reply(speaker), completion
+        for index, request in enumerate(requests):
+            completions.append(completion := self.prompter.prepare(request, tenant.lookup, tenant.tag))
+            prompt, last = tuple(completion.generation.tokens), index == len(requests) - 1
+            replies.append(
+                body.reply(Speaker(self.model, self.prompter.tokenizer, request, prompt, bool(self.pace), index, last))
+            )
+        return body, replies, completions
 
 
 def json_response(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(encode(value), status, headers, "application/json")
 
 
-async def _cancel_on_disconnect(request: Request, job: Job) -> None:
+async def _wait_for_disconnect(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    job.cancelled = True
 
 
-async def _watched(frames: AsyncIterator[bytes], job: Job, watcher: asyncio.Task[None]) -> AsyncIterator[bytes]:
-    try:
-        async for frame in frames:
-            yield frame
-    finally:
-        job.cancelled = True
-        watcher.cancel()
+def _cancel(exchanges: list[Exchange]) -> None:
+    for exchange in exchanges:
+        exchange.job.cancelled = True

@@ -13,6 +13,7 @@ from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.blocks import Block, Blocks
+from echodraft.server.protocols.deferred_tools import Catalogue
 from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody, Stops
 from echodraft.server.protocols.wire import Json, Reply, Speaker, function_tool, named_frame
 
@@ -36,7 +37,7 @@ class Turn(Schema):
     role: Literal["user", "assistant", "system"]
     content: str | Items[Part]
 
-    def messages(self) -> list[Json]:
+    def messages(self, catalogue: Catalogue) -> list[Json]:
         """Results of calls become messages of their own, before the turn's text."""
         parts = [Part(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         of: dict[str, list[Part]] = {
@@ -54,7 +55,8 @@ class Turn(Schema):
             {
                 "role": "tool",
                 "tool_call_id": part.tool_use_id,
-                "content": "Error: " * bool(part.is_error) + content_text(part.content, "A tool_result"),
+                "content": "Error: " * bool(part.is_error)
+                + content_text(catalogue.resolved(part.content), "A tool_result"),
             }
             for part in of["tool_result"]
         ]
@@ -76,6 +78,12 @@ class ToolSpec(Schema):
     description: str | None = None
     input_schema: dict[str, Any] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
+
+    def function(self) -> Json:
+        return function_tool(
+            self.name, self.description, self.input_schema, strict=self.strict, defer_loading=self.defer_loading
+        )
 
 
 class ToolChoice(Schema):
@@ -115,7 +123,8 @@ class MessagesBody(SamplingBody):
         system = content_text(self.system, "system")
         system = system.partition("\n")[2] if system.startswith(_BILLING) else system
         messages = [{"role": "system", "content": system}] if system else []
-        messages += [message for turn in self.messages for message in turn.messages()]
+        catalogue = Catalogue(offered := [tool.function() for tool in self.tools])
+        messages += [message for turn in self.messages for message in turn.messages(catalogue)]
         variables = effort_variables(self.output_config.effort)
         if self.thinking:
             variables |= thinking_variables(self.thinking.type != "disabled")
@@ -125,7 +134,7 @@ class MessagesBody(SamplingBody):
             self.max_tokens,
             self.stop_sequences,
             prompt=messages,
-            tools=self._tools(),
+            tools=catalogue.narrowed(self._tools(offered)),
             schema=shape and shape.shape,
             variables=variables | self.chat_template_kwargs,
             continues=messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"),
@@ -135,9 +144,8 @@ class MessagesBody(SamplingBody):
     def reply(self, speaker: Speaker) -> Reply:
         return _MessagesReply(speaker)
 
-    def _tools(self) -> Tools:
+    def _tools(self, offered: list[Json]) -> Tools:
         choice = self.tool_choice
-        offered = [function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools]
         if choice.type == "none":
             return Tools()
         only = (choice.name or "") if choice.type == "tool" else None
@@ -174,8 +182,9 @@ class _MessagesReply:
         message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return named_frame("message_start", message=message)
 
-    def chunk(self, events: list[Event]) -> bytes:
-        return self._frames(events) or named_frame("ping")
+    def chunk(self, events: list[Event], **notes: Json) -> bytes:
+        frames = self._frames(events)
+        return frames + named_frame("ping", **notes) if notes or not frames else frames
 
     def closing(self, finish: Finish) -> list[bytes]:
         ending = named_frame("message_delta", delta=_ending(finish), usage=self._usage(finish))

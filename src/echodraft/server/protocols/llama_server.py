@@ -1,5 +1,6 @@
 """llama-server's own routes: /chat/completions, /completion, /infill, /tokenize, /detokenize and /props."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -9,14 +10,14 @@ from pydantic import Field
 from echodraft.chat.completion import steps_of, text_of
 from echodraft.chat.events import Event, Finish
 from echodraft.chat.infill import Infill
-from echodraft.chat.request import ChatRequest, Prompt
+from echodraft.chat.request import ChatRequest, Spliced
 from echodraft.decoding.generation import Step
 from echodraft.decoding.sampling import Sampling
 from echodraft.errors import check_integer, check_text
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.openai_chat import ChatBody
-from echodraft.server.protocols.options import SamplingBody, Stop, Stops, only_prompt
+from echodraft.server.protocols.options import Prompts, SamplingBody, Stop, Stops, prompts_in, repeated
 from echodraft.server.protocols.wire import Json, Reply, Speaker, frame, logprob_entry, timings
 from echodraft.tokenizer import Tokenizer
 
@@ -26,54 +27,50 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "unava
 
 
 class _NativeBody(SamplingBody):
-    harmless = frozenset(
-        {"cache_prompt", "id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms", "timings_per_token", "samplers"}
-        | {"return_progress"}
-    )
+    harmless = frozenset({"cache_prompt", "id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms", "samplers"})
     biases_text = True
     lacking: ClassVar[dict[str, object]] = {
         **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "min_keep"), 0),
         "typical_p": 1,
-        "n": 1,
-        "n_cmpl": 1,
-        "grammar": "",
-        "post_sampling_probs": False,
     }
 
+    n: int = Field(1, ge=1)
+    n_cmpl: int | None = Field(None, ge=1)
     n_predict: int | None = None
     max_tokens: int | None = None
     stop: Stop | Stops = Field([])
     n_probs: int = Field(0, ge=0, le=100)
+    post_sampling_probs: bool = False
     n_indent: int = Field(0, ge=0, le=1000)
     t_max_predict_ms: float = 0
     json_schema: dict[str, Any] | None = None
     return_tokens: bool = False
     response_fields: Items[str] = Field([], max_length=64)
 
-    def request_for(self, prompt: Prompt | Infill, defaults: Sampling) -> ChatRequest:
+    def requests_for(self, prompts: Sequence[str | Spliced | Infill], defaults: Sampling) -> list[ChatRequest]:
         """Editors ask for no tokens to have a prompt cached, and get one."""
         limit = self.max_tokens if self.n_predict is None else self.n_predict
         request = self.request_with(
-            defaults, 1 if limit == 0 else limit, self.stop, prompt=prompt, schema=self.json_schema
+            defaults,
+            1 if limit == 0 else limit,
+            self.stop,
+            schema=self.json_schema,
+            alternatives=self.n_probs or None,
+            after_sampling=self.post_sampling_probs,
+            least_indent=self.n_indent,
+            line_deadline_s=self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
         )
-        seconds = self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None
-        return replace(request, alternatives=self.n_probs or None, least_indent=self.n_indent, line_deadline_s=seconds)
+        return repeated([replace(request, prompt=prompt) for prompt in prompts], self.n_cmpl or self.n)
 
     def reply(self, speaker: Speaker) -> Reply:
         return _NativeReply(self, speaker)
 
 
 class NativeCompletionBody(_NativeBody):
-    prompt: str | Items[int] | Items[str] | Items[Items[int]] | dict[str, Any]
+    prompt: Prompts
 
-    def request(self, defaults: Sampling) -> ChatRequest:
-        prompt = self.prompt
-        if isinstance(prompt, dict):
-            text = prompt.get("prompt_string")
-            if not isinstance(text, str) or any(value for name, value in prompt.items() if name != "prompt_string"):
-                raise ApiError(400, "A prompt that is an object may hold only text, as prompt_string.", "prompt")
-            prompt = text
-        return self.request_for(only_prompt(prompt), defaults)
+    def requests(self, defaults: Sampling) -> list[ChatRequest]:
+        return self.requests_for(prompts_in(self.prompt), defaults)
 
 
 class NativeChatBody(ChatBody):
@@ -103,9 +100,9 @@ class InfillBody(_NativeBody):
     prompt: str = ""  # the end of the prefix
     input_extra: Items[NearbyFile] = Field([], max_length=1024)
 
-    def request(self, defaults: Sampling) -> ChatRequest:
+    def requests(self, defaults: Sampling) -> list[ChatRequest]:
         files = [(file.filename, file.text) for file in self.input_extra]
-        return self.request_for(Infill(self.input_prefix + self.prompt, self.input_suffix, files), defaults)
+        return self.requests_for([Infill(self.input_prefix + self.prompt, self.input_suffix, files)], defaults)
 
 
 class TokenizeBody(Schema):
@@ -199,9 +196,9 @@ class _NativeReply:
     def opening(self) -> bytes:
         return _COMMENT
 
-    def chunk(self, events: list[Event]) -> bytes:
+    def chunk(self, events: list[Event], **notes: Json) -> bytes:
         """Clients take a chunk's probabilities to be those of one token, though a pass may accept several."""
-        if not events:
+        if not events and not notes:
             return _COMMENT
         steps, text, chunks = steps_of(events), text_of(events), []
         while self._body.n_probs and len(steps) > 1:
@@ -209,7 +206,7 @@ class _NativeReply:
             piece = piece if text.startswith(piece) else ""
             chunks.append(self._said(steps[:1], piece))
             steps, text = steps[1:], text.removeprefix(piece)
-        return b"".join(frame(said | {"stop": False}) for said in [*chunks, self._said(steps, text)])
+        return b"".join(frame(said | {"stop": False} | notes) for said in [*chunks, self._said(steps, text)])
 
     def closing(self, finish: Finish) -> list[bytes]:
         return [frame(self.whole([finish]))]
@@ -230,12 +227,20 @@ class _NativeReply:
 
     def _said(self, steps: Sequence[Step], text: str) -> Json:
         self._has_new_line |= "\n" in text
-        said: Json = {"index": 0, "content": text, "tokens": [step.token for step in steps]}
+        said: Json = {"index": self._speaker.index, "content": text, "tokens": [step.token for step in steps]}
         if self._body.n_probs:
-            said["completion_probabilities"] = [
-                logprob_entry(self._speaker.tokenizer, step, ids=True) for step in steps
-            ]
+            entries = [logprob_entry(self._speaker.tokenizer, step, ids=True) for step in steps]
+            said["completion_probabilities"] = [*map(_as_probs, entries)] if self._body.post_sampling_probs else entries
         return said
+
+
+def _as_probs(entry: Json) -> Json:
+    """Tokens that could not be chosen are left out."""
+
+    def converted(each: Json) -> Json:
+        return {name: each[name] for name in ("id", "token", "bytes")} | {"prob": math.exp(each["logprob"])}
+
+    return converted(entry) | {"top_probs": [top for top in map(converted, entry["top_logprobs"]) if top["prob"]]}
 
 
 def _spelled(tokenizer: Tokenizer, tokens: Sequence[int]) -> bytes:

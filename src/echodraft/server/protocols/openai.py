@@ -3,6 +3,8 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
@@ -16,7 +18,7 @@ from echodraft.decoding.generation import Outcome, Stats
 from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Schema
 from echodraft.server.errors import ApiError
-from echodraft.server.protocols.options import SamplingBody, Stop, Stops
+from echodraft.server.protocols.options import SamplingBody, Stop, Stops, repeated
 from echodraft.server.protocols.wire import Json, Speaker, frame, logprob_entry, timings
 
 _DONE = b"data: [DONE]\n\n"
@@ -50,14 +52,22 @@ class ResponseFormat(Schema):
         return None if self.type == "text" else shape, wrapper.get("strict") is True
 
 
+@dataclass
+class _Response:
+    """What the choices of one response share."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    created: int = field(default_factory=lambda: int(time.time()))
+    outcomes: list[Outcome] = field(default_factory=list)  # of those that have been told
+
+
 class OpenAiBody(SamplingBody):
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "include_reasoning", "usage"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "cache_control"}
-        | {"id_slot", "timings_per_token", "return_progress", "n_keep", "keep_alive"}
+        | {"id_slot", "n_keep", "keep_alive"}
     )
     lacking: ClassVar[dict[str, object]] = {
-        "n": 1,
         "best_of": 1,
         "echo": False,
         "suffix": "",
@@ -67,11 +77,23 @@ class OpenAiBody(SamplingBody):
     }
 
     stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1)
     max_tokens: int | None = None
     stop: Stop | Stops = Field([])
     prediction: Prediction | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     json_schema: dict[str, Any] | None = None  # llama-server's short form of it
+
+    @cached_property
+    def response(self) -> _Response:
+        return _Response()
+
+    def requests(self, defaults: Sampling) -> list[ChatRequest]:
+        return repeated([self.request(defaults)], self.n)
+
+    def gathered(self, wholes: list[Json]) -> Json:
+        """The last has the usage of them all."""
+        return wholes[-1] | {"choices": [choice for whole in wholes for choice in whole["choices"]]}
 
     def request_for(self, defaults: Sampling, max_tokens: int | None, **more: Any) -> ChatRequest:
         prediction = content_text(self.prediction.content, "prediction.content", "") if self.prediction else None
@@ -94,9 +116,10 @@ class OpenAiReply(ABC):
         self._speaker = speaker
         self.shows_tokens = speaker.request.alternatives is not None
         self._streams_usage = body.stream_options.include_usage
+        self._outcomes, self._repeats = body.response.outcomes, body.n
         self._head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
+            "id": f"{self.id_prefix}-{body.response.id}",
+            "created": body.response.created,
             "model": speaker.model,
             "system_fingerprint": f"echodraft-{__version__}",
         }
@@ -113,22 +136,23 @@ class OpenAiReply(ABC):
     def logprobs(self, entries: list[Json]) -> Json: ...
 
     def whole(self, events: list[Event]) -> Json:
-        outcome = outcome_of(events)
+        self._outcomes.append(outcome := outcome_of(events))
         reply = self.envelope(self.whole_object, events, self.answer(events))
-        return reply | {"usage": self._usage(outcome)} | self._timings(outcome.stats)
+        return reply | {"usage": self._usage()} | self._timings(outcome.stats)
 
     def opening(self) -> bytes:
         return self.chunk([])
 
-    def chunk(self, events: list[Event]) -> bytes:
-        return frame(self.envelope(self.chunk_object, events, self.delta(events)))
+    def chunk(self, events: list[Event], **notes: Json) -> bytes:
+        return frame(self.envelope(self.chunk_object, events, self.delta(events)) | notes)
 
     def closing(self, finish: Finish) -> list[bytes]:
+        self._outcomes.append(finish.outcome)
         chunks = [self.envelope(self.chunk_object, [finish], self.delta([finish]))]
-        if self._streams_usage:
-            chunks.append({**chunks[0], "choices": [], "usage": self._usage(finish.outcome)})
+        if self._streams_usage and self._speaker.last:
+            chunks.append({**chunks[0], "choices": [], "usage": self._usage()})
         chunks[-1] |= self._timings(finish.outcome.stats)
-        return [*map(frame, chunks), _DONE]
+        return [*map(frame, chunks), *[_DONE] * self._speaker.last]
 
     def failure(self, error: ApiError) -> list[bytes]:
         return [frame(error.body()), _DONE]
@@ -139,24 +163,25 @@ class OpenAiReply(ABC):
             "tool_calls" if last.called else last.outcome.reason for last in events[-1:] if isinstance(last, Finish)
         )
         choice = {
-            "index": 0,
+            "index": self._speaker.index,
             "logprobs": self.logprobs(entries) if entries else None,
             "finish_reason": next(reasons, None),
         }
         return {**self._head, "object": kind, "choices": [choice | content]}
 
-    def _usage(self, outcome: Outcome) -> Json:
-        stats = outcome.stats
-        usage: Json = {
-            "prompt_tokens": stats.prompt_tokens,
-            "completion_tokens": stats.output_tokens,
-            "total_tokens": stats.prompt_tokens + stats.output_tokens,
-        }
+    def _usage(self) -> Json:
+        """A prompt counts once, however often it is answered."""
+        outcomes, prompts = self._outcomes, [outcome.stats for outcome in self._outcomes[:: self._repeats]]
+        read, written = (
+            sum(stats.prompt_tokens for stats in prompts),
+            sum(each.stats.output_tokens for each in outcomes),
+        )
+        usage: Json = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         if not self._speaker.discreet:
-            usage["prompt_tokens_details"] = {"cached_tokens": stats.cached_tokens}
+            usage["prompt_tokens_details"] = {"cached_tokens": sum(stats.cached_tokens for stats in prompts)}
             usage["completion_tokens_details"] = {
-                "accepted_prediction_tokens": outcome.prediction_accepted,
-                "rejected_prediction_tokens": outcome.prediction_rejected,
+                "accepted_prediction_tokens": sum(outcome.prediction_accepted for outcome in outcomes),
+                "rejected_prediction_tokens": sum(outcome.prediction_rejected for outcome in outcomes),
             }
         return usage
 

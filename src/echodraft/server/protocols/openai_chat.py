@@ -13,6 +13,7 @@ from echodraft.chat.request import ChatRequest, Tools, effort_variables
 from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
+from echodraft.server.protocols.deferred_tools import Catalogue
 from echodraft.server.protocols.openai import OpenAiBody, OpenAiReply
 from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS
 from echodraft.server.protocols.wire import Json, Reply, Speaker, frame
@@ -20,6 +21,7 @@ from echodraft.server.protocols.wire import Json, Reply, Speaker, frame
 
 class Function(Schema):
     name: str = Field(min_length=1, max_length=256)
+    description: Any = None  # named so that templates get the fields in the order that models were trained on
     parameters: dict[str, Any] | None = None
 
 
@@ -52,11 +54,14 @@ class ChatBody(OpenAiBody):
         alternatives = self.top_logprobs if self.logprobs else None
         variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
         variables |= {"add_generation_prompt": False} if self.add_generation_prompt is False else {}
+        offered = [tool.model_dump(exclude_unset=True) for tool in self.tools]
+        catalogue = Catalogue(offered)
+        messages = [message | {"content": catalogue.resolved(message.get("content"))} for message in self.messages]
         return self.request_for(
             defaults,
             max_tokens,
-            prompt=self.messages,
-            tools=self._tools(),
+            prompt=messages,
+            tools=catalogue.narrowed(self._tools(offered)),
             variables=variables,
             continues=self.continue_final_message,
             parsed=True,
@@ -66,10 +71,9 @@ class ChatBody(OpenAiBody):
     def reply(self, speaker: Speaker) -> Reply:
         return _ChatReply(self, speaker)
 
-    def _tools(self) -> Tools:
+    def _tools(self, offered: list[Json]) -> Tools:
         if self.tool_choice == "none":
             return Tools()
-        offered = [tool.model_dump(exclude_unset=True) for tool in self.tools]
         if isinstance(self.tool_choice, ToolSpec):
             return Tools(offered, "required", self.tool_choice.function.name, self.parallel_tool_calls)
         return Tools(offered, self.tool_choice, None, self.parallel_tool_calls)

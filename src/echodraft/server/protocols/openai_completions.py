@@ -1,35 +1,39 @@
 """OpenAI's /v1/completions."""
 
+from dataclasses import replace
+
 from pydantic import Field
 
 from echodraft.chat.completion import text_of
 from echodraft.chat.events import Event
 from echodraft.chat.infill import Infill
-from echodraft.chat.request import ChatRequest, Prompt
+from echodraft.chat.request import ChatRequest, Spliced
 from echodraft.decoding.sampling import Sampling
-from echodraft.server.bodies import Items
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.openai import OpenAiBody, OpenAiReply
-from echodraft.server.protocols.options import only_prompt
+from echodraft.server.protocols.options import Prompts, prompts_in, repeated
 from echodraft.server.protocols.wire import Json, Reply, Speaker
 
 
 class CompletionBody(OpenAiBody):
-    prompt: str | Items[int] | Items[str] | Items[Items[int]]
+    prompt: Prompts
     max_tokens: int | None = 16
     logprobs: int | None = Field(None, ge=0, le=20)
     suffix: str = ""
 
-    def request(self, defaults: Sampling) -> ChatRequest:
-        prompt: Prompt | Infill = only_prompt(self.prompt)
-        if self.suffix:
-            if not isinstance(prompt, str):
-                raise ApiError(400, "suffix needs a prompt that is text.", "suffix")
-            prompt = Infill(prompt, self.suffix)
-        return self.request_for(defaults, self.max_tokens, prompt=prompt, alternatives=self.logprobs)
+    def requests(self, defaults: Sampling) -> list[ChatRequest]:
+        request = self.request_for(defaults, self.max_tokens, alternatives=self.logprobs)
+        return repeated([replace(request, prompt=self._ended(each)) for each in prompts_in(self.prompt)], self.n)
 
     def reply(self, speaker: Speaker) -> Reply:
         return _CompletionReply(self, speaker)
+
+    def _ended(self, prompt: str | Spliced) -> str | Spliced | Infill:
+        if not self.suffix:
+            return prompt
+        if not isinstance(prompt, str):
+            raise ApiError(400, "suffix needs a prompt that is text.", "suffix")
+        return Infill(prompt, self.suffix)
 
 
 class _CompletionReply(OpenAiReply):

@@ -49,13 +49,13 @@ class ToolSpec(Schema):
         elif self.type in ("function", "custom") and not self.name:
             raise ApiError(400, "Each tool needs a name.", "tools")
         elif self.type == "function":
-            yield callee, function_tool(callee.full_name, self.description, self.parameters, self.strict)
+            yield callee, function_tool(callee.full_name, self.description, self.parameters, strict=self.strict)
         elif self.type == "custom":
             grammar = (self.format or {}).get("definition")
             description = f"{self.description or ''}" + (
                 f"\nThe input must follow this grammar:\n{grammar}" if grammar else ""
             )
-            yield callee, function_tool(callee.full_name, description, _FREE_TEXT, None)
+            yield callee, function_tool(callee.full_name, description, _FREE_TEXT)
 
 
 class NamedTool(Schema):
@@ -79,19 +79,9 @@ class TextOptions(Schema):
 
 class ResponsesBody(SamplingBody):
     harmless = frozenset(
-        {
-            "user",
-            "metadata",
-            "client_metadata",
-            "store",
-            "include",
-            "service_tier",
-            "safety_identifier",
-            "stream_options",
-            "timings_per_token",
-            "return_progress",
-        }
+        {"user", "metadata", "client_metadata", "store", "include", "service_tier", "safety_identifier"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "truncation", "max_tool_calls"}
+        | {"stream_options"}
     )
     lacking: ClassVar[dict[str, object]] = {"background": False, "top_logprobs": 0}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from echodraft.chat.events import Event, Finish
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.blocks import Block, Blocks
-from echodraft.server.protocols.wire import Json, Speaker, named_frame
+from echodraft.server.protocols.wire import Json, Speaker, named_frame, timings
 
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
@@ -60,18 +60,19 @@ class ResponsesReply:
     def opening(self) -> bytes:
         return self._frame("created", response=self._pending) + self.chunk([])
 
-    def chunk(self, events: list[Event]) -> bytes:
-        return b"".join(self._frames(events)) or self._frame("in_progress", response=self._pending)
+    def chunk(self, events: list[Event], **notes: Json) -> bytes:
+        return b"".join(self._frames(events, notes)) or self._frame("in_progress", response=self._pending, **notes)
 
     def closing(self, finish: Finish) -> list[bytes]:
-        frames, response = b"".join(self._frames([finish])), self.whole([finish])
-        return [frames + self._frame(response["status"], response=response)]
+        frames, response = b"".join(self._frames([finish], {})), self.whole([finish])
+        notes = {} if self._speaker.discreet else {"timings": timings(finish.outcome.stats)}
+        return [frames + self._frame(response["status"], response=response, **notes)]
 
     def failure(self, error: ApiError) -> list[bytes]:
         cause = {"code": error.code or "server_error", "message": str(error)}
         return [self._frame("failed", response=self._pending | {"status": "failed", "error": cause})]
 
-    def _frames(self, events: list[Event]) -> Iterator[bytes]:
+    def _frames(self, events: list[Event], notes: Json) -> Iterator[bytes]:
         for change, block in self._blocks.changes(events):
             stream, is_call = _STREAMS[block.kind], block.kind == "call"
             place: Json = {"item_id": self._id(block), "output_index": block.index} | (
@@ -84,7 +85,7 @@ class ResponsesReply:
                 if not is_call:
                     yield self._frame("content_part.added", **place, part=_part(block, ""))
             elif change == "grow" and streamed:
-                yield self._frame(f"{stream}.delta", **place, delta=block.pieces[-1], **extra)
+                yield self._frame(f"{stream}.delta", **place, delta=block.pieces[-1], **extra, **notes)
             elif (
                 change == "close" and block.whole
             ):  # clients run a call when it is done, so one that was cut off never is

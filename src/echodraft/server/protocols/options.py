@@ -1,11 +1,12 @@
 """The sampling options, which every protocol spells alike."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from echodraft.chat.request import ChatRequest, Prompt
+from echodraft.chat.request import ChatRequest, Spliced
 from echodraft.decoding.sampling import Sampling
 from echodraft.defaults import REPEAT_LAST_N
 from echodraft.server.bodies import Items
@@ -17,9 +18,12 @@ MAX_STOP_CHARACTERS = 1_024
 MAX_BIASED_CHARACTERS = 16_384
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1_024
+MAX_ANSWERS = 32
 _BAN = -100.0  # the lowest bias
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
+_OnePrompt = str | Items[int | str] | dict[str, Any]
+Prompts = _OnePrompt | Items[_OnePrompt]
 
 
 class SamplingBody(Body):
@@ -40,6 +44,7 @@ class SamplingBody(Body):
     repeat_last_n: int = Field(REPEAT_LAST_N, ge=-1)
     logit_bias: dict[str, float | bool] | Items[Items[Any]] = Field({})  # llama-server's clients send pairs
     ignore_eos: bool = False
+    grammar: str = ""
     draft: bool = True
 
     def request_with(
@@ -53,12 +58,15 @@ class SamplingBody(Body):
             sampling=self._sampling(defaults, token_bias),
             text_bias=text_bias,
             stop=stops,
+            grammar=self.grammar,
             draft=self.draft,
             ignores_end=self.ignore_eos,
             **more,
         )
-        if self.ignore_eos and (request.schema is not None or request.tools.choice == "required"):
-            raise ApiError(400, "ignore_eos cannot go with a schema or a required call, which must end.", "ignore_eos")
+        if self.ignore_eos and (request.schema is not None or self.grammar or request.tools.choice == "required"):
+            raise ApiError(
+                400, "ignore_eos cannot go with a schema, a grammar or a required call, which must end.", "ignore_eos"
+            )
         return request
 
     def _sampling(self, defaults: Sampling, bias: dict[int, float]) -> Sampling:
@@ -100,10 +108,38 @@ def _id_or_text(key: str) -> int | str:
         return key
 
 
-def only_prompt(prompt: str | list[int] | list[str] | list[list[int]]) -> Prompt:
-    """Some clients send a list of prompts even when they have one."""
-    if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
-        return prompt or ""  # type: ignore[return-value]  # a string or token ids
-    if len(prompt) > 1:
-        raise ApiError(400, "A prompt that lists several prompts is not supported; send one each.", "prompt")
-    return prompt[0]
+def prompts_in(given: Prompts) -> list[str | Spliced]:
+    """A list with a token id in it is one prompt, and any other list holds several."""
+    if not isinstance(given, list) or not given or any(isinstance(item, int) for item in given):
+        return [_prompt(given)]
+    _check_answers(len(given))
+    return [_prompt(each) for each in given]
+
+
+def _check_answers(count: int) -> None:
+    if count > MAX_ANSWERS:
+        raise ApiError(400, f"A request may ask for at most {MAX_ANSWERS} answers, over all its prompts.")
+
+
+def _prompt(given: Any) -> str | Spliced:
+    if isinstance(given, dict):
+        text = given.get("prompt_string")
+        if not isinstance(text, str) or any(value for name, value in given.items() if name != "prompt_string"):
+            raise ApiError(400, "A prompt that is an object may hold only text, as prompt_string.", "prompt")
+        return text
+    return given if isinstance(given, str) else Spliced(given)
+
+
+def repeated(requests: Sequence[ChatRequest], times: int) -> list[ChatRequest]:
+    """Each repeat has the next seed, or all would be alike."""
+    _check_answers(len(requests) * times)
+
+    def reseeded(request: ChatRequest, step: int) -> ChatRequest:
+        seed = request.sampling.seed
+        return (
+            request
+            if seed is None
+            else replace(request, sampling=replace(request.sampling, seed=(seed + step) % 2**64))
+        )
+
+    return [reseeded(request, step) if step else request for request in requests for step in range(times)]

@@ -26,10 +26,12 @@ class Speaker:
     request: ChatRequest
     prompt: Sequence[int]
     discreet: bool  # whether to withhold everything that depends on how well drafting went
+    index: int = 0  # among the answers of one response
+    last: bool = True
 
 
 class Reply(Protocol):
-    """One response. A stream is its opening, a chunk for each group of events, and its closing or its failure."""
+    """One answer. A stream is its opening, a chunk for each group of events, and its closing or its failure."""
 
     shows_tokens: bool  # whether a pass that completes no text is worth a chunk
 
@@ -37,8 +39,8 @@ class Reply(Protocol):
 
     def opening(self) -> bytes: ...
 
-    def chunk(self, events: list[Event]) -> bytes:
-        """With no events, this is a chunk that says nothing."""
+    def chunk(self, events: list[Event], **notes: Json) -> bytes:
+        """With no events, this is a chunk that says nothing. The `notes` are further fields for it."""
 
     def closing(self, finish: Finish) -> list[bytes]: ...
 
@@ -47,12 +49,22 @@ class Reply(Protocol):
 
 class Body(Schema):
     stream: bool = False
+    return_progress: bool = False
+    timings_per_token: bool = False
 
     def request(self, defaults: Sampling) -> ChatRequest:
         raise NotImplementedError
 
+    def requests(self, defaults: Sampling) -> list[ChatRequest]:
+        """Return one for each answer that is wanted."""
+        return [self.request(defaults)]
+
     def reply(self, speaker: Speaker) -> Reply:
         raise NotImplementedError
+
+    def gathered(self, wholes: list[Json]) -> object:
+        """Make one response of the whole answers."""
+        return wholes[0] if len(wholes) == 1 else wholes
 
 
 def encode(value: object) -> bytes:
@@ -67,8 +79,8 @@ def named_frame(kind: str, **fields: object) -> bytes:
     return f"event: {kind}\n".encode() + frame({"type": kind, **fields})
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
-    fields = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+def function_tool(name: str, description: str | None, parameters: Json | None, **marks: bool | None) -> Json:
+    fields = {"name": name, "description": description, "parameters": parameters, **marks}
     return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}
 
 
