@@ -23,6 +23,8 @@ ABLATIONS = ("nothing", "the general corpus", "the noise", "earlier requests")
 
 
 class _FixedCosts(CostModel):
+    reshaping = 0.0
+
     def curve(self, rows: int, longest: int, context: int) -> list[float]:
         return [1 + ROW_COST * drafted for drafted in range(longest + 1)]
 

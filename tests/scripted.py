@@ -113,6 +113,8 @@ class ScriptedBackend:
 
 
 class FixedCosts(CostModel):
+    reshaping = 0.0
+
     def __init__(self, slope, pass_s=1.0):
         super().__init__()
         self.slope, self.pass_s = slope, pass_s

@@ -65,3 +65,21 @@ def test_a_token_saves_less_the_more_prompts_wait_to_be_read():
         return Lookup().start([1, 2, 3]).guess(curve, 1, forced=[9]).savings[0] / planner.price(1)
 
     assert saving(0) > saving(1) > saving(6) > 1
+
+
+@pytest.mark.parametrize(("last_rows", "drafted"), [(1, 0), (2, 1), (3, 2), (9, 1)])
+def test_a_close_choice_keeps_the_shape_of_the_last_pass(last_rows, drafted):
+    """Rows cost 0.05 and a new shape 0.1. The first token saves 0.09, and the second 0.03."""
+    costs = FixedCosts(0.05)
+    costs.reshaping, costs.last_rows = 0.1, last_rows
+    planner = Planner(costs, 15)
+    planner.curve(64, 200)
+    assert len(planner.cut([expecting(0.3, 2, saving=0.3)])[0].tokens) == drafted
+
+
+def test_the_cost_of_a_new_shape_is_told_apart_from_that_of_a_row():
+    costs = CostModel()
+    for rows in np.random.default_rng(0).integers(1, 5, 1500).tolist():
+        costs.observe(rows, 200, 0.02 * (0.95 + 0.05 * rows + 0.1 * (rows != costs.last_rows)))
+    assert costs.reshaping == pytest.approx(0.1, abs=0.03)
+    assert costs.curve(1, 1, 200)[1] == pytest.approx(1.05, abs=0.02)

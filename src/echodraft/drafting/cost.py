@@ -23,7 +23,9 @@ _REMAINDERS = slice(_ROWS.stop, None)  # one for each number of rows that can be
 _NOISE = 0.12  # of one measurement, in log time
 _SPEED_DRIFT = 0.04  # a pass
 _FORGETTING = 3e-4  # a pass, toward the prior's uncertainty
+_LEAST_DRAFT = 0.005  # in log time; no draft is free
 _OPTIMISM = 1.0  # standard deviations: a length measured once at a bad moment gets another chance
+_SETTLED = 0.04  # the doubt that is left about a length in constant use, which needs no such chance
 
 
 @cache
@@ -61,20 +63,20 @@ class CostModel:
         self._mean, self._covariance = _prior(tile)
         self._relapse = _FORGETTING * self._covariance
         self._relapse[_SPEED, _SPEED] = _SPEED_DRIFT**2
-        self._last_rows = self._repeats = 0
+        self.last_rows = self._repeats = 0
         self.observed = 0
 
     def observe(self, rows: int, context: int, seconds: float) -> None:
         if not 1 <= rows <= MAX_ROWS or seconds <= 0:
             return
         # A run of like passes says little that is new, and an update costs a small model 1% of a pass.
-        self._repeats = self._repeats + 1 if rows == self._last_rows else 0
+        self._repeats = self._repeats + 1 if rows == self.last_rows else 0
         if self._repeats > 1 and self._repeats % 4:
             return
         features = self._features(slice(rows, rows + 1), context)[0]
-        features[_RESHAPE] = rows != self._last_rows  # engines rebuild their graph when a pass changes shape
+        features[_RESHAPE] = rows != self.last_rows
         surprise = math.log(seconds) - features @ self._mean
-        if not self._last_rows:  # the first pass of a run says only how fast the machine is today
+        if not self.last_rows:  # the first pass of a run says only how fast the machine is today
             self._mean[_SPEED] += surprise
             self._covariance[_SPEED, _SPEED] += 0.25
         else:
@@ -87,17 +89,22 @@ class CostModel:
             self._mean += link * (surprise / variance)
             self._covariance -= np.outer(link, link) / variance
             self.observed += 1
-        self._last_rows = rows
+        self.last_rows = rows
+
+    @property
+    def reshaping(self) -> float:
+        """The time, in passes, that engines take to rebuild their graph when the number of rows changes."""
+        return max(float(self._mean[_RESHAPE]), 0.0)
 
     def curve(self, rows: int, longest: int, context: int) -> list[float]:
-        """Return the times of passes with 0 to `longest` rows more than `rows`, as multiples of the first."""
+        """Return the times of passes with 0 to `longest` rows more than `rows`, over the first, without reshaping."""
         features = self._features(slice(min(rows, MAX_ROWS), rows + longest + 1), context)
         features -= features[0].copy()
         doubt = np.sqrt(np.maximum(((features @ self._covariance) * features).sum(axis=1), 0))
-        logs = features @ self._mean - _OPTIMISM * np.minimum(doubt, 0.2)
+        logs = features @ self._mean - _OPTIMISM * (np.minimum(doubt, 0.2) - _SETTLED).clip(0)
         # Filling up a tile can make a pass cheaper. Any other saving from more rows is an error of measurement.
         floor = min(logs[: 1 + -rows % self._tile].min(), 0) if rows > 1 else 0
-        logs[1:] = np.maximum(logs[1:], floor) + max(self._mean[_RESHAPE], 0.005)
+        logs[1:] = np.maximum(logs[1:], floor) + _LEAST_DRAFT
         times: list[float] = np.exp(logs.clip(-1, 20)).tolist()
         return times
 

@@ -21,8 +21,9 @@ class Planner:
         self.longest = longest
         self._rewinds = rewinds
         self._key: tuple[int, ...] = ()
-        self._pass_curve = self._own_curve = _core.CostCurve([1.0])
-        self._times = [1.0]
+        self._own_curve = _core.CostCurve([1.0])
+        self._rows = 1  # without drafts
+        self._times = self._next_times = [1.0]
 
     def curve(
         self, room: int, context: int, *, sequences: int = 1, prefill_rows: int = 0, readers: int = 0
@@ -37,25 +38,26 @@ class Planner:
         key = (sequences, prefill_rows, readers, longest, context.bit_length(), age)
         if key != self._key:
             self._key = key
-            rows = sequences + prefill_rows
+            self._rows = rows = sequences + prefill_rows
             self._times = self.costs.curve(rows, longest, context)
-            self._pass_curve = _core.CostCurve(self._times)
             least = share = min(self._times)
             if sequences + readers > 1:
                 share = self._share_s(sequences, readers, context) / self.costs.seconds(rows, context)
             own = [time - least + share for time in self._times]
             self._own_curve = _core.CostCurve([min(own), *own[1:]])
+        reshaping, repeat = self.costs.reshaping, self.costs.last_rows - self._rows
+        self._next_times = [time + reshaping * (drafted != repeat) for drafted, time in enumerate(self._times)]
         return self._own_curve
 
     def cut(self, guesses: Sequence[Guess], lead: float = math.inf) -> list[Guess]:
         """Share the pass's rows among the guesses. `lead` is for a sequence that runs alone: see length.h."""
         offers = [(guess.survival, guess.savings) for guess in guesses]
-        lengths = _core.choose_lengths(offers, self._pass_curve, self._rewinds, lead)
+        lengths = _core.choose_lengths(offers, _core.CostCurve(self._next_times), self._rewinds, lead)
         return [guess.first(length) for guess, length in zip(guesses, lengths, strict=True)]
 
     def price(self, drafted: int) -> float:
         """Return the time that this many drafted tokens add to the pass just planned, in passes."""
-        return self._times[drafted] - 1
+        return self._next_times[drafted] - 1
 
     def _share_s(self, sequences: int, readers: int, context: int) -> float:
         """Return the time saved when one of several sequences needs one pass fewer: a later one, with no prefill."""
