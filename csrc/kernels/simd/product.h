@@ -5,6 +5,16 @@
 // whether it is the second or the ninth.
 
 constexpr size_t kPrefetchAhead = 1536;  // bytes; the processor's own prefetcher stops at each 4 KiB
+constexpr size_t kFarAhead = 6144;
+
+// Zen 4 draws about a fifth more from memory when it fetches from far ahead, and only into its second-level cache.
+INLINE bool fetches_far() {
+#ifdef __AVX512F__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
 
 // The scales come first, in a loop of their own: within a block, each step waits on the one before.
 void quantise(Type type, const float* row, size_t blocks, Quantised* output, size_t stride) {
@@ -76,13 +86,15 @@ INLINE void add_columns(const uint8_t* block, size_t j, const Quantised* inputs,
 template <Type T>
 [[gnu::noinline]] void multiply_panels(const Panels panels, const Quantised* inputs, size_t rows, float* sums) {
     constexpr size_t kParts = format(T).size / kBlock, kBytes = format(T).bytes * kPanel, kPartBytes = kBytes / kParts;
+    // Any part of a Q2_K or Q3_K block may be needed at its start, so those are fetched a whole block ahead.
+    constexpr size_t kNearAhead = T == Type::Q2_K || T == Type::Q3_K ? kBytes : kPrefetchAhead;
+    const bool far = fetches_far();
     for (size_t index = 0; index < panels.blocks; ++index, inputs += rows) {
         const size_t j = index % kParts;
         for (size_t panel = 0; panel < panels.count; ++panel) {
             const uint8_t* block = panels.first + panel * panels.stride + index / kParts * kBytes;
-            // Any part of a Q2_K or Q3_K block may be needed at its start, so those are fetched a whole block ahead.
-            prefetch<kPartBytes>(block,
-                                 j * kPartBytes + (T == Type::Q2_K || T == Type::Q3_K ? kBytes : kPrefetchAhead));
+            far ? prefetch<kPartBytes, 2>(block, j * kPartBytes + kFarAhead)
+                : prefetch<kPartBytes>(block, j * kPartBytes + kNearAhead);
             add_columns<T>(block, j, inputs, rows, sums + panel * rows * kPanel);
         }
     }

@@ -4,10 +4,11 @@
 constexpr size_t kTileVectors = kTile / kLanes;
 
 // Past the end of an array this is still allowed, since it is no pointer and never faults.
-template <size_t Bytes>
+template <size_t Bytes, int CacheLevel = 1>
 INLINE void prefetch(const uint8_t* from, size_t ahead) {
     _Pragma("GCC unroll 32") for (size_t at = 0; at < Bytes; at += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead + at));
+        const uintptr_t address = reinterpret_cast<uintptr_t>(from) + ahead + at;
+        __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - CacheLevel);
     }
 }
 
