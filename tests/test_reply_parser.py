@@ -97,6 +97,18 @@ def test_a_value_may_quote_its_own_closer():
     assert json.loads(parsed(ReplyParser("qwen-xml", [NOTE]), text, 2).tool_calls[0].arguments) == {"body": body}
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("llama", r"<|python_start|>[note(patterns=['\d+'])]<|python_end|>"),
+        ("glm", r"<tool_call>note<arg_key>patterns</arg_key><arg_value>['\d+']</arg_value></tool_call>"),
+    ],
+)
+def test_an_escape_that_python_does_not_know_is_kept_without_a_warning(format, text):
+    assert json.loads(parsed(ReplyParser(format, [NOTE]), text, 2).tool_calls[0].arguments) == {"patterns": [r"\d+"]}
+
+
 @pytest.mark.parametrize(("arguments", "cause"), [(("chatml",), "one of deepseek"), (("glm", [{}]), "has a name")])
 def test_bad_arguments_are_named(arguments, cause):
     with pytest.raises(EchodraftError, match=cause):

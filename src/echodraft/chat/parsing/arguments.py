@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -175,7 +176,7 @@ def python_calls(text: str) -> list[tuple[str, str]]:
         )
 
     try:
-        listed: Any = ast.parse(text.strip(), mode="eval").body
+        listed: Any = _parse_python(text.strip())
         if any(call.args or not all(each.arg for each in call.keywords) for call in listed.elts):
             raise Malformed
         return [
@@ -186,10 +187,17 @@ def python_calls(text: str) -> list[tuple[str, str]]:
         raise Malformed from None
 
 
+def _parse_python(text: str) -> ast.expr:
+    """Python warns of a regular expression's escapes in a plain string, but keeps them, which is what a model means."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(text, mode="eval").body
+
+
 def _typed(text: str, types: set[str]) -> str:
     """Return unquoted text as JSON of one of these types, or of any if there are none; else as a string."""
     # Templates print Python's values, so models have learned those too.
-    for parse in (parse_json, ast.literal_eval):
+    for parse in (parse_json, lambda source: ast.literal_eval(_parse_python(source))):
         with suppress(Malformed, SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             value = parse(text.strip())
             fits = any(isinstance(value, _JSON_TYPES.get(name, ())) for name in types)
