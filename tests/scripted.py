@@ -99,11 +99,11 @@ class ScriptedBackend:
         return 1024 * (1 if checkpoint else len(self.held[slot]))
 
     def save(self, slot, *, checkpoint=False):
-        data = (np.array(self.held[slot], np.int32).tobytes(), b"")
+        data = {"data": np.array(self.held[slot], np.int32).tobytes(), "ages": b""}
         return State(len(self.held[slot]), self.state_bytes(slot, checkpoint=checkpoint), data, checkpoint)
 
     def restore(self, slot, state):
-        tokens = np.frombuffer(state.data[0], np.int32).tolist()
+        tokens = np.frombuffer(state.data["data"], np.int32).tolist()
         assert not state.checkpoint or self.held[slot][: state.length] == tokens
         self.held[slot], self.snapshots[slot] = tokens, 0
         return state.length

@@ -147,10 +147,10 @@ class LlamaBackend:
             ages = self._request.save_ages(copy)
         else:
             copy()
-        return State(self._lengths[slot], len(data) + len(ages), (data, ages), checkpoint)
+        return State(self._lengths[slot], len(data) + len(ages), {"data": data, "ages": ages}, checkpoint)
 
     def restore(self, slot: int, state: State) -> int:
-        data, ages = state.data
+        data, ages = state.data["data"], state.data["ages"]
         read = 0
 
         def copy() -> None:

@@ -27,7 +27,7 @@ class State:
 
     length: int
     nbytes: int
-    data: Any  # buffers in a tuple, if the back end has a `state_identity`
+    data: Any  # buffers by name, if the back end has a `state_identity`
     checkpoint: bool = False
 
 

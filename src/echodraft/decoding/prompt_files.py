@@ -19,7 +19,6 @@ from echodraft.progress import say, say_once
 VERSION = 1
 _PATTERN = "[0-9a-f]" * 24 + ".prompt"
 _HEADER = "header.json"
-_BUFFERS = ("data", "ages")
 
 
 @dataclass(eq=False)
@@ -78,8 +77,9 @@ class PromptFiles:
 
     def read(self, stored: Stored) -> Conversation | None:
         def state(name: str, length: int) -> State:
-            buffers = tuple(archive.read(f"{name}.{kind}") for kind in _BUFFERS)
-            return State(length, sum(map(len, buffers)), buffers, checkpoint=name != "state")
+            entries = [entry for entry in archive.namelist() if entry.startswith(f"{name}.")]
+            buffers = {entry.removeprefix(f"{name}."): archive.read(entry) for entry in entries}
+            return State(length, sum(map(len, buffers.values())), buffers, checkpoint=name != "state")
 
         try:
             with ZipFile(stored.path) as archive:
@@ -109,7 +109,7 @@ class PromptFiles:
             }
         )
         path = self._folder / f"{hashlib.sha256(header.encode()).hexdigest()[:24]}.prompt"
-        size = len(header) + sum(len(buffer) + 512 for state in states.values() for buffer in state.data)
+        size = len(header) + sum(len(buffer) + 512 for state in states.values() for buffer in state.data.values())
         if size > self._limit:
             return say_once("A prompt was too large for the cache's folder. Raise --cache-dir-size to keep such ones.")
         tokens, owner = conversation.tokens, conversation.owner
@@ -119,7 +119,7 @@ class PromptFiles:
             with replacing(path, 0o600) as scratch, ZipFile(scratch, "w") as archive:
                 archive.writestr(_HEADER, header)
                 for name, state in states.items():
-                    for kind, buffer in zip(_BUFFERS, state.data, strict=True):
+                    for kind, buffer in state.data.items():
                         archive.writestr(f"{name}.{kind}", memoryview(buffer))
             self._remove([each for each in obsolete if each != path])
             written = self._header(path)
