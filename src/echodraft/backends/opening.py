@@ -41,6 +41,7 @@ class Setup:
     kernels: str = "auto"
     cache_type_k: str | None = None
     cache_type_v: str | None = None
+    head: bool = True  # whether to use the draft head that comes with the model
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):

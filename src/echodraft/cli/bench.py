@@ -31,6 +31,7 @@ def bench(
     cache_type_k: o.CacheTypeK = None,
     cache_type_v: o.CacheTypeV = None,
     draft_model: o.DraftModel = None,
+    head: o.Head = True,
     general: o.General = True,
     static: o.Static = None,
     dynamic: o.ReadOnlyDynamic = None,
@@ -65,12 +66,11 @@ def bench(
         shares = shares or {name: count / sum(counts.values()) for name, count in counts.items()}
     if page:
         check_writable(page)
-    if url and (
-        exact or static or dynamic or kernels != "auto" or cache_type_k or cache_type_v or draft_model or not general
-    ):
+    changes_drafts = static or dynamic or draft_model or not head or not general
+    if url and (exact or kernels != "auto" or cache_type_k or cache_type_v or changes_drafts):
         raise EchodraftError(
-            "--exact, --kernels, -ctk, -ctv, -md, -lcs, -lcd and --no-general-corpus are settings of the server, "
-            "so they cannot go with --url."
+            "--exact, --kernels, -ctk, -ctv, -md, -lcs, -lcd, --no-head and --no-general-corpus are settings of the "
+            "server, so they cannot go with --url."
         )
     asked = ChatRequest(max_tokens=max_tokens, sampling=Sampling(temperature, seed))
 
@@ -85,7 +85,7 @@ def bench(
             say("warning: A server may remember answers. If it has met these prompts, it will look too fast.")
         else:
             model = model or defaults.MODEL
-            setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
+            setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v, head)
             runtime = Runtime.open(
                 setup, static=static, dynamic=dynamic, general=general, draft_model=draft_model, saves=False
             )

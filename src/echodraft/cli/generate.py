@@ -54,6 +54,7 @@ def generate(
     rule: o.Rule = "mixer",
     longest: o.Longest = None,
     draft_model: o.DraftModel = None,
+    head: o.Head = True,
     general: o.General = True,
     static: o.Static = None,
     dynamic: o.Dynamic = None,
@@ -83,7 +84,7 @@ def generate(
     sampling = replace(sampling, repetition_window=repeat_last_n)
     guess = read_text(prediction) if prediction else None
     request = ChatRequest(text, None if max_tokens == -1 else max_tokens, sampling, stop or (), guess, draft)
-    setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
+    setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v, head)
     runtime = Runtime.open(
         setup,
         static=static,

@@ -39,8 +39,9 @@ CacheTypeV = Annotated[str | None, Option("-ctv", "--cache-type-v", help="The sa
 Draft = Annotated[bool, Option("--draft/--no-draft", help="Whether to draft.")]
 DraftModel = Annotated[
     str | None,
-    Option("-md", "--model-draft", help="A small model with the same vocabulary, to guess where lookup cannot."),
+    Option("-md", "--model-draft", help="A draft head's file, or a small model with the same vocabulary."),
 ]
+Head = Annotated[bool, Option("--head/--no-head", help="Whether to guess with the model's own draft head.")]
 General = Annotated[
     bool,
     Option("--general-corpus/--no-general-corpus", help="Whether to guess from the corpus that ships with echodraft."),

@@ -52,6 +52,7 @@ def serve(
     cache_type_v: o.CacheTypeV = None,
     longest: o.Longest = None,
     draft_model: o.DraftModel = None,
+    head: o.Head = True,
     general: o.General = True,
     static: o.Static = None,
     dynamic: o.Dynamic = None,
@@ -79,7 +80,7 @@ def serve(
     cache = CacheSettings(cache_ram, cache_dir, cache_dir_size)
     given = api_key or ([os.environ["ECHODRAFT_API_KEY"]] if "ECHODRAFT_API_KEY" in os.environ else [])
     keys = [key.strip() for listed in given for key in listed.split(",")]
-    setup = Setup(model, backend, n_ctx, threads, gpu_layers, slots, exact, kernels, cache_type_k, cache_type_v)
+    setup = Setup(model, backend, n_ctx, threads, gpu_layers, slots, exact, kernels, cache_type_k, cache_type_v, head)
     with (
         listen(host, port) as listener,
         closing(

@@ -27,6 +27,7 @@ def verify(
     temperature: o.Temperature = 0.0,
     seed: o.Seed = 0,
     draft_model: o.DraftModel = None,
+    head: o.Head = True,
     general: o.General = True,
     static: o.Static = None,
     dynamic: o.ReadOnlyDynamic = None,
@@ -61,7 +62,7 @@ def verify(
     if save:
         check_writable(save)
     asked = ChatRequest(max_tokens=max_tokens, sampling=Sampling(temperature, seed))
-    setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v)
+    setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v, head)
     runtime = Runtime.open(setup, static=static, dynamic=dynamic, general=general, draft_model=draft_model, saves=False)
     with closing(runtime):
         if reference and reference.tokenizer != runtime.tokenizer.fingerprint:
