@@ -47,7 +47,7 @@ class Completion:
         for event in joined(content):
             if self._parallel_calls or not self._called or isinstance(event, Text | Reasoning):
                 events.append(event)
-                self._called |= isinstance(event, CallEnd)
+                self._called |= isinstance(event, CallEnd) and not event.broken
         if outcome:
             events.append(
                 Finish(

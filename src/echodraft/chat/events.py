@@ -45,9 +45,10 @@ class CallArguments:
 
 @dataclass(frozen=True)
 class CallEnd:
-    """The call is whole. One that is cut off has no end. Nor has a malformed one, whose raw text follows as text."""
+    """Every call that starts has one. The arguments that were streamed for a broken call are never valid JSON."""
 
     index: int
+    broken: bool = False  # it was cut off, or it is malformed and its raw text follows as text
 
 
 @dataclass(frozen=True)

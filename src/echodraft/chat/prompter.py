@@ -37,8 +37,11 @@ _PROMPT_TAIL = 200  # characters, enough to show the parser what the template le
 class ChatSettings:
     template: str | None = None  # in place of the model's own
     format: str | None = None  # in place of the one that the template shows
+    thinking_budget: int | None = None  # for requests that give none; None or -1 for no limit
 
     def __post_init__(self) -> None:
+        if self.thinking_budget is not None:
+            check_integer("The thinking budget", self.thinking_budget, -1)
         format_of("", self.format)
         try:
             compile_template(self.template or "")
@@ -152,7 +155,7 @@ class Prompter:
         markers = format.markers(calls=bool(tools)) if parser else []
         if request.grammar:
             return parser, self._grammars.for_gbnf(request.grammar), markers
-        if request.schema is None and request.tools.choice == "auto" and not any(tool.get("strict") for tool in tools):
+        if request.schema is None and request.tools.choice != "required" and not any(tool.get("strict") for tool in tools):
             return parser, None, markers
         from echodraft.chat.grammar import Opening
 

@@ -33,7 +33,7 @@ def reply_of(events: Iterable[Event]) -> Reply:
             parts[event.index] = [event.name]
         elif isinstance(event, CallArguments):
             parts[event.index].append(event.text)
-        elif isinstance(event, CallEnd):
+        elif isinstance(event, CallEnd) and not event.broken:
             calls.append(ToolCall(parts[event.index][0], "".join(parts[event.index][1:])))
     return Reply("".join(parts[Text]), "".join(parts[Reasoning]), calls)
 

@@ -22,7 +22,7 @@ class Spliced:
 @dataclass(frozen=True)
 class Tools:
     offered: Sequence[Tool] = ()  # in OpenAI's form, which templates expect
-    choice: Literal["auto", "required"] = "auto"
+    choice: Literal["auto", "required", "none"] = "auto"  # under "none" the tools stay in the prompt
     only: str | None = None  # the one function that may be called
     parallel: bool = True
     found: Sequence[Tool] = ()  # these may be called too, and the messages describe them
@@ -32,7 +32,7 @@ class Tools:
             raise EchodraftError("tool_choice asks for a function that tools does not list.", param="tool_choice")
 
     def callable(self) -> list[Mapping[str, Any]]:
-        functions = [tool["function"] for tool in (*self.offered, *self.found)]
+        functions = [] if self.choice == "none" else [tool["function"] for tool in (*self.offered, *self.found)]
         return [function for function in functions if self.only in (None, function["name"])]
 
 
@@ -59,11 +59,14 @@ class ChatRequest:
     alternatives: int | None = None  # how many top logprobs to keep; None for no logprobs
     after_sampling: bool = False  # whether they are of the distribution that is sampled from, not the model's own
     keeps_scores: bool = False  # of every token at every step
+    thinking_budget: int | None = None  # tokens of reasoning, after which it is closed; None for the default
     cold: bool = False  # whether the whole prompt is read, even if the prompt cache holds it
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             check_integer("max_tokens", self.max_tokens, 1)
+        if self.thinking_budget is not None:
+            check_integer("The thinking budget", self.thinking_budget, -1)  # -1 lifts the default
         if self.grammar and (self.schema is not None or self.tools.offered):
             raise EchodraftError("A grammar cannot go with a JSON schema or with tools.", param="grammar")
         if not isinstance(self.stop, list | tuple):

@@ -15,6 +15,7 @@ import jinja2.sandbox
 from echodraft.chat.markers import Markers
 from echodraft.chat.repairs import LABEL, Conversation, Repair, repairs, skeleton, to_json
 from echodraft.errors import EchodraftError, check_text
+from echodraft.files import PathLike, read_text
 from echodraft.progress import say_once
 from echodraft.tokenizer import Tokenizer
 
@@ -94,6 +95,37 @@ class ChatTemplate:
             ours |= {"functions": "[]", "datetime": datetime.now().strftime("%b %d %Y")}
         given = {"messages": messages, "tools": tools if repair.tidiness else tools or None}
         return compile_template(source).render({**ours, **settings, **given})
+
+
+def read_template(path: PathLike) -> str:
+    """Read a Jinja file, or the `chat_template` of a JSON file such as tokenizer_config.json."""
+    text = read_text(path)
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        if str(path).lower().endswith(".json") and text.strip():
+            raise EchodraftError(f"The chat template file {path} is not valid JSON: {error}.") from None
+    else:
+        text = _template_in(config, path)
+    if not text.strip():
+        raise EchodraftError(f"The chat template in {path} is empty.")
+    return text
+
+
+def _template_in(config: object, path: PathLike) -> str:
+    found = config.get("chat_template") if isinstance(config, dict) else None
+    if isinstance(found, list):  # of named templates
+        named = {str(each.get("name")): each.get("template") for each in found if isinstance(each, dict)}
+        found, with_tools = named.get("default"), named.get("tool_use")
+        if isinstance(found, str) and isinstance(with_tools, str):
+            # Jinja drops a template's last line end, and would keep it here.
+            plain, with_tools = found.removesuffix("\n"), with_tools.removesuffix("\n")
+            return f"{{% if tools %}}{with_tools}{{% else %}}{plain}{{% endif %}}"
+    if not isinstance(found, str):
+        raise EchodraftError(
+            f"{path} is JSON with no chat_template, or with no default one. Give the model's chat_template.jinja."
+        )
+    return found
 
 
 def plain_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from echodraft.chat.templates import Tool
 
 
 class CallReader:
-    """A call is started as soon as its name is known. One that then raises `Malformed` never gets its `CallEnd`."""
+    """A call is started as soon as its name is known. One that then raises `Malformed` must be abandoned."""
 
     def __init__(self, scanner: Scanner, tools: Sequence[Tool], events: list[Content]) -> None:
         self._scanner, self._events = scanner, events
@@ -62,6 +62,12 @@ class CallReader:
         yield from self._scanner.spaces()
         yield from read_json(self._scanner, self._write)
         self._end()
+
+    def abandon(self) -> None:
+        """End the call that was started, if there is one, as broken."""
+        if self.unended:
+            self._events.append(CallEnd(self._index, broken=True))
+        self.unended = False
 
     def _read_headed(self, syntax: Syntax) -> Reading[None]:
         scanner, tags = self._scanner, syntax.arguments

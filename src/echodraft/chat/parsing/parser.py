@@ -107,7 +107,7 @@ class Parser:
             begun = self._calls.unended or (
                 opener and len((text + self._scanner.unread).removeprefix(opener).split()) < 2
             )
-            self._calls.unended = False
+            self._calls.abandon()
             if self._cut_off and begun:
                 self._scanner.unread = ""
             else:
