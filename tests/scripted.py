@@ -63,6 +63,7 @@ class ScriptedBackend:
     vocabulary_size = SIZE
     identity, max_draft, tile, exact = "scripted", 255, 1, False
     state_identity = "scripted"
+    former_identity = None
 
     def __init__(self, logits, *, n_ctx=4096, max_rows=512, slots=1, rewinds=True, room=None):
         self.logits, self.n_ctx, self.max_rows, self.slots, self.rewinds = logits, n_ctx, max_rows, slots, rewinds

@@ -81,6 +81,7 @@ class LlamaBackend:
         self.tile = 1 if packs else STOCK_TILE
         self.identity = describe(path, threads, gpu_layers, kernels, packs)
         self.state_identity: str | None = repr((_stamp(path), api.__version__, gpu_layers, kernels, packs, rollback))
+        self.former_identity: str | None = self.state_identity
         self._memory = api.llama_get_memory(self._context)
         self._window: int = api.llama_model_n_swa(model)
         self.remembers: int = 0 if self._recurrent else self._window or n_ctx

@@ -73,6 +73,7 @@ class TransformersBackend:
     tile, exact = 1, False
     uncovered: Sequence[str] = ()
     state_identity: str | None = None
+    former_identity: str | None = None
 
     def __init__(self, model: Any, *, n_ctx: int | None, slots: int = 1, max_rows: int = 512) -> None:
         self._model = model

@@ -52,6 +52,7 @@ class Backend(Protocol):
     uncovered: Sequence[str]  # what our own kernels, if they run, leave to others that are not
     identity: str  # names the model, settings and machine, for remembering measurements
     state_identity: str | None  # names all that a state depends on; None if states cannot be written to a file
+    former_identity: str | None  # the `state_identity` of release 0.1, which tells whose its prompt files are
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         """Run one pass. Each result has `outputs` rows, and is valid until the next call."""
