@@ -116,8 +116,12 @@ class PromptCache:
         tokens = sum(len(each.tokens) for each in self._parked)
         return sum(state.nbytes for state in states if state) + _TOKEN_BYTES * tokens
 
+    def seconds_until_store(self) -> float | None:
+        """Return how long an idle engine may sleep before `store_one` has work, or None if nothing is unsaved."""
+        return max(0.0, self._next_store - time.monotonic()) if any(self._unstored()) else None
+
     def store_is_due(self) -> bool:
-        return time.monotonic() >= self._next_store and any(self._unstored())
+        return self.seconds_until_store() == 0
 
     def store_one(self) -> None:
         """Start writing a conversation, so that even a crash loses little. For when the model is idle."""
