@@ -8,6 +8,9 @@ from pathlib import Path
 
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike, cache_folder
+from echodraft.models.head_download import download_head
+from echodraft.models.head_files import choose_head, is_quant
+from echodraft.models.splits import name_and_count, parts_of
 from echodraft.progress import say
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(:(?P<quant>[\w.-]+))?")
@@ -16,25 +19,41 @@ _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 _SIDE_FILE = re.compile(r"(imatrix|(dflash|dspark|eagle3|mtp)-)[^/]*$")  # calibration data, and draft heads
 
 
-def find_gguf(model: PathLike, *, vocabulary_only: bool = False) -> Path:
-    """Return a GGUF file for a path or a Hugging Face name, downloading and converting only the first time."""
+def find_gguf(model: PathLike, *, vocabulary_only: bool = False, head: bool = False) -> Path:
+    """Return a GGUF file for a path or a Hugging Face name, downloading and converting only the first time.
+
+    Of a split model it is the first part. With `head`, a download brings the model's draft head too, for `find_head`.
+    """
     path = Path(model).expanduser()
     if str(model) and path.is_dir():
         return _from_folder(path, vocabulary_only)
     if path.is_file():
-        return path
+        return parts_of(path)[0]
     name = _HUB_NAME.fullmatch(str(model))
     if not name or path.suffix == ".gguf":
         raise EchodraftError(
             f"The model {str(model)!r} does not exist. Give a GGUF file, a model folder or a Hugging Face name."
         )
-    return _from_hub(name["repository"], name["quant"], vocabulary_only)
+    path = _from_hub(name["repository"], name["quant"], vocabulary_only)
+    if head and not vocabulary_only and not find_head(path):
+        return download_head(name["repository"], path)
+    return path
+
+
+def find_head(model: Path) -> Path | None:
+    """Return the file of the model's own draft head, if one lies beside the model or beside its quant's folder."""
+    model = model.absolute()  # not resolved, since the files in Hugging Face's cache are links to nameless blobs
+    root = model.parent.parent if is_quant(model.parent.name) else model.parent
+    files = [file for folder in {root, model.parent} for file in folder.glob("*.gguf") if file.is_file()]
+    names = [file.relative_to(root).as_posix() for file in files]
+    parts = choose_head(model.relative_to(root).as_posix(), names)
+    return root / parts[0] if parts else None
 
 
 def _from_folder(folder: Path, vocabulary_only: bool) -> Path:
     files = sorted(folder.iterdir())
     if not (folder / "config.json").exists() or not any(file.suffix == ".safetensors" for file in files):
-        if chosen := _choose_gguf([file.name for file in files], None, str(folder)):
+        if chosen := _choose_gguf(_gguf_files(folder), None, str(folder)):
             return folder / chosen[0]
         if not (folder / "config.json").exists():
             raise EchodraftError(f"{folder} holds no model: it has neither a .gguf file nor a config.json.")
@@ -42,6 +61,14 @@ def _from_folder(folder: Path, vocabulary_only: bool) -> Path:
     folder = folder.resolve()
     stem = f"{folder.name}-{hashlib.sha256(repr((folder, stamps)).encode()).hexdigest()[:12]}"
     return _converted_before(stem, vocabulary_only) or _convert(folder, stem, folder.name, vocabulary_only)
+
+
+def _gguf_files(folder: Path) -> list[str]:
+    """List a folder's GGUF files. If none is a model, add those one level down, where repositories keep split ones."""
+    names = [file.name for file in folder.glob("*.gguf")]
+    if all(_SIDE_FILE.search(name) or "mmproj" in name.lower() for name in names):
+        names += [file.relative_to(folder).as_posix() for file in folder.glob("[!.]*/*.gguf")]
+    return names
 
 
 def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path:
@@ -99,8 +126,7 @@ def _choose_gguf(files: Sequence[str], quant: str | None, place: str) -> list[st
     found = sorted(file for file in files if file.endswith(".gguf") and "mmproj" not in file.lower())
     models: dict[tuple[str, int], list[str]] = {}  # by name, and by how many parts there should be
     for file in [file for file in found if not _SIDE_FILE.search(file)] or found:
-        split = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", file)
-        models.setdefault((split[1], int(split[2])) if split else (file.removesuffix(".gguf"), 1), []).append(file)
+        models.setdefault(name_and_count(file), []).append(file)
     if not models:
         return []
     wanted, names = [quant] if quant else _PREFERRED_QUANTS, dict.fromkeys(name for name, _ in models)

@@ -1,0 +1,67 @@
+"""Downloading the draft head of a model that came from Hugging Face. A model runs without one, so nothing here fails."""
+
+import threading
+import time
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from echodraft.models.head_files import choose_head
+from echodraft.models.splits import parts_of
+from echodraft.progress import say
+from echodraft.remembered import recall, remember
+
+_KIND = "headless-1"
+_ASK_AGAIN_AFTER_S = 24 * 3600  # about a model that had no head
+_PATIENCE_S = 3
+
+
+def download_head(repository: str, model: Path) -> Path:
+    """Put the model's head beside it, if it has one. Returns the model's path, which may be in a newer snapshot."""
+    import huggingface_hub as hub
+
+    snapshot = next((folder for folder in model.parents if folder.parent.name == "snapshots"), None)
+    if not snapshot or time.time() - (recall(_KIND, str(model)) or 0) < _ASK_AGAIN_AFTER_S:
+        return model
+    parts = {part.relative_to(snapshot).as_posix(): part for part in parts_of(model)}
+    try:
+        listing = _listing(repository, None)
+        if listing.sha != snapshot.name and not _has_same_files(listing, parts):
+            listing = _listing(repository, snapshot.name)  # a newer head may be for the newer weights
+    except Exception:  # offline; the hub client raises its HTTP library's errors
+        return model
+    first = next(iter(parts))
+    if not (head := choose_head(first, [file.rfilename for file in listing.siblings])):
+        remember(_KIND, str(model), time.time())
+        return model
+    try:
+        if not all((snapshot.with_name(listing.sha) / file).exists() for file in head):
+            say(f"Downloading the draft head {head[0]} from {repository} (--no-head goes without)...")
+        for file in (*head, *parts):  # the parts are here already, and only get links in that snapshot
+            hub.hf_hub_download(repository, file, revision=listing.sha)
+    except Exception as error:
+        say(f"warning: Going on without the draft head, since its download failed ({type(error).__name__}).")
+        return model
+    return snapshot.with_name(listing.sha) / first
+
+
+def _listing(repository: str, revision: str | None) -> Any:
+    """Ask on a thread that can be left behind, since no timeout of the client covers looking up the host's name."""
+    import huggingface_hub as hub
+
+    answer: Future[Any] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(hub.model_info(repository, revision=revision, files_metadata=True, timeout=_PATIENCE_S))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, name="echodraft-hub", daemon=True).start()
+    return answer.result(_PATIENCE_S)
+
+
+def _has_same_files(listing: Any, parts: dict[str, Path]) -> bool:
+    """A file in the hub's cache is a link to a blob that is named by its hash."""
+    hashes = {file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in listing.siblings}
+    return all(part.is_symlink() and hashes.get(name) == part.readlink().name for name, part in parts.items())

@@ -1,0 +1,65 @@
+"""Naming a model by its content, since a path, a size and a time can all be the same for two models."""
+
+import hashlib
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from echodraft.errors import EchodraftError
+from echodraft.models.splits import parts_of
+from echodraft.progress import say
+from echodraft.remembered import recall, remember
+
+_KIND = "content-1"
+_BLOCK_BYTES = 1 << 22
+_SAMPLES, _SAMPLE_BYTES = 256, 512
+_SLOW_BYTES = 1 << 30
+# File times are coarse, so a second write this soon after the first may leave them as they were.
+_SETTLED_AFTER_S = 2
+
+
+def content_identity(path: Path) -> str:
+    """Hash every byte of a GGUF model, in all its parts. A file is read whole only once, until it changes."""
+    try:
+        return hashlib.sha256("".join(map(_file_digest, parts_of(path))).encode()).hexdigest()
+    except OSError as error:
+        raise EchodraftError(f"Cannot read the model {error.filename or path}: {error.strerror}.") from None
+
+
+def _file_digest(path: Path) -> str:
+    status, stamp = path.stat(), _stamp(path)
+    if isinstance(known := recall(_KIND, stamp), str):
+        return known
+    if status.st_size > _SLOW_BYTES:
+        say(f"Hashing {path.name}, to tell which saved prompts are its own (once for each model)...")
+    settled = abs(time.time() - status.st_ctime) > _SETTLED_AFTER_S
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # hashlib releases the GIL
+        blocks = pool.map(partial(_block_digest, path), range(0, status.st_size, _BLOCK_BYTES))
+        digest = hashlib.sha256(b"".join(blocks)).hexdigest()
+    if settled and _stamp(path) == stamp:
+        remember(_KIND, stamp, digest)
+    return digest
+
+
+def _block_digest(path: Path, start: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(start)
+        return hashlib.sha256(file.read(_BLOCK_BYTES)).digest()
+
+
+def _stamp(path: Path) -> str:
+    """Name this version of a file cheaply.
+
+    Every write moves the change time, which programs cannot set back. Read-only images have no real change time, so
+    samples from all over the file count too.
+    """
+    samples = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        for index in range(_SAMPLES):
+            file.seek(status.st_size * index // _SAMPLES)
+            samples.update(file.read(_SAMPLE_BYTES))
+    times = status.st_mtime_ns, status.st_ctime_ns
+    return repr((status.st_dev, status.st_ino, status.st_size, times, samples.hexdigest()))
