@@ -6,6 +6,8 @@ import platform
 from contextlib import suppress
 from pathlib import Path
 
+from echodraft.backends.cgroups import memory_left
+
 _SOFT_PAUSE = 1
 
 
@@ -24,13 +26,10 @@ def default_threads() -> int:
 
 
 def free_memory() -> int:
-    """Count the bytes that this process could take without swapping, within any container's limit."""
+    """Count the bytes that this process could take without swapping, within the limits of its container or service."""
     import psutil
 
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
+    return min([psutil.virtual_memory().available, *memory_left()])
 
 
 def dismiss_workers() -> None:

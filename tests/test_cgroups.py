@@ -1,0 +1,50 @@
+"""Free memory under the limits of containers and services."""
+
+import pytest
+
+from echodraft.backends import machine
+from echodraft.backends.cgroups import memory_left
+
+V1, V2 = "cgroup cgroup rw,memory", "cgroup2 cgroup2 rw"
+UNLIMITED = 9223372036854771712
+
+
+@pytest.mark.parametrize(
+    ("groups", "root", "mount", "files", "left"),
+    [
+        ("0::/", "/", V2, {"max": 1000, "current": 700, "stat": "file 600\nactive_file 100\ninactive_file 200"}, 600),
+        ("0::/a/b", "/", V2, {"a/b/max": "max", "a/b/current": 10, "a/max": 900, "a/current": 400}, 500),
+        ("0::/a.slice/b", "/", V2, {"a.slice/b/max": 900, "a.slice/b/high": 300, "a.slice/b/current": 100}, 200),
+        ("0::/", "/", V2, {"high": 300, "current": 400}, 0),
+        ("0::/a", "/", V2, {"a/max": "max", "a/current": 5}, None),
+        ("4:memory:/a\n0::/", "/", V1, {"a/limit_in_bytes": 800, "a/usage_in_bytes": 300}, 500),
+        ("4:memory:/docker/x", "/docker/x", V1, {"limit_in_bytes": 800, "usage_in_bytes": 300}, 500),
+        (
+            "4:cpu,memory:/elsewhere",
+            "/docker/x",
+            V1,
+            {
+                "limit_in_bytes": UNLIMITED,
+                "usage_in_bytes": 300,
+                "stat": "hierarchical_memory_limit 700\ntotal_inactive_file 100\ntotal_shmem 50",
+            },
+            500,
+        ),
+    ],
+    ids=["container", "slice", "systemd", "over", "unlimited", "v1", "v1 container", "v1 above the mount"],
+)
+def test_what_is_left_under_the_tightest_limit(tmp_path, groups, root, mount, files, left):
+    for name, value in files.items():
+        path = tmp_path / "c group" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_name(f"memory.{path.name}").write_text(f"{value}\n")
+    (tmp_path / "cgroup").write_text(groups)
+    lines = ["1 0 8:1 / / rw - ext4 /dev/a rw", rf"2 1 0:2 {root} {tmp_path}/c\040group rw shared:4 - {mount}"]
+    (tmp_path / "mountinfo").write_text("\n".join(lines))
+    assert min(memory_left(tmp_path), default=None) == left
+
+
+def test_free_memory_obeys_a_limit_and_needs_none(tmp_path, monkeypatch):
+    assert memory_left(tmp_path) == []
+    monkeypatch.setattr(machine, "memory_left", lambda: [UNLIMITED, 1000])
+    assert machine.free_memory() == 1000
