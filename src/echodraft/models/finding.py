@@ -9,13 +9,14 @@ from pathlib import Path
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike, cache_folder
 from echodraft.models.head_download import download_head
-from echodraft.models.head_files import choose_head, is_quant
+from echodraft.models.head_files import choose_head, is_quant, model_name
 from echodraft.models.splits import name_and_count, parts_of
 from echodraft.progress import say
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(:(?P<quant>[\w.-]+))?")
 _SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
+_DEEPEST_FOLDER = 3  # as in snapshots/COMMIT/QUANT
 _SIDE_FILE = re.compile(r"(imatrix|(dflash|dspark|eagle3|mtp)-)[^/]*$")  # calibration data, and draft heads
 
 
@@ -64,11 +65,16 @@ def _from_folder(folder: Path, vocabulary_only: bool) -> Path:
 
 
 def _gguf_files(folder: Path) -> list[str]:
-    """List a folder's GGUF files. If none is a model, add those one level down, where repositories keep split ones."""
-    names = [file.name for file in folder.glob("*.gguf")]
-    if all(_SIDE_FILE.search(name) or "mmproj" in name.lower() for name in names):
-        names += [file.relative_to(folder).as_posix() for file in folder.glob("[!.]*/*.gguf")]
-    return names
+    """List the GGUF files down to the first level that has a model: repositories give each split model a folder."""
+    files: list[str] = []
+    for depth in range(_DEEPEST_FOLDER + 1):
+        files += [file.relative_to(folder).as_posix() for file in folder.glob("[!.]*/" * depth + "[!.]*.gguf")]
+        if models := [file for file in files if not _SIDE_FILE.search(file) and "mmproj" not in file.lower()]:
+            if depth and len(set(map(model_name, models))) > 1:
+                places = sorted({file.rpartition("/")[0] for file in models})
+                raise EchodraftError(f"{folder} holds several models. Name one of those in: {', '.join(places)}.")
+            break
+    return files
 
 
 def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path:

@@ -1,4 +1,4 @@
-"""Downloading the draft head of a model that came from Hugging Face. A model runs without one, so nothing here fails."""
+"""Downloading a model's draft head from Hugging Face. A model runs without one, so nothing here fails."""
 
 import threading
 import time

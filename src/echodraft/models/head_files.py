@@ -18,12 +18,12 @@ _BEST_BITS = 4
 
 def choose_head(model: str, files: Sequence[str]) -> list[str]:
     """Return the parts of the model's head among `files`, or nothing. All paths are relative to one folder."""
-    name, place = _name_and_bits(PurePosixPath(model).name)[0], PurePosixPath(model).parent
+    name, place = model_name(model), PurePosixPath(model).parent
     places = [place, place.parent] if is_quant(place.name) else [place]
     near = [path for path in map(PurePosixPath, sorted(files)) if path.suffix == ".gguf" and path.parent in places]
     heads: dict[tuple[str, int], list[PurePosixPath]] = {}
     for path in near:
-        if _MARK.search(path.name) and _name_and_bits(_MARK.sub("", path.name))[0] == name:
+        if _MARK.search(path.name) and model_name(_MARK.sub("", path.name)) == name:
             heads.setdefault(name_and_count(str(path)), []).append(path)
 
     def rank(parts: list[PurePosixPath]) -> tuple[int, bool, int]:
@@ -32,6 +32,11 @@ def choose_head(model: str, files: Sequence[str]) -> list[str]:
 
     whole = [parts for (_, count), parts in heads.items() if len(parts) == count]
     return [str(part) for part in min(whole, key=rank)] if whole else []
+
+
+def model_name(file: str) -> str:
+    """Return what the names of all quantisations of one model have in common."""
+    return _name_and_bits(PurePosixPath(file).name)[0]
 
 
 def is_quant(name: str) -> bool:
