@@ -3,10 +3,11 @@
 import os
 import secrets
 import shutil
+import stat
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from glob import escape
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from echodraft.errors import EchodraftError
 
 PathLike = str | os.PathLike[str]
 
-_ABANDONED_AFTER_S = 24 * 3600
+_ABANDONED_AFTER_S = 24 * 3600  # where files cannot be locked
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 
 
@@ -47,9 +48,29 @@ def read_text(path: PathLike) -> str:
         ) from None
 
 
+def read_filled(path: PathLike) -> str:
+    """Read text that the work cannot do without. A shell empties the file in `-f notes.txt > notes.txt`."""
+    if not (text := read_text(path)).strip():
+        raise EchodraftError(f"{'Standard input' if path == '-' else path} is empty.")
+    return text
+
+
 def as_text(name: object) -> str:
     """Spell a name so that it can be saved, even if its bytes are not UTF-8."""
-    return str(name).encode(errors="backslashreplace").decode()
+    return as_utf8(str(name)).encode(errors="backslashreplace").decode()
+
+
+def as_utf8(text: str) -> str:
+    """Read as UTF-8 the bytes of an argument or a file name that an ASCII locale could not decode."""
+    with suppress(UnicodeError):
+        return text.encode(errors="surrogateescape").decode()
+    return text
+
+
+def mode_like(sources: Iterable[Path]) -> int:
+    """Return the mode for a file that shows what is in `sources`: private, unless everyone may read them all."""
+    private = any(source.is_file() and not source.stat().st_mode & stat.S_IROTH for source in sources)
+    return 0o600 if private else 0o666
 
 
 def check_writable(path: PathLike) -> None:
@@ -69,21 +90,17 @@ def replacing(path: PathLike, mode: int = 0o666) -> Iterator[Path]:
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise EchodraftError(f"Cannot write {path}: it is not a regular file.")
-    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
     try:
-        _remove_abandoned(target)
-        scratch.touch(mode, exist_ok=False)
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, scratch)
-        scratch.replace(target)
+        remove_abandoned(target.parent, escape(target.name))
+        with _scratch_for(target, mode) as scratch:
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, scratch)
+            scratch.replace(target)
     except OSError as error:
         raise EchodraftError(f"Cannot write {path}: {error.strerror or error}. Nothing was changed.") from None
-    finally:
-        with suppress(OSError):
-            scratch.unlink()
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -91,9 +108,49 @@ def write_text(path: PathLike, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
-def _remove_abandoned(target: Path) -> None:
-    """Remove what killed writers left. A recent scratch file may belong to a writer that is still at work."""
-    for scratch in target.parent.glob(f".{escape(target.name)}.????????.part"):
-        with suppress(OSError):
-            if time.time() - scratch.stat().st_mtime > _ABANDONED_AFTER_S:
+def remove_abandoned(folder: Path, pattern: str) -> int:
+    """Remove the scratch files that killed writers left, for targets that match `pattern`.
+
+    Returns the bytes in the other scratch files, whose writers are still at work.
+    """
+    live = 0
+    for scratch in folder.glob(f".{pattern}.{'[0-9a-f]' * 8}.part"):
+        with suppress(OSError), ExitStack() as stack:
+            status = scratch.stat()
+            locked = _try_lock(scratch, stack)
+            if locked or (locked is None and time.time() - status.st_mtime > _ABANDONED_AFTER_S):
                 scratch.unlink()
+            else:
+                live += status.st_size
+    return live
+
+
+@contextmanager
+def _scratch_for(target: Path, mode: int) -> Iterator[Path]:
+    """Yield a new file, locked to show that its writer lives. The lock ends with the process, however that ends."""
+    with ExitStack() as stack:
+        while True:
+            scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
+            scratch.touch(mode, exist_ok=False)
+            with suppress(FileNotFoundError):  # until it is locked, another process may take it for abandoned
+                if _try_lock(scratch, stack) is not False and scratch.exists():
+                    break
+        try:
+            yield scratch
+        finally:
+            with suppress(OSError):
+                scratch.unlink()
+
+
+def _try_lock(path: Path, stack: ExitStack) -> bool | None:
+    """Lock a file until `stack` closes. Returns False if another holds the lock, and None if there are no locks."""
+    if sys.platform == "win32":
+        return None
+    import fcntl
+
+    file = stack.enter_context(path.open("rb+"))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if isinstance(error, BlockingIOError) else None
+    return True

@@ -129,7 +129,8 @@ def _prompt_cache(opened: Opened, costs: CostModel, settings: CacheSettings) -> 
         if not opened.backend.state_identity or opened.exact_rows:
             cause = "--exact here reads every prompt afresh" if opened.exact_rows else "it is for llama.cpp only"
             raise EchodraftError(f"A folder for the prompt cache (--cache-dir) cannot be used: {cause}.")
-        files = PromptFiles(settings.folder, settings.folder_mib << 20, opened.backend.state_identity)
+        identities = opened.backend.state_identity, opened.backend.former_identity
+        files = PromptFiles(settings.folder, settings.folder_mib << 20, *identities)
     return PromptCache(opened.backend, costs, math.inf if ram < 0 else ram, files)
 
 

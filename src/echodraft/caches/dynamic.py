@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from glob import escape
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from echodraft.caches.cache import CLASSIC_ORDERS, Cache, Identity, Text, count_
 from echodraft.caches.counts import Counts, by_order, run_starts
 from echodraft.caches.storage import open_cache, save_cache
 from echodraft.errors import EchodraftError
-from echodraft.files import PathLike, check_writable, replacing
+from echodraft.files import PathLike, check_writable, remove_abandoned, replacing
 from echodraft.tokenizer import Tokenizer
 
 MAX_TOKENS = 1_000_000  # the oldest outputs go first
@@ -31,6 +32,7 @@ class DynamicFile:
     def __init__(self, path: PathLike, tokenizer: Tokenizer | None) -> None:
         check_writable(path)
         self._path = Path(path).resolve()
+        remove_abandoned(self._path.parent, escape(self._path.name))
         self._tokenizer = tokenizer
         self._unsaved: deque[Text] = deque()
         self._unsaved_tokens = 0

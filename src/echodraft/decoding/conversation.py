@@ -4,7 +4,7 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from echodraft.decoding.backend import State
-from echodraft.decoding.generation import Generation
+from echodraft.decoding.generation import Cold, Generation
 
 WORTH_KEEPING = 32  # tokens; fewer are read again
 _REWRITTEN = 4  # of a prompt's last tokens, by templates that open the model's thinking there
@@ -21,12 +21,18 @@ class Conversation:
     prompt_length: int = 0  # of its last request
     checkpoints: dict[int, State] = field(default_factory=dict)  # by length
     state: State | None = None  # if it is not in a slot
-    stored: bool = False  # whether a file has it
+    stored: int = 0  # its length when it last went to a file
+    prompted: bool = True  # False if its tokens came from a file, and no request has used it since
+    unfinished: bool = False  # whether more of that file's tokens are still to be read
 
     @property
     def places(self) -> Collection[int]:
         """The lengths of its checkpoints."""
         return self.checkpoints.keys()
+
+    @property
+    def worth_keeping(self) -> bool:
+        return len(self.tokens) >= WORTH_KEEPING and not self.unfinished and not isinstance(self.owner, Cold)
 
     def shared_with(self, tokens: list[int], owner: Hashable) -> int:
         return common_prefix(self.tokens, tokens) if owner == self.owner else 0

@@ -2,15 +2,17 @@
 
 import math
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from echodraft.decoding.backend import Backend, PassFailed
+from echodraft.decoding.backend import Backend, PassFailed, State
 from echodraft.decoding.conversation import WORTH_KEEPING, Conversation, plan_checkpoints
 from echodraft.decoding.generation import Cold, Generation
 from echodraft.decoding.prompt_files import PromptFiles, Stored
+from echodraft.decoding.rereading import Rereader
 from echodraft.defaults import CACHE_DIR_MIB
 from echodraft.drafting.cost import CostModel
 from echodraft.errors import check_integer
@@ -18,6 +20,7 @@ from echodraft.files import PathLike
 
 MOST_CHECKPOINTS = 10  # for each conversation
 _STORE_EVERY_S = 60  # while it is in use; a state can take gigabytes
+_WRITER_POLL_S = 0.1
 _TOKEN_BYTES = 40  # in a list
 # Bytes a second, on the low side.
 _COPY_SPEED, _FILE_SPEED = 2e9, 3e8
@@ -48,7 +51,11 @@ class PromptCache:
         self.slots = [Conversation() for _ in range(backend.slots)]
         self.forgets = backend.remembers < backend.n_ctx
         self._parked: list[Conversation] = []  # the longest unused first
+        self.last_used = time.monotonic()  # by a request
+        self._users = weakref.WeakValueDictionary[int, Generation]()  # each slot's latest
         self._next_store = -math.inf
+        self._storing: list[Conversation] = []  # what is left of a round of saves
+        self._rereader = Rereader(self, files, backend, costs) if files else None
 
     def choose_slot(self, generation: Generation, free: Sequence[int]) -> int:
         """Prefer the slot with its last turn, then an empty one, then the first."""
@@ -58,7 +65,12 @@ class PromptCache:
             shared = held.shared_with(generation.tokens, generation.owner)
             return shared if held.is_continued(shared) else 0, not held.tokens or isinstance(held.owner, Cold)
 
-        return max(free, key=merit)
+        self._users[chosen := max(free, key=merit)] = generation
+        return chosen
+
+    def idle_slots(self) -> list[int]:
+        """Return those that no generation needs. A stream that waits for its reader still needs its own."""
+        return [slot for slot in range(len(self.slots)) if self._is_idle(slot)]
 
     def best_offer(self, slot: int, generation: Generation) -> Offer:
         """Find the quickest way to the end of the prompt, counting both copying and reading."""
@@ -87,9 +99,10 @@ class PromptCache:
         if source is not own and not self._copy(source, slot):  # such as a damaged file
             return self.fill(slot, generation, Offer(own, 0, offer.parting))
         if offer.length < len(own.tokens) > self._backend.remembers and offer.length in own.checkpoints:
-            del own.tokens[self._backend.restore(slot, own.checkpoints[offer.length]) :]
+            del own.tokens[self._restore(slot, own.checkpoints[offer.length], source) :]
         self.truncate(slot, min(offer.length, len(own.tokens)))
-        own.owner, own.prompt_length, own.stored = generation.owner, generation.stats.prompt_tokens, False
+        own.owner, own.prompt_length = generation.owner, generation.stats.prompt_tokens
+        own.stored, own.prompted, own.unfinished = 0, True, False
         self._make_room(0)
         if not self.forgets or not self._ram or isinstance(own.owner, Cold):
             return set()
@@ -99,10 +112,18 @@ class PromptCache:
         return places - {len(own.tokens)}
 
     def truncate(self, slot: int, length: int) -> None:
+        """Keep at most `length` tokens. The loop calls this after every pass, and so clears a cold one's last too."""
         held = self.slots[slot]
-        del held.tokens[self._backend.truncate(slot, length) :]
+        if held.prompted:
+            self.last_used = time.monotonic()
+        del held.tokens[self._backend.truncate(slot, 0 if self._is_spent(slot) else length) :]
         if held.checkpoints and max(held.checkpoints) > len(held.tokens):
             held.checkpoints = {at: state for at, state in held.checkpoints.items() if at <= len(held.tokens)}
+
+    def vacate(self, slot: int) -> None:
+        self._park(slot)
+        self.slots[slot].prompted = False
+        self.truncate(slot, 0)
 
     def take_checkpoint(self, slot: int) -> None:
         held = self.slots[slot]
@@ -117,24 +138,54 @@ class PromptCache:
         return sum(state.nbytes for state in states if state) + _TOKEN_BYTES * tokens
 
     def seconds_until_store(self) -> float | None:
-        """Return how long an idle engine may sleep before `store_one` has work, or None if nothing is unsaved."""
-        return max(0.0, self._next_store - time.monotonic()) if any(self._unstored()) else None
+        """Return how long an idle engine may sleep before `store_one` has work, or None if it will have none."""
+        if any(map(self._is_spent, range(len(self.slots)))):
+            return 0.0
+        if not self._files or not self._rereader:
+            return None
+        if self._files.busy:  # the write may yet fail
+            return _WRITER_POLL_S
+        self._notice_lost_files()
+        if unstored := list(self._unstored()):
+            self._storing = [each for each in self._storing if each in unstored]
+            return 0.0 if self._storing else max(0.0, self._next_store - time.monotonic())
+        self._storing = []
+        return self._rereader.seconds_until_pass()
 
     def store_is_due(self) -> bool:
         return self.seconds_until_store() == 0
 
     def store_one(self) -> None:
-        """Start writing a conversation, so that even a crash loses little. For when the model is idle."""
-        self._next_store = time.monotonic() + _STORE_EVERY_S
-        if self._files and not self._files.busy:
+        """Do one short piece of an idle engine's work.
+
+        First, cancelled cold requests are cleared. Then each unsaved conversation starts on its way to a file, so that
+        even a crash loses little. Last, files whose state cannot be used are read again.
+        """
+        for slot in filter(self._is_spent, range(len(self.slots))):
+            self.truncate(slot, 0)
+        if not self._files or not self._rereader or not self.store_is_due():
+            return
+        if not self._storing:
+            self._storing = list(self._unstored())
+            if self._storing:
+                self._next_store = time.monotonic() + _STORE_EVERY_S
+            elif self._rereader.run_pass():
+                self._next_store = -math.inf
+        if self._storing:
+            conversation = self._storing.pop(0)
             with suppress(PassFailed, MemoryError):
-                self._files.start_writing(self._detached(next(self._unstored()), marking=True))
+                self._files.start_writing(self._detached(conversation))
+                conversation.stored = len(conversation.tokens)
 
     def close(self) -> None:
         if self._files:
             self._files.wait()
+            self._notice_lost_files()
             for conversation in reversed(list(self._unstored())):
-                self._files.write(self._detached(conversation, marking=True))
+                with suppress(PassFailed, MemoryError):
+                    self._files.write(self._detached(conversation))
+                    conversation.stored = len(conversation.tokens)
+        self._storing = []
         self._parked.clear()
         for conversation in self.slots:
             conversation.checkpoints = {}
@@ -142,10 +193,23 @@ class PromptCache:
     def _conversations(self) -> list[Conversation]:
         return [*self.slots, *self._parked, *(self._files.stored if self._files else ())]
 
+    def _is_idle(self, slot: int) -> bool:
+        return (user := self._users.get(slot)) is None or user.done
+
+    def _is_spent(self, slot: int) -> bool:
+        """Tell whether a slot still has what a cold request read, though that request has ended."""
+        return isinstance(self.slots[slot].owner, Cold) and bool(self.slots[slot].tokens) and self._is_idle(slot)
+
     def _unstored(self) -> Iterator[Conversation]:
-        for each in (*self.slots, *reversed(self._parked)) if self._files else ():
-            if not each.stored and len(each.tokens) >= WORTH_KEEPING and not isinstance(each.owner, Cold):
+        for each in (*self.slots, *reversed(self._parked)):
+            if each.worth_keeping and each.stored < len(each.tokens):
                 yield each
+
+    def _notice_lost_files(self) -> None:
+        for file in self._files.take_lost() if self._files else ():
+            for each in (*self.slots, *self._parked):
+                if (each.owner, each.tokens) == (file.owner, file.tokens):
+                    each.stored = 0
 
     def _copy_s(self, source: Conversation) -> float:
         if isinstance(source, Stored):
@@ -154,9 +218,8 @@ class PromptCache:
             return source.state.nbytes / _COPY_SPEED
         return 2 * self._backend.state_bytes(self.slots.index(source)) / _COPY_SPEED
 
-    def _detached(self, conversation: Conversation, *, marking: bool = False) -> Conversation:
-        """Return a copy that needs no slot. `marking` says that it is going to a file."""
-        conversation.stored |= marking
+    def _detached(self, conversation: Conversation) -> Conversation:
+        """Return a copy that needs no slot."""
         state = conversation.state or self._backend.save(self.slots.index(conversation))
         tokens, checkpoints = list(conversation.tokens), dict(conversation.checkpoints)
         return replace(conversation, tokens=tokens, checkpoints=checkpoints, state=state)
@@ -165,27 +228,44 @@ class PromptCache:
         own = self.slots[slot]
         self.truncate(slot, 0)
         copy = self._files.read(source) if self._files and isinstance(source, Stored) else self._detached(source)
-        if not copy or not copy.state or self._backend.restore(slot, copy.state) != len(copy.tokens):
+        if not copy or not copy.state or self._restore(slot, copy.state, source) != len(copy.tokens):
             self.truncate(slot, 0)
             return False
         own.tokens, own.checkpoints = copy.tokens, copy.checkpoints
         return True
 
+    def _restore(self, slot: int, state: State, source: Conversation) -> int:
+        """Restore a state of `source`. If the back end refuses it, `source` is never offered again."""
+        try:
+            length = self._backend.restore(slot, state)
+        except KeyError:  # a file that lacks one of the buffers
+            length = self._backend.truncate(slot, 0)
+        if length != state.length and source in self._parked:
+            self._parked.remove(source)
+        elif length != state.length and self._files and isinstance(source, Stored):
+            if len(source.tokens) > self._backend.n_ctx:  # a run with a larger context can still use it
+                self._files.forget([source.path])
+            else:
+                self._files.drop_state(source)
+        return length
+
     def _park(self, slot: int) -> None:
         held = self.slots[slot]
-        if isinstance(held.owner, Cold):
+        if not held.worth_keeping:
             return
         self._parked = [
             each for each in self._parked if not each.is_continued(each.shared_with(held.tokens, held.owner))
         ]
         size = self._backend.state_bytes(slot)
         fits = size <= self._ram and self._make_room(size, from_slots=False)
-        writes = bool(self._files and not self._files.busy and not held.stored)
+        self._notice_lost_files()
+        writes = bool(self._files and not self._files.busy and held.stored < len(held.tokens))
         if fits or writes:
-            copy = self._detached(held, marking=writes)
+            copy = self._detached(held)
             self._parked += [copy] * fits
             if self._files and writes:
                 self._files.start_writing(copy)
+                copy.stored = held.stored = len(held.tokens)
 
     def _make_room(self, size: int, *, from_slots: bool = True) -> bool:
         while size <= self._ram < self.used_bytes() + size:

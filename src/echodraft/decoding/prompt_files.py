@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from zipfile import ZipFile
 from echodraft.decoding.backend import State
 from echodraft.decoding.conversation import Conversation
 from echodraft.errors import EchodraftError
-from echodraft.files import PathLike, replacing
+from echodraft.files import PathLike, remove_abandoned, replacing
 from echodraft.progress import say, say_once
 
 VERSION = 1
@@ -39,12 +39,21 @@ class _Foreign(Exception):
 
 
 class PromptFiles:
-    def __init__(self, folder: PathLike, limit: int, identity: str) -> None:
-        self._folder, self._limit = Path(folder), limit
-        self._identity = hashlib.sha256(identity.encode(errors="replace")).hexdigest()
+    """`stored` has the files whose state can be restored, and `stateless` those of which only the tokens can be used.
+
+    Both lists are replaced and never changed, since two threads use them.
+    """
+
+    def __init__(self, folder: PathLike, limit: int, identity: str, former_identity: str | None = None) -> None:
+        """Files of the `former_identity` are this model's, but their state may have come from other settings."""
+        self._folder, self._limit = Path(folder).absolute(), limit
+        self._identity = _digest(identity)
+        self._known = {self._identity, _digest(former_identity or identity)}
         self._writer: threading.Thread | None = None
         self._lock = threading.Lock()
-        self.stored: list[Stored] = []  # replaced and never changed, since two threads use it
+        self._failed: list[Conversation] = []
+        self.stored: list[Stored] = []
+        self.stateless: list[Stored] = []  # the last used first
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
@@ -53,15 +62,19 @@ class PromptFiles:
             raise EchodraftError(f"Cannot keep prompts in {folder}: it is read-only.")
         self._make_room(0)
         foreign = 0
-        for path in self._folder.glob(_PATTERN):
+        for _, _, path in sorted(self._listing(), reverse=True):
             try:
-                self.stored.append(self._header(path))
+                self._add(path)
             except _Foreign:
                 foreign += 1
+            except FileNotFoundError:  # another process may share the folder
+                pass
             except Exception:  # zipfile raises many kinds
                 _say_damaged(path)
         if foreign:
             say(f"Ignoring {foreign} saved prompts in {folder}: they are of another model, kernels or version.")
+        if self.stateless:
+            say(f"{len(self.stateless)} saved prompts in {folder} will be read again, when asked for or when idle.")
 
     @property
     def busy(self) -> bool:
@@ -77,14 +90,14 @@ class PromptFiles:
 
     def read(self, stored: Stored) -> Conversation | None:
         def state(name: str, length: int) -> State:
-            entries = [entry for entry in archive.namelist() if entry.startswith(f"{name}.")]
-            buffers = {entry.removeprefix(f"{name}."): archive.read(entry) for entry in entries}
+            buffers = {entry.partition(".")[2]: data for entry, data in members.items() if entry.startswith(f"{name}.")}
             return State(length, sum(map(len, buffers.values())), buffers, checkpoint=name != "state")
 
         try:
             with ZipFile(stored.path) as archive:
-                checkpoints = {place: state(str(place), place) for place in stored.places}
-                whole = state("state", len(stored.tokens))
+                members = {entry: archive.read(entry) for entry in archive.namelist()}
+            checkpoints = {place: state(str(place), place) for place in stored.places}
+            whole = state("state", len(stored.tokens))
             with suppress(OSError):
                 os.utime(stored.path)
             return Conversation(list(stored.tokens), stored.owner, stored.prompt_length, checkpoints, whole)
@@ -92,74 +105,114 @@ class PromptFiles:
             pass
         except Exception:
             _say_damaged(stored.path)
-        self._forget([stored.path])
+        self.forget([stored.path])
         return None
 
     def write(self, conversation: Conversation) -> None:
         assert conversation.state
         states = {"state": conversation.state} | {str(at): state for at, state in conversation.checkpoints.items()}
-        header = json.dumps(
+        header = self._header(conversation)
+        path = self._folder / f"{_digest(header)[:24]}.prompt"
+        size = len(header) + sum(len(buffer) + 512 for state in states.values() for buffer in state.data.values())
+        if size > self._limit:
+            say_once("A prompt was too large for the cache's folder. Raise --cache-dir-size to keep such ones.")
+            return
+        tokens, owner, files = conversation.tokens, conversation.owner, (*self.stored, *self.stateless)
+        obsolete = [each.path for each in files if each.is_continued(each.shared_with(tokens, owner))]
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # it may have been removed
+            self._make_room(size, first=obsolete)
+            _write_archive(path, header, states)
+            self._remove([each for each in obsolete if each != path])
+            self._add(path)
+        except (OSError, EchodraftError, MemoryError) as error:
+            say_once(f"warning: Cannot save prompts in {self._folder}, and will keep trying: {_cause(error)}")
+            with self._lock:
+                self._failed.append(Conversation(tokens, owner))
+
+    def drop_state(self, stored: Stored) -> None:
+        """Keep only the tokens of a file whose state was refused, so that no later run tries it either."""
+        say(f"The state in the saved prompt {stored.path} does not fit this model, so its tokens will be read again.")
+        self.forget([stored.path])
+        with suppress(OSError, EchodraftError):
+            _write_archive(stored.path, self._header(stored), {})
+            self._add(stored.path)
+
+    def forget(self, paths: Collection[Path]) -> None:
+        with self._lock:
+            self.stored = [each for each in self.stored if each.path not in paths]
+            self.stateless = [each for each in self.stateless if each.path not in paths]
+
+    def take_lost(self) -> list[Conversation]:
+        """Forget and return the conversations whose write failed, or whose file something else has removed."""
+        removed = [each for each in (*self.stored, *self.stateless) if not os.path.lexists(each.path)]
+        self.forget({each.path for each in removed})
+        with self._lock:
+            failed, self._failed = self._failed, []
+        return [*removed, *failed]
+
+    def _header(self, conversation: Conversation) -> str:
+        return json.dumps(
             {
                 "version": VERSION,
                 "identity": self._identity,
                 "owner": conversation.owner,
                 "prompt_length": conversation.prompt_length,
-                "checkpoints": sorted(conversation.checkpoints),
+                "checkpoints": sorted(conversation.places),
                 "tokens": conversation.tokens,
             }
         )
-        path = self._folder / f"{hashlib.sha256(header.encode()).hexdigest()[:24]}.prompt"
-        size = len(header) + sum(len(buffer) + 512 for state in states.values() for buffer in state.data.values())
-        if size > self._limit:
-            return say_once("A prompt was too large for the cache's folder. Raise --cache-dir-size to keep such ones.")
-        tokens, owner = conversation.tokens, conversation.owner
-        obsolete = [each.path for each in self.stored if each.is_continued(each.shared_with(tokens, owner))]
-        try:
-            self._make_room(size, first=obsolete)
-            with replacing(path, 0o600) as scratch, ZipFile(scratch, "w") as archive:
-                archive.writestr(_HEADER, header)
-                for name, state in states.items():
-                    for kind, buffer in state.data.items():
-                        archive.writestr(f"{name}.{kind}", memoryview(buffer))
-            self._remove([each for each in obsolete if each != path])
-            written = self._header(path)
-        except (OSError, EchodraftError) as error:
-            return say_once(f"warning: Prompts are not being saved in {self._folder}: {_cause(error)}")
-        with self._lock:
-            self.stored = [*(each for each in self.stored if each.path != path), written]
-        return None
 
-    def _header(self, path: Path) -> Stored:
+    def _add(self, path: Path) -> None:
         with ZipFile(path) as archive:
-            header = json.loads(archive.read(_HEADER))
-        if (header["version"], header.get("identity")) != (VERSION, self._identity):
+            header, has_state = json.loads(archive.read(_HEADER)), len(archive.namelist()) > 1
+        if header["version"] != VERSION or header.get("identity") not in self._known:
             raise _Foreign
         tokens, places = (list(map(int, header[name])) for name in ("tokens", "checkpoints"))
         length, size = int(header["prompt_length"]), path.stat().st_size
-        return Stored(tokens, header["owner"], length, path=path, nbytes=size, stored_places=places)
+        file = Stored(tokens, header["owner"], length, path=path, nbytes=size, stored_places=places)
+        self.forget([path])
+        with self._lock:
+            if has_state and header["identity"] == self._identity:
+                self.stored = [*self.stored, file]
+            else:
+                self.stateless = [*self.stateless, file]
 
-    def _make_room(self, size: int, first: Collection[Path] = ()) -> None:
-        """Remove the files that have gone longest unused, of whichever model."""
+    def _listing(self) -> list[tuple[float, int, Path]]:
+        """Return when each file was last used, its size and its path."""
         files = []
         for path in self._folder.glob(_PATTERN):
             with suppress(OSError):  # another process may share the folder
                 stat = path.stat()
-                files.append((path not in first, stat.st_mtime, stat.st_size, path))
-        excess = sum(file[2] for file in files) + size - self._limit
-        for _, _, freed, path in sorted(files):
+                files.append((stat.st_mtime, stat.st_size, path))
+        return files
+
+    def _make_room(self, size: int, first: Collection[Path] = ()) -> None:
+        """Remove the files that have gone longest unused, of whichever model."""
+        files, being_written = self._listing(), remove_abandoned(self._folder, _PATTERN)
+        excess = sum(file[1] for file in files) + being_written + size - self._limit
+        for _, freed, path in sorted(files, key=lambda file: (file[2] not in first, file)):
             if excess > 0:
                 self._remove([path])
                 excess -= freed
 
     def _remove(self, paths: Collection[Path]) -> None:
-        self._forget(paths)
+        self.forget(paths)
         for path in paths:
             with suppress(OSError):
                 path.unlink()
 
-    def _forget(self, paths: Collection[Path]) -> None:
-        with self._lock:
-            self.stored = [each for each in self.stored if each.path not in paths]
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def _write_archive(path: Path, header: str, states: Mapping[str, State]) -> None:
+    with replacing(path, 0o600) as scratch, ZipFile(scratch, "w") as archive:
+        archive.writestr(_HEADER, header)
+        for name, state in states.items():
+            for kind, buffer in state.data.items():
+                archive.writestr(f"{name}.{kind}", memoryview(buffer))
 
 
 def _cause(error: Exception) -> str:
