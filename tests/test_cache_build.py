@@ -74,6 +74,36 @@ def test_folders_honour_gitignore(tmp_path):
     assert names("src/*.log") == ["a.log", "keep.log"]
 
 
+def test_hidden_files_are_skipped_unless_named(tmp_path):
+    (folder := tmp_path / ".project").mkdir()
+    (folder / ".ssh").mkdir()
+    for name in ("a.py", ".env", ".ssh/key"):
+        (folder / name).write_text("x")
+    (folder / "b.py").symlink_to("a.py")
+    (folder / "key").symlink_to(".ssh/key")
+
+    def found(pattern):
+        skipped = []
+        return [path.name for path in find_files([f"{folder}/{pattern}"], skipped.append)], len(skipped)
+
+    assert found("") == (["a.py", "b.py"], 3)
+    assert found(".env") == found(".e*") == ([".env"], 0)
+    assert found(".ssh") == (["key"], 0)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o644])
+def test_a_cache_of_private_files_is_private(tmp_path, monkeypatch, mode):
+    monkeypatch.chdir(tmp_path)
+    write_gguf(tmp_path / "tiny.gguf", "attention")
+    (tmp_path / "plain").touch()
+    (tmp_path / "text").write_text(CODE)
+    (tmp_path / "text").chmod(mode)
+    for command in ("build text -m tiny.gguf -o a", "merge a -o b", "export b -o c"):
+        assert CliRunner().invoke(app, ["cache", *command.split()]).exit_code == 0
+    expected = 0o600 if mode == 0o600 else (tmp_path / "plain").stat().st_mode & 0o777
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in "abc"] == [expected] * 3
+
+
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
 def test_cutting_a_text_changes_no_token(kind, tokenizer, tmp_path):
     tokenizer = tokenizer if kind == "byte-level" else open_tokenizer(write_gguf(tmp_path / "tiny.gguf", "attention"))

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 from subprocess import PIPE
@@ -6,8 +7,10 @@ from subprocess import PIPE
 import pytest
 from helpers import CODE, COMMAND, COPY_PROMPT, refusal, report, run
 from tiny_models import write_gguf
+from typer.testing import CliRunner
 
 import echodraft
+from echodraft.cli.main import app
 
 
 def test_version():
@@ -60,6 +63,46 @@ def test_generate_keeps_a_long_prompt_for_the_next_run(model, tmp_path):
     first, second = json.loads(first.stdout), json.loads(second.stdout)
     assert second["stats"]["cached_tokens"] == first["stats"]["prompt_tokens"] - 1
     assert second["tokens"] == first["tokens"]
+
+
+@pytest.fixture
+def in_process(tmp_path, monkeypatch):
+    """Runs `generate` on a tiny model, in a folder of its own."""
+    monkeypatch.chdir(tmp_path)
+    common = ["generate", "-m", str(write_gguf(tmp_path / "tiny.gguf", "attention")), "-t", "1", "--no-general-corpus"]
+    return lambda *arguments: CliRunner().invoke(app, [*common, *map(str, arguments)])
+
+
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [([], 3), (["--json"], 3), (["-n", -1], 3), (["-n", 100], 3), (["-n", 2], 0), (["-n", 10], 0)],
+)
+def test_an_answer_that_the_context_cut_has_its_own_status(in_process, flags, status):
+    done = in_process("-p", "Hi", "-c", 16, *flags)  # the prompt is 6 tokens
+    assert done.exit_code == status
+    assert ("Raise -c" in done.output) == bool(status)
+
+
+@pytest.mark.parametrize("text", ["", " \n", "\ufeff"])
+@pytest.mark.parametrize("flag", ["-f", "--chat-template-file"])
+def test_an_empty_file_is_named(in_process, tmp_path, flag, text):
+    (tmp_path / "d.txt").write_text(text, "utf-8")
+    assert "d.txt is empty" in str(in_process("-p", "Tidy this.", flag, "d.txt").exception)
+
+
+def test_a_template_is_taken_from_a_tokenizers_config(in_process, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"chat_template": "[{{ messages[0].content }}]", "more": 1}))
+    chat, raw = (
+        json.loads(in_process("-n", 1, "--json", *flags).stdout)["stats"]["prompt_tokens"]
+        for flags in (["-p", "Hi", "--chat-template-file", "config.json"], ["-p", "[Hi]"])
+    )
+    assert chat == raw
+
+
+def test_text_comes_and_goes_as_utf_8_under_an_ascii_locale(model):
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = run("generate", "-m", model, "-c", 64, "-n", 6, "--raw", "-p", "Zoë, " * 5 + "Zoë,", env=ascii_only)
+    assert done.stdout.startswith(" Zoë,")
 
 
 def test_demo(model):

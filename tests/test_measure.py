@@ -11,12 +11,15 @@ from typer.testing import CliRunner
 
 from echodraft import EchodraftError
 from echodraft.backends.llama import LlamaBackend
+from echodraft.chat.request import ChatRequest
 from echodraft.cli.main import app
 from echodraft.decoding.exactness import exact_rows
+from echodraft.decoding.sampling import Sampling
 from echodraft.measure import audit, subjects
 from echodraft.measure.bench import Measured, copied_share, summarise
 from echodraft.measure.capacity import capacity, parse_mix
 from echodraft.measure.reference import Reference
+from echodraft.measure.report import render_report
 from echodraft.measure.workloads import load_samples
 from echodraft.models.tokenizers import open_tokenizer
 
@@ -62,6 +65,60 @@ def test_a_folder_of_texts(tmp_path):
     assert [(sample.workload, sample.texts) for sample in load_samples([tmp_path])] == [(tmp_path.name, ["one\ntwo"])]
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        'id,prompt,temperature,max_tokens\n1,"café, ""x""\nnext",0.5,7\n2,b,,\n'.encode(),
+        'Mail;;\r\n\r\nPrompt ;Temperature;Max tokens\r\n"café, ""x""\r\nnext";0,5;7\r\n;;\r\nb\r\n'.encode(
+            "utf-8-sig"
+        ),
+        'max_tokens\tprompt\ttemperature\n7\t"café, ""x""\nnext"\t0.5\n\tb\t\n'.encode("utf-16"),
+    ],
+    ids=["commas", "semicolons and a title", "tabs"],
+)
+def test_each_row_of_a_table_is_a_prompt(tmp_path, data):
+    (tmp_path / "emails.csv").write_bytes(data)
+    found = [(sample.texts, sample.options) for sample in load_samples([tmp_path / "emails.csv"])]
+    assert found == [(['café, "x"\nnext'], {"max_tokens": 7, "temperature": 0.5}), (["b"], {})]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("from,body\na,b\n", "no column named prompt"),
+        ('id,prompt\n1,a\n2,"b\n3,c\n', "line 3: not valid CSV"),
+        ("id,prompt\n1,a, b\n", "line 2.*more cells"),
+        ("id,prompt\n1,\n", "line 2.*prompt is empty"),
+        ("prompt,prompt\na,b\n", "two columns"),
+        ("id,prompt\n", "holds no prompts"),
+    ],
+)
+def test_a_table_that_is_unclear_is_refused(tmp_path, text, cause):
+    (tmp_path / "emails.csv").write_text(text)
+    with pytest.raises(EchodraftError, match=cause):
+        load_samples([tmp_path / "emails.csv"])
+
+
+def test_a_rows_own_settings_go_before_the_commands_and_what_is_not_used_is_named(tmp_path, capsys):
+    own = {"max_tokens": 5, "temperature": 0.9, "stop": "x", "top_k": 3}
+    rows = [{"prompt": "a", **own}, {"body": {"prompt": "a", "max_completion_tokens": 6, "n": 2}}, {"prompt": "a"}]
+    (tmp_path / "w.json").write_text(json.dumps(rows))
+    asked = ChatRequest(max_tokens=99, sampling=Sampling(0.1, 7))
+    requests = [sample.request(asked) for sample in load_samples([tmp_path / "w.json"])]
+    found = [(r.max_tokens, r.sampling.temperature, r.sampling.top_k, r.sampling.seed, [*r.stop]) for r in requests]
+    assert found == [(5, 0.9, 3, 7, ["x"]), (6, 0.1, 0, 7, []), (99, 0.1, 0, 7, [])]
+    assert "not using 'n'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("url", [None, "http://ann:secret@127.0.0.1/v1"])
+def test_the_page_has_no_answer_path_or_address_unless_asked(url):
+    timing = subjects.Timing(9, 1.0, 2.0, [("a secret answer", "model")])
+    rows = [Measured("mail", "secret/mail.jsonl, line 1", 0.5, {"plain": timing, "drafted": timing})]
+    facts = {"model": "/home/secret/m.gguf", "url": url, "machine": "", "kernels": "", **summarise(rows)}
+    assert "m.gguf" in (page := render_report(facts, rows)) and "secret" not in page
+    assert all(text in render_report(facts, rows, quotes=True) for text in ("a secret answer", "secret/mail.jsonl"))
+
+
 def test_copied_share():
     assert copied_share("x a b c y b c z", ["a b c d"]) == 3 / 8
 
@@ -82,6 +139,7 @@ def test_capacity_adds_times_and_not_speeds():
 def test_bench_includes_the_floor_and_escapes_its_page(model, tmp_path):
     (tmp_path / "w.jsonl").write_text(json.dumps({"prompt": "<script>alert(1)</script>\n" * 3, "workload": "<b>x"}))
     arguments = ("-f", tmp_path / "w.jsonl", "--limit", 1, "-n", 16, "--price", 1, "--report", tmp_path / "r.html")
+    arguments += ("--report-text",)
     found = report("bench", "-m", model, "-c", 512, *arguments)
     assert list(found["workloads"]) == ["<b>x", "floor"]
     assert found["capacity"]["modes"]["drafted"]["cost_per_million_tokens"] > 0

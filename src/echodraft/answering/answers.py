@@ -24,7 +24,7 @@ class AnswerFile:
 
     def __init__(self, path: Path, model: str) -> None:
         self._path, self._model = path, model
-        self._outputs: dict[str, str] = {}  # by prompt
+        self._outputs: dict[str, str] = {}  # by prompt and settings
         try:
             data = path.read_bytes() if path.exists() else b""
             whole = data[: data.rfind(b"\n") + 1]  # a run that was killed may have left half a row
@@ -33,7 +33,8 @@ class AnswerFile:
                     raise EchodraftError(
                         f"{path} holds the answers of {row['model']}. Remove it, or choose another -o."
                     )
-                self._outputs[json.dumps(row.get("messages", row.get("prompt")))] = str(row["output"])
+                answered = Sample("", "", row.get("messages", row.get("prompt")), options=row.get("settings", {}))
+                self._outputs[_key(answered)] = str(row["output"])
             if whole != data:
                 os.truncate(path, len(whole))
         except EchodraftError:
@@ -52,7 +53,7 @@ class AnswerFile:
 
         def submit(sample: Sample) -> None:
             sampling = replace(asked.sampling, seed=zlib.crc32(_key(sample).encode()))  # so a resumed run is the same
-            completion = runtime.prepare(replace(sample.request(asked), sampling=sampling))
+            completion = runtime.prepare(sample.request(replace(asked, sampling=sampling)))
             jobs.append(Job(completion.generation, lambda update: ended.put((sample, completion, update)), live=False))
             runtime.scheduler.submit(jobs[-1])
 
@@ -78,6 +79,7 @@ class AnswerFile:
             "prompt" if isinstance(sample.prompt, str) else "messages": sample.prompt,
             "output": output,
             "finish_reason": update.outcome.reason,
+            **({"settings": sample.options} if sample.options else {}),
         }
         try:
             self._path.touch(0o600)
@@ -88,4 +90,4 @@ class AnswerFile:
 
 
 def _key(sample: Sample) -> str:
-    return json.dumps(sample.prompt)
+    return json.dumps([sample.prompt, sample.options] if sample.options else sample.prompt)

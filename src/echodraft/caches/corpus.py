@@ -34,7 +34,8 @@ def _read_as_windows_1252(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("echodraft-latin", _read_as_windows_1252)
 
 
-def find_files(inputs: Sequence[str]) -> list[Path]:
+def find_files(inputs: Sequence[str], skip: Callable[[str], None] = lambda _: None) -> list[Path]:
+    """Expand folders and globs. Hidden files often hold secrets, so they count only where an input names them."""
     files: list[Path] = []
     for name in inputs:
         literal = name == "-" or os.path.lexists(name)
@@ -43,7 +44,7 @@ def find_files(inputs: Sequence[str]) -> list[Path]:
             raise EchodraftError(f"{name} does not exist and matches no file.")
         found: list[Path] = []
         for path in map(Path, matches):
-            found += _walk(path, _rules_above(path)) if path != STANDARD_INPUT and path.is_dir() else [path]
+            found += _walk(path, _rules_above(path), skip) if path != STANDARD_INPUT and path.is_dir() else [path]
         files += dict.fromkeys(found)  # a glob can match both a folder and the files in it
     return files
 
@@ -149,7 +150,13 @@ def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
     return False
 
 
-def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
+def _is_hidden(path: Path, folder: Path) -> bool:
+    """A link is hidden too if the way from its folder to its target leads through a hidden name."""
+    way = Path(os.path.relpath(os.path.realpath(path), folder)).parts if path.is_symlink() else ()
+    return any(name.startswith(".") and name not in (".", "..") for name in (path.name, *way))
+
+
+def _walk(folder: Path, rules: _Rules, skip: Callable[[str], None]) -> Iterator[Path]:
     rules = rules + _rules_in(folder)
     real = folder.resolve()
     try:
@@ -159,7 +166,9 @@ def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
     for path in entries:
         if path.name in (".git", ".gitignore") or _is_ignored(real / path.name, path.is_dir(), rules):
             continue
-        if path.is_file():
+        if _is_hidden(path, real):
+            skip(f"{path}: hidden; name it to include it")
+        elif path.is_file():
             yield path
         elif path.is_dir() and not path.is_symlink():
-            yield from _walk(path, rules)
+            yield from _walk(path, rules, skip)

@@ -41,12 +41,12 @@ def save_cache(cache: Cache, path: PathLike, mode: int = 0o666) -> None:
         own_format.write(cache, file)
 
 
-def export_cache(cache: Cache, path: PathLike) -> None:
+def export_cache(cache: Cache, path: PathLike, mode: int = 0o666) -> None:
     """Write llama.cpp's format, which has no room for contexts over four tokens."""
     parts = [part for part in cache.counts(CLASSIC_ORDERS) if part.order in CLASSIC_ORDERS]
     if not parts:
         raise EchodraftError(f"There are no n-grams to write to {path}.")
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with replacing(path, mode) as scratch, scratch.open("wb") as file:
         llama_format.write(parts, file)
 
 

@@ -10,7 +10,7 @@ from echodraft import defaults
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table, printable
 from echodraft.errors import EchodraftError, check_positive
-from echodraft.files import as_text, check_writable, write_text
+from echodraft.files import as_text, as_utf8, check_writable, write_text
 from echodraft.progress import progress, say
 
 
@@ -26,6 +26,9 @@ def bench(
     mix: Annotated[str | None, Option(help="Shares of requests to predict capacity for: edit=0.3,chat=0.7.")] = None,
     price: Annotated[float | None, Option("--price", "--price-per-hour", help="The machine's price per hour.")] = None,
     page: Annotated[Path | None, Option("--report", help="Write a self-contained web page too.")] = None,
+    quotes: Annotated[
+        bool, Option("--report-text", help="Let the page quote one answer, and name the prompts' files and the server.")
+    ] = False,
     exact: o.Exact = False,
     kernels: o.Kernels = "auto",
     cache_type_k: o.CacheTypeK = None,
@@ -60,12 +63,14 @@ def bench(
     counts = {name: len(group) for name, group in by_workload(samples).items()}
     if timing.FLOOR not in counts:
         samples += built_in(timing.FLOOR)[:limit]
-    shares = parse_mix(mix, by_workload(samples)) if mix is not None else None
+    shares = parse_mix(as_utf8(mix), by_workload(samples)) if mix is not None else None
     if price is not None:
         check_positive("--price", price)
         shares = shares or {name: count / sum(counts.values()) for name, count in counts.items()}
     if page:
         check_writable(page)
+    elif quotes:
+        raise EchodraftError("--report-text is for the page that --report writes. Give that too.")
     changes_drafts = static or dynamic or draft_model or not head or not general
     if url and (exact or kernels != "auto" or cache_type_k or cache_type_v or changes_drafts):
         raise EchodraftError(
@@ -85,7 +90,9 @@ def bench(
             say("warning: A server may remember answers. If it has met these prompts, it will look too fast.")
         else:
             model = model or defaults.MODEL
-            setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v, head)
+            setup = Setup(
+                model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v, head
+            )
             runtime = Runtime.open(
                 setup, static=static, dynamic=dynamic, general=general, draft_model=draft_model, saves=False
             )
@@ -120,6 +127,6 @@ def bench(
             for table in bench_tables(report):
                 print_table(*table)
         if page:
-            write_text(page, as_text(render_report(report, rows)))
+            write_text(page, as_text(render_report(report, rows, quotes=quotes)))
     if stopped:
         raise stopped

@@ -10,7 +10,7 @@ from echodraft.cli import options as o
 from echodraft.cli.flags import Command
 from echodraft.cli.output import print_json, print_table, printable
 from echodraft.errors import EchodraftError, check_integer
-from echodraft.files import check_writable
+from echodraft.files import check_writable, mode_like
 from echodraft.progress import progress, say
 
 if TYPE_CHECKING:
@@ -45,7 +45,14 @@ def build(
     check_writable(output)
     if output.resolve() in (Path(name).resolve() for name in inputs):
         raise EchodraftError(f"{output} is both an input and the output. Choose another -o.")
-    files = find_files(inputs)
+    skipped: list[str] = []
+
+    def skip(reason: str) -> None:
+        skipped.append(reason)
+        say(f"skipped {printable(reason)}")
+
+    files = find_files(inputs, skip)
+    hidden = len(skipped)
     size = (
         None
         if STANDARD_INPUT in files or any(path.is_fifo() for path in files)
@@ -53,14 +60,9 @@ def build(
     )
     tokenizer = LlamaTokenizer(find_gguf(model, vocabulary_only=True))
     bulk = BulkTokenizer(tokenizer, size or 0)  # a pipe cannot be read again if the fast way goes wrong
-    skipped: list[str] = []
-
-    def skip(reason: str) -> None:
-        skipped.append(reason)
-        say(f"skipped {printable(reason)}")
 
     def count() -> "tuple[Cache, int]":
-        skipped.clear()
+        del skipped[hidden:]
         with progress("Counting", size) as advance:
             documents = (document for path in files for document in read_documents(path, advance, skip))
             orders = [order for order in CORPUS_ORDERS if order <= ngram_max]
@@ -71,7 +73,7 @@ def build(
     except Disagreement:
         say("tokie disagreed with the model's tokenizer. Starting again with llama.cpp's, which is slower.")
         cache, tokens = count()
-    save_cache(cache, output)
+    save_cache(cache, output, mode=mode_like(files))
     _wrote(output, as_json, files=len(files), tokens=tokens, tokenised_by=bulk.library, skipped=skipped)
 
 
@@ -141,7 +143,7 @@ def merge(
 
     check_writable(output)
     cache = merge_caches(inputs, _tokenizer(model))
-    save_cache(cache, output, mode=0o600 if cache.texts else 0o666)
+    save_cache(cache, output, mode=0o600 if cache.texts else mode_like(inputs))
     _wrote(output, as_json, files=len(inputs))
 
 
@@ -177,7 +179,8 @@ def export(file: CacheFile, output: o.Output, as_json: o.Json = False) -> None:
     check_writable(output)
     if output.resolve() == file.resolve():
         raise EchodraftError(f"Exporting would replace {file}, and llama.cpp's format holds less. Choose another -o.")
-    export_cache(open_cache(file, thorough=True), output)
+    cache = open_cache(file, thorough=True)
+    export_cache(cache, output, mode=0o600 if cache.texts else mode_like([file]))
     _wrote(output, as_json)
 
 

@@ -8,7 +8,7 @@ from typer import Option
 from echodraft import defaults
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, printable
-from echodraft.files import read_text
+from echodraft.files import as_utf8, read_filled
 
 
 def demo(
@@ -40,10 +40,10 @@ def demo(
     from echodraft.runtime import Runtime
 
     path = file or Path("remembered.py")
-    original = read_text(file or Path(__file__).with_name("demo_sample.txt"))  # one that the default model can edit
+    original = read_filled(file or Path(__file__).with_name("demo_sample.txt"))  # one that the default model can edit
     instruction = instruction or ("Fix any spelling mistakes." if file else "Use sha512 instead of sha256.")
     what, language = ("Python code", "python") if path.suffix == ".py" else ("file", path.suffix[1:])
-    task = f"Rewrite this {what}. {instruction}\n\n```{language}\n{original}```"
+    task = f"Rewrite this {what}. {as_utf8(instruction)}\n\n```{language}\n{original}```"
     stop = [] if file else ["\n```\n"]  # the default model goes on to explain itself
     request = ChatRequest([{"role": "user", "content": task}], max_tokens, stop=stop)
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)

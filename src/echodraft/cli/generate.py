@@ -7,13 +7,13 @@ from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from echodraft import defaults
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, printable
 from echodraft.errors import EchodraftError, check_text
-from echodraft.files import read_text
+from echodraft.files import as_utf8, read_filled, read_text
 from echodraft.progress import progress, say
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _LONG_PROMPT = 1000  # tokens; on a processor, seconds pass before any text shows
 _PIPE_WAIT_S = 2.0
+_CUT_SHORT = 3  # the exit status, so that `generate > new && mv new old` does not keep half an answer
 
 
 def generate(
@@ -73,6 +74,7 @@ def generate(
     from echodraft.chat.completion import result_of, text_of
     from echodraft.chat.prompter import ChatSettings
     from echodraft.chat.request import ChatRequest
+    from echodraft.chat.templates import read_template
     from echodraft.decoding.prompt_cache import CacheSettings
     from echodraft.decoding.sampling import Sampling
     from echodraft.runtime import Runtime
@@ -80,10 +82,12 @@ def generate(
     text = _read_prompt(prompt, files or [])
     if raw and system:
         raise EchodraftError("--system needs the chat template, which --raw turns off.")
+    system = system and as_utf8(system)
     sampling = Sampling(temperature, seed, top_k, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty)
     sampling = replace(sampling, repetition_window=repeat_last_n)
     guess = read_text(prediction) if prediction else None
-    request = ChatRequest(text, None if max_tokens == -1 else max_tokens, sampling, stop or (), guess, draft)
+    stops = [as_utf8(each) for each in stop or ()]
+    request = ChatRequest(text, None if max_tokens == -1 else max_tokens, sampling, stops, guess, draft)
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v, head)
     runtime = Runtime.open(
         setup,
@@ -93,7 +97,7 @@ def generate(
         longest=longest,
         general=general,
         draft_model=draft_model,
-        chat=ChatSettings(read_text(template) if template else None),
+        chat=ChatSettings(read_template(template) if template else None),
         cache=CacheSettings(None if cache_dir else 0, cache_dir, cache_dir_size),
     )
     with closing(runtime):
@@ -113,11 +117,18 @@ def generate(
             print_json(asdict(result) | {"tokens_per_second": stats.tokens_per_second} | runtime.opened.report())
         elif not result.text.endswith("\n"):
             print(flush=True)
-        cut_short = ", cut short by the length limit" if result.finish_reason == "length" else ""
+        at_limit = result.finish_reason == "length"
+        cut_short = ", cut short by the length limit" if at_limit else ""
         say(
             f"{stats.output_tokens} tokens{cut_short}: {stats.tokens_per_second:.1f} tokens/s, "
             f"first token in {stats.first_token_s:.2f} s, {stats.accepted} of {stats.drafted} drafted tokens accepted"
         )
+    if at_limit and stats.output_tokens != max_tokens:
+        say(
+            f"error: The answer is cut short: it and the prompt of {stats.prompt_tokens:,} tokens filled the context "
+            f"of {runtime.prompter.n_ctx:,}. Raise -c, or set a limit with -n."
+        )
+        raise Exit(_CUT_SHORT)
 
 
 def _after_prefill(passes: "Iterator[list[Event]]", size: int) -> "Iterator[list[Event]]":
@@ -140,8 +151,8 @@ def _read_prompt(prompt: str | None, files: list[Path]) -> str:
     piped = sys.stdin is not None and not sys.stdin.isatty()
     if prompt is None and not files and not piped:
         raise EchodraftError("There is no prompt. Give -p TEXT or -f FILE, or pipe it in.")
-    parts = [] if prompt is None else [prompt]
-    parts += [read_text("-" if file == Path("-") else file) for file in files]
+    parts = [] if prompt is None else [as_utf8(prompt)]
+    parts += [read_filled("-" if file == Path("-") else file) for file in files]
     if piped and Path("-") not in files and (not parts or _pipe_is_ready()):
         parts += filter(None, [read_text("-")])
     text = "\n\n".join(parts)

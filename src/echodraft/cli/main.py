@@ -41,8 +41,9 @@ def _common(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
+        if isinstance(stream, io.TextIOWrapper):  # the locale describes a terminal, and says nothing of a file or pipe
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors=errors)
     # Idle BLAS threads spin on the cores that the model needs, and our own matrices are tiny.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:

@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
+from echodraft.files import as_utf8
+
 
 def print_json(report: object) -> None:
     print(json.dumps(report, allow_nan=False))
@@ -11,7 +13,7 @@ def print_json(report: object) -> None:
 
 def printable(text: str) -> str:
     """Keep a terminal from acting on control characters in text that came from a user or a model."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], as_utf8(text))
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -9,7 +9,7 @@ from typer import Option
 from echodraft import defaults
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table
-from echodraft.files import read_text
+from echodraft.files import read_filled
 
 
 def replay(
@@ -33,14 +33,11 @@ def replay(
     from echodraft.caches.build import tokenise
     from echodraft.drafter import checked_curve
     from echodraft.drafting.lookup import Lookup
-    from echodraft.errors import EchodraftError
     from echodraft.measure import replay as replaying
     from echodraft.measure.workloads import holds_rows, samples_in
     from echodraft.models.tokenizers import open_tokenizer
 
-    text = read_text(file)
-    if not text.strip():
-        raise EchodraftError(f"{file} is empty, so there is nothing to replay.")
+    text = read_filled(file)
     curve = checked_curve(replaying.cost_curve(cost, defaults.longest_draft(rule, longest)))
     tokenizer = open_tokenizer(model)
     _ = tokenizer.fingerprint, tokenizer.kinds  # part of loading the model, not the caches

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from importlib import resources
+from pathlib import PureWindowsPath
 from typing import Any
 
 import jinja2
@@ -10,7 +11,11 @@ from echodraft.measure.bench import Measured
 from echodraft.measure.tables import bench_tables, setting
 
 
-def render_report(report: Mapping[str, Any], rows: Sequence[Measured]) -> str:
+def render_report(report: Mapping[str, Any], rows: Sequence[Measured], *, quotes: bool = False) -> str:
+    """The page is made for sharing, so only with `quotes` does it get an answer, a path or a server's address."""
+    if not quotes:
+        model = PureWindowsPath(report["model"]).name  # it knows both kinds of slash
+        report = {**report, "model": model, "url": report["url"] and "not named"}
     template = resources.files("echodraft.measure").joinpath("report.html.jinja").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     bars = [
@@ -19,7 +24,12 @@ def render_report(report: Mapping[str, Any], rows: Sequence[Measured]) -> str:
         for mode, times in summary["modes"].items()
     ]
     points: list[dict[str, Any]] = [
-        {"copied": row.copied, "mode": mode, "speed": (timing.tokens - 1) / timing.decode_s, "place": row.place}
+        {
+            "copied": row.copied,
+            "mode": mode,
+            "speed": (timing.tokens - 1) / timing.decode_s,
+            "place": row.place if quotes else row.workload,
+        }
         for row in rows
         for mode, timing in row.timings.items()
         if timing.decode_s and timing.tokens
@@ -34,6 +44,5 @@ def render_report(report: Mapping[str, Any], rows: Sequence[Measured]) -> str:
         bars=bars,
         points=points,
         top=max([1.0, *(bar["high"] or bar["value"] for bar in bars), *(point["speed"] for point in points)]),
-        place=sample.place,
-        spans=list(sample.timings.values())[-1].spans,
+        quote=quotes and {"place": sample.place, "spans": list(sample.timings.values())[-1].spans},
     )

@@ -122,7 +122,7 @@ class RemoteModel:
         body = {
             "model": self.name,
             "prompt" if isinstance(sample.prompt, str) else "messages": sample.prompt,
-            "max_tokens": self._asked.max_tokens,
+            "max_tokens": None if "max_completion_tokens" in sample.options else self._asked.max_tokens,
             "temperature": sampling.temperature,
             "seed": sampling.seed,
             "stream": True,

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -13,15 +14,15 @@ from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import Message, content_text, plain_messages
 from echodraft.errors import EchodraftError, check_text
 from echodraft.files import as_text, read_text
+from echodraft.measure.prompt_tables import find_header, is_table, table_rows
+from echodraft.progress import say_once
 
-_OPTIONS = (
-    "tools",
-    "tool_choice",
-    "parallel_tool_calls",
-    "response_format",
-    "reasoning_effort",
-    "chat_template_kwargs",
+# The fields of a row that give its prompt, name it, or say how a server should send the answer.
+_NOT_SETTINGS = frozenset(
+    {"messages", "prompt", "prediction", "output", "workload", "id", "custom_id", "model", "stream", "stream_options"}
 )
+# Each command runs a prompt once in each of its own modes, and reads only the text.
+_SET_BY_COMMANDS = frozenset({"n", "draft", "cache_prompt", "logprobs", "top_logprobs"})
 
 
 class _OfWorkload(Protocol):
@@ -39,24 +40,23 @@ class Sample:
     prompt: str | list[dict[str, Any]]
     output: str | None = None
     prediction: str | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)  # tools and response_format, as OpenAI spells them
+    options: Mapping[str, Any] = field(default_factory=dict)  # its own settings, as OpenAI spells them
 
     def request(self, asked: ChatRequest) -> ChatRequest:
-        request = replace(asked, prompt=self.prompt, prediction=self.prediction)
-        if not self.options:
-            return request
-        from echodraft.server.bodies import parse_body
-        from echodraft.server.errors import ApiError
-        from echodraft.server.protocols.openai_chat import ChatBody
+        """The row's own settings go before the limit and the sampling that the command `asked` for."""
+        if self.options:
+            from echodraft.server.bodies import parse_body
+            from echodraft.server.errors import ApiError
+            from echodraft.server.protocols.openai_chat import ChatBody
 
-        try:
-            body = parse_body(json.dumps({"messages": [{}], **self.options}).encode(), ChatBody, 0)
-            wanted = body.request(asked.sampling)
-        except ApiError as error:
-            raise EchodraftError(str(error)) from None
-        return replace(
-            request, tools=wanted.tools, schema=wanted.schema, strict=wanted.strict, variables=wanted.variables
-        )
+            body = {"messages": [{}], "max_tokens": asked.max_tokens, **self.options}
+            try:
+                asked = replace(
+                    parse_body(json.dumps(body).encode(), ChatBody, 0).request(asked.sampling), parsed=False
+                )
+            except ApiError as error:
+                raise EchodraftError(str(error)) from None
+        return replace(asked, prompt=self.prompt, prediction=self.prediction)
 
     @property
     def texts(self) -> list[str]:
@@ -88,7 +88,7 @@ def by_workload(items: Iterable[W]) -> dict[str, list[W]]:
 
 
 def read_samples(paths: Sequence[Path]) -> list[Sample]:
-    """Read JSONL files, JSON arrays, OpenAI batch files and folders."""
+    """Read JSONL files, JSON arrays, OpenAI batch files, CSV and folders."""
     samples = []
     for path in paths:
         found = list(_read_folder(path) if path.is_dir() else _read_file(path, path.stem))
@@ -110,20 +110,31 @@ def holds_rows(path: Path, text: str) -> bool:
 
 
 def samples_in(text: str, path: Path, workload: str) -> Iterator[Sample]:
-    for line, row in _rows(text, str(path)):
-        yield _sample(row, f"{as_text(path)}, line {line}", as_text(workload))
+    as_table = is_table(path) and not holds_rows(path, text)
+    unused: dict[str, None] = {}
+    for line, row in table_rows(text, str(path), _settings()) if as_table else _rows(text, str(path)):
+        yield (sample := _sample(row, f"{as_text(path)}, line {line}", as_text(workload)))
+        given = (name for name, value in _body_of(row).items() if value is not None)
+        unused |= dict.fromkeys(name for name in given if name not in _NOT_SETTINGS and name not in sample.options)
+    if unused:
+        say_once(f"{as_text(path)}: not using {', '.join(map(repr, unused)):.300}.")
 
 
 def _read_folder(folder: Path) -> Iterator[Sample]:
     for path in sorted(folder.rglob("*")):
         if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
-            listed = path.suffix.lower() in (".jsonl", ".ndjson")
-            yield from _read_file(path, path.stem) if listed else _whole(read_text(path), path, folder.resolve().name)
+            if not (text := read_text(path)).strip():
+                say_once(f"skipped {as_text(path)}: empty")
+            elif path.suffix.lower() in (".jsonl", ".ndjson") or (is_table(path) and find_header(text)):
+                yield from samples_in(text, path, path.stem)
+            else:
+                yield from _whole(text, path, folder.resolve().name)
 
 
 def _read_file(path: Path, workload: str) -> Iterator[Sample]:
     text = read_text(path)
-    return samples_in(text, path, workload) if holds_rows(path, text) else _whole(text, path, workload)
+    listed = holds_rows(path, text) or (is_table(path) and text.strip())
+    return samples_in(text, path, workload) if listed else _whole(text, path, workload)
 
 
 def _whole(text: str, path: Path, workload: str) -> Iterator[Sample]:
@@ -157,7 +168,7 @@ def _sample(row: Any, place: str, workload: str) -> Sample:
     with naming(place):
         if not isinstance(row, dict):
             raise EchodraftError('each row must be an object with "messages" or "prompt".')
-        body = row["body"] if isinstance(row.get("body"), dict) else row  # an OpenAI batch request
+        body = _body_of(row)
         prompt: str | Sequence[Message]
         if body.get("messages") is not None:
             prompt = plain_messages(body["messages"])
@@ -174,5 +185,21 @@ def _sample(row: Any, place: str, workload: str) -> Sample:
             prompt,
             None if output is None else content_text(output, "output", ""),
             None if prediction is None else content_text(prediction, "prediction", ""),
-            {name: body[name] for name in _OPTIONS if body.get(name) is not None},
+            {name: body[name] for name in sorted(body.keys() - _NOT_SETTINGS) if _is_set(name, body[name])},
         )
+
+
+def _body_of(row: Any) -> Any:
+    return row["body"] if isinstance(row.get("body"), dict) else row  # an OpenAI batch request
+
+
+def _is_set(name: str, value: object) -> bool:
+    return value is not None and name in _settings()
+
+
+@cache
+def _settings() -> frozenset[str]:
+    """Name what a row may set: whatever a request to the server's chat route may."""
+    from echodraft.server.protocols.openai_chat import ChatBody
+
+    return frozenset(ChatBody.model_fields) - _NOT_SETTINGS - _SET_BY_COMMANDS
