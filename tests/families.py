@@ -17,11 +17,26 @@ SAVE = {
     "additionalProperties": False,
 }
 TOOL = {"type": "function", "function": {"name": "save", "description": "Save a note.", "parameters": SAVE}}
-FORMATS = ("hermes", "qwen-xml", "llama", "mistral", "gemma4", "gpt-oss", "glm", "deepseek", "kimi")
+FORMATS = (
+    "hermes",
+    "qwen-xml",
+    "llama",
+    "mistral",
+    "gemma4",
+    "gpt-oss",
+    "glm",
+    "deepseek",
+    "kimi",
+    "granite",
+    "lfm2",
+    "minimax",
+    "nemotron",
+)
 
 
 def call_in(format, body, copies=2):
     arguments = json.dumps({"body": body, "copies": copies}, ensure_ascii=False)
+    keywords = f"body={json.dumps(body, ensure_ascii=False)}, copies={copies}"
     return {
         "hermes": f'<tool_call>\n{{"name": "save", "arguments": {arguments}}}\n</tool_call>',
         "qwen-xml": f"<tool_call>\n<function=save>\n<parameter=body>\n{body}\n</parameter>\n"
@@ -38,6 +53,11 @@ def call_in(format, body, copies=2):
         "</｜DSML｜invoke>\n</｜DSML｜function_calls>",
         "kimi": "<|tool_calls_section_begin|><|tool_call_begin|>functions.save:0<|tool_call_argument_begin|>"
         f"{arguments}<|tool_call_end|><|tool_calls_section_end|>",
+        "granite": f'<|tool_call|>[{{"name": "save", "arguments": {arguments}}}]',
+        "lfm2": f"<|tool_call_start|>[save({keywords})]<|tool_call_end|>",
+        "minimax": f'<minimax:tool_call>\n<invoke name="save">\n<parameter name="body">{body}</parameter>\n'
+        f'<parameter name="copies">{copies}</parameter>\n</invoke>\n</minimax:tool_call>',
+        "nemotron": f'<TOOLCALL>[{{"name": "save", "arguments": {arguments}}}]</TOOLCALL>',
     }[format]
 
 

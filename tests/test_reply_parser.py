@@ -16,10 +16,8 @@ RECORDED = [
     for line in path.read_bytes().splitlines()
 ]
 MISSES = {
-    "glm/glm47-missing-last-close-arg-value": "a string may quote </tool_call>, so that does not end one",
     "gpt-oss/llamacpp-builtin-python-recipient": "a call of a tool that was not offered is kept as text",
     "kimi/k2i-vllm-noise-between-markers": "text between calls is kept",
-    "qwen3-xml/llamacpp-q35-call-inside-think": "a call inside the reasoning is never taken for a real one",
 }
 NOTE = {"type": "function", "function": {"name": "note", "parameters": {"properties": {"body": {"type": "string"}}}}}
 

@@ -37,6 +37,11 @@ class Tokenizer(ABC):
     def encode(self, text: str, *, control: bool = False, start: bool = False) -> list[int]:
         """Tokenise `text`. `control` reads the text of control tokens as those tokens; `start` adds any BOS."""
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Tokenise text that goes on from other text, so without the space that SentencePiece puts before it."""
+        lead, whole = self.encode("\n"), self.encode("\n" + text)
+        return whole[len(lead) :] if whole[: len(lead)] == lead else self.encode(text)
+
     @property
     @abstractmethod
     def names(self) -> Sequence[str]:

@@ -42,7 +42,7 @@ class Completion:
             return [Prefill(prompt_read)]
         content = [event for step in steps for event in self._parsed([step.token], final=False)]
         content += self._parsed([], final=True) if outcome else []
-        content += self._parser.finish(cut_off=outcome.reason == "length") if self._parser and outcome else []
+        content += self._parser.finish(outcome.reason) if self._parser and outcome else []
         events: list[Event] = [Tokens(steps)] if steps else []
         for event in joined(content):
             if self._parallel_calls or not self._called or isinstance(event, Text | Reasoning):

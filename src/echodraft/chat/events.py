@@ -59,8 +59,27 @@ class Finish:
     reasoning_tokens: int = 0
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str  # JSON
+
+
 Content = Text | Reasoning | CallStart | CallArguments | CallEnd
 Event = Prefill | Tokens | Content | Finish
+
+
+def calls_in(events: Iterable[Event]) -> list[ToolCall]:
+    """Gather the whole calls."""
+    calls, name, pieces = [], "", list[str]()
+    for event in events:
+        if isinstance(event, CallStart):
+            name, pieces = event.name, []
+        elif isinstance(event, CallArguments):
+            pieces.append(event.text)
+        elif isinstance(event, CallEnd) and not event.broken:
+            calls.append(ToolCall(name, "".join(pieces)))
+    return calls
 
 
 def joined(events: Iterable[Content]) -> list[Content]:

@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 import llguidance
 import numpy as np
-from numpy.typing import NDArray
 
+from echodraft.chat.constraints.digits import BoundedDigits
+from echodraft.chat.constraints.thinking import Thinking
+from echodraft.chat.constraints.vocabulary import Vocabulary
+from echodraft.chat.constraints.wrapper import Mask, Wrapper
 from echodraft.chat.formats.table import Format
 from echodraft.chat.gbnf import lark_spellings
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.rules import Function, Rules
 from echodraft.chat.schema_limits import check_limits
-from echodraft.chat.schemas import TYPES, properties_of, types_of
+from echodraft.chat.schemas import TYPES, Schema, properties_of, types_of
 from echodraft.decoding.generation import Constraint
 from echodraft.errors import EchodraftError
-from echodraft.tokenizer import Tokenizer
 
 MAX_VALUES = 32_768  # in a schema
 _MOST_PARSES = 512  # at once, under an ambiguous grammar; each step takes their square, and all other requests wait
@@ -33,19 +35,20 @@ class Opening(NamedTuple):
     """How the prompt leaves the model."""
 
     format: Format
-    thinking: str  # see Rules.answer
+    opener: str  # with which it has opened the reasoning, or ""
+    may_think: bool  # whether the model can open the reasoning itself
     several_calls: bool
 
 
 class Grammars:
-    """Compiles grammars for one tokenizer. `pieces` spell out the control tokens that a grammar may name."""
+    """Compiles grammars for one vocabulary."""
 
-    def __init__(self, tokenizer: Tokenizer, pieces: Sequence[bytes]) -> None:
-        if not tokenizer.end_tokens:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        if not vocabulary.end_tokens:
             raise EchodraftError("This model has no end token, so its output cannot be constrained.")
-        self._vocabulary = _Vocabulary(tokenizer, pieces)
+        self._vocabulary = vocabulary
         wrapper = llguidance.TokenizerWrapper(self._vocabulary)
-        self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=sorted(tokenizer.end_tokens))
+        self._tokenizer = llguidance.LLTokenizer(wrapper, eos_token=vocabulary.end_tokens)
 
     def for_request(self, request: ChatRequest, opening: Opening) -> Constraint:
         format, rules, required = opening.format, Rules(), request.tools.choice == "required"
@@ -53,14 +56,20 @@ class Grammars:
         check_limits(request.schema, "The JSON schema")
         functions = [self._enforceable(function, format) for function in request.tools.callable()]
         if request.schema is None and not required:
-            trigger = syntax.opener if syntax.opener in syntax.written else syntax.written.partition("NAME")[0]
             loose = [each if each.get("strict") else _loosened(each) for each in functions]
-            call = rules.call(syntax, loose, syntax.written.partition(trigger)[2])
-            return _CallsOnly(self.constraint(rules.grammar(call)), trigger, opening, self._vocabulary)
+            call = self.constraint(rules.grammar(rules.after_trigger(syntax, loose, request.tools.parallel)))
+            return BoundedDigits(_CallsOnly(call, opening, self._vocabulary), self._vocabulary)
         several = opening.several_calls and request.tools.parallel and not request.tools.only
         calls = rules.calls(syntax, functions, several) if functions else ""
-        answer = rules.answer(format, opening.thinking, None if required else request.schema, request.strict, calls)
-        return self.constraint(rules.grammar(answer))
+        schema = None if required else request.schema
+        answer = rules.answer(format, opening.opener, opening.may_think, schema, request.strict, calls)
+        return BoundedDigits(self.constraint(rules.grammar(answer)), self._vocabulary)
+
+    def enforces_all(self, schema: Schema) -> bool:
+        rules = Rules()
+        with suppress(EchodraftError):
+            return bool(self.constraint(rules.grammar(rules.json(schema, strict=True))))
+        return False
 
     def for_gbnf(self, gbnf: str) -> Constraint:
         regular, recursive = lark_spellings(gbnf)
@@ -127,7 +136,7 @@ class GrammarConstraint:
         self.matcher = matcher
         self._size = size
 
-    def allowed(self) -> NDArray[np.bool_]:
+    def allowed(self) -> Mask:
         bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
         self._check()
         return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
@@ -150,60 +159,44 @@ class GrammarConstraint:
             raise EchodraftError(f"The grammar failed: {self.matcher.get_error().splitlines()[0][:300]}")
 
 
-class _CallsOnly:
-    """Leaves reasoning and text free, and holds each call to the grammar from its opener on."""
+class _CallsOnly(Wrapper):
+    """Leaves reasoning and text free, and holds each call to the grammar from its trigger on.
 
-    def __init__(self, call: GrammarConstraint, trigger: str, opening: Opening, vocabulary: "_Vocabulary") -> None:
-        self._fresh, self._trigger, self._vocabulary = call, trigger.encode(), vocabulary
-        self._opener, self._closer = (marker.encode() for marker in opening.format.reasoning[0])
-        self._thinking = opening.thinking == "open"
-        self._text = bytearray()  # since the start, the reasoning or the last call
-        self._call: GrammarConstraint | None = None
+    A call within the reasoning is only watched. If it breaks the grammar, the model must close its reasoning before
+    it ends, since the parser would else take that call for the answer.
+    """
 
-    def allowed(self) -> NDArray[np.bool_] | None:
-        return self._call.allowed() if self._call else None
+    def __init__(self, call: GrammarConstraint, opening: Opening, vocabulary: Vocabulary) -> None:
+        super().__init__(None)
+        self._fresh, self._trigger, self._vocabulary = call, opening.format.calls[0].trigger.encode(), vocabulary
+        self._thinking = Thinking(opening.format, opening.opener)
+        self._recent = b""
+        self._call: GrammarConstraint | None = None  # it is `inner` too, unless it is only watched
+        self._thought_wrongly = False
+
+    def allowed(self) -> Mask | None:
+        if not self._thought_wrongly:
+            return super().allowed()
+        mask = np.ones(len(self._vocabulary.pieces), np.bool_)
+        mask[self._vocabulary.end_tokens] = False
+        return mask
 
     def accept(self, token: int) -> None:
-        if self._call:
-            self._call.accept(token)
-            self._call = None if self._call.matcher.is_stopped() else self._call
-            return
-        piece = self._vocabulary.pieces[token]
-        self._text += piece
-        self._thinking |= self._text[: len(self._opener) + 8].lstrip().startswith(self._opener)
-        awaited = self._closer if self._thinking else self._trigger
-        if (at := self._text.find(awaited, max(0, len(self._text) - len(piece) - len(awaited)))) < 0:
-            return
-        del self._text[: at + len(awaited)]
-        if not self._thinking:
-            call, begun = self._fresh.restarted(), self._vocabulary.spelled(bytes(self._text))
-            self._call = call if call.matcher.try_consume_tokens(begun) == len(begun) else None
-            self._text.clear()
-        self._thinking = False
+        super().accept(token)
+        if not self.inner:
+            self._follow(token)
+        if self._call and self._call.matcher.is_stopped():
+            self._call = self.inner = None
 
-    def forced(self) -> list[int]:
-        return self._call.forced() if self._call else []
-
-    def valid_length(self, tokens: Sequence[int]) -> int:
-        return self._call.valid_length(tokens) if self._call else len(tokens)
-
-
-class _Vocabulary:
-    """A tokenizer in the shape that llguidance reads."""
-
-    def __init__(self, tokenizer: Tokenizer, pieces: Sequence[bytes]) -> None:
-        self._tokenizer, self.pieces = tokenizer, pieces
-        self.tokens = [piece or name.encode() for piece, name in zip(pieces, tokenizer.names, strict=True)]
-        self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece]
-        self.eos_token_id = min(tokenizer.end_tokens)
-        self.bos_token_id = None
-        self._single_bytes = {piece[0]: token for token, piece in enumerate(pieces) if len(piece) == 1}
-
-    def __call__(self, text: str | bytes) -> list[int]:
-        data = text if isinstance(text, bytes) else text.encode()
-        tokens = self._tokenizer.encode(data.decode(errors="replace"), control=True)
-        # Part of a character, or a tokenizer that adds a space: spell the bytes out.
-        return tokens if b"".join(self.pieces[token] for token in tokens) == data else self.spelled(data)
-
-    def spelled(self, data: bytes) -> list[int]:
-        return [self._single_bytes[byte] for byte in data if byte in self._single_bytes]
+    def _follow(self, token: int) -> None:
+        self._thinking.add(piece := self._vocabulary.pieces[token])
+        if not self._thinking.opener:
+            self._call, self._thought_wrongly = None, False
+        tokens = [token]
+        if not self._call:
+            before, trigger, after = (self._recent + piece).partition(self._trigger)
+            self._recent = b"" if trigger else before[-len(self._trigger) :]
+            self._call, tokens = self._fresh.restarted() if trigger else None, self._vocabulary.spelled(after)
+        if self._call and self._call.matcher.try_consume_tokens(tokens) < len(tokens):
+            self._call, self._thought_wrongly = None, bool(self._thinking.opener)
+        self.inner = None if self._thinking.opener else self._call

@@ -3,12 +3,15 @@
 import re
 import secrets
 from collections.abc import Collection
+from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 from echodraft.chat.formats import format_of
 from echodraft.tokenizer import Tokenizer
 
 _BARRED = re.compile(r"<[|｜].*>")  # templates build some of these from a role's name
+_WHITE_SPACE = [chr(point) for point in range(0x3001) if chr(point).isspace()]
 
 
 class Markers:
@@ -25,8 +28,9 @@ class Markers:
             for name in tokenizer.added_tokens
             if len(name.strip()) > 2 and (name in template or _BARRED.fullmatch(name)) and name not in written
         }
-        self._control = re.compile(f"({_any_of(tokenizer.control_tokens)})")
-        self._any = re.compile(_any_of([*tokenizer.control_tokens, *self._added]))
+        self._control = re.compile(f"({any_of(tokenizer.control_tokens)})")
+        self._any = re.compile(any_of([*tokenizer.control_tokens, *self._added]))
+        self._known_margins = {"": _Margins("", "", True)}
 
     def disarm(self, text: str) -> str:
         def hidden(found: re.Match[str]) -> str:
@@ -39,29 +43,47 @@ class Markers:
         return text.replace(self._mark, "").replace(self._cut, "")
 
     def encode(self, text: str) -> list[int]:
-        encode = self._tokenizer.encode
+        encode, continuation = self._tokenizer.encode, self._tokenizer.encode_continuation
         if self._mark not in text:
             return encode(text, control=True, start=True)
         tokens: list[int] = []
-        for index, part in enumerate(self._control.split(text)):
+        parts = ["", *self._control.split(text), ""]  # each text has a control token or "" on either side
+        for before, part, after in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
+            part = part.lstrip(self._margins(before).right).rstrip(self._margins(after).left)
             # An added token is matched even with controls off, so its text is tokenised in two halves.
             first, *rest = part.replace(self._mark, "").split(self._cut)
-            tokens += encode(first, control=index % 2 == 1) if first else []
-            for each in rest:
-                tokens += self._continuing(each)
+            if first:
+                tokens += encode(first) if self._margins(before).restarts else continuation(first)
+            tokens += [token for each in rest for token in continuation(each)]
+            tokens += encode(after, control=True) if after else []
         opening = encode("", start=True)
         return tokens if tokens[: len(opening)] == opening else opening + tokens
 
-    def _continuing(self, text: str) -> list[int]:
-        """Tokenise without the space that SentencePiece puts before a text."""
-        lead, whole = self._tokenizer.encode("\n"), self._tokenizer.encode("\n" + text)
-        return whole[len(lead) :] if whole[: len(lead)] == lead else self._tokenizer.encode(text)
+    def _margins(self, name: str) -> "_Margins":
+        """Ask the tokenizer itself, since llama.cpp and Hugging Face differ on what is white space."""
+        if name not in self._known_margins:
+            encode = partial(self._tokenizer.encode, control=True)
+            alone = encode(name)
+            self._known_margins[name] = _Margins(
+                "".join(space for space in _WHITE_SPACE if encode(space + name) == alone),
+                "".join(space for space in _WHITE_SPACE if encode(name + space) == alone),
+                encode(name + "a") == alone + encode("a"),
+            )
+        return self._known_margins[name]
 
 
-def _any_of(names: Collection[str]) -> str:
+class _Margins(NamedTuple):
+    """How a control token changes the text beside it."""
+
+    left: str  # the white space that it swallows there: LSTRIP
+    right: str  # RSTRIP
+    restarts: bool  # whether the text after it is tokenised like the start of a text
+
+
+def any_of(names: Collection[str]) -> str:
     """Match the longest. Shared beginnings are factored out, since some vocabularies have thousands."""
     if len(names) < 2:
         return "".join(map(re.escape, names)) if names else "(?!)"
     groups = groupby(sorted(filter(None, names)), lambda name: name[0])
-    options = [re.escape(first) + _any_of([name[1:] for name in group]) for first, group in groups]
+    options = [re.escape(first) + any_of([name[1:] for name in group]) for first, group in groups]
     return f"(?:{'|'.join(options)}){'?' * ('' in names)}"

@@ -1,6 +1,6 @@
 """One request on its way down: it is checked, and becomes tokens. The slow work is done here, not in a pass."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
@@ -10,10 +10,15 @@ import jinja2
 import numpy as np
 
 from echodraft.chat.completion import Completion
+from echodraft.chat.constraints.no_calls import CallOpenings, NoCalls
+from echodraft.chat.constraints.thinking import ThinkingBudget
+from echodraft.chat.constraints.vocabulary import Vocabulary
 from echodraft.chat.formats import format_of, hermes, with_hermes_calls
+from echodraft.chat.formats.table import Format
 from echodraft.chat.infill import Infill, encode_infill
 from echodraft.chat.limits import Limits, strings_in
 from echodraft.chat.parsing.parser import Parser, open_reasoning
+from echodraft.chat.reply import reply_of
 from echodraft.chat.request import ChatRequest, Spliced
 from echodraft.chat.respellings import respellings
 from echodraft.chat.templates import ChatTemplate, Rendered, compile_template, plain_messages
@@ -68,6 +73,8 @@ class Prompter:
         self.template = ChatTemplate(tokenizer, settings.template)
         self.format = format_of(self.template.tool_source, settings.format)
         self._forces_format = settings.format is not None
+        self._thinking_budget = settings.thinking_budget
+        self._call_openings: dict[Format, CallOpenings] = {}
         self._limits = Limits(tokenizer, n_ctx)
 
     def prepare(self, request: ChatRequest, lookup: Lookup, owner: Hashable = None) -> Completion:
@@ -77,8 +84,10 @@ class Prompter:
         self._limits.check_count(len(tokens := encoded.tokens))
         sampling = self._sampling(request)
         prediction = self._encode_prediction(request.prediction)
-        parser, constraint, markers = self._reading(request, encoded.rendered)
-        pieces = self._pieces_showing([*request.stop, *markers])
+        format, tools = self._format_for(encoded.rendered), request.tools.callable()
+        tail = encoded.rendered.text[-_PROMPT_TAIL:] if encoded.rendered and not request.continues else ""
+        parser = Parser(format, tools, tail) if request.parsed else None
+        pieces = self._pieces_showing([*request.stop, *(format.markers(calls=bool(tools)) if parser else ())])
         references = [*encoded.references, *self._respellings(request, encoded.texts)] if request.draft else []
         banned = [*self.tokenizer.suppressed, *(self.tokenizer.end_tokens if request.ignores_end else ())]
         generation = Generation(
@@ -90,7 +99,8 @@ class Prompter:
             stops=Stops(
                 pieces, [stop.encode() for stop in request.stop], request.least_indent, request.line_deadline_s
             ),
-            constraint=constraint,
+            constraint=self._constraint(request, format, tail),
+            check=self._check(request, format, tail),
             alternatives=request.alternatives,
             after_sampling=request.after_sampling,
             keeps_scores=request.keeps_scores,
@@ -143,33 +153,63 @@ class Prompter:
             tokens += self.tokenizer.encode(part, control=True, start=not tokens) if isinstance(part, str) else [part]
         return Encoded(self._check_ids("The prompt", tokens), texts)
 
-    def _reading(
-        self, request: ChatRequest, rendered: Rendered | None
-    ) -> tuple[Parser | None, Constraint | None, list[str]]:
-        """Return the parser and the grammar, if there are any, and the markers that they must see."""
-        tools = request.tools.callable()
-        as_text = bool(rendered and rendered.tools_as_text) and not self._forces_format
-        format = with_hermes_calls(self.format) if as_text else self.format
-        tail = rendered.text[-_PROMPT_TAIL:] if rendered and not request.continues else ""
-        parser = Parser(format, tools, tail) if request.parsed else None
-        markers = format.markers(calls=bool(tools)) if parser else []
-        if request.grammar:
-            return parser, self._grammars.for_gbnf(request.grammar), markers
-        if request.schema is None and request.tools.choice != "required" and not any(tool.get("strict") for tool in tools):
-            return parser, None, markers
-        from echodraft.chat.grammar import Opening
+    def _format_for(self, rendered: Rendered | None) -> Format:
+        as_text = rendered and rendered.tools_as_text and not self._forces_format
+        return with_hermes_calls(self.format) if as_text else self.format
 
-        opener, closer = format.reasoning[0]
-        may_think = (opener in self.template.source or format.channels) and not tail.rstrip().endswith(closer)
-        thinking = "open" if open_reasoning(format, tail) else "allowed" if may_think and tail else ""
-        opening = Opening(format, thinking, not as_text) if tail else Opening(hermes.FORMAT, "", False)
-        return parser, self._grammars.for_request(request, opening), markers
+    def _constraint(self, request: ChatRequest, format: Format, tail: str) -> Constraint | None:
+        """`tail` is the end of the prompt if that leaves the model at the start of its turn."""
+        tools, opener = request.tools, open_reasoning(format, tail)
+        # Harmony's prompt ends with the very text that closes its reasoning.
+        closed = not format.channels and any(tail.rstrip().endswith(closer) for _, closer in format.reasoning)
+        constraint: Constraint | None = None
+        if request.grammar:
+            constraint = self._grammars.for_gbnf(request.grammar)
+        elif (
+            request.schema is not None
+            or tools.choice == "required"
+            or any(each.get("strict") for each in tools.callable())
+        ):
+            from echodraft.chat.grammar import Opening
+
+            may_think = not closed and (format.channels or format.reasoning[0][0] in self.template.source)
+            opening = Opening(format, opener, may_think, format is self.format)
+            constraint = self._grammars.for_request(
+                request, opening if tail else Opening(hermes.FORMAT, "", False, False)
+            )
+        elif tools.choice == "none" and (tools.offered or tools.found):
+            if format not in self._call_openings:
+                self._call_openings[format] = CallOpenings(self._vocabulary, format)
+            constraint = NoCalls(self._call_openings[format])
+        budget = self._thinking_budget if request.thinking_budget is None else request.thinking_budget
+        if budget is not None and budget >= 0 and tail:
+            constraint = ThinkingBudget(constraint, self._vocabulary, format, opener, budget)
+        return constraint
+
+    def _check(self, request: ChatRequest, format: Format, tail: str) -> Callable[[list[int]], None] | None:
+        """Return a check of the finished output, if the grammar passes over a keyword of its schema."""
+        if (schema := request.schema) is None or request.strict or self._grammars.enforces_all(schema):
+            return None
+        from echodraft.chat.schema_check import check_answer
+
+        def check(tokens: list[int]) -> None:
+            parser = Parser(format if tail else hermes.FORMAT, request.tools.callable(), tail)
+            text = b"".join(self._vocabulary.pieces[token] for token in tokens).decode(errors="replace")
+            reply = reply_of([*parser.feed(text), *parser.finish("stop")])
+            if not reply.tool_calls:
+                check_answer(reply.content, schema)
+
+        return check
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self._pieces_showing(with_hermes_calls(self.format).markers(calls=True)))
 
     @cached_property
     def _grammars(self) -> "Grammars":
         from echodraft.chat.grammar import Grammars
 
-        return Grammars(self.tokenizer, self._pieces_showing(with_hermes_calls(self.format).markers(calls=True)))
+        return Grammars(self._vocabulary)
 
     def _sampling(self, request: ChatRequest) -> Sampling:
         self._check_ids("logit_bias", list(request.sampling.logit_bias))

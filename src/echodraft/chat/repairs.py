@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from itertools import count, pairwise, product
 from typing import Any, NamedTuple
 
+from echodraft.chat.formats.table import Format, Syntax
+
 Json = dict[str, Any]
 _TOOL_INSTRUCTIONS = (
     "You can call these functions:\n<tools>\n{}\n</tools>\n"
@@ -26,11 +28,14 @@ class Repair(NamedTuple):
         int  # 1 puts the turns in the strictest order, 2 moves text beside a call too, and 3 has no system message
     )
     form: str  # "plain", "string arguments" or "typed parts"
+    spelling: Syntax | None = None  # in which calls are written into their message's text
 
     def applied(self, conversation: Conversation) -> Conversation:
         messages, tools = conversation
         if self.tools_as_text:
             messages, tools = _with_tools_as_text(messages, tools), []
+        if self.spelling:
+            messages = [_with_calls_in_content(message, self.spelling) for message in messages]
         if self.tidiness:
             messages = _with_remarks_in_results(messages) if self.tidiness > 1 else messages
             messages, tools = _tidied(messages, keeps_system=self.tidiness < 3), [_filled(tool) for tool in tools]
@@ -51,10 +56,12 @@ class Repair(NamedTuple):
         return message
 
 
-def repairs(knows_tools: bool) -> Iterator[Repair]:
+def repairs(knows_tools: bool, format: Format) -> Iterator[Repair]:
     """Yield them from the mildest, which changes nothing, on."""
-    ways = product((False, True) if knows_tools else (True,), range(4), ("plain", "string arguments", "typed parts"))
-    return (Repair(*way) for way in ways)
+    for tools_as_text in (False, True) if knows_tools else (True,):
+        spellings = [None, format.calls[0]] if format.calls_in_content and not tools_as_text else [None]
+        for tidiness, spelling, form in product(range(4), spellings, ("plain", "string arguments", "typed parts")):
+            yield Repair(tools_as_text, tidiness, form, spelling)
 
 
 def skeleton(conversation: Conversation) -> tuple[Conversation, list[str]]:
@@ -113,6 +120,25 @@ def _tidied(messages: list[Json], keeps_system: bool) -> list[Json]:
                 ({"role": "assistant"} if message["content"] else message) | {"content": "", "tool_calls": calls}
             )
     return tidy
+
+
+def _with_calls_in_content(message: Json, syntax: Syntax) -> Json:
+    """Granite's and LFM2's templates show the tools, and leave the spelling of earlier calls to the client."""
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for function in (call["function"] for call in message["tool_calls"]):
+        arguments = function["arguments"]
+        in_python = syntax.arguments == "python" and isinstance(arguments, Mapping)
+        text = (
+            ", ".join(f"{key}={to_json(value)}" for key, value in arguments.items())
+            if in_python
+            else to_json(arguments)
+        )
+        before, _, after = syntax.written.partition("ARGUMENTS")
+        calls.append(before.replace("NAME", function["name"]) + text + after)
+    content = message["content"] + syntax.list_marks[0] + syntax.between.join(calls) + syntax.list_marks[1]
+    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
 
 def _with_remarks_in_results(messages: list[Json]) -> list[Json]:

@@ -3,17 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from echodraft.chat.events import CallArguments, CallEnd, CallStart, Content, Event, Reasoning, Text
+from echodraft.chat.events import Content, Event, Reasoning, Text, calls_in
+from echodraft.chat.events import ToolCall as ToolCall
 from echodraft.chat.formats import named_format
 from echodraft.chat.parsing.parser import Parser
 from echodraft.chat.templates import Tool
 from echodraft.errors import EchodraftError, check_text
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    name: str
-    arguments: str  # JSON
 
 
 @dataclass(frozen=True)
@@ -24,18 +19,9 @@ class Reply:
 
 
 def reply_of(events: Iterable[Event]) -> Reply:
-    parts: dict[object, list[str]] = {Text: [], Reasoning: []}
-    calls = []
-    for event in events:
-        if isinstance(event, Text | Reasoning):
-            parts[type(event)].append(event.text)
-        elif isinstance(event, CallStart):
-            parts[event.index] = [event.name]
-        elif isinstance(event, CallArguments):
-            parts[event.index].append(event.text)
-        elif isinstance(event, CallEnd) and not event.broken:
-            calls.append(ToolCall(parts[event.index][0], "".join(parts[event.index][1:])))
-    return Reply("".join(parts[Text]), "".join(parts[Reasoning]), calls)
+    events = list(events)
+    content, reasoning = ("".join(each.text for each in events if isinstance(each, kind)) for kind in (Text, Reasoning))
+    return Reply(content, reasoning, calls_in(events))
 
 
 class ReplyParser:
@@ -64,6 +50,6 @@ class ReplyParser:
 
     def finish(self) -> Reply:
         """Return the whole reply, with any text that was still held back, and without a call that was cut off."""
-        self._events += self._parser.finish(cut_off=True) if self._parser else []
+        self._events += self._parser.finish(None) if self._parser else []
         self._parser = None
         return reply_of(self._events)

@@ -67,7 +67,7 @@ class ChatRequest:
             check_integer("max_tokens", self.max_tokens, 1)
         if self.thinking_budget is not None:
             check_integer("The thinking budget", self.thinking_budget, -1)  # -1 lifts the default
-        if self.grammar and (self.schema is not None or self.tools.offered):
+        if self.grammar and (self.schema is not None or self.tools.callable()):
             raise EchodraftError("A grammar cannot go with a JSON schema or with tools.", param="grammar")
         if not isinstance(self.stop, list | tuple):
             raise EchodraftError(f"stop must be a string or a list of strings, not {type(self.stop).__name__}.")

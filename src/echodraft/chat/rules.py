@@ -15,7 +15,11 @@ Function = Mapping[str, Any]
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n]{1,24}"}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _ANY_TEXT = "/(?s:.*)/"
-_MAX_GEMMA_DEPTH = 6
+_MAX_DEPTH = 6  # of values that are spelled here and not by llguidance; a schema may refer to itself
+_ANNOTATIONS = {"type", "title", "description", "default", "examples"}  # and the type, which is read apart
+_BARE_KEY = re.compile(r"[\w.$-]+")
+_PYTHON_STRING = r"/{0}([^{0}\\]|\\(?s:.))*{0}/"
+_UNESCAPED = r"[^'\\]"
 
 
 class Rules:
@@ -27,25 +31,36 @@ class Rules:
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
 
-    def answer(self, format: Format, thinking: str, schema: Schema | None, strict: bool, calls: str) -> str:
-        """`thinking` is "open" if the prompt began the reasoning, "allowed" if the model may, or else ""."""
-        opener, closer = format.reasoning[0]
-        thought = f"{self._up_to(closer)} {self._spaces()}" if thinking else ""
-        opening = f"({self._spaces()} {_text(opener)} {thought})?" if thinking == "allowed" else thought
+    def answer(
+        self, format: Format, opened: str, may_think: bool, schema: Schema | None, strict: bool, calls: str
+    ) -> str:
+        """`opened` is the marker with which the prompt began the reasoning, if it did."""
+        opener = opened or format.reasoning[0][0]
+        opening = f"{self._up_to(format.closers_of(opener)[0])} {self._spaces()}" if opened or may_think else ""
+        if may_think and not opened:
+            opening = f"({self._spaces()} {_text(opener)} {opening})?"
         options = [] if schema is None else [f"{_text(format.answer_opener)} {self.json(schema, strict)}"]
         return f"{opening} ({' | '.join(filter(None, [*options, calls]))})"
 
     def calls(self, syntax: Syntax, functions: Sequence[Function], several: bool) -> str:
-        call = self.call(syntax, functions, syntax.written)
-        more = f"({_text(syntax.between)} {call})*" if several else ""
-        return f"{_text(syntax.section[0])} {call} {more} {_text(syntax.section[1])}"
+        before, after = syntax.section[0] + syntax.list_marks[0], syntax.list_marks[1] + syntax.section[1]
+        return f"{_text(before)} {self._list(syntax, functions, several)} {_text(after)}"
 
-    def call(self, syntax: Syntax, functions: Sequence[Function], written: str) -> str:
+    def after_trigger(self, syntax: Syntax, functions: Sequence[Function], several: bool) -> str:
+        """The rest of a call that the model has begun, or of a list of calls."""
+        before, after = syntax.list_marks
+        if not before:
+            return self._call(syntax, functions, syntax.written.partition(syntax.trigger)[2])
+        return f"{_text(before.partition(syntax.trigger)[2])} {self._list(syntax, functions, several)} {_text(after)}"
+
+    def _list(self, syntax: Syntax, functions: Sequence[Function], several: bool) -> str:
+        call = self._call(syntax, functions, syntax.written)
+        return f"{call} ({_text(syntax.between)} {call})*" if several else call
+
+    def _call(self, syntax: Syntax, functions: Sequence[Function], written: str) -> str:
         options = []
         for function in functions:
-            name = (
-                json.dumps(function["name"])[1:-1] if syntax.arguments in ("envelope", "python") else function["name"]
-            )
+            name = json.dumps(function["name"])[1:-1] if syntax.arguments == "envelope" else function["name"]
             shape = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
             arguments = self._arguments(syntax, shape, bool(function.get("strict")))
             options.append(_filled(written, NAME=_text(name), ARGUMENTS=arguments, INDEX="/[0-9]{1,3}/"))
@@ -65,12 +80,17 @@ class Rules:
                 + ("" if key in required else "?")
                 for key, shape in properties_of(root).items()
             )
+        if tags == "python":
+            members = {
+                key: f"{_keyword(key)} {self._python(shape, root, strict, 0)}"
+                for key, shape in properties_of(root).items()
+            }
+            return self._members(members, root, ", ")
         return self._gemma(root, root, strict, 0) if tags == "gemma" else self.json(root, strict)
 
     def _tagged(self, tags: Tags, key: str, shape: Schema, root: Schema, strict: bool) -> str:
         before, after = tags.written.split("VALUE")
-        choices = choices_of(shape)
-        kind = shape.get("type") or (type_of(choices[0]) if choices else "string")
+        kind = _kind(shape) or "string"
         name = tags.type_names[kind != "string"] if tags.type_names else "number" if kind == "integer" else str(kind)
         value = (
             self._string(shape, after)
@@ -80,31 +100,24 @@ class Rules:
         return f"{_filled(before, KEY=_text(key), TYPE=_text(name))} {value}"
 
     def _gemma(self, schema: object, root: Schema, strict: bool, depth: int) -> str:
-        if depth > _MAX_GEMMA_DEPTH:
+        if depth > _MAX_DEPTH:
             return self._gemma_anything()
         return self._rule(
             " | ".join(self._gemma_one(each, root, strict, depth) for each in alternatives_of(schema, root))
         )
 
     def _gemma_one(self, shape: Schema, root: Schema, strict: bool, depth: int) -> str:
-        choices = choices_of(shape)
-        kind = shape.get("type") or (type_of(choices[0]) if choices else None)
+        kind = _kind(shape)
         if kind == "string":
             return f"{_text(QUOTE)} {self._string(shape, QUOTE)}"
         if kind == "array":
-            item = self._gemma(shape.get("items"), root, strict, depth + 1)
-            fewest, most = shape.get("minItems", 0), shape.get("maxItems")
-            items = f'{item} ("," {item}){{{max(fewest - 1, 0)},{"" if most is None else max(most - 1, 0)}}}'
-            return '"[" "]"' if most == 0 else f'"[" ({items}){"" if fewest else "?"} "]"'
+            return _array(self._gemma(shape.get("items"), root, strict, depth + 1), shape, ",")
         if kind == "object" and (properties_of(shape, root) or shape.get("additionalProperties") is False):
-            # Keys come sorted, as the template writes them. Built from the last: `first` has no comma before it.
-            first = rest = '""'
-            for key, inner in sorted(properties_of(shape, root).items(), reverse=True):
-                pair = f"{_text(key + ':')} {self._gemma(inner, root, strict, depth + 1)}"
-                optional = key not in (shape.get("required") or ())
-                first = self._rule(f"{pair} {rest}" + f" | {first}" * optional)
-                rest = self._rule(f'("," {pair}){"?" * optional} {rest}')
-            return f'"{{" {first} "}}"'
+            members = {
+                key: f"{_text(key + ':')} {self._gemma(inner, root, strict, depth + 1)}"
+                for key, inner in sorted(properties_of(shape, root).items())  # as the template writes them
+            }
+            return f'"{{" {self._members(members, shape, ",")} "}}"'
         return self._gemma_anything(kind == "object") if kind in ("object", None) else self.json(shape, strict)
 
     def _gemma_anything(self, only_objects: bool = False) -> str:
@@ -115,11 +128,41 @@ class Rules:
         self._rule(f'{_text(QUOTE)} {string} | {scalar} | {mapping} | "[" ({value} ("," {value})*)? "]"')
         return mapping if only_objects else value
 
-    def _string(self, shape: Schema, closer: str) -> str:
+    def _python(self, schema: object, root: Schema, strict: bool, depth: int) -> str:
+        """Python's spelling of a value, or JSON's, which the parser reads too. Templates print dicts as JSON."""
+        options = []
+        for shape in alternatives_of(schema, root):
+            kind, keywords = _kind(shape), shape.keys() - _ANNOTATIONS
+            if kind == "array" and keywords <= {"items", "minItems", "maxItems"} and depth < _MAX_DEPTH:
+                options.append(_array(self._python(shape.get("items"), root, strict, depth + 1), shape, ", "))
+            elif kind == "string" and not keywords:
+                options += [_PYTHON_STRING.format(quote) for quote in "'\""]
+            else:
+                options.append(self.json(_rooted(shape, root), strict))
+                choices = choices_of(shape)
+                if choices is None:
+                    choices = [each for each in (True, False, None) if type_of(each) == kind]
+                    if not (kind or keywords):
+                        choices, options = [True, False, None], [*options, _PYTHON_STRING.format("'")]
+                    elif kind == "string" and keywords <= {"minLength", "maxLength", "pattern"}:
+                        options.append(f"""{_text("'")} {self._string(shape, "'", _UNESCAPED)}""")
+                options += [_text(repr(each)) for each in choices if isinstance(each, str | bool | None)]
+        return self._rule(" | ".join(options))
+
+    def _members(self, members: Mapping[str, str], shape: Schema, comma: str) -> str:
+        """These in their order, less any that are not required. Built from the last: `first` has no comma before it."""
+        first = rest = '""'
+        for key, member in reversed(list(members.items())):
+            optional = key not in (shape.get("required") or ())
+            first = self._rule(f"{member} {rest}" + f" | {first}" * optional)
+            rest = self._rule(f"({_text(comma)} {member}){'?' * optional} {rest}")
+        return first
+
+    def _string(self, shape: Schema, closer: str, character: str = ".") -> str:
         """Unquoted text of this shape, and then its closer."""
         if choices := [each for each in choices_of(shape) or () if isinstance(each, str)]:
             return self._rule(" | ".join(_text(each + closer) for each in choices))
-        limits = f"/(?s:.{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}})/"
+        limits = f"/(?s:{character}{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}})/"
         if isinstance(pattern := shape.get("pattern"), str):
             inner = re.sub(r"(?<!\\)/", r"\\/", pattern.removeprefix("^").removesuffix("$"))
             limits += f" & /{'.*' * (not pattern.startswith('^'))}(?:{inner}){'.*' * (not pattern.endswith('$'))}/"
@@ -139,6 +182,20 @@ class Rules:
 
 def _text(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def _keyword(key: str) -> str:
+    return _text((key if _BARE_KEY.fullmatch(key) else json.dumps(key, ensure_ascii=False)) + "=")
+
+
+def _kind(shape: Schema) -> object:
+    return shape.get("type") or (type_of(choices[0]) if (choices := choices_of(shape)) else None)
+
+
+def _array(item: str, shape: Schema, comma: str) -> str:
+    fewest, most = shape.get("minItems", 0), shape.get("maxItems")
+    items = f"{item} ({_text(comma)} {item}){{{max(fewest - 1, 0)},{'' if most is None else max(most - 1, 0)}}}"
+    return '"[" "]"' if most == 0 else f'"[" ({items}){"" if fewest else "?"} "]"'
 
 
 def _filled(written: str, **holes: str) -> str:

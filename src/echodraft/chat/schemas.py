@@ -12,6 +12,8 @@ _NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list:
 def resolved(schema: object, root: Schema) -> Schema:
     """Follow references within `root`. What is no object, or leads nowhere, allows anything."""
     for _ in range(_MAX_DEPTH):
+        if isinstance(schema, Mapping) and isinstance(only := schema.get("allOf"), list) and len(only) == 1:
+            schema = schema if "type" in schema or "properties" in schema else only[0]  # as pydantic 1 wraps a $ref
         if not isinstance(schema, Mapping) or not isinstance(reference := schema.get("$ref"), str):
             break
         schema = root
@@ -35,6 +37,17 @@ def alternatives_of(schema: object, root: Schema) -> list[Schema]:
         for part in parts
         for name in (part["type"] if isinstance(part.get("type"), list) else [None])
     ]
+
+
+def part_of(schema: object, root: Schema, key: str | None) -> object:
+    """Return the schema of an object's property, or of an array's items if `key` is None."""
+    for each in alternatives_of(schema, root):
+        part = (
+            each.get("items") if key is None else properties_of(each, root).get(key, each.get("additionalProperties"))
+        )
+        if isinstance(part, Mapping):
+            return part
+    return None
 
 
 def choices_of(schema: Schema) -> list[Any] | None:

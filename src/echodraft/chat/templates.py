@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 import jinja2.sandbox
 
+from echodraft.chat.formats import format_of
 from echodraft.chat.markers import Markers
 from echodraft.chat.repairs import LABEL, Conversation, Repair, repairs, skeleton, to_json
 from echodraft.errors import EchodraftError, check_text
@@ -39,6 +40,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self.source = source or tokenizer.chat_template or CHATML
         self.tool_source = source or tokenizer.tool_template or self.source
+        self._format = format_of(self.tool_source)
         self._markers = Markers(tokenizer, self.source + self.tool_source)
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
@@ -71,7 +73,7 @@ class ChatTemplate:
         source = self.tool_source if conversation.tools else self.source
         outline, labels = skeleton(conversation)
         failure, partial = "", []
-        for repair in repairs(knows_tools=bool(re.search(r"\btools\b", source))):
+        for repair in repairs(bool(re.search(r"\btools\b", source)), self._format):
             try:
                 shown = self._run(source, outline, repair, settings)
                 if "{'key': " in shown or "'text': 'echodraft" in shown:  # it printed Python's own notation

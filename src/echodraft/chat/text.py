@@ -12,7 +12,7 @@ class TextStream:
         self._pieces = pieces
         self._stops = stops
         self._outdent = re.compile(outdent(least_indent))
-        self._indent = re.compile(r"\n[ \t]*\Z|\Z" if least_indent else r"\Z")
+        self._indent = re.compile(rf"\n[ \t]{{0,{least_indent - 1}}}\Z|\Z" if least_indent else r"\Z")
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._doubtful = ""  # could be the beginning of a stop string
         self.stopped_by: str | None = None

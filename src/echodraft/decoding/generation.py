@@ -1,7 +1,7 @@
 """One request as the decoding loop sees it: tokens in, tokens out."""
 
 import time
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
@@ -81,6 +81,7 @@ class Generation:
     sources: Sources | None = None  # None for plain decoding
     stops: Stops | None = None
     constraint: Constraint | None = None
+    check: Callable[[list[int]], None] | None = None  # is given an output that the model has ended, and may raise
     alternatives: int | None = None  # how many top logprobs to keep; None for no logprobs
     after_sampling: bool = False  # whether they are of the distribution that is sampled from
     keeps_scores: bool = False
@@ -135,6 +136,8 @@ class Generation:
             if self.done or not agreed:
                 break
         self._count_pass(guess, accepted)
+        if self._end and self.check:
+            self.check(self.tokens[self.stats.prompt_tokens :])
         return chosen
 
     def take_update(self) -> Update:

@@ -3,14 +3,27 @@
 import re
 from dataclasses import replace
 
-from echodraft.chat.formats import deepseek, gemma4, glm, gpt_oss, hermes, kimi, llama, mistral, qwen_xml
+from echodraft.chat.formats import (
+    deepseek,
+    gemma4,
+    glm,
+    gpt_oss,
+    granite,
+    hermes,
+    kimi,
+    lfm2,
+    llama,
+    minimax,
+    mistral,
+    nemotron,
+    qwen_xml,
+)
 from echodraft.chat.formats.table import Format
 from echodraft.errors import EchodraftError
 
 # A template is tried against them in this order, since several families use Hermes's tag too.
-FORMATS: dict[str, Format] = {
-    each.FORMAT.name: each.FORMAT for each in (gpt_oss, gemma4, kimi, deepseek, glm, qwen_xml, mistral, llama, hermes)
-}
+_FAMILIES = (gpt_oss, gemma4, kimi, deepseek, glm, qwen_xml, minimax, nemotron, granite, lfm2, mistral, llama, hermes)
+FORMATS: dict[str, Format] = {each.FORMAT.name: each.FORMAT for each in _FAMILIES}
 _GENERIC = replace(hermes.FORMAT, calls=(hermes.CALL, mistral.LISTED))
 
 

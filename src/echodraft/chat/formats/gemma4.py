@@ -3,12 +3,14 @@
 from echodraft.chat.formats.table import Format, Syntax
 
 QUOTE = '<|"|>'
+CALL_END = "<tool_call|>"
 _CALL = Syntax(
     "<|tool_call>",
     "gemma",
     "<|tool_call>call:NAMEARGUMENTS<tool_call|>",
     head=r"call:(?P<name>\S+)",
-    closers=("<tool_call|>",),
+    head_ends=("{", "("),
+    closers=(CALL_END,),
 )
 FORMAT = Format(
     "gemma4",

@@ -2,7 +2,8 @@
 
 from echodraft.chat.formats.table import Format, Syntax
 
-HEADER_OPENERS = ("<|start|>", "<|channel|>", "to=")
+CONTROLS = ("<|start|>", "<|channel|>")
+HEADER_OPENERS = (*CONTROLS, "to=")
 BODY = "<|message|>"
 ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _CALL = Syntax(
@@ -10,6 +11,7 @@ _CALL = Syntax(
     "json",
     "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",
     head=r"to=functions\.(?P<name>[^\s<]+)",
+    early_signs=("<|start|>assistant to", "<|channel|>commentary to", "<|channel|>analysis to"),
 )
 FORMAT = Format(
     "gpt-oss",

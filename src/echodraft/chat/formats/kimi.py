@@ -26,6 +26,7 @@ _K3 = Syntax(
     head_ends=("<|sep|>",),
     section=("<|close|>response<|sep|><|open|>tools<|sep|>", "<|close|>tools<|sep|>"),
     sign="<|open|>",
+    early_signs=("<|close|>response<|sep|><|open|>",),
 )
 _RESPONSE = "<|open|>response<|sep|>"
 FORMAT = Format(

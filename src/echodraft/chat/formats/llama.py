@@ -2,8 +2,15 @@
 
 from echodraft.chat.formats.table import Format, Syntax
 
-_JSON = Syntax("<|python_tag|>", "envelope", '{"name": "NAME", "parameters": ARGUMENTS}', between="; ")
-_PYTHON = Syntax("<|python_start|>", "python", _JSON.written, closers=("<|python_end|>",), between="; ")
+_JSON = Syntax("<|python_tag|>", "envelope", '{"name": "NAME", "parameters": ARGUMENTS}', between="; ", sign="ipython")
+_PYTHON = Syntax(
+    "<|python_start|>",
+    "python",
+    "NAME(ARGUMENTS)",
+    closers=("<|python_end|>",),
+    list_marks=("<|python_start|>[", "]<|python_end|>"),
+    between=", ",
+)
 FORMAT = Format(
     "llama",
     (r"(?s)<\|(start_header_id|header_start)\|>.*ipython",),

@@ -1,6 +1,6 @@
 """Mistral, Devstral, Magistral and Ministral. The older ones write one JSON list of calls."""
 
-from echodraft.chat.formats.table import Format, Syntax
+from echodraft.chat.formats.table import Format, Syntax, json_list
 
 _NAMED = Syntax(
     "[TOOL_CALLS]",
@@ -9,7 +9,7 @@ _NAMED = Syntax(
     head=r"(?P<name>[^\s\[]+)\s*(\[CALL_ID\]\w*)?(\[ARGS\])?",
     sign="[ARGS]",
 )
-LISTED = Syntax("[TOOL_CALLS]", "envelope", '[TOOL_CALLS][{"name": "NAME", "arguments": ARGUMENTS}]')
+LISTED = json_list("[TOOL_CALLS]")
 FORMAT = Format(
     "mistral",
     (r"\[TOOL_CALLS\]",),

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+ENVELOPE = '{"name": "NAME", "arguments": ARGUMENTS}'
+
 
 @dataclass(frozen=True)
 class Tags:
@@ -23,15 +25,33 @@ class Syntax:
     """One way to spell a call."""
 
     opener: str
-    # "envelope" is a JSON object that holds the name too, and "python" a list of calls in that language.
+    # "envelope" is a JSON object that holds the name too, and "python" a call in that language.
     arguments: Tags | Literal["json", "gemma", "envelope", "python"]
     written: str  # a call as the model writes it, with NAME, ARGUMENTS and INDEX
     head: str = r"(?P<name>.*)"  # what lies between the opener and the arguments
     head_ends: tuple[str, ...] = ("{",)
     closers: tuple[str, ...] = ()  # skipped after the arguments, in this order
     section: tuple[str, str] = ("", "")  # around all the calls of an answer
+    list_marks: tuple[str, str] = ("", "")  # around calls that share one opener, which the first mark holds
     between: str = ""  # two calls
     sign: str = ""  # in the templates of the models that write this way, if the opener is not
+    early_signs: tuple[str, ...] = ()  # texts before the opener, after which only a call can follow
+
+    @property
+    def names_itself(self) -> bool:
+        """Whether the name is part of the JSON or the Python, and has no markup of its own."""
+        return self.arguments in ("envelope", "python")
+
+    @property
+    def trigger(self) -> str:
+        """The text that shows that a call has begun."""
+        opening = self.list_marks[0] + self.written.partition("NAME")[0]
+        return self.opener if self.opener in opening else opening
+
+
+def json_list(opener: str, closer: str = "") -> Syntax:
+    closers = (closer,) if closer else ()
+    return Syntax(opener, "envelope", ENVELOPE, closers=closers, list_marks=(f"{opener}[", f"]{closer}"), between=", ")
 
 
 @dataclass(frozen=True)
@@ -42,6 +62,8 @@ class Format:
     reasoning: tuple[tuple[str, str], ...] = (("<think>", "</think>"),)
     ignored: tuple[str, ...] = ()  # markers that mean nothing to the reader
     answer_opener: str = ""  # what must come between the reasoning and the text
+    answer_tags: tuple[str, str] | None = None  # that the model may put around the text after its reasoning
+    calls_in_content: bool = False  # whether some templates expect earlier calls spelled out in a message's text
     bare_calls: bool = False  # whether an answer that begins with a call needs no opener
     channels: bool = False  # whether the output is Harmony's messages, each with a header
 
@@ -50,6 +72,15 @@ class Format:
         calls = sorted(self.calls, key=lambda syntax: (syntax.sign or syntax.opener) not in template)
         reasoning = sorted(self.reasoning, key=lambda pair: pair[0] not in template)
         return replace(self, calls=tuple(calls), reasoning=tuple(reasoning))
+
+    def closers_of(self, opener: str) -> tuple[str, ...]:
+        return tuple(closer for each, closer in self.reasoning if each == opener)
+
+    def by_opener(self) -> dict[str, list[Syntax]]:
+        return {syntax.opener: [each for each in self.calls if each.opener == syntax.opener] for syntax in self.calls}
+
+    def section_marks(self) -> list[str]:
+        return [mark.strip() for syntax in self.calls for mark in syntax.section if mark]
 
     def markers(self, *, calls: bool) -> list[str]:
         """List the texts that hold every control token that the parser must see."""

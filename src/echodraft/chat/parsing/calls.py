@@ -1,66 +1,72 @@
 """Reading one call, or one list of calls, into events."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from echodraft.chat.events import CallArguments, CallEnd, CallStart, Content
 from echodraft.chat.formats.table import Syntax, Tags
-from echodraft.chat.parsing.arguments import parse_json, python_calls, read_gemma, read_json, read_tagged, to_json
-from echodraft.chat.parsing.scanner import Malformed, Reading, Scanner
+from echodraft.chat.parsing.json_values import read_json, read_json_object
+from echodraft.chat.parsing.literals import GemmaReader, PythonReader
+from echodraft.chat.parsing.scanner import Malformed, Reading, Scanner, rewritten
+from echodraft.chat.parsing.tagged import TaggedReader
 from echodraft.chat.schemas import Schema
-from echodraft.chat.templates import Tool
+
+_BETWEEN_CALLS = re.compile(r"[\s;,]*")
 
 
 class CallReader:
     """A call is started as soon as its name is known. One that then raises `Malformed` must be abandoned."""
 
-    def __init__(self, scanner: Scanner, tools: Sequence[Tool], events: list[Content]) -> None:
-        self._scanner, self._events = scanner, events
-        functions = (tool.get("function", tool) for tool in tools)
-        self.schemas: dict[str, Schema] = {each["name"]: each.get("parameters") or {} for each in functions}
-        self.ended = 0  # calls
+    def __init__(self, scanner: Scanner, schemas: Mapping[str, Schema], events: list[Content]) -> None:
+        self._scanner, self._schemas, self._events = scanner, schemas, events
+        self.ended = 0  # whole calls
+        self.last_end = 0  # the scanner's mark after the last of them
         self.unended = False
         self._index = -1
-        self._written: list[str] = []
         self._last = ""
 
     def read(self, options: Sequence[Syntax]) -> Reading[None]:
         """Read what follows an opener, which all the `options` share."""
         yield from self._scanner.spaces()
         bracket = (yield from self._scanner.peek()) in ("{", "[")
-        syntax = max(options, key=lambda each: (each.arguments in ("envelope", "python")) == bracket)
-        if syntax.arguments == "envelope":
-            yield from self.read_envelopes()
-        elif syntax.arguments == "python":
-            yield from self.read_python(syntax.closers)
+        syntax = max(options, key=lambda each: each.names_itself == bracket)
+        if syntax.names_itself:
+            yield from self.read_list(python=syntax.arguments == "python", unbracketed=bool(syntax.closers))
         else:
             yield from self._read_headed(syntax)
-        yield from self._skip_closers(syntax.closers)
+        for closer in syntax.closers:
+            yield from self._scanner.token(closer)
 
-    def read_envelopes(self) -> Reading[None]:
-        """Read {"name": ..., "arguments": ...}, or a list of such."""
-        listed = yield from self._token("[")
-        yield from self._read_envelope()
-        while listed and (yield from self._token(",")):
-            yield from self._read_envelope()
-        if listed:
-            yield from self._token("]")
+    def read_list(self, *, python: bool, unbracketed: bool) -> Reading[None]:
+        """Read {"name": ..., "arguments": ...} or, in `python`, f(a=1); or a list of such.
 
-    def read_python(self, closers: tuple[str, ...]) -> Reading[None]:
-        parts: list[str] = []
-        yield from self._scanner.until(closers, parts.append)
-        calls = python_calls("".join(parts))
-        if not calls or any(name not in self.schemas for name, _ in calls):
-            raise Malformed
-        for name, arguments in calls:
-            self._start(name)
-            self._write(arguments)
-            self._end()
+        With `unbracketed`, JSON objects that follow one another are a list too.
+        """
+        scanner = self._scanner
+        listed, more = (yield from scanner.token("[")), True
+        while more:
+            yield from scanner.spaces()
+            in_python = python and (yield from scanner.peek()) != "{"
+            yield from self._read_python_call() if in_python else self._read_envelope()
+            if listed or in_python:
+                more = bool((yield from scanner.token(",")))
+                if listed and (yield from scanner.token("]")):
+                    return
+            elif more := unbracketed:
+                yield from scanner.run(_BETWEEN_CALLS)
+                more = (yield from scanner.peek()) == "{"
 
     def read_json_arguments(self, name: str) -> Reading[None]:
         self._start(name)
         yield from self._scanner.spaces()
-        yield from read_json(self._scanner, self._write)
+        yield from read_json_object(self._scanner, self._write)
+        self._end()
+
+    def add(self, name: object, arguments: str) -> None:
+        """Report a call that is already whole."""
+        self._start(name)
+        self._write(arguments)
         self._end()
 
     def abandon(self) -> None:
@@ -71,80 +77,90 @@ class CallReader:
 
     def _read_headed(self, syntax: Syntax) -> Reading[None]:
         scanner, tags = self._scanner, syntax.arguments
-        head, end = yield from scanner.field(syntax.head_ends)
-        if not (found := re.fullmatch(syntax.head, head.strip(), re.DOTALL)):
-            raise Malformed
-        self._start(name := found["name"].strip())
+        name, end = yield from self._read_name(syntax.head, syntax.head_ends)
         if isinstance(tags, Tags):
             scanner.take(0 if end in (tags.open, *tags.ends) else len(end))
-            yield from read_tagged(scanner, self._write, tags, self.schemas[name])
+            next_calls = tuple(syntax.written.partition("NAME")[0] + each for each in self._schemas)
+            yield from TaggedReader(scanner, syntax, self._schemas[name], next_calls).read(self._write)
+        elif tags == "gemma":
+            yield from GemmaReader(scanner, self._write, self._schemas[name]).read_arguments()
         else:
-            yield from (read_json if tags == "json" else read_gemma)(scanner, self._write)
+            yield from read_json_object(scanner, self._write)
         self._end()
+
+    def _read_python_call(self) -> Reading[None]:
+        scanner = self._scanner
+        name = yield from scanner.skip(*self._schemas)
+        yield from scanner.spaces()
+        self._start(name if (yield from scanner.peek()) == "(" else None)
+        yield from PythonReader(scanner, self._write, self._schemas[name]).read_arguments()
+        yield from scanner.spaces()
+        # The bracket may have been part of a string with unescaped quotes, so what follows must fit too.
+        following = yield from scanner.peek()
+        if following not in (",", "]", "<") and (following or scanner.maybe_cut_off):
+            raise Malformed
+        self._end()
+
+    def _read_name(self, pattern: str, ends: tuple[str, ...]) -> Reading[tuple[str, str]]:
+        """Start a call, and return its name and the marker after it."""
+        mark = self._scanner.mark()
+        head, end = yield from self._scanner.field(ends)
+        found = re.fullmatch(pattern, head.strip(), re.DOTALL)
+        if not found or (name := found["name"].strip()) not in self._schemas:
+            self._scanner.rewind(mark)  # the opener was only mentioned, and a real one may be in this text
+            raise Malformed
+        self._start(name)
+        return name, end
 
     def _read_envelope(self) -> Reading[None]:
-        fields: dict[str, object] = {}
-        streamed = False
-        if not (yield from self._token("{")):
+        scanner, fields = self._scanner, dict[str, str]()
+        name, separator = None, ","
+        if not (yield from scanner.token("{")):
             raise Malformed
-        while True:
-            key = yield from self._value()
-            if not isinstance(key, str) or not (yield from self._token(":")):
+        while separator == ",":
+            key = json.loads((yield from self._value()))
+            if not isinstance(key, str) or not (yield from scanner.token(":")):
                 raise Malformed
-            yield from self._scanner.spaces()
+            yield from scanner.spaces()
             key = "arguments" if key == "parameters" else key
-            if key == "arguments" and "name" in fields and not streamed and (yield from self._scanner.peek()) == "{":
-                self._start(fields["name"])
-                yield from read_json(self._scanner, self._write)
-                streamed = True
+            if key == "arguments" and name and not self.unended and (yield from scanner.peek()) == "{":
+                self._start(name)
+                yield from read_json(scanner, self._write)
             else:
                 fields[key] = yield from self._value()
-                self._check_name(fields.get("name", next(iter(self.schemas))))
-            if (separator := (yield from self._token(",", "}"))) == "}":
-                break
-            if not separator:
+                name = self._check_name(json.loads(fields[key])) if key == "name" else name
+            if not (separator := (yield from scanner.token(",", "}"))):
                 raise Malformed
-        if not streamed:
-            self._start(fields.get("name"))
-            arguments = fields.get("arguments") or {}
-            self._write(arguments.strip() if isinstance(arguments, str) else to_json(arguments))
-        self._end()
+        if self.unended:
+            return self._end()
+        arguments = json.loads(text := fields.get("arguments", "{}"))
+        self.add(
+            name, rewritten(arguments if isinstance(arguments, str) else text, read_json_object) if arguments else "{}"
+        )
 
-    def _value(self) -> Reading[object]:
+    def _value(self) -> Reading[str]:
         parts: list[str] = []
         yield from self._scanner.spaces()
         yield from read_json(self._scanner, parts.append)
-        return parse_json("".join(parts))
-
-    def _token(self, *options: str) -> Reading[str]:
-        yield from self._scanner.spaces()
-        return (yield from self._scanner.skip(*options))
-
-    def _skip_closers(self, closers: Sequence[str]) -> Reading[None]:
-        for closer in closers:
-            yield from self._token(closer)
+        return "".join(parts)
 
     def _check_name(self, name: object) -> str:
-        if not isinstance(name, str) or name not in self.schemas:
+        if not isinstance(name, str) or name not in self._schemas:
             raise Malformed
         return name
 
     def _start(self, name: object) -> None:
         self._events.append(CallStart(self._index + 1, self._check_name(name)))
-        self._index, self._written, self._last = self._index + 1, [], ""
-        self.unended = True
+        self._index, self._last, self.unended = self._index + 1, "", True
 
     def _write(self, text: str) -> None:
-        """The last character is held back, so that the arguments of a call that is cut off are never valid JSON."""
-        self._written.append(text)
+        """The last character is held back, so that the arguments of a broken call are never valid JSON."""
         text = self._last + text
         self._last = text[-1:]
         if text[:-1]:
             self._events.append(CallArguments(self._index, text[:-1]))
 
     def _end(self) -> None:
-        if not isinstance(parse_json("".join(self._written)), dict):
-            raise Malformed
         self._events += [CallArguments(self._index, self._last), CallEnd(self._index)]
-        self._scanner.taken.clear()
+        self.last_end = self._scanner.mark()
         self.ended, self.unended = self.ended + 1, False

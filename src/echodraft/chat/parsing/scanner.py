@@ -1,21 +1,22 @@
 """Reading text that arrives in pieces as if it were all there.
 
 Readers are generators, which yield when they cannot decide without more text. So a result never depends on the pieces.
+No step copies or searches more than it takes, plus a short lookahead, so the time is linear in the text.
 """
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from functools import lru_cache
 from typing import TypeVar
 
-from echodraft.chat.text import unfinished_from
+from echodraft.decoding.generation import FinishReason
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _SPACES = re.compile(r"\s*")
-_LONGEST_FIELD = 512  # characters of a name or a key
+LONGEST_FIELD = 512  # characters of a name or a key
 
 
 class Malformed(Exception):
@@ -24,67 +25,122 @@ class Malformed(Exception):
 
 class Scanner:
     def __init__(self) -> None:
-        self.unread = ""
         self.ended = False
-        self.taken: list[str] = []  # since it was last cleared
+        self.finish_reason: FinishReason | None = None  # why the text ended, if that is known
+        self._text, self._at = "", 0
+        self._taken: list[str] = []
+
+    def feed(self, text: str) -> None:
+        self._text, self._at = self._text[self._at :] + text, 0
+
+    def end(self, finish_reason: FinishReason | None) -> None:
+        self.ended, self.finish_reason = True, finish_reason
+
+    @property
+    def unread(self) -> int:
+        return len(self._text) - self._at
+
+    @property
+    def maybe_cut_off(self) -> bool:
+        return self.ended and self.finish_reason != "stop"
 
     def take(self, count: int) -> str:
-        text, self.unread = self.unread[:count], self.unread[count:]
-        self.taken.append(text)
+        self._taken.append(text := self._text[self._at : self._at + count])
+        self._at += len(text)
         return text
 
-    def peek(self, count: int = 1) -> Reading[str]:
-        while len(self.unread) < count and not self.ended:
-            yield
-        return self.unread[:count]
+    def mark(self) -> int:
+        """Return this place, for `taken` and `rewind`."""
+        return len(self._taken)
 
-    def upcoming(self, markers: Sequence[str]) -> Reading[str]:
-        """Return the longest marker that comes next, or "". It stays unread."""
-        while not self.ended and any(m.startswith(self.unread) and m != self.unread for m in markers):
+    def taken(self, mark: int) -> str:
+        return "".join(self._taken[mark:])
+
+    def rewind(self, mark: int) -> None:
+        text = self.taken(mark)
+        del self._taken[mark:]
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+
+    def peek(self, count: int = 1) -> Reading[str]:
+        while self.unread < count and not self.ended:
             yield
-        return max((marker for marker in markers if self.unread.startswith(marker)), key=len, default="")
+        return self._text[self._at : self._at + count]
+
+    def upcoming(self, *markers: str) -> Reading[str]:
+        """Return the longest marker that comes next, or "". It stays unread."""
+        known = _compiled(markers)
+        while not self.ended and self._text[self._at : self._at + known.longest] in known.beginnings:
+            yield
+        found = known.pattern.match(self._text, self._at)
+        return found[0] if found else ""
 
     def skip(self, *markers: str) -> Reading[str]:
-        marker = yield from self.upcoming(markers)
+        marker = yield from self.upcoming(*markers)
         return self.take(len(marker))
+
+    def token(self, *markers: str) -> Reading[str]:
+        """Skip white space, and then one of the markers if it is there."""
+        yield from self.spaces()
+        return (yield from self.skip(*markers))
 
     def run(self, characters: re.Pattern[str]) -> Reading[str]:
         """Take the longest run that matches."""
-        parts = []
+        mark = self.mark()
         while True:
-            found = characters.match(self.unread)
-            parts.append(self.take(found.end() if found else 0))
+            found = characters.match(self._text, self._at)
+            self.take(found.end() - self._at if found else 0)
             if self.unread or self.ended:
-                return "".join(parts)
+                return self.taken(mark)
             yield
 
     def spaces(self) -> Reading[str]:
         return self.run(_SPACES)
 
-    def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
+    def until(self, markers: tuple[str, ...], sink: Sink = len) -> Reading[str]:
         """Pass text to `sink` up to the first marker, and return that unread; or "" at the end."""
+        known = _compiled(markers)
         while True:
-            found = _any_of(markers).search(self.unread)
-            sure = len(self.unread)
-            if not self.ended:
-                sure = min((unfinished_from(self.unread, marker) for marker in markers), default=sure)
-            if found and found.start() < sure:
-                sink(self.take(found.start()))
+            text, found = self._text, known.pattern.search(self._text, self._at)
+            stop = found.start() if found else len(text)
+            # A marker that the next piece completes could start earlier than the one found, or be longer.
+            places = () if self.ended else range(max(self._at, len(text) - known.longest), stop + 1)
+            doubt = next((at for at in places if text[at:] in known.beginnings), None)
+            if certain := self.take((stop if doubt is None else doubt) - self._at):
+                sink(certain)
+            if found and doubt is None:
                 return found[0]
-            sink(self.take(sure))
             if self.ended:
                 return ""
             yield
 
     def field(self, ends: tuple[str, ...]) -> Reading[tuple[str, str]]:
         """Read something short, and return it with the marker that ends it, which stays unread."""
-        while not (end := _any_of(ends).search(self.unread[:_LONGEST_FIELD])):
-            if self.ended or len(self.unread) >= _LONGEST_FIELD:
+        while not (end := _compiled(ends).pattern.search(self._text, self._at, self._at + LONGEST_FIELD)):
+            if self.ended or self.unread >= LONGEST_FIELD:
                 raise Malformed
             yield
-        return self.take(end.start()), end[0]
+        return self.take(end.start() - self._at), end[0]
 
 
-@lru_cache(maxsize=256)
-def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
+def rewritten(text: str, read: Callable[[Scanner, Sink], Reading[None]]) -> str:
+    """Return what a reader writes for a whole text, all of which it must take."""
+    scanner, parts = Scanner(), list[str]()
+    scanner.feed(text.strip())
+    scanner.end("stop")
+    next(read(scanner, parts.append), None)
+    if scanner.unread:
+        raise Malformed
+    return "".join(parts)
+
+
+class _Markers:
+    def __init__(self, markers: tuple[str, ...]) -> None:
+        self.pattern = re.compile("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)")
+        self.longest = max(map(len, markers), default=0)
+        self.beginnings = {marker[:length] for marker in markers for length in range(len(marker))}
+
+
+_compiled = lru_cache(maxsize=256)(_Markers)

@@ -1,0 +1,103 @@
+"""Copying JSON while it is written. What has been passed on is always the beginning of valid JSON.
+
+Clients parse each partial call that they are sent, and raise at the first wrong character.
+"""
+
+import json
+import math
+import re
+
+from echodraft.chat.parsing.scanner import Malformed, Reading, Scanner, Sink
+
+MAX_NESTING = 100
+WORD = re.compile(r"[\w.+-]*")
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?P<real>(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?)")
+_SPACES = re.compile(r"[ \t\r\n]*")
+_MAX_DIGITS = 4000  # Python and the SDKs refuse integers of more than 4,300
+_UNICODE_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def escaped(text: str) -> str:
+    return quoted(text)[1:-1]
+
+
+def json_scalar(word: str) -> str | None:
+    """Return the word if it is JSON. A number too large for clients to hold becomes a string."""
+    if number := _NUMBER.fullmatch(word):
+        fits = len(word) <= _MAX_DIGITS and not (number["real"] and math.isinf(float(word)))
+        return word if fits else quoted(word)
+    return word if word in ("true", "false", "null") else None
+
+
+def read_json(scanner: Scanner, sink: Sink, depth: int = 0) -> Reading[None]:
+    first = yield from scanner.peek()
+    if first == '"':
+        yield from _read_string(scanner, sink)
+    elif first in ("{", "[") and depth < MAX_NESTING:
+        yield from _read_container(scanner, sink, depth)
+    elif scalar := json_scalar((yield from scanner.run(WORD))):
+        sink(scalar)
+    else:
+        raise Malformed
+
+
+def read_json_object(scanner: Scanner, sink: Sink) -> Reading[None]:
+    if (yield from scanner.peek()) != "{":
+        raise Malformed
+    yield from read_json(scanner, sink)
+
+
+def read_unicode_escape(scanner: Scanner) -> Reading[str]:
+    r"""Read \uXXXX, or a pair of them that spell one character; or return "". Half a pair cannot be sent as UTF-8."""
+    if not _UNICODE_ESCAPE.fullmatch((yield from scanner.peek(6))):
+        return ""
+    units = scanner.take(6)[2:]
+    if 0xD800 <= int(units, 16) < 0xDC00 and (yield from scanner.upcoming("\\u")):
+        second = yield from scanner.peek(6)
+        if _UNICODE_ESCAPE.fullmatch(second) and 0xDC00 <= int(second[2:], 16) < 0xE000:
+            units += scanner.take(6)[2:]
+    return bytes.fromhex(units).decode("utf-16-be", "replace")
+
+
+def _read_container(scanner: Scanner, sink: Sink, depth: int) -> Reading[None]:
+    def copy(*signs: str) -> Reading[str]:
+        """Copy one of these signs, which must come next."""
+        sink((yield from scanner.run(_SPACES)))
+        if not (sign := (yield from scanner.skip(*signs))):
+            raise Malformed
+        sink(sign)
+        return sign
+
+    closer = "}" if (yield from copy("{", "[")) == "{" else "]"
+    sink((yield from scanner.run(_SPACES)))
+    sink(sign := (yield from scanner.skip(closer)))
+    while sign != closer:
+        if closer == "}":
+            sink((yield from scanner.run(_SPACES)))
+            if (yield from scanner.peek()) != '"':
+                raise Malformed
+            yield from _read_string(scanner, sink)
+            yield from copy(":")
+        sink((yield from scanner.run(_SPACES)))
+        yield from read_json(scanner, sink, depth + 1)
+        sign = yield from copy(",", closer)
+
+
+def _read_string(scanner: Scanner, sink: Sink) -> Reading[None]:
+    """Models write line ends and lone backslashes into strings, and what they mean is plain, so those are escaped."""
+    sink(scanner.take(1))
+    while (yield from scanner.until(('"', "\\"), lambda text: sink(escaped(text)))) == "\\":
+        escape = yield from scanner.peek(2)
+        if escape == "\\u" and (character := (yield from read_unicode_escape(scanner))):
+            sink(escaped(character))
+        elif len(escape) == 2 and escape[1] in '"\\/bfnrt':
+            sink(scanner.take(2))
+        else:
+            sink(scanner.take(1) * (0 if escape == "\\'" else 2))
+    if not scanner.unread:
+        raise Malformed
+    sink(scanner.take(1))
