@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -37,6 +38,13 @@ def refusal(*arguments, **options):
     assert done.returncode in (1, 2), done.stderr
     assert "rror: " in done.stderr
     return done.stderr
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 @contextmanager

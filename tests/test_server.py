@@ -2,7 +2,6 @@
 
 import json
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -10,7 +9,7 @@ import httpx
 import jsonschema
 import openai
 import pytest
-from helpers import CODE, COPY_PROMPT, EDIT_CHAT, refusal, serving
+from helpers import CODE, COPY_PROMPT, EDIT_CHAT, refusal, serving, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 
 from echodraft.caches.storage import open_cache
@@ -54,10 +53,7 @@ def metrics(http):
 
 
 def wait_for(http, name, value):
-    deadline = time.monotonic() + 60
-    while metrics(http)[f"echodraft_{name}"] != value:
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    wait_until(lambda: metrics(http)[f"echodraft_{name}"] == value)
 
 
 def test_chat_is_the_same_whole_streamed_and_undrafted(client):

@@ -1,7 +1,7 @@
 """The one driver of the loop. The library, the commands and the server all submit their generations here.
 
 Its thread admits them between passes, and hands their updates on. The thread lives only while there is work, so that an
-idle engine holds no OpenMP team, and survives a fork.
+idle engine holds no OpenMP team, and survives a fork. A timer starts it again when the prompt cache has work to do.
 """
 
 import atexit
@@ -11,15 +11,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from queue import SimpleQueue
+from weakref import WeakSet
 
 from echodraft.decoding.generation import Generation, Update
 from echodraft.decoding.loop import Decoder
 from echodraft.errors import EchodraftError
+from echodraft.progress import say_once
 
 # A stream that is this far ahead of its reader pauses. If another job then takes its slot, it waits until all is read.
 UNREAD_TOKENS = 256
+_STORE_RETRY_S = 60.0  # after the prompt cache has raised an exception
 
 
 class Closed(EchodraftError):
@@ -50,9 +54,13 @@ class Scheduler:
         self.busy_s = 0.0
         self.accepting = True
         self._deadline = math.inf  # for running jobs, once no more are accepted
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()  # notified when a job arrives, and when the thread ends
         self._thread: threading.Thread | None = None
+        self._store_timer: threading.Timer | None = None
+        self._store_retry_at = -math.inf
         self._process = os.getpid()
+        with _forking:
+            _schedulers.add(self)
 
     def submit(self, job: Job) -> None:
         if self._thread and self._process != os.getpid():
@@ -62,6 +70,7 @@ class Scheduler:
                 raise Closed
             self.waiting.append(job)
             self._wake()
+            self._lock.notify_all()
 
     def run(self, generation: Generation, *, live: bool = True, follows_prefill: bool = False) -> Iterator[Update]:
         """Submit a generation at the first read, and wait for each update. Closing the iterator cancels it."""
@@ -78,15 +87,20 @@ class Scheduler:
             raise
         yield update
 
+    def start_idle_work(self) -> None:
+        """Let the prompt cache use the back end before the first job, to read old prompt files again."""
+        self._wake(to_store=True)
+
     def load(self) -> int:
         """Count the jobs that are waiting or running, and still wanted."""
         with self._lock:
             return sum(not job.cancelled for job in (*self.waiting, *self.running))
 
     def drain(self, grace_s: float) -> None:
-        """Refuse new and waiting jobs, and give the running ones this long to finish."""
+        """Refuse new and waiting jobs, and give the running ones this long to finish. Any that do not will fail."""
         with self._lock:
             self.accepting = False
+            self._cancel_store_timer()
             self._deadline = min(self._deadline, time.monotonic() + grace_s)
             self._wake()
 
@@ -101,32 +115,56 @@ class Scheduler:
             thread = self._thread
         if thread:
             thread.join()
+        atexit.unregister(self._close_at_exit)
 
-    def _wake(self) -> None:
+    def _wake(self, *, to_store: bool = False) -> None:
         with self._lock:
-            if (self.waiting or self.running) and not self._thread:
+            if (self.waiting or self.running or (to_store and self.accepting)) and not self._thread:
+                self._cancel_store_timer()
                 self._process = os.getpid()
                 self._thread = threading.Thread(target=self._work, name="echodraft-scheduler", daemon=True)
                 self._thread.start()
 
+    def _cancel_store_timer(self) -> None:
+        if self._store_timer and self._process == os.getpid():  # a forked child has no such thread
+            self._store_timer.cancel()
+        self._store_timer = None
+
     def _work(self) -> None:
         atexit.register(self._close_at_exit)  # or native libraries would be unloaded under a running pass
         while (jobs := self._schedule()) is not None:
-            if not jobs:
-                self._decoder.prompts.store_one()
-                continue
-            started = time.perf_counter()
-            try:
-                self._decoder.step([job.generation for job in jobs])
-            except Exception as error:  # the pass itself failed, and with it all who were in it
-                for job in jobs:
-                    job.generation.error = error
-            for job in jobs:
-                if job.live and not job.generation.done:
-                    update = job.generation.take_update()
-                    if update.steps or job.follows_prefill:
+            if jobs:
+                self._run_pass(jobs)
+            else:
+                with self._storing():
+                    self._decoder.prompts.store_one()
+
+    def _run_pass(self, jobs: list[Job]) -> None:
+        started = time.perf_counter()
+        with _failing(*jobs):
+            self._decoder.step([job.generation for job in jobs])
+        for job in jobs:
+            if job.live and not job.generation.done:
+                update = job.generation.take_update()
+                if update.steps or job.follows_prefill:
+                    with _failing(job):
                         job.deliver(update)
-            self.busy_s += time.perf_counter() - started
+        self.busy_s += time.perf_counter() - started
+
+    @contextmanager
+    def _storing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # if this thread died, every later job would wait for ever
+            self._store_retry_at = time.monotonic() + _STORE_RETRY_S
+            say_once(f"warning: A prompt could not be saved: {type(error).__name__}.")
+
+    def _seconds_until_store(self) -> float | None:
+        if (pause_s := self._store_retry_at - time.monotonic()) > 0:
+            return pause_s
+        with self._storing():
+            return self._decoder.prompts.seconds_until_store()
+        return _STORE_RETRY_S
 
     def _close_at_exit(self) -> None:
         self.close(0)
@@ -140,27 +178,37 @@ class Scheduler:
                 if job.unread <= 0 and self._make_room():
                     self._admit(job)
             jobs = [job for job in self.running if job.unread <= UNREAD_TOKENS]
-            if jobs or self._decoder.prompts.store_is_due():
+            store_in_s = self._seconds_until_store() if self.accepting and not jobs else None
+            if jobs or store_in_s == 0:
                 return jobs
-            self._thread = None
             atexit.unregister(self._close_at_exit)
+            if store_in_s is not None:
+                atexit.register(self._close_at_exit)  # or the timer could start a save while Python exits
+                self._store_timer = threading.Timer(store_in_s, self.start_idle_work)
+                self._store_timer.daemon = True
+                self._store_timer.start()
+            self._thread = None
+            self._lock.notify_all()
             return None
 
     def _review(self, job: Job) -> None:
         generation = job.generation
         if generation.done:
             self._end(job, finished=not generation.error)
-        elif not self.accepting and (job.cancelled or job.unread > UNREAD_TOKENS or job in self.waiting):
+        elif not self.accepting and (
+            job.cancelled or job.unread > UNREAD_TOKENS or job in self.waiting or time.monotonic() > self._deadline
+        ):
             generation.error = Closed()
             self._end(job, finished=False)
-        elif job.cancelled or time.monotonic() > self._deadline:
+        elif job.cancelled:
             generation.finish_reason = "length"
             self._end(job, finished=False)
 
     def _make_room(self) -> bool:
         paused = [job for job in self.running if job.unread > UNREAD_TOKENS]
         if paused and len(self.running) == self.slots:
-            self._decoder.release(paused[0].generation, finished=False)
+            with _failing(paused[0]):
+                self._decoder.release(paused[0].generation, finished=False)
             self.running.remove(paused[0])
             self.waiting.append(paused[0])
         return len(self.running) < self.slots
@@ -168,13 +216,52 @@ class Scheduler:
     def _admit(self, job: Job) -> None:
         self.waiting.remove(job)
         self.running.append(job)
-        try:
+        with _failing(job):
             self._decoder.admit(job.generation)
-        except Exception as error:
-            job.generation.error = error
+        if job.generation.error:
             self._end(job, finished=False)
 
     def _end(self, job: Job, *, finished: bool) -> None:
         (self.running if job in self.running else self.waiting).remove(job)
-        self._decoder.release(job.generation, finished=finished)
-        job.deliver(job.generation.take_update())
+        with _failing(job):
+            self._decoder.release(job.generation, finished=finished)
+        with _failing(job):
+            job.deliver(job.generation.take_update())
+
+    def _hold_for_fork(self) -> None:
+        """A caller has its answer a moment before the thread ends, so a thread with no jobs left is waited for."""
+        self._lock.acquire()
+        if self._process == os.getpid():
+            self._lock.wait_for(lambda: self._thread in (None, threading.current_thread()) or self.load())
+
+
+@contextmanager
+def _failing(*jobs: Job) -> Iterator[None]:
+    """Make any exception the error of these jobs, so that the scheduler's thread lives on."""
+    try:
+        yield
+    except BaseException as error:  # a panic in a Rust library is not an Exception
+        for job in jobs:
+            job.generation.error = error if isinstance(error, Exception) else RuntimeError(repr(error))
+
+
+_schedulers: WeakSet[Scheduler] = WeakSet()
+_held_for_fork: list[Scheduler] = []
+_forking = threading.RLock()  # guards both
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    for scheduler in list(_schedulers):
+        _held_for_fork.append(scheduler)
+        scheduler._hold_for_fork()
+
+
+def _after_fork() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop()._lock.release()
+    _forking.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
