@@ -1,0 +1,71 @@
+"""The tools of Anthropic's /v1/messages."""
+
+import json
+from typing import Any
+
+from pydantic import Field
+
+from echodraft.server.bodies import Schema
+from echodraft.server.errors import ApiError
+from echodraft.server.protocols.tools import function_tool
+from echodraft.server.protocols.wire import Json
+
+
+def _object(required: list[str], **properties: Json) -> Json:
+    return {"type": "object", "properties": properties, "required": required}
+
+
+def _commands(*names: str) -> Json:
+    return {"type": "string", "enum": ["view", "create", "str_replace", "insert", *names]}
+
+
+_TEXT = {"type": "string"}
+_FILE_FIELDS: dict[str, Json] = {
+    **dict.fromkeys(("path", "file_text", "old_str", "new_str", "insert_text"), _TEXT),
+    "insert_line": {"type": "integer"},
+    "view_range": {"type": "array", "items": {"type": "integer"}},
+}
+# The client runs these, and sends no schema because Anthropic's models know them. Their types end with a date.
+_BUILT_IN = {
+    "bash": ("Run a command in a lasting shell.", _object([], command=_TEXT, restart={"type": "boolean"})),
+    "text_editor": (
+        "View a file or a folder, create a file, replace a unique old_str by new_str, or insert after a line.",
+        _object(["command", "path"], command=_commands(), **_FILE_FIELDS),
+    ),
+    "memory": (
+        "View and edit your notes, which are files under /memories that outlast this conversation.",
+        _object(["command"], command=_commands("delete", "rename"), **_FILE_FIELDS, old_path=_TEXT, new_path=_TEXT),
+    ),
+}
+
+
+class ToolSpec(Schema):
+    type: str = "custom"
+    name: str = Field("", max_length=256)
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    input_examples: list[Any] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+    eager_input_streaming: bool = False
+
+    def function(self, *, may_defer: bool) -> Json | None:
+        """Tools that Anthropic runs, and those that work on screenshots, are not offered to the model."""
+        built_in = _BUILT_IN.get(self.type.rpartition("_")[0])
+        if self.type != "custom" and not built_in and self.input_schema is None:
+            if self.type.rpartition("_")[2].isdigit() or self.type.startswith(("tool_search_", "mcp_")):
+                return None
+            raise ApiError(400, f"tools has a tool of the unknown type {self.type!r:.40}.", "tools")
+        if not self.name:
+            raise ApiError(400, "Each tool needs a name.", "tools")
+        description, parameters = built_in or (self.description, self.input_schema)
+        if self.input_examples:
+            description = f"{description or ''}\nExamples: {json.dumps(self.input_examples, ensure_ascii=False)}"
+        deferred = self.defer_loading if may_defer else None
+        return function_tool(self.name, description, parameters, strict=self.strict, defer_loading=deferred)
+
+
+def functions_of(tools: list[ToolSpec]) -> list[Json]:
+    """If Anthropic's own search was to find the deferred tools, nothing here would, so all are shown."""
+    may_defer = not any(tool.type.startswith("tool_search_") for tool in tools)
+    return [function for tool in tools if (function := tool.function(may_defer=may_defer))]

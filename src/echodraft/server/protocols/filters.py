@@ -1,0 +1,41 @@
+"""Holding back or dropping events that a protocol's clients must not see yet, or at all."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Finish
+
+EventFilter = Callable[[list[Event]], list[Event]]
+
+
+class CallGate:
+    """Keeps a broken call from looking whole in a stream.
+
+    The calls of functions for which `holds` is true pass only once they have ended, and only if they are whole. Any
+    other call begins with its first arguments, since clients take a call with none for a call with an empty object.
+    """
+
+    def __init__(self, holds: Callable[[str], bool] = lambda name: False) -> None:
+        self._holds = holds
+        self._held: list[Event] = []
+        self._until_end = False
+
+    def __call__(self, events: list[Event]) -> list[Event]:
+        passed: list[Event] = []
+        for event in events:
+            if isinstance(event, CallStart):
+                self._held, self._until_end = [event], self._holds(event.name)
+            elif not self._held or not isinstance(event, CallArguments | CallEnd):
+                passed.append(event)
+            elif isinstance(event, CallArguments) and (self._until_end or not event.text.strip()):
+                self._held.append(event)
+            else:
+                passed += [] if isinstance(event, CallEnd) and event.broken else [*self._held, event]
+                self._held = []
+        return passed
+
+
+def prefill_only(events: list[Event]) -> list[Event]:
+    """For a request that only wants its prompt cached. The prompt's last pass gives one token, which is dropped."""
+    outcomes = (event.outcome for event in events if isinstance(event, Finish))
+    return [Finish(each._replace(reason="length", stats=replace(each.stats, output_tokens=0))) for each in outcomes]
