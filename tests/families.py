@@ -93,10 +93,9 @@ class Actor:
         return row
 
 
-def acting(format, actor):
-    return runtime_on(
-        ScriptedBackend(actor, n_ctx=16384, max_rows=16384), chat=ChatSettings(template_for(format), format)
-    )
+def acting(format, actor, n_ctx=16384, thinking_budget=None):
+    chat = ChatSettings(template_for(format), format, thinking_budget)
+    return runtime_on(ScriptedBackend(actor, n_ctx=n_ctx, max_rows=16384), chat=chat)
 
 
 @contextmanager

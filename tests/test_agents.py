@@ -9,39 +9,19 @@ import httpx
 import openai
 import pydantic_ai
 import pytest
-from families import FORMATS, SAVE, TOOL, Actor, acting, call_in, serving_in_process, thought_in
+from families import FORMATS, SAVE, TOOL, Actor, call_in
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
+from stage import BODY, FLAT_TOOL, staged
 
 from echodraft.server import exchange
 from echodraft.server.pacing import Pace
 
 HELLO = [{"role": "user", "content": "Save it."}]
-BODY = 'line "one"\nlíne two'
 WANTED = {"body": BODY, "copies": 2}
-FLAT_TOOL = {"type": "function", **TOOL["function"]}
 ANTHROPIC = {"model": "m", "max_tokens": 900, "messages": HELLO, "tools": [{"name": "save", "input_schema": SAVE}]}
-
-
-class Stage:
-    def __init__(self, format, actor, url):
-        self.format, self.actor, self.url = format, actor, url
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0)
-        self.anthropic = anthropic.Anthropic(base_url=url, api_key="key", max_retries=0)
-
-    def will_call(self, times=1):
-        self.actor.answers = [thought_in(self.format, "Let me see.") + call_in(self.format, BODY)] * times
-
-    def will_call_and_answer(self):
-        self.will_call()
-        self.actor.answers.append("<|channel|>final<|message|>" * (self.format == "gpt-oss") + "Saved.")
-
-
-def staged(format, **policy):
-    with serving_in_process(acting(format, actor := Actor()), keys=["key"], **policy) as url:
-        yield Stage(format, actor, url)
 
 
 @pytest.fixture(scope="module", params=FORMATS)
@@ -158,7 +138,8 @@ def test_a_call_that_is_cut_off_is_not_returned(hermes):
     events = list(
         hermes.openai.responses.create(model="m", input="Go.", tools=[FLAT_TOOL], max_output_tokens=100, stream=True)
     )
-    assert [event.item.type for event in events if event.type == "response.output_item.done"] == ["reasoning"]
+    closed = [(event.item.type, event.item.status) for event in events if event.type == "response.output_item.done"]
+    assert closed == [("reasoning", "completed"), ("function_call", "incomplete")]
     assert (events[-1].type, len(events[-1].response.output)) == ("response.incomplete", 1)
 
 

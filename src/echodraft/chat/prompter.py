@@ -138,7 +138,7 @@ class Prompter:
             calls = [message.get("tool_calls") for message in messages]
             self._limits.check_text("".join([*texts, *strings_in([calls, tools])]))
             rendered = self.template.render(messages, tools, request.variables, request.continues)
-            encoded = Encoded(rendered.tokens if any(texts) or tools else [], texts, rendered)
+            encoded = Encoded(rendered.tokens if any(texts) or any(calls) or tools else [], texts, rendered)
         if not encoded.tokens:
             raise EchodraftError("The prompt is empty.")
         return encoded

@@ -1,20 +1,19 @@
-"""Reading a request's JSON body within limits, and checking it against a protocol's schema."""
+"""Parsing a request's JSON body within limits, and checking it against a protocol's schema."""
 
 import json
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from fastapi import Request
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from starlette.requests import ClientDisconnect
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from echodraft.server.errors import ApiError
 
-MAX_BODY_BYTES = 16 << 20
 MAX_VALUES = 1 << 18  # beside one for each token of the context
 MAX_NESTING = 128
-_FORM = re.compile(r"(constrained-)?(str|int)$|(list|dict|literal)\[")  # pydantic's names for the members of a union
+_FORM = re.compile(
+    r"(constrained-)?(str|int)$|(list|dict|literal|function-before)\["
+)  # pydantic's names for the members of a union
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # listing an error for each item would take seconds
@@ -25,23 +24,16 @@ class Schema(BaseModel):
     harmless: ClassVar[frozenset[str]] = frozenset()  # options that cannot change the answer
     lacking: ClassVar[Mapping[str, object]] = {}  # options that we do not have, with the value that asks for nothing
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        """Clients send null for any field that they mean to leave out."""
+        if isinstance(given, dict):
+            return {name: value for name, value in given.items() if value is not None}
+        return given
+
 
 S = TypeVar("S", bound=Schema)
-
-
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async for part in request.stream():
-            data += part
-            if len(data) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise ApiError(400, "The body was cut off.") from None
-    return bytes(data)
 
 
 def parse_body(data: bytes, kind: type[S], n_ctx: int) -> S:
@@ -56,15 +48,14 @@ def parse_body(data: bytes, kind: type[S], n_ctx: int) -> S:
     if not isinstance(raw, dict):
         raise ApiError(400, "The body must be a JSON object.")
     _check_nesting(raw)
-    given = {name: value for name, value in raw.items() if value is not None}
-    for name, value in given.items():
-        if name not in kind.model_fields and name not in kind.harmless and kind.lacking.get(name) != value:
+    for name, value in raw.items():
+        if name not in kind.model_fields and name not in kind.harmless and value not in (None, kind.lacking.get(name)):
             allowed = f" other than {json.dumps(kind.lacking[name])}" if name in kind.lacking else ""
             raise ApiError(
                 400, f"The option {name[:80]!r}{allowed} is not supported.", name[:80], "unsupported_parameter"
             )
     try:
-        return kind.model_validate(given)
+        return kind.model_validate(raw)
     except ValidationError as error:
         # Of the errors for each form that a field may take, the most telling is from the form that it has.
         errors = error.errors(include_url=False, include_context=False, include_input=False)

@@ -9,10 +9,9 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from echodraft import __version__
-from echodraft.errors import EchodraftError
 from echodraft.server.errors import ApiError
 from echodraft.server.origins import OriginCheck
-from echodraft.server.protocols import anthropic, llama_server
+from echodraft.server.protocols import anthropic, anthropic_reply, llama_server
 from echodraft.server.protocols.openai_chat import ChatBody
 from echodraft.server.protocols.openai_completions import CompletionBody
 from echodraft.server.protocols.openai_responses import ResponsesBody
@@ -41,7 +40,7 @@ def create_app(service: Service, origins: Sequence[str] = ()) -> FastAPI:
     routes = {("POST", path): handler for path, handler in _posts(service).items()}
     routes |= {("GET", path): handler for path, handler in _gets(service).items()}
     for (method, path), handler in routes.items():
-        app.add_api_route(path, handler, methods=[method])
+        app.add_api_route(path, _guarded(handler), methods=[method])
     known = ", ".join(f"{method} {path}" for method, path in routes if "{" not in path)
 
     async def refuse(request: Request, error: Exception) -> Response:
@@ -57,9 +56,9 @@ def create_app(service: Service, origins: Sequence[str] = ()) -> FastAPI:
             refusal = ApiError(404, f"{missing} Its routes are: {known}.")
         if path in _GENERATING:
             service.log.say(f"{path}: refused with {refusal.status}")
-        return json_response(_error_body(path, refusal), refusal.status, refusal.headers)
+        return json_response(_error_body(request, refusal), refusal.status, refusal.headers)
 
-    for kind in (ApiError, EchodraftError, HTTPException, Exception):
+    for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
     if origins:
         app.add_middleware(
@@ -72,9 +71,22 @@ def create_app(service: Service, origins: Sequence[str] = ()) -> FastAPI:
     return app
 
 
-def _error_body(path: str, error: ApiError) -> Json:
-    if path.startswith("/v1/messages"):
-        return anthropic.error_body(error)
+def _guarded(handler: Handler) -> Handler:
+    """Starlette would log an unexpected exception with its message, which may quote the prompt."""
+
+    async def handle(request: Request) -> Response:
+        try:
+            return await handler(request)
+        except Exception as error:
+            raise ApiError.of(error) from None
+
+    return handle
+
+
+def _error_body(request: Request, error: ApiError) -> Json:
+    path = request.url.path
+    if path.startswith("/v1/messages") or (path.startswith("/v1/models") and "anthropic-version" in request.headers):
+        return anthropic_reply.error_body(error)
     if path.startswith("/chat/"):
         return llama_server.chat_error_body(error)
     return llama_server.error_body(error) if path in _LLAMA_SERVERS else error.body()
@@ -90,13 +102,13 @@ def _posts(service: Service) -> dict[str, Handler]:
         return handle
 
     def counted(body: Body) -> Json:
-        return {"input_tokens": len(prompter.encode(service.requests_of(body)[0]).tokens)}
+        return {"input_tokens": len(service.encoded(body).tokens)}
 
     def counted_for_openai(body: Body) -> Json:
         return {"object": "response.input_tokens"} | counted(body)
 
     def templated(body: Body) -> Json:
-        rendered = prompter.encode(service.requests_of(body)[0]).rendered
+        rendered = service.encoded(body).rendered
         return {"prompt": rendered and rendered.text}
 
     return {path: generating(kind) for path, kind in _GENERATING.items()} | {
@@ -116,6 +128,7 @@ def _gets(service: Service) -> dict[str, Handler]:
     card: Json = {"id": service.model, "object": "model", "created": int(time.time()), "owned_by": "echodraft"}
     # Clients look for the context length under OpenRouter's name, vLLM's or llama-server's.
     card |= {"context_length": prompter.n_ctx, "max_model_len": prompter.n_ctx, "meta": {"n_ctx": prompter.n_ctx}}
+    card |= anthropic_reply.model_card(service.model, card["created"], prompter.n_ctx)
     properties = {
         "default_generation_settings": {
             "n_ctx": prompter.n_ctx,
@@ -147,7 +160,9 @@ def _gets(service: Service) -> dict[str, Handler]:
         service.authorise(request)
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
-    models = showing({"object": "list", "data": [card]})
+    models = showing(
+        {"object": "list", "data": [card], "has_more": False, "first_id": card["id"], "last_id": card["id"]}
+    )
     return {
         "/v1/models": models,
         "/models": models,

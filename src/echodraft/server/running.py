@@ -1,10 +1,14 @@
 """Starting and stopping the server."""
 
+import asyncio
 import os
+import signal
 import socket
 import statistics
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -16,6 +20,7 @@ from echodraft.decoding.backend import Backend, Feed
 from echodraft.decoding.sampling import Sampling
 from echodraft.errors import EchodraftError
 from echodraft.runtime import Runtime
+from echodraft.server.connections import Connection
 from echodraft.server.log import RequestLog
 from echodraft.server.metrics import Metrics
 from echodraft.server.pacing import Pace
@@ -23,7 +28,10 @@ from echodraft.server.routes import create_app
 from echodraft.server.service import Service
 from echodraft.server.tenants import Tenants
 
-GRACE_S = 10  # for running requests after SIGTERM
+GRACE_S = 10  # for running requests after a signal
+LINGER_S = 5  # for clients to read their answers' ends, once everything is saved
+_POLL_S = 0.02
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _STRICT_SHARE = 0.5  # of plain speed with every slot busy, leaving room for long contexts and noise
 
 
@@ -34,54 +42,92 @@ class Policy:
     dynamic: Path | None = None
     queue_limit: int = 64
     draft: bool = True
-    pace: Pace | None = None
+    pace: Pace | None = None  # for every response
     general: bool = True
     sampling: Sampling = field(default_factory=lambda: Sampling(temperature=1.0))
     origins: Sequence[str] = ()
     reasoning: str = "auto"
+    paces_remote: bool = True  # whether streams that leave this machine are paced even without `pace`
 
 
 class Server(uvicorn.Server):
     def __init__(self, runtime: Runtime, name: str, policy: Policy) -> None:
         self._tenants = Tenants(policy.keys, runtime.tokenizer, policy.static, policy.dynamic, policy.general)
         self._scheduler = scheduler = runtime.scheduler
+        self._prompts = runtime.decoder.prompts
         self._log = RequestLog(discreet=bool(policy.pace))
         metrics = Metrics(scheduler, shows_drafts=not policy.pace)
-        service = Service(
-            name,
-            runtime.prompter,
-            scheduler,
-            self._tenants,
-            metrics,
-            self._log,
-            policy.sampling,
-            policy.queue_limit,
-            policy.draft,
-            policy.pace,
-            policy.reasoning,
+        self._service = Service(
+            model=name,
+            prompter=runtime.prompter,
+            scheduler=scheduler,
+            tenants=self._tenants,
+            metrics=metrics,
+            log=self._log,
+            sampling=policy.sampling,
+            queue_limit=policy.queue_limit,
+            draft=policy.draft,
+            pace=policy.pace,
+            paces_remote=policy.paces_remote,
+            reasoning=policy.reasoning,
         )
-        config = uvicorn.Config(
-            create_app(service, policy.origins),
-            log_level="error",
-            access_log=False,
-            timeout_graceful_shutdown=2 * GRACE_S,
-        )
-        super().__init__(config)
+        app = create_app(self._service, policy.origins)
+        super().__init__(uvicorn.Config(app, http=Connection, log_level="error", access_log=False, proxy_headers=False))
 
     def serve_on(self, listener: socket.socket) -> None:
-        """Serve until a signal or `should_exit`, and then save the dynamic caches."""
-        try:
-            self.run([listener])
-        finally:
-            self._scheduler.close(0)
-            self._log.close()
-            for tenant in self._tenants.all:
-                tenant.lookup.save()
+        """Serve until a signal or `should_exit`, and then save the caches."""
+        with self._handling_signals():
+            try:
+                self._scheduler.start_idle_work()
+                self.run([listener])
+            finally:
+                self._log.close()
+                self._save()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Save as soon as the model is idle. No client can hold that up, by sending slowly or by not reading."""
+        self._scheduler.drain(GRACE_S)
+        self._service.uploads.close()
+        closing = asyncio.create_task(super().shutdown(sockets))
+        with suppress(Exception):  # `serve_on` saves again, and reports what fails
+            if self._scheduler.running:  # the process may be killed before their time is up
+                await asyncio.to_thread(self._save_dynamic_caches)
+        while self._scheduler.running:
+            await asyncio.sleep(_POLL_S)
+        with suppress(Exception):
+            await asyncio.to_thread(self._save)
+        await asyncio.wait([closing], timeout=LINGER_S)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await closing
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again afterwards, which would skip the saving."""
         self._scheduler.drain(0 if self.should_exit else GRACE_S)
         self.should_exit = True
+
+    @contextmanager
+    def _handling_signals(self) -> Iterator[None]:
+        """uvicorn handles no SIGHUP, and no signal once it has stopped. One that is ignored, as by nohup, stays so."""
+        wanted = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+        heeded = [each for each in wanted if signal.getsignal(each) != signal.SIG_IGN]
+        former = {each: signal.signal(each, self.handle_exit) for each in heeded}
+        try:
+            yield
+        finally:
+            for each, handler in former.items():
+                signal.signal(each, handler)
+
+    def _save(self) -> None:
+        self._scheduler.close(0)
+        try:
+            self._save_dynamic_caches()
+        finally:
+            self._prompts.close()
+
+    def _save_dynamic_caches(self) -> None:
+        for tenant in self._tenants.all:
+            tenant.lookup.save()
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -1,24 +1,22 @@
-"""Anthropic's /v1/messages."""
+"""Anthropic's /v1/messages: the request."""
 
-import json
-import secrets
 from typing import Any, Literal
 
 from pydantic import Field
 
-from echodraft.chat.events import Event, Finish
 from echodraft.chat.request import ChatRequest, Tools, effort_variables, thinking_variables
-from echodraft.chat.templates import content_text
 from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Items, Schema
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.blocks import Block, Blocks
+from echodraft.server.protocols.anthropic_reply import MessagesReply
+from echodraft.server.protocols.anthropic_tools import ToolSpec, functions_of
+from echodraft.server.protocols.content import plain_text, record_of, without_billing_line
 from echodraft.server.protocols.deferred_tools import Catalogue
-from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody, Stops
-from echodraft.server.protocols.wire import Json, Reply, Speaker, function_tool, named_frame
+from echodraft.server.protocols.filters import CallGate, EventFilter, prefill_only
+from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody, Stops, ThinkingOptions
+from echodraft.server.protocols.wire import Json, Reply, Speaker
 
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
-_BILLING = "x-anthropic-billing-header:"  # Claude Code's; it changes with each request, which would defeat the KV cache
+_UNREADABLE = ("redacted_thinking", "fallback")  # blocks that only Anthropic's servers can use
+_VENDOR_STEPS = ("_tool_use", "_tool_result", "mcp_tool_listing", "container_upload")  # how their types end
 
 
 class Part(Schema):
@@ -29,71 +27,66 @@ class Part(Schema):
     name: str = ""
     input: dict[str, Any] = Field(default={})
     tool_use_id: str = ""
-    content: str | list[Any] | None = None
-    is_error: bool | None = None
+    content: str | list[Any] | dict[str, Any] | None = None
+    is_error: bool = False
+    status: str = ""
+
+    def result(self, catalogue: Catalogue) -> Json:
+        text = plain_text(catalogue.resolved(self.content), "A tool_result", from_tool=True)
+        failed = self.is_error or self.status == "failed"
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": "Error: " * failed + text}
+
+    def prose(self) -> str:
+        if self.type == "text":
+            return self.text
+        if self.type == "compaction":  # a summary that stands for the earlier turns
+            return plain_text(self.content, "A compaction block")
+        block = self.model_dump(exclude_unset=True)
+        return record_of(block) if self.type.endswith(_VENDOR_STEPS) else plain_text([block], "messages")
 
 
 class Turn(Schema):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[Part]
+    content: str | Items[Part] = ""
 
     def messages(self, catalogue: Catalogue) -> list[Json]:
         """Results of calls become messages of their own, before the turn's text."""
         parts = [Part(type="text", text=self.content)] if isinstance(self.content, str) else self.content
-        of: dict[str, list[Part]] = {
-            kind: [] for kind in ("text", "thinking", "redacted_thinking", "tool_use", "tool_result")
-        }
+        results, calls, thoughts, texts = [], [], [], []
         for part in parts:
-            if part.type not in of:
-                raise ApiError(
-                    400,
-                    f"messages has a block of type {part.type!r:.40}; only text and tools are supported.",
-                    "messages",
-                )
-            of[part.type].append(part)
-        results = [
-            {
-                "role": "tool",
-                "tool_call_id": part.tool_use_id,
-                "content": "Error: " * bool(part.is_error)
-                + content_text(catalogue.resolved(part.content), "A tool_result"),
-            }
-            for part in of["tool_result"]
-        ]
+            if part.type == "tool_result":
+                results.append(part.result(catalogue))
+            elif part.type == "tool_use":
+                function = {"name": part.name, "arguments": part.input}
+                calls.append({"id": part.id, "type": "function", "function": function})
+            elif part.type == "thinking":
+                thoughts.append(part.thinking)
+            elif part.type not in _UNREADABLE:
+                texts.append(part.prose())
         message = {
             "role": self.role,
-            "content": "\n".join(part.text for part in of["text"]),
-            "reasoning_content": "\n".join(part.thinking for part in of["thinking"]) or None,
-            "tool_calls": [
-                {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.input}}
-                for part in of["tool_use"]
-            ],
+            "content": "\n".join(texts),
+            "reasoning_content": "\n".join(thoughts) or None,
+            "tool_calls": calls,
         }
         return results if results and len(results) == len(parts) else [*results, message]
 
 
-class ToolSpec(Schema):
-    type: Literal["custom"] | None = None
-    name: str = Field(min_length=1, max_length=256)
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
-    defer_loading: bool | None = None
-
-    def function(self) -> Json:
-        return function_tool(
-            self.name, self.description, self.input_schema, strict=self.strict, defer_loading=self.defer_loading
-        )
-
-
 class ToolChoice(Schema):
     type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def of(self, offered: list[Json]) -> Tools:
+        parallel = not self.disable_parallel_tool_use
+        if self.type == "auto" or self.type == "none":
+            return Tools(offered, self.type, None, parallel)
+        return Tools(offered, "required", self.name if self.type == "tool" else None, parallel)
 
 
 class Thinking(Schema):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # the last allows only remarks between calls
+    budget_tokens: int | None = Field(None, ge=0)
 
 
 class OutputFormat(Schema):
@@ -105,8 +98,12 @@ class OutputConfig(Schema):
     format: OutputFormat | None = None
 
 
-class MessagesBody(SamplingBody):
-    harmless = frozenset({"metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed"})
+class MessagesBody(SamplingBody, ThinkingOptions):
+    harmless = frozenset(
+        {"metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed", "diagnostics"}
+        | {"billing_policy", "fallbacks", "fallback_credit_token", "resumption", "server_timeout_minutes"}
+        | {"container", "mcp_servers"}  # for tools that Anthropic runs
+    )
 
     messages: Items[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: str | list[Any] = ""
@@ -117,122 +114,34 @@ class MessagesBody(SamplingBody):
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
-    chat_template_kwargs: dict[str, Any] = Field({})
 
     def request(self, defaults: Sampling) -> ChatRequest:
-        system = content_text(self.system, "system")
-        system = system.partition("\n")[2] if system.startswith(_BILLING) else system
-        messages = [{"role": "system", "content": system}] if system else []
-        catalogue = Catalogue(offered := [tool.function() for tool in self.tools])
+        system = without_billing_line(plain_text(self.system, "system"))
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
+        catalogue = Catalogue(offered := functions_of(self.tools))
         messages += [message for turn in self.messages for message in turn.messages(catalogue)]
-        variables = effort_variables(self.output_config.effort)
+        variables, budget = effort_variables(self.output_config.effort), self.thinking_budget
         if self.thinking:
-            variables |= thinking_variables(self.thinking.type != "disabled")
+            variables |= thinking_variables(self.thinking.type in ("enabled", "adaptive"))
+            budget = budget if self.thinking.budget_tokens is None else self.thinking.budget_tokens
         shape = self.output_config.format or self.output_format
         return self.request_with(
             defaults,
-            self.max_tokens,
+            1 if self.max_tokens == 0 else self.max_tokens,
             self.stop_sequences,
             prompt=messages,
-            tools=catalogue.narrowed(self._tools(offered)),
+            tools=catalogue.narrowed(self.tool_choice.of(offered)),
             schema=shape and shape.shape,
             variables=variables | self.chat_template_kwargs,
+            thinking_budget=budget,
             continues=messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"),
             parsed=True,
         )
 
     def reply(self, speaker: Speaker) -> Reply:
-        return _MessagesReply(speaker)
+        return MessagesReply(speaker)
 
-    def _tools(self, offered: list[Json]) -> Tools:
-        choice = self.tool_choice
-        if choice.type == "none":
-            return Tools()
-        only = (choice.name or "") if choice.type == "tool" else None
-        return Tools(
-            offered, "auto" if choice.type == "auto" else "required", only, not choice.disable_parallel_tool_use
-        )
-
-
-def error_body(error: ApiError) -> Json:
-    kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
-
-
-class _MessagesReply:
-    shows_tokens = False
-
-    def __init__(self, speaker: Speaker) -> None:
-        self._speaker, self._blocks = speaker, Blocks()
-        self._head = {
-            "id": f"msg_{secrets.token_hex(12)}",
-            "type": "message",
-            "role": "assistant",
-            "model": speaker.model,
-        }
-
-    def whole(self, events: list[Event]) -> Json:
-        finish = events[-1]
-        assert isinstance(finish, Finish)
-        content = [_content(block, block.text) for block in self._blocks.whole(events)]
-        return self._head | {"content": content, **_ending(finish), "usage": self._usage(finish)}
-
-    def opening(self) -> bytes:
-        usage = {"input_tokens": len(self._speaker.prompt), "output_tokens": 0}
-        message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        return named_frame("message_start", message=message)
-
-    def chunk(self, events: list[Event], **notes: Json) -> bytes:
-        frames = self._frames(events)
-        return frames + named_frame("ping", **notes) if notes or not frames else frames
-
-    def closing(self, finish: Finish) -> list[bytes]:
-        ending = named_frame("message_delta", delta=_ending(finish), usage=self._usage(finish))
-        return [self._frames([finish]) + ending, named_frame("message_stop")]
-
-    def failure(self, error: ApiError) -> list[bytes]:
-        return [named_frame("error", error=error_body(error)["error"])]
-
-    def _frames(self, events: list[Event]) -> bytes:
-        frames = []
-        for change, block in self._blocks.changes(events):
-            if change == "open":
-                frames.append(named_frame("content_block_start", index=block.index, content_block=_content(block, "")))
-            elif change == "grow":
-                kind, key = {
-                    "text": ("text", "text"),
-                    "reasoning": ("thinking", "thinking"),
-                    "call": ("input_json", "partial_json"),
-                }[block.kind]
-                frames.append(
-                    named_frame(
-                        "content_block_delta", index=block.index, delta={"type": f"{kind}_delta", key: block.pieces[-1]}
-                    )
-                )
-            else:
-                frames.append(named_frame("content_block_stop", index=block.index))
-        return b"".join(frames)
-
-    def _usage(self, finish: Finish) -> Json:
-        stats = finish.outcome.stats
-        cached = 0 if self._speaker.discreet else stats.cached_tokens
-        return {
-            "input_tokens": stats.prompt_tokens - cached,
-            "cache_read_input_tokens": cached,
-            "output_tokens": stats.output_tokens,
-        }
-
-
-def _content(block: Block, text: str) -> Json:
-    if block.kind == "call":
-        return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": json.loads(text or "{}")}
-    return (
-        {"type": "text", "text": text}
-        if block.kind == "text"
-        else {"type": "thinking", "thinking": text, "signature": ""}
-    )
-
-
-def _ending(finish: Finish) -> Json:
-    usual = "max_tokens" if finish.outcome.reason == "length" else "stop_sequence" if finish.stop else "end_turn"
-    return {"stop_reason": "tool_use" if finish.called else usual, "stop_sequence": finish.stop}
+    def event_filter(self) -> EventFilter:
+        """Anthropic's clients complete any unfinished JSON, so a call waits for its end unless its tool asks not to."""
+        eager = {tool.name for tool in self.tools if tool.eager_input_streaming}
+        return prefill_only if self.max_tokens == 0 else CallGate(lambda name: name not in eager)

@@ -15,7 +15,8 @@ class Block:
     kind: Kind
     index: int
     name: str = ""  # of the function
-    whole: bool = True  # a call is so only once it has ended
+    whole: bool = True  # a call is so only once it has ended, and was not broken
+    cut: bool = False  # whether a limit or an error ended it
     pieces: list[str] = field(default_factory=list)
     id: str = field(default_factory=lambda: secrets.token_hex(12))
 
@@ -33,7 +34,7 @@ class Blocks:
         self._open: Block | None = None
 
     def whole(self, events: Iterable[Event] = ()) -> list[Block]:
-        """Take the last events, and return the blocks but for calls that never ended."""
+        """Take the last events, and return the blocks but for broken calls."""
         for _ in self.changes(events):
             pass
         return [block for block in self._blocks if block.whole]
@@ -52,13 +53,17 @@ class Blocks:
                 self._blocks[-1].pieces.append(event.text)
                 yield "grow", self._blocks[-1]
             elif isinstance(event, CallEnd | Finish) and self._open:
-                self._open.whole |= isinstance(event, CallEnd)
-                yield "close", self._open
-                self._open = None
+                self._open.whole |= isinstance(event, CallEnd) and not event.broken
+                yield from self.close(cut=isinstance(event, Finish) and event.outcome.reason == "length")
+
+    def close(self, *, cut: bool = False) -> Iterator[Change]:
+        """Close the open block, if there is one."""
+        if block := self._open:
+            self._open, block.cut = None, cut
+            yield "close", block
 
     def _begin(self, kind: Kind, name: str = "") -> Iterator[Change]:
-        if self._open:
-            yield "close", self._open
+        yield from self.close()
         self._open = Block(kind, len(self._blocks), name, whole=kind != "call")
         self._blocks.append(self._open)
         yield "open", self._open

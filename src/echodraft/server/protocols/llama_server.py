@@ -27,7 +27,7 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "unava
 
 
 class _NativeBody(SamplingBody):
-    harmless = frozenset({"cache_prompt", "id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms", "samplers"})
+    harmless = frozenset({"id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms", "samplers"})
     biases_text = True
     lacking: ClassVar[dict[str, object]] = {
         **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "min_keep"), 0),
@@ -82,7 +82,7 @@ class NativeChatBody(ChatBody):
     def request(self, defaults: Sampling) -> ChatRequest:
         request, last = super().request(defaults), self.messages[-1]
         decided = "continue_final_message" in self.model_fields_set or self.add_generation_prompt is not None
-        if decided or last.get("role") != "assistant" or last.get("tool_calls"):
+        if decided or last.get("role") != "assistant" or last.get("tool_calls") or last.get("function_call"):
             return request
         if [message.get("role") for message in self.messages[-2:-1]] == ["assistant"]:
             raise ApiError(400, "The last two messages are the assistant's, and only one can be continued.", "messages")

@@ -64,8 +64,8 @@ class _Response:
 class OpenAiBody(SamplingBody):
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "include_reasoning", "usage"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "cache_control"}
-        | {"id_slot", "n_keep", "keep_alive"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"}
+        | {"id_slot", "n_keep", "keep_alive", "verbosity", "web_search_options"}
     )
     lacking: ClassVar[dict[str, object]] = {
         "best_of": 1,
@@ -73,7 +73,6 @@ class OpenAiBody(SamplingBody):
         "suffix": "",
         "modalities": ["text"],
         "reasoning_effort": "none",
-        "verbosity": "medium",
     }
 
     stream_options: StreamOptions = StreamOptions()
@@ -111,6 +110,7 @@ class OpenAiReply(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    called_reason = "tool_calls"
 
     def __init__(self, body: OpenAiBody, speaker: Speaker) -> None:
         self._speaker = speaker
@@ -160,7 +160,9 @@ class OpenAiReply(ABC):
     def envelope(self, kind: str, events: list[Event], content: Json) -> Json:
         entries = [logprob_entry(self._speaker.tokenizer, step) for step in steps_of(events) if step.logprobs]
         reasons = (
-            "tool_calls" if last.called else last.outcome.reason for last in events[-1:] if isinstance(last, Finish)
+            self.called_reason if last.called else last.outcome.reason
+            for last in events[-1:]
+            if isinstance(last, Finish)
         )
         choice = {
             "index": self._speaker.index,

@@ -1,22 +1,21 @@
-"""OpenAI's /v1/chat/completions."""
+"""OpenAI's /v1/chat/completions: the request."""
 
-import secrets
-from dataclasses import asdict
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from echodraft.chat.completion import text_of
-from echodraft.chat.events import CallArguments, CallStart, Event, Finish, Reasoning
-from echodraft.chat.reply import reply_of
 from echodraft.chat.request import ChatRequest, Tools, effort_variables
 from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
+from echodraft.server.protocols.content import plain_text, without_billing_line
 from echodraft.server.protocols.deferred_tools import Catalogue
-from echodraft.server.protocols.openai import OpenAiBody, OpenAiReply
-from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS
-from echodraft.server.protocols.wire import Json, Reply, Speaker, frame
+from echodraft.server.protocols.filters import CallGate, EventFilter
+from echodraft.server.protocols.openai import OpenAiBody
+from echodraft.server.protocols.openai_chat_reply import ChatReply, FunctionsReply
+from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS, ThinkingOptions
+from echodraft.server.protocols.tools import AllowedTools, free_text_tool
+from echodraft.server.protocols.wire import Json, Reply, Speaker
 
 
 class Function(Schema):
@@ -25,12 +24,44 @@ class Function(Schema):
     parameters: dict[str, Any] | None = None
 
 
+class CustomFormat(Schema):
+    grammar: dict[str, Any] = Field(default={})
+
+
+class Custom(Schema):
+    name: str = Field(min_length=1, max_length=256)
+    description: str | None = None
+    format: CustomFormat = CustomFormat()
+
+
 class ToolSpec(Schema):
-    type: Literal["function"]
-    function: Function
+    type: Literal["function", "custom"]
+    function: Function | None = None
+    custom: Custom | None = None
+
+    def as_function(self) -> Json:
+        if self.type == "function" and self.function:
+            return self.model_dump(exclude_unset=True)
+        if self.type == "custom" and (custom := self.custom):
+            return free_text_tool(custom.name, custom.description, custom.format.grammar.get("definition"))
+        raise ApiError(400, f"A tool of type {self.type} needs the field {self.type!r}.", "tools")
+
+    @property
+    def name(self) -> str:
+        return str(self.as_function()["function"]["name"])
 
 
-class ChatBody(OpenAiBody):
+class Allowed(Schema):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[ToolSpec] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedChoice(Schema):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
+
+
+class ChatBody(OpenAiBody, ThinkingOptions):
     first_content: ClassVar[str | None] = ""  # of a stream
 
     messages: Items[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
@@ -38,10 +69,11 @@ class ChatBody(OpenAiBody):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     tools: Items[ToolSpec] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | ToolSpec = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ToolSpec | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
+    functions: Items[Function] = Field([], max_length=MAX_TOOLS)  # the older form of tools, with one call a turn
+    function_call: Literal["none", "auto"] | Function = "auto"
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = Field({})
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
@@ -54,68 +86,82 @@ class ChatBody(OpenAiBody):
         alternatives = self.top_logprobs if self.logprobs else None
         variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
         variables |= {"add_generation_prompt": False} if self.add_generation_prompt is False else {}
-        offered = [tool.model_dump(exclude_unset=True) for tool in self.tools]
-        catalogue = Catalogue(offered)
-        messages = [message | {"content": catalogue.resolved(message.get("content"))} for message in self.messages]
+        tools = self._functions() if self.functions or isinstance(self.function_call, Function) else self._tools()
+        catalogue = Catalogue(tools.offered)
         return self.request_for(
             defaults,
             max_tokens,
-            prompt=messages,
-            tools=catalogue.narrowed(self._tools(offered)),
+            prompt=_plain_messages(self.messages, catalogue),
+            tools=catalogue.narrowed(tools),
             variables=variables,
+            thinking_budget=self.thinking_budget,
             continues=self.continue_final_message,
             parsed=True,
             alternatives=alternatives,
         )
 
     def reply(self, speaker: Speaker) -> Reply:
-        return _ChatReply(self, speaker)
+        return (FunctionsReply if self.functions else ChatReply)(
+            self, speaker, self.first_content, self._custom_names()
+        )
 
-    def _tools(self, offered: list[Json]) -> Tools:
-        if self.tool_choice == "none":
-            return Tools()
-        if isinstance(self.tool_choice, ToolSpec):
-            return Tools(offered, "required", self.tool_choice.function.name, self.parallel_tool_calls)
-        return Tools(offered, self.tool_choice, None, self.parallel_tool_calls)
+    def event_filter(self) -> EventFilter:
+        """Free text is known only when its call ends, and the older form has no place for a call after a broken one."""
+        custom = self._custom_names()
+        return CallGate(lambda name: bool(self.functions) or name in custom)
 
+    def _custom_names(self) -> set[str]:
+        return {tool.name for tool in self.tools if tool.type == "custom"}
 
-class _ChatReply(OpenAiReply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    def _tools(self) -> Tools:
+        offered, choice, parallel = (
+            [tool.as_function() for tool in self.tools],
+            self.tool_choice,
+            self.parallel_tool_calls,
+        )
+        if isinstance(choice, AllowedChoice):
+            allowed = {tool.name for tool in choice.allowed_tools.tools}
+            return AllowedTools(offered, choice.allowed_tools.mode, None, parallel, allowed=allowed)
+        if isinstance(choice, ToolSpec):
+            return Tools(offered, "required", choice.name, parallel)
+        return Tools(offered, choice, None, parallel)
 
-    def __init__(self, body: ChatBody, speaker: Speaker) -> None:
-        super().__init__(body, speaker)
-        self._first_delta = {"content": body.first_content, "role": "assistant"}
-
-    def opening(self) -> bytes:
-        return frame(self.envelope(self.chunk_object, [], {"delta": self._first_delta}))
-
-    def answer(self, events: list[Event]) -> Json:
-        reply = reply_of(events)
-        calls = [{"id": _call_id(), "type": "function", "function": asdict(call)} for call in reply.tool_calls]
-        more = {name: value for name, value in (("reasoning_content", reply.reasoning), ("tool_calls", calls)) if value}
-        return {"message": {"role": "assistant", "content": reply.content or (None if calls else ""), **more}}
-
-    def delta(self, events: list[Event]) -> Json:
-        ends = any(isinstance(event, Finish) for event in events)
-        return {"delta": _fields(events) or ({} if ends else {"content": ""})}
-
-    def logprobs(self, entries: list[Json]) -> Json:
-        return {"content": entries}
-
-
-def _call_id() -> str:
-    return secrets.token_hex(5)[:9]  # Mistral's templates insist on nine letters or digits
+    def _functions(self) -> Tools:
+        if self.tools or self.tool_choice != "auto":
+            raise ApiError(400, "functions and function_call cannot go with tools or tool_choice.", "functions")
+        offered = [{"type": "function", "function": each.model_dump(exclude_unset=True)} for each in self.functions]
+        if isinstance(self.function_call, Function):
+            return Tools(offered, "required", self.function_call.name, parallel=False)
+        return Tools(offered, self.function_call, parallel=False)
 
 
-def _fields(events: list[Event]) -> Json:
-    calls: dict[int, Json] = {}
-    for event in events:
-        if isinstance(event, CallStart):
-            function = {"name": event.name, "arguments": ""}
-            calls[event.index] = {"index": event.index, "id": _call_id(), "type": "function", "function": function}
-        elif isinstance(event, CallArguments):
-            call = calls.setdefault(event.index, {"index": event.index, "function": {"arguments": ""}})
-            call["function"]["arguments"] += event.text
-    reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
-    fields = {"content": text_of(events), "reasoning_content": reasoning, "tool_calls": list(calls.values())}
-    return {name: value for name, value in fields.items() if value}
+def _plain_messages(given: list[Json], catalogue: Catalogue) -> list[Json]:
+    """Give every message one text, and every call the form of a function's. The chat layer checks what is left."""
+    messages, call_id = [], "0" * 9
+    for index, message in enumerate(map(dict, given)):
+        if message.get("role") == "function":
+            message |= {"role": "tool", "tool_call_id": call_id, "content": message.get("content") or ""}
+        if function := message.pop("function_call", None):
+            call_id = f"{index:09}"
+            message["tool_calls"] = message.get("tool_calls") or [
+                {"id": call_id, "type": "function", "function": function}
+            ]
+        if isinstance(calls := message.get("tool_calls"), list):
+            message["tool_calls"] = [_function_call(call) for call in calls]
+        role, content, refusal = message.get("role"), message.get("content"), message.pop("refusal", None)
+        if (content := content or refusal or content) is not None:
+            name = f"messages[{index}].content"
+            message["content"] = text = plain_text(catalogue.resolved(content), name, from_tool=role == "tool")
+            if role in ("system", "developer") and (rest := without_billing_line(text)) != text:
+                message["content"] = rest
+                if not rest:
+                    continue
+        messages.append(message)
+    return messages
+
+
+def _function_call(call: object) -> object:
+    if not isinstance(call, dict) or not isinstance(custom := call.get("custom"), dict):
+        return call
+    function = {"name": custom.get("name", ""), "arguments": {"input": custom.get("input", "")}}
+    return {"id": call.get("id", ""), "type": "function", "function": function}

@@ -53,6 +53,8 @@ class _CompletionReply(OpenAiReply):
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [{top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries],
+            "top_logprobs": [  # the sampled token is always among them
+                {top["token"]: top["logprob"] for top in (*entry["top_logprobs"], entry)} for entry in entries
+            ],
             "text_offset": offsets,
         }

@@ -1,66 +1,29 @@
 """OpenAI's /v1/responses: the request. Nothing is stored, so each request carries its whole history."""
 
-from collections.abc import Iterator
+from functools import cached_property
+from itertools import groupby
 from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from echodraft.chat.request import ChatRequest, Tools, effort_variables
-from echodraft.chat.templates import content_text
+from echodraft.chat.request import ChatRequest, effort_variables
 from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
-from echodraft.server.protocols.openai_responses_reply import Callee, ResponsesReply
-from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody
-from echodraft.server.protocols.wire import Json, Reply, Speaker, function_tool
+from echodraft.server.protocols.content import plain_text, record_of, without_billing_line
+from echodraft.server.protocols.filters import CallGate, EventFilter, prefill_only
+from echodraft.server.protocols.openai_responses_reply import ResponsesReply
+from echodraft.server.protocols.openai_responses_tools import Callee, Toolbox, ToolChoice, ToolSpec, ToolUpdate
+from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody, ThinkingOptions
+from echodraft.server.protocols.wire import Json, Reply, Speaker
 
-_FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
-
-
-class Item(Schema):
-    type: Literal[
-        "message", "reasoning", "function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"
-    ] = "message"
-    role: str | None = None
-    content: str | list[Any] | None = None
-    summary: list[Any] | None = None
-    call_id: str = ""
-    namespace: str | None = None
-    name: str = ""
-    arguments: str = ""
-    input: str = ""
-    output: str | list[Any] | None = None
-
-
-class ToolSpec(Schema):
-    type: str
-    name: str = Field("", max_length=256)
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-    format: dict[str, Any] | None = None
-    tools: Items["ToolSpec"] = Field([], max_length=MAX_TOOLS)
-
-    def functions(self, namespace: str | None = None) -> Iterator[tuple[Callee, Json]]:
-        """Hosted tools, such as web search, are OpenAI's to run, so the model is not offered them."""
-        callee = Callee(self.name, namespace, self.type == "custom")
-        if self.type == "namespace":
-            yield from (function for tool in self.tools for function in tool.functions(self.name))
-        elif self.type in ("function", "custom") and not self.name:
-            raise ApiError(400, "Each tool needs a name.", "tools")
-        elif self.type == "function":
-            yield callee, function_tool(callee.full_name, self.description, self.parameters, strict=self.strict)
-        elif self.type == "custom":
-            grammar = (self.format or {}).get("definition")
-            description = f"{self.description or ''}" + (
-                f"\nThe input must follow this grammar:\n{grammar}" if grammar else ""
-            )
-            yield callee, function_tool(callee.full_name, description, _FREE_TEXT)
-
-
-class NamedTool(Schema):
-    type: Literal["function", "custom"]
-    name: str
+_CALLS = ("function_call", "custom_tool_call")
+_RESULTS = ("function_call_output", "custom_tool_call_output")
+_SETTINGS = ("additional_tools", "tool_search_output", "configuration_update")  # items that are no part of a message
+# How the types of other items end. They tell what OpenAI's own models and tools did, or what those were told.
+_VENDOR_STEPS = ("_call", "program", "mcp_list_tools", "mcp_approval_request")
+_VENDOR_NOTES = ("_output", "mcp_approval_response", "current_time_reminder", "reasoning_deadline")
+_ECHOED = {"tools", "tool_choice", "parallel_tool_calls", "instructions", "max_output_tokens", "truncation"}
 
 
 class Reasoning(Schema):
@@ -77,74 +40,149 @@ class TextOptions(Schema):
     format: TextFormat = TextFormat()
 
 
-class ResponsesBody(SamplingBody):
-    harmless = frozenset(
-        {"user", "metadata", "client_metadata", "store", "include", "service_tier", "safety_identifier"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "truncation", "max_tool_calls"}
-        | {"stream_options"}
-    )
-    lacking: ClassVar[dict[str, object]] = {"background": False, "top_logprobs": 0}
+class CacheOptions(Schema):
+    prewarm: bool = False  # whether the prompt is only to be cached
 
-    input: str | Items[Item]
+
+class Item(Schema):
+    type: str = "message"
+    role: str | None = None
+    content: str | list[Any] | None = None
+    summary: list[Any] | None = None
+    call_id: str = ""
+    namespace: str | None = None
+    name: str = ""
+    arguments: Any = ""
+    input: str = ""
+    output: Any = None
+    tools: Items[ToolSpec] | ToolUpdate | list[dict[str, Any]] | None = Field(default=None, union_mode="left_to_right")
+    reasoning: Reasoning | None = None
+    text: TextOptions | None = None
+
+    @property
+    def by_assistant(self) -> bool:
+        return self.role == "assistant" if self.type == "message" else self.type.endswith(("reasoning", *_VENDOR_STEPS))
+
+    def prose(self, name: str) -> str:
+        if self.type in ("message", "reasoning"):
+            return plain_text(self.content or self.summary, name)
+        if self.type in _RESULTS:
+            return plain_text(self.output, name, from_tool=True)
+        if self.type.endswith((*_VENDOR_STEPS, *_VENDOR_NOTES)):
+            return record_of(self.model_dump(exclude_unset=True))
+        raise ApiError(
+            400, f"{name} has the type {self.type!r:.40}, which is not supported: nothing is stored.", "input"
+        )
+
+    def call(self) -> Json:
+        arguments = {"input": self.input} if self.type == "custom_tool_call" else self.arguments
+        function = {"name": Callee(self.name, self.namespace).full_name, "arguments": arguments}
+        return {"id": self.call_id, "type": "function", "function": function}
+
+
+class ResponsesBody(SamplingBody, ThinkingOptions):
+    harmless = frozenset(
+        {"user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier", "max_tool_calls"}
+        | {"prompt_cache_key", "prompt_cache_retention", "stream_options", "context_management", "access_programs"}
+        | {"background_options", "image", "storage_routing", "personality"}
+    )
+    lacking: ClassVar[dict[str, object]] = {"background": False}
+
+    input: str | Items[Item] = Field([])
     instructions: str = ""
     max_output_tokens: int | None = None
     tools: Items[ToolSpec] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
     text: TextOptions = TextOptions()
-    chat_template_kwargs: dict[str, Any] = Field({})
+    include: Items[str] = Field([])
+    top_logprobs: int = Field(0, ge=0, le=20)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    prompt_cache_options: CacheOptions = CacheOptions()
+
+    @property
+    def truncates(self) -> bool:
+        return self.truncation == "auto"
+
+    @cached_property
+    def items(self) -> list[Item]:
+        if isinstance(self.input, str):
+            return [Item(role="user", content=self.input)]
+        if len(self.input) > MAX_MESSAGES:
+            raise ApiError(400, f"input has more than {MAX_MESSAGES:,} items.", "input")
+        return self.input
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        toolbox = Toolbox(self.tools)
+        for changes in (item.tools for item in self.items if item.type in _SETTINGS and item.tools):
+            if isinstance(changes, ToolUpdate):
+                toolbox.update(changes)
+            elif len(tools := [tool for tool in changes if isinstance(tool, ToolSpec)]) == len(changes):
+                toolbox.add(tools)
+            else:
+                raise ApiError(400, "An item of input has tools that are not in the form of the request's.", "input")
+        return toolbox
 
     def request(self, defaults: Sampling) -> ChatRequest:
-        form = self.text.format
+        effort, form = self.reasoning.effort, self.text.format
+        for update in (item for item in self.items if item.type == "configuration_update"):
+            effort = update.reasoning.effort if update.reasoning else effort
+            form = update.text.format if update.text else form
+        wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.request_with(
             defaults,
-            self.max_output_tokens,
+            1 if self.prompt_cache_options.prewarm else self.max_output_tokens,
             [],
             prompt=self._messages(),
-            tools=self._tools(),
+            tools=self.toolbox.tools(self.tool_choice, self.parallel_tool_calls),
             schema=None if form.type == "text" else form.shape,
             strict=bool(form.strict),
-            variables=effort_variables(self.reasoning.effort) | self.chat_template_kwargs,
+            variables=effort_variables(effort) | self.chat_template_kwargs,
+            thinking_budget=self.thinking_budget,
+            alternatives=self.top_logprobs if wants_logprobs else None,
             parsed=True,
         )
 
     def reply(self, speaker: Speaker) -> Reply:
-        callees = {callee.full_name: callee for tool in self.tools for callee, _ in tool.functions()}
-        return ResponsesReply(speaker, callees, self.model_dump(include={"tool_choice", "parallel_tool_calls"}))
+        echoed: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+        echoed |= self.model_dump(include=_ECHOED, exclude_unset=True)
+        return ResponsesReply(speaker, self.toolbox.callees, echoed, prewarms=self.prompt_cache_options.prewarm)
+
+    def event_filter(self) -> EventFilter:
+        """Free text is known only when its call ends."""
+        callees = self.toolbox.callees
+        return prefill_only if self.prompt_cache_options.prewarm else CallGate(lambda name: callees[name].custom)
 
     def _messages(self) -> list[Json]:
-        """The reasoning, the text and the calls of one turn come as items, and make one message."""
-        items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
-        if len(items) > MAX_MESSAGES:
-            raise ApiError(400, f"input has more than {MAX_MESSAGES:,} items.", "input")
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for index, item in enumerate(items):
-            text = content_text(item.output or item.content or item.summary, f"input[{index}]")
-            if item.type.endswith("_output"):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text})
-            elif item.type == "message" and item.role != "assistant":
-                messages.append({"role": item.role, "content": text})
+        instructions = without_billing_line(self.instructions)
+        messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+        named = ((f"input[{index}]", item) for index, item in enumerate(self.items) if item.type not in _SETTINGS)
+        for by_assistant, run in groupby(named, lambda pair: pair[1].by_assistant):
+            if by_assistant:
+                messages.append(_turn(list(run)))
             else:
-                if not messages or messages[-1]["role"] != "assistant":
-                    messages.append({"role": "assistant", "tool_calls": []})
-                _add_to_turn(messages[-1], item, text)
+                messages += filter(None, (_message(name, item) for name, item in run))
         return messages
 
-    def _tools(self) -> Tools:
-        if self.tool_choice == "none":
-            return Tools()
-        offered = [function for tool in self.tools for _, function in tool.functions()]
-        if isinstance(self.tool_choice, NamedTool):
-            return Tools(offered, "required", self.tool_choice.name, self.parallel_tool_calls)
-        return Tools(offered, self.tool_choice, None, self.parallel_tool_calls)
+
+def _message(name: str, item: Item) -> Json | None:
+    text = item.prose(name)
+    if item.type in _RESULTS:
+        return {"role": "tool", "tool_call_id": item.call_id, "content": text}
+    if item.role in ("system", "developer") and (rest := without_billing_line(text)) != text:
+        return {"role": item.role, "content": rest} if rest else None
+    return {"role": item.role if item.type == "message" else "user", "content": text}
 
 
-def _add_to_turn(turn: Json, item: Item, text: str) -> None:
-    if item.type.endswith("_call"):
-        arguments = {"input": item.input} if item.type == "custom_tool_call" else item.arguments
-        function = {"name": Callee(item.name, item.namespace, False).full_name, "arguments": arguments}
-        turn["tool_calls"].append({"id": item.call_id, "type": "function", "function": function})
-    else:
-        key = "reasoning_content" if item.type == "reasoning" else "content"
-        turn[key] = "\n".join(filter(None, (turn.get(key), text))) or None
+def _turn(items: list[tuple[str, Item]]) -> Json:
+    """The reasoning, the text and the calls of one turn come as items, and make one message."""
+    thoughts = (item.prose(name) for name, item in items if item.type == "reasoning")
+    texts = (item.prose(name) for name, item in items if item.type not in ("reasoning", *_CALLS))
+    return {
+        "role": "assistant",
+        "tool_calls": [item.call() for _, item in items if item.type in _CALLS],
+        "reasoning_content": "\n".join(filter(None, thoughts)) or None,
+        "content": "\n".join(filter(None, texts)) or None,
+    }

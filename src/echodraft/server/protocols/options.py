@@ -1,4 +1,4 @@
-"""The sampling options, which every protocol spells alike."""
+"""The options that every protocol spells alike."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from pydantic import Field
 from echodraft.chat.request import ChatRequest, Spliced
 from echodraft.decoding.sampling import Sampling
 from echodraft.defaults import REPEAT_LAST_N
-from echodraft.server.bodies import Items
+from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.wire import Body
 
@@ -46,6 +46,7 @@ class SamplingBody(Body):
     ignore_eos: bool = False
     grammar: str = ""
     draft: bool = True
+    cache_prompt: bool = True
 
     def request_with(
         self, defaults: Sampling, max_tokens: int | None, stop: str | list[str], **more: Any
@@ -61,6 +62,7 @@ class SamplingBody(Body):
             grammar=self.grammar,
             draft=self.draft,
             ignores_end=self.ignore_eos,
+            cold=not self.cache_prompt,
             **more,
         )
         if self.ignore_eos and (request.schema is not None or self.grammar or request.tools.choice == "required"):
@@ -99,6 +101,21 @@ class SamplingBody(Body):
         if sum(map(len, texts)) > MAX_BIASED_CHARACTERS:
             raise ApiError(400, f"logit_bias has more than {MAX_BIASED_CHARACTERS:,} characters.", "logit_bias")
         return {key: bias for key, bias in biases.items() if key not in texts}, texts
+
+
+class ThinkingOptions(Schema):
+    """What llama-server's and vLLM's clients send to any route that applies the chat template."""
+
+    chat_template_kwargs: dict[str, Any] = Field({})
+    reasoning_budget_tokens: int = Field(-1, ge=-1)
+    thinking_budget_tokens: int = Field(-1, ge=-1)
+    thinking_token_budget: int = Field(-1, ge=-1)
+
+    @property
+    def thinking_budget(self) -> int | None:
+        """As in llama-server, -1 leaves it to the server."""
+        given = (self.reasoning_budget_tokens, self.thinking_budget_tokens, self.thinking_token_budget)
+        return next((budget for budget in given if budget >= 0), None)
 
 
 def _id_or_text(key: str) -> int | str:

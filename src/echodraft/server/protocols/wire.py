@@ -1,6 +1,7 @@
 """What the server needs from a protocol, and the pieces that several are made of."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from echodraft.decoding.generation import Stats, Step
 from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Schema
 from echodraft.server.errors import ApiError
+from echodraft.server.protocols.filters import CallGate, EventFilter
 from echodraft.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -52,6 +54,11 @@ class Body(Schema):
     return_progress: bool = False
     timings_per_token: bool = False
 
+    @property
+    def truncates(self) -> bool:
+        """Whether the oldest messages are dropped from a prompt that is too long."""
+        return False
+
     def request(self, defaults: Sampling) -> ChatRequest:
         raise NotImplementedError
 
@@ -62,13 +69,32 @@ class Body(Schema):
     def reply(self, speaker: Speaker) -> Reply:
         raise NotImplementedError
 
+    def event_filter(self) -> EventFilter:
+        """Return a new filter for one answer's events, on their way to its reply."""
+        return CallGate()
+
     def gathered(self, wholes: list[Json]) -> object:
         """Make one response of the whole answers."""
         return wholes[0] if len(wholes) == 1 else wholes
 
 
 def encode(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    """Write JSON that strict parsers accept, whatever a model or a client put in the value."""
+    text = json.dumps(value, separators=(",", ":"))
+    if "\\ud" in text or "Infinity" in text or "NaN" in text:
+        text = json.dumps(_portable(value), separators=(",", ":"))
+    return text.encode()
+
+
+def _portable(value: object) -> object:
+    """Replace half of a surrogate pair by U+FFFD, and a number that is not finite by null."""
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {_portable(key): _portable(item) for key, item in value.items()}
+    return [_portable(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def frame(value: object) -> bytes:
@@ -77,11 +103,6 @@ def frame(value: object) -> bytes:
 
 def named_frame(kind: str, **fields: object) -> bytes:
     return f"event: {kind}\n".encode() + frame({"type": kind, **fields})
-
-
-def function_tool(name: str, description: str | None, parameters: Json | None, **marks: bool | None) -> Json:
-    fields = {"name": name, "description": description, "parameters": parameters, **marks}
-    return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}
 
 
 def logprob_entry(tokenizer: Tokenizer, step: Step, *, ids: bool = False) -> Json:
