@@ -18,7 +18,7 @@ def audit(
     max_tokens: Annotated[
         int, Option("-n", "--n-predict", "--max-tokens", help="Of each response.", min=4, max=2048)
     ] = 32,
-    settings: Annotated[str, Option(help="Which of the settings to audit.")] = "off,on,paced,strict",
+    settings: Annotated[str, Option(help="Which of the settings to audit.")] = "off,on,remote,paced,strict",
     kernels: o.Kernels = "auto",
     threads: o.Threads = None,
     gpu_layers: o.GpuLayers = -1,
@@ -43,7 +43,7 @@ def audit(
     results = {}
     for name in names:
         with progress(f"Listening with the setting {name!r}", 2 * len(prompts)) as advance:
-            results[name] = audit_setting([*serving, *SETTINGS[name]], prompts, max_tokens, tokenizer, advance)
+            results[name] = audit_setting(SETTINGS[name], serving, prompts, max_tokens, tokenizer, advance)
     if as_json:
         print_json({"chance": 0.5, "tokens": max_tokens, "settings": results})
         return

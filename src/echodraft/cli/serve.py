@@ -1,6 +1,5 @@
 """echodraft serve"""
 
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,7 +8,6 @@ from typer import Option
 from echodraft import defaults
 from echodraft.cli import options as o
 from echodraft.errors import EchodraftError, check_positive
-from echodraft.files import read_text
 from echodraft.progress import say
 
 
@@ -20,10 +18,21 @@ def serve(
     slots: Annotated[int, Option("-np", "--parallel", help="Requests decoded together.")] = 1,
     queue: Annotated[int, Option(help="Requests that may wait; more are answered 429.", min=0)] = 64,
     api_key: Annotated[
-        list[str] | None, Option(help="Accepted keys, repeated or with commas. Also read from ECHODRAFT_API_KEY.")
+        list[str] | None,
+        Option(help="Accepted keys, repeated or with commas. Also read from ECHODRAFT_API_KEY or LLAMA_API_KEY."),
+    ] = None,
+    api_key_file: Annotated[
+        Path | None, Option(help="A file of accepted keys, one a line. Also read from LLAMA_ARG_API_KEY_FILE.")
     ] = None,
     alias: Annotated[str | None, Option("-a", "--alias", help="The model's name in responses.")] = None,
-    pace: Annotated[bool, Option("--pace", help="Send equal-sized events on a fixed clock.")] = False,
+    pace: Annotated[
+        bool | None,
+        Option(
+            "--pace/--no-pace",
+            help="Send equal-sized events on a fixed clock. Default: only to another machine or through a proxy. "
+            "--pace does so for all, and withholds timings too.",
+        ),
+    ] = None,
     pace_rate: Annotated[
         str | None, Option(help="Pace, and hide the duration too: tokens a second, or 'strict' to measure a safe rate.")
     ] = None,
@@ -45,6 +54,9 @@ def serve(
         Literal["auto", "on", "off"],
         Option(help="Whether the model thinks, unless a request says. auto: as its template has it."),
     ] = "auto",
+    reasoning_budget: Annotated[
+        int, Option(help="The most tokens of thinking, unless a request says. -1 is no limit.", min=-1)
+    ] = -1,
     draft: o.Draft = True,
     exact: o.Exact = False,
     kernels: o.Kernels = "auto",
@@ -69,17 +81,22 @@ def serve(
 
     from echodraft.backends.opening import Setup
     from echodraft.chat.prompter import ChatSettings
+    from echodraft.chat.templates import read_template
     from echodraft.decoding.prompt_cache import CacheSettings
     from echodraft.decoding.sampling import Sampling
     from echodraft.runtime import Runtime
+    from echodraft.server.access import accepted_keys, refuse_tls_settings
     from echodraft.server.pacing import Pace
+    from echodraft.server.peers import is_loopback
     from echodraft.server.running import Policy, Server, listen, strict_rate
 
     rate, sampling = _rate(pace_rate), Sampling(temperature, None, top_k, top_p, min_p)
-    chat = ChatSettings(read_text(template) if template else None, chat_format)
+    if pace is False and pace_rate is not None:
+        raise EchodraftError("--pace-rate cannot go with --no-pace.")
+    chat = ChatSettings(read_template(template) if template else None, chat_format, reasoning_budget)
     cache = CacheSettings(cache_ram, cache_dir, cache_dir_size)
-    given = api_key or ([os.environ["ECHODRAFT_API_KEY"]] if "ECHODRAFT_API_KEY" in os.environ else [])
-    keys = [key.strip() for listed in given for key in listed.split(",")]
+    keys = accepted_keys(api_key or [], api_key_file)
+    refuse_tls_settings()
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, slots, exact, kernels, cache_type_k, cache_type_v, head)
     with (
         listen(host, port) as listener,
@@ -92,20 +109,21 @@ def serve(
             rate = strict_rate(runtime.decoder.backend)
             say(f"Pacing at {rate:.1f} tokens/s.")
         policy = Policy(
-            keys,
-            static,
-            dynamic,
-            queue,
-            draft,
-            Pace(rate) if pace or rate else None,
-            general,
-            sampling,
-            [origin.rstrip("/") for origin in origins or ()],
-            reasoning,
+            keys=keys,
+            static=static,
+            dynamic=dynamic,
+            queue_limit=queue,
+            draft=draft,
+            pace=Pace(rate) if pace or rate else None,
+            paces_remote=pace is not False,
+            general=general,
+            sampling=sampling,
+            origins=[origin.rstrip("/") for origin in origins or ()],
+            reasoning=reasoning,
         )
         server = Server(runtime, alias or (Path(model).name if Path(model).exists() else model), policy)
         address, port = listener.getsockname()[:2]
-        if not keys and not (address.startswith("127.") or address == "::1"):
+        if not keys and not is_loopback(address):
             say("warning: Anyone who can reach this port can use the model, and all share one drafter. Set --api-key.")
         listener.listen()
         say(f"Serving at http://{f'[{address}]' if ':' in address else address}:{port}/v1")

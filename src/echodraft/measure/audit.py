@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import numpy as np
@@ -18,9 +18,22 @@ from numpy.typing import NDArray
 
 from echodraft.errors import EchodraftError
 from echodraft.measure.workloads import Sample
+from echodraft.server.access import TLS_VARIABLES
 from echodraft.tokenizer import Tokenizer
 
-SETTINGS = {"off": ["--no-draft"], "on": [], "paced": ["--pace"], "strict": ["--pace-rate", "strict"]}
+
+class Setting(NamedTuple):
+    flags: list[str]
+    proxied: bool = False  # whether requests say that they came through a proxy
+
+
+SETTINGS = {
+    "off": Setting(["--no-draft"]),
+    "on": Setting([]),
+    "remote": Setting([], proxied=True),
+    "paced": Setting(["--pace"]),
+    "strict": Setting(["--pace-rate", "strict"]),
+}
 FEWEST_PAIRS = 4
 _CUE_TOKENS = 8
 _TEMPERATURE = 0.7
@@ -45,6 +58,7 @@ def make_pairs(samples: Sequence[Sample], tokenizer: Tokenizer, count: int, leng
 
 
 def audit_setting(
+    setting: Setting,
     serve_arguments: Sequence[str],
     pairs: Sequence[Pair],
     length: int,
@@ -56,7 +70,8 @@ def audit_setting(
     order = [(pair, kind) for pair in range(len(pairs)) for kind in (0, 1)]
     random.Random(1).shuffle(order)
     captures: dict[tuple[int, int], Capture] = {}
-    with _own_server(serve_arguments) as client:
+    with _own_server([*serve_arguments, *setting.flags]) as client:
+        client.headers.update({"Via": "1.1 audit"} if setting.proxied else {})
         for seed, (pair, kind) in enumerate(order):
             captures[pair, kind] = _listen(client, body | {"prompt": pairs[pair][kind], "seed": seed})
             advance(1)
@@ -112,7 +127,8 @@ def _listen(client: httpx.Client, body: dict[str, Any]) -> Capture:
 def _own_server(arguments: Sequence[str]) -> Iterator[httpx.Client]:
     key = secrets.token_hex(16)
     command = [sys.executable, "-m", "echodraft", "serve", "--host", "127.0.0.1", "--port", "0", *arguments]
-    environment = os.environ | {"ECHODRAFT_API_KEY": key}
+    environment = {name: value for name, value in os.environ.items() if name not in TLS_VARIABLES}
+    environment["ECHODRAFT_API_KEY"] = key
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace", env=environment) as process:
         try:
             said = []

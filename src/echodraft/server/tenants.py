@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from echodraft.drafting.lookup import Lookup
-from echodraft.errors import EchodraftError
 from echodraft.server.errors import ApiError
 from echodraft.tokenizer import Tokenizer
 
@@ -21,8 +20,6 @@ class Tenants:
     def __init__(
         self, keys: Sequence[str], tokenizer: Tokenizer, static: Path | None, dynamic: Path | None, general: bool
     ) -> None:
-        if not all(key and key.isascii() and key.isprintable() for key in keys):
-            raise EchodraftError("--api-key must be printable ASCII, and not empty.")
         keys = list(dict.fromkeys(keys))
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
         self.keyed = bool(keys)
