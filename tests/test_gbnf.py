@@ -1,8 +1,14 @@
 """Output under llama.cpp's grammars."""
 
+import itertools
+import os
+import random
+from functools import cache
+
 import pytest
 from scripted import END, Rig, says
 
+from echodraft.chat.gbnf.lark import lark_of
 from echodraft.errors import EchodraftError
 
 SUMS = """
@@ -10,6 +16,7 @@ root ::= sum "."  # a comment, with a "quote and a dot.
 sum  ::= term ("+" term)*
 term ::= [0-9]+ | "(" sum ")"
 """
+MARKUP = 'root ::= node+\nnode ::= text | "<b>" node* "</b>"\ntext ::= [^<]+'
 
 
 def under(grammar, wish, **options):
@@ -24,6 +31,11 @@ def under(grammar, wish, **options):
         ('root ::= ([a-z]+)? ("1"?)+ "!"', "ab11!", "1a!"),
         (SUMS, "1+(2+(30)).", "1+(2))."),
         ('root ::= "(" root ")" | "x"', "((x))", "((x)"),
+        ('root ::= "(" root ")" | word "s"\nword ::= [a-z]+', "((sisters))", "((sister))"),
+        ('root ::= "(" root ")" | ("a" | "abc") "bd"', "(abd)", "(abc)"),
+        ('root ::= "(" root ")" | [é]+ "è"', "(ééè)", "(éé)"),
+        ('root ::= [a-z]+ ("s" root)? "."', "sisters..", "tree.."),
+        (MARKUP, "a<b>b<b></b><b>c</b>d</b>e", "a<b>b"),
         ('root ::= "<" .* ">"', "<a\nb>", "a"),
         (r'root ::= "\u00e9\x41\[." [\u00e0-\u00e5\x2d/]+ "\U0001F600"', "éA[.à-/😀", "éA[.e😀"),
         ('root ::= start\r\nstart ::= "a"\r\n', "a", "b"),
@@ -33,6 +45,66 @@ def test_a_grammar_allows_its_own_texts_and_no_others(grammar, allowed, barred):
     result = under(grammar, allowed)
     assert (result.text, result.finish_reason) == (allowed, "stop")
     assert under(grammar, barred).text != barred
+
+
+def random_part(choose, depth):
+    """Return a piece of GBNF, and a function that gives the places where it can end if it starts at some place."""
+    kind = choose.choice(["text", "text", "class", "rule"] + ["series", "series", "choice", "repeat"] * 2 * bool(depth))
+    if kind == "text":
+        word = "".join(choose.choices("abé", k=choose.randrange(3)))
+        return f'"{word}"', lambda text, at, rule: {at + len(word)} if text.startswith(word, at) else set()
+    if kind == "class":
+        spelled, letters = choose.choice([("[ab]", "ab"), ("[^a]", "béè"), ("[è-é]", "éè"), (".", "abéè")])
+        return spelled, lambda text, at, rule: {at + 1} if text[at : at + 1] in set(letters) else set()
+    if kind == "rule":  # after a letter, since llama.cpp refuses left recursion
+        return '("è" root)', lambda text, at, rule: rule(at + 1) if text.startswith("è", at) else set()
+    (one, first), (other, second) = random_part(choose, depth - 1), random_part(choose, depth - 1)
+    if kind == "choice":
+        return f"({one} | {other})", lambda *where: first(*where) | second(*where)
+    if kind == "series":
+        return f"({one} {other})", lambda text, at, rule: {
+            e for m in first(text, at, rule) for e in second(text, m, rule)
+        }
+    sign, fewest, most = choose.choice([("*", 0, 5), ("+", 1, 5), ("?", 0, 1), ("{2}", 2, 2), ("{1,2}", 1, 2)])
+
+    def repeated(text, at, rule):
+        rounds = [{at}]
+        for _ in range(most):
+            rounds.append({end for start in rounds[-1] for end in first(text, start, rule)})
+        return set().union(*rounds[fewest:])
+
+    return f"({one}){sign}", repeated
+
+
+def test_random_grammars_allow_exactly_the_texts_that_they_derive():
+    grammars, choose = Rig(says(b"a", b"a")).runtime.prompter._grammars, random.Random(0)
+    texts = ["".join(letters) for length in range(5) for letters in itertools.product("abéè", repeat=length)]
+    for _ in range(40 * int(os.environ.get("FUZZ_SCALE", 1))):
+        (one, first), (other, second) = random_part(choose, 3), random_part(choose, 2)
+        constraint = grammars.for_gbnf(gbnf := f'root ::= {one} ("è" root)? other\nother ::= {other}')
+        for text in texts:
+
+            @cache
+            def rule(at, text=text, first=first, second=second):
+                starts = first(text, at, rule)
+                starts = starts | {end for start in starts if text.startswith("è", start) for end in rule(start + 1)}
+                return {end for start in starts for end in second(text, start, rule)}
+
+            tokens = [*text.encode(), END]
+            assert (constraint.valid_length(tokens) == len(tokens)) == (len(text) in rule(0)), (gbnf, text)
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'root ::= "[" ws (root ws)* "]" ws | "\'" [^\']* "\'" ws\nws ::= [ ]*',
+        MARKUP,
+        'root ::= ("(" root ")" | [^()]+ " "?)+',
+    ],
+)
+def test_a_wide_class_stays_in_a_long_lexeme_where_that_changes_nothing(grammar):
+    rules = [line for line in lark_of(grammar).splitlines() if "\U0010ffff" in line]
+    assert rules and all(line.startswith("T") for line in rules)
 
 
 def test_drafts_are_accepted_under_a_grammar():

@@ -15,7 +15,7 @@ from echodraft.chat.constraints.thinking import Thinking
 from echodraft.chat.constraints.vocabulary import Vocabulary
 from echodraft.chat.constraints.wrapper import Mask, Wrapper
 from echodraft.chat.formats.table import Format
-from echodraft.chat.gbnf import lark_spellings
+from echodraft.chat.gbnf.lark import lark_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.rules import Function, Rules
 from echodraft.chat.schema_limits import check_limits
@@ -25,6 +25,8 @@ from echodraft.errors import EchodraftError
 
 MAX_VALUES = 32_768  # in a schema
 _MOST_PARSES = 512  # at once, under an ambiguous grammar; each step takes their square, and all other requests wait
+_ITEMS_FOR_A_TOKEN = 8  # of the vocabulary, in one mask; enough for a wide class that is matched character by character
+_USUAL_ITEMS = 50_000  # llguidance's own limit for one mask
 _SHALLOW = 24  # values; any thread has the stack for these
 _STACK_FOR_A_VALUE = 1 << 14  # bytes, of which few are touched
 _stack_size_lock = threading.Lock()
@@ -72,10 +74,9 @@ class Grammars:
         return False
 
     def for_gbnf(self, gbnf: str) -> Constraint:
-        regular, recursive = lark_spellings(gbnf)
-        with suppress(EchodraftError):
-            return self.constraint(regular)
-        return self.constraint(recursive, "The grammar", llguidance.LLParserLimits(max_items_in_row=_MOST_PARSES))
+        items = _USUAL_ITEMS + _ITEMS_FOR_A_TOKEN * len(self._vocabulary.tokens)
+        limits = llguidance.LLParserLimits(max_items_in_row=_MOST_PARSES, step_max_items=items)
+        return self.constraint(lark_of(gbnf), "The grammar", limits)
 
     def constraint(
         self, lark: str, subject: str = "The JSON schema", limits: llguidance.LLParserLimits | None = None
