@@ -61,6 +61,12 @@ def call_in(format, body, copies=2):
     }[format]
 
 
+def m3_call(arguments):
+    """MiniMax M3 puts a token before each tag."""
+    call = f'<tool_call>\n<invoke name="save">{arguments}</invoke>\n</tool_call>'
+    return call.replace("<", "]<]minimax[>[<")
+
+
 def thought_in(format, text):
     return {
         "mistral": f"[THINK]{text}[/THINK]",

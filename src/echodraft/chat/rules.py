@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from echodraft.chat.formats.gemma4 import QUOTE
+from echodraft.chat.formats.minimax import CLOSE, ITEM, NAMESPACE, OPEN
 from echodraft.chat.formats.table import Format, Syntax, Tags
 from echodraft.chat.schemas import Schema, alternatives_of, choices_of, properties_of, type_of
 
@@ -80,6 +81,8 @@ class Rules:
                 + ("" if key in required else "?")
                 for key, shape in properties_of(root).items()
             )
+        if tags == "elements":
+            return self._children(root, root, strict, 0)
         if tags == "python":
             members = {
                 key: f"{_keyword(key)} {self._python(shape, root, strict, 0)}"
@@ -98,6 +101,29 @@ class Rules:
             else f"{self.json(_rooted(shape, root), strict)} {_text(after)}"
         )
         return f"{_filled(before, KEY=_text(key), TYPE=_text(name))} {value}"
+
+    def _children(self, shape: Schema, root: Schema, strict: bool, depth: int) -> str:
+        members = {
+            key: self._element(key, each, root, strict, depth) for key, each in properties_of(shape, root).items()
+        }
+        return self._members(members, shape, "")
+
+    def _element(self, key: str, schema: object, root: Schema, strict: bool, depth: int) -> str:
+        options, closer = [], f"{CLOSE}{key}>"
+        for shape in alternatives_of(schema, root):
+            kind, nests = _kind(shape), depth < _MAX_DEPTH
+            if kind in ("string", None):  # text ends at the token with which any tag begins
+                options.append(f"{self._string(shape, NAMESPACE)} {_text(closer.removeprefix(NAMESPACE))}")
+                continue
+            if kind == "array" and nests and shape.get("maxItems") != 0:
+                item = self._element(ITEM, shape.get("items"), root, strict, depth + 1)
+                value = f"{item}{{{shape.get('minItems', 0)},{shape.get('maxItems', '')}}}"
+            elif kind == "object" and nests and properties_of(shape, root):
+                value = self._children(shape, root, strict, depth + 1)
+            else:  # the parser reads JSON here too, which keeps the types that no schema gives
+                value = self.json(_rooted(shape, root), strict)
+            options.append(f"{value} {_text(closer)}")
+        return self._rule(f"{_text(f'{OPEN}{key}>')} ({' | '.join(options)})")
 
     def _gemma(self, schema: object, root: Schema, strict: bool, depth: int) -> str:
         if depth > _MAX_DEPTH:

@@ -1,7 +1,19 @@
-"""MiniMax: JSON objects in M1, and a tag for each argument in M2."""
+"""MiniMax: JSON objects in M1, a tag for each argument in M2, and nested elements in M3."""
 
 from echodraft.chat.formats.table import ENVELOPE, Format, Syntax, Tags
 
+NAMESPACE = "]<]minimax[>["  # the token before each of M3's tags
+OPEN, CLOSE = f"{NAMESPACE}<", f"{NAMESPACE}</"
+ITEM = "item"  # the name of an array's elements
+_M3 = Syntax(
+    f'{OPEN}invoke name="',
+    "elements",
+    f'{OPEN}invoke name="NAME">ARGUMENTS{CLOSE}invoke>\n',
+    head_ends=('">',),
+    section=(f"{OPEN}tool_call>\n", f"{CLOSE}tool_call>"),
+    sign=NAMESPACE,
+    early_signs=(NAMESPACE,),
+)
 _PARAMETERS = Tags(
     "<parameter name=",
     ">",
@@ -17,6 +29,7 @@ _M2 = Syntax(
     head=r"""["']?(?P<name>.*?)["']?""",
     head_ends=(">",),
     section=("<minimax:tool_call>\n", "</minimax:tool_call>"),
+    sign="<minimax:tool_call>",
 )
 _M1 = Syntax(
     "<tool_calls>",
@@ -28,7 +41,8 @@ _M1 = Syntax(
 )
 FORMAT = Format(
     "minimax",
-    ("<minimax:tool_call>", r"(?s)<tool_calls>.*<beginning_of_sentence>"),
-    (_M2, _M1),
-    ignored=("[e~[", "<end_of_sentence>"),
+    ("<minimax:tool_call>", r"\]<\]minimax\[>\[", r"(?s)<tool_calls>.*<beginning_of_sentence>"),
+    (_M2, _M1, _M3),
+    reasoning=(("<think>", "</think>"), ("<mm:think>", "</mm:think>")),
+    ignored=("[e~[", "<end_of_sentence>", "</mm:think>"),  # M3 begins with the last when it does not think
 )

@@ -1,7 +1,5 @@
 """Qwen3-Coder, Qwen3.5 and Nemotron 3."""
 
-from dataclasses import replace
-
 from echodraft.chat.formats import hermes
 from echodraft.chat.formats.table import Format, Syntax, Tags
 
@@ -17,5 +15,4 @@ _CALL = Syntax(
     closers=("</tool_call>",),
     between="\n",
 )
-_UNWRAPPED = replace(_CALL, opener="<function=", head=r"(?P<name>.*)")  # Qwen3-Coder often leaves the first tag out
-FORMAT = Format("qwen-xml", ("<parameter=",), (_CALL, _UNWRAPPED, hermes.CALL), ignored=("<|im_end|>",))
+FORMAT = Format("qwen-xml", ("<parameter=",), (_CALL, _CALL.unwrapped(), hermes.CALL), ignored=("<|im_end|>",))

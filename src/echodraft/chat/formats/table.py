@@ -1,5 +1,6 @@
 """What a model family's table says: how it marks reasoning, and how it spells a call."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -25,8 +26,8 @@ class Syntax:
     """One way to spell a call."""
 
     opener: str
-    # "envelope" is a JSON object that holds the name too, and "python" a call in that language.
-    arguments: Tags | Literal["json", "gemma", "envelope", "python"]
+    # "elements" are nested tags, "envelope" is a JSON object that holds the name too, and "python" a call in Python.
+    arguments: Tags | Literal["json", "gemma", "elements", "envelope", "python"]
     written: str  # a call as the model writes it, with NAME, ARGUMENTS and INDEX
     head: str = r"(?P<name>.*)"  # what lies between the opener and the arguments
     head_ends: tuple[str, ...] = ("{",)
@@ -47,6 +48,15 @@ class Syntax:
         """The text that shows that a call has begun."""
         opening = self.list_marks[0] + self.written.partition("NAME")[0]
         return self.opener if self.opener in opening else opening
+
+    def name_in(self, head: str) -> str | None:
+        found = re.fullmatch(self.head, head.strip(), re.DOTALL)
+        return found["name"].strip() if found else None
+
+    def unwrapped(self) -> "Syntax":
+        """Return the spelling without the outer tag, which models leave out if a second tag holds the name."""
+        _, wrapped, inner = self.written.partition("NAME")[0].partition("\n")
+        return replace(self, opener=inner, head=self.head.removeprefix(inner)) if wrapped else self
 
 
 def json_list(opener: str, closer: str = "") -> Syntax:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from echodraft.chat.events import CallArguments, CallEnd, CallStart, Content
 from echodraft.chat.formats.table import Syntax, Tags
+from echodraft.chat.parsing.elements import ElementReader
 from echodraft.chat.parsing.json_values import read_json, read_json_object
 from echodraft.chat.parsing.literals import GemmaReader, PythonReader
 from echodraft.chat.parsing.scanner import Malformed, Reading, Scanner, rewritten
@@ -77,11 +78,13 @@ class CallReader:
 
     def _read_headed(self, syntax: Syntax) -> Reading[None]:
         scanner, tags = self._scanner, syntax.arguments
-        name, end = yield from self._read_name(syntax.head, syntax.head_ends)
+        name, end = yield from self._read_name(syntax)
         if isinstance(tags, Tags):
             scanner.take(0 if end in (tags.open, *tags.ends) else len(end))
-            next_calls = tuple(syntax.written.partition("NAME")[0] + each for each in self._schemas)
-            yield from TaggedReader(scanner, syntax, self._schemas[name], next_calls).read(self._write)
+            yield from TaggedReader(scanner, syntax, self._schemas[name], self._schemas).read(self._write)
+        elif tags == "elements":
+            scanner.take(len(end))
+            yield from ElementReader(scanner, self._write, self._schemas[name]).read_arguments()
         elif tags == "gemma":
             yield from GemmaReader(scanner, self._write, self._schemas[name]).read_arguments()
         else:
@@ -101,12 +104,11 @@ class CallReader:
             raise Malformed
         self._end()
 
-    def _read_name(self, pattern: str, ends: tuple[str, ...]) -> Reading[tuple[str, str]]:
+    def _read_name(self, syntax: Syntax) -> Reading[tuple[str, str]]:
         """Start a call, and return its name and the marker after it."""
         mark = self._scanner.mark()
-        head, end = yield from self._scanner.field(ends)
-        found = re.fullmatch(pattern, head.strip(), re.DOTALL)
-        if not found or (name := found["name"].strip()) not in self._schemas:
+        head, end = yield from self._scanner.field(syntax.head_ends)
+        if (name := syntax.name_in(head)) is None or name not in self._schemas:
             self._scanner.rewind(mark)  # the opener was only mentioned, and a real one may be in this text
             raise Malformed
         self._start(name)

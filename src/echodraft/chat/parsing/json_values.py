@@ -15,10 +15,12 @@ _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?P<real>(?:\.[0-9]+)?(?:[eE][+-]?[0-9
 _SPACES = re.compile(r"[ \t\r\n]*")
 _MAX_DIGITS = 4000  # Python and the SDKs refuse integers of more than 4,300
 _UNICODE_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
+_SOUND_TEXT = re.compile(r'(?:[^"\\\x00-\x1f]+|\\["\\/bfnrt])*')  # of a string, which can be copied as it is
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return _ENCODER.encode(text)
 
 
 def escaped(text: str) -> str:
@@ -95,7 +97,7 @@ def _read_string(scanner: Scanner, sink: Sink) -> Reading[None]:
         if escape == "\\u" and (character := (yield from read_unicode_escape(scanner))):
             sink(escaped(character))
         elif len(escape) == 2 and escape[1] in '"\\/bfnrt':
-            sink(scanner.take(2))
+            sink(scanner.take_matching(_SOUND_TEXT))
         else:
             sink(scanner.take(1) * (0 if escape == "\\'" else 2))
     if not scanner.unread:

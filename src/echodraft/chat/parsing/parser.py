@@ -24,6 +24,7 @@ class Parser:
         self._format, self._scanner = format, Scanner()
         self._events: list[Content] = []
         self.reasoning = False  # whether it is within that now
+        self._ends_within_call = False
         functions = (tool.get("function", tool) for tool in tools)
         self._schemas: dict[str, Schema] = {each["name"]: each.get("parameters") or {} for each in functions}
         self._calls = CallReader(self._scanner, self._schemas, self._events)
@@ -42,7 +43,7 @@ class Parser:
         """Unless the `reason` is "stop", an unfinished call at the end was cut off, and is not made text."""
         self._scanner.end(reason)
         next(self._reading, None)
-        if not self._calls.ended:
+        if not (self._calls.ended or self._ends_within_call):
             self._text.flush()
         return self._take_events()
 
@@ -136,6 +137,7 @@ class Parser:
                 rest = yield from scanner.peek(scanner.unread)
                 if begun or (opener and len((text + rest).removeprefix(opener).split()) < 2):
                     scanner.take(len(rest))
+                    self._ends_within_call = True
                     return
             self._text.add(text)
 

@@ -49,6 +49,11 @@ class Scanner:
         self._at += len(text)
         return text
 
+    def take_matching(self, pattern: re.Pattern[str]) -> str:
+        """Take what matches of the text that has arrived, without waiting for more."""
+        found = pattern.match(self._text, self._at)
+        return self.take(found.end() - self._at if found else 0)
+
     def mark(self) -> int:
         """Return this place, for `taken` and `rewind`."""
         return len(self._taken)
@@ -90,8 +95,7 @@ class Scanner:
         """Take the longest run that matches."""
         mark = self.mark()
         while True:
-            found = characters.match(self._text, self._at)
-            self.take(found.end() - self._at if found else 0)
+            self.take_matching(characters)
             if self.unread or self.ended:
                 return self.taken(mark)
             yield

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Container
 from contextlib import suppress
 from xml.sax.saxutils import unescape
 
@@ -16,12 +17,13 @@ class TaggedReader:
     """Nothing is escaped here and nothing is quoted, so the schema says what is a string.
 
     Models forget closing tags, and files quote them. So what follows a tag decides whether it is syntax or text.
-    `next_calls` are the texts with which another call can begin.
+    `names` are those of all the functions that can be called.
     """
 
-    def __init__(self, scanner: Scanner, syntax: Syntax, schema: Schema, next_calls: tuple[str, ...]) -> None:
+    def __init__(self, scanner: Scanner, syntax: Syntax, schema: Schema, names: Container[str]) -> None:
         assert isinstance(syntax.arguments, Tags)
-        self._scanner, self._tags, self._schema, self._next_calls = scanner, syntax.arguments, schema, next_calls
+        self._scanner, self._tags, self._schema, self._names = scanner, syntax.arguments, schema, names
+        self._next_syntaxes = {each.opener: each for each in (syntax, syntax.unwrapped())}
         self._outer_closer = syntax.closers[0] if syntax.closers else syntax.section[1]
         self._properties, self._seen = properties_of(schema), set[str]()
 
@@ -44,7 +46,7 @@ class TaggedReader:
                 yield from self._read_value(parts.append, may_be_text)
                 if not (text := "".join(parts)).strip() and not may_be_text:
                     continue
-                sink(f"{separator}{quoted(key)}: {_typed(text, types)}")
+                sink(f"{separator}{quoted(key)}: {typed_json(text, types)}")
             separator = ", "
         if not marker:
             raise Malformed
@@ -93,14 +95,27 @@ class TaggedReader:
         scanner, outer = self._scanner, self._outer_closer
         yield from scanner.spaces()
         if outer and (yield from scanner.skip(outer)):
-            following = yield from scanner.until((*closers, *self._next_calls))
-            return following not in closers and bool(following or scanner.finish_reason != "length")
+            # The search ends at the next call, or a series of such calls would take quadratic time.
+            while following := (yield from scanner.until((*closers, *self._next_syntaxes))):
+                if following in closers or (yield from self._call_is_next()):
+                    return following not in closers
+                scanner.take(len(following))
+            return scanner.finish_reason != "length"
         if (yield from scanner.peek()):
-            return bool((yield from scanner.upcoming(*self._next_calls)))
+            return (yield from self._call_is_next())
         return scanner.finish_reason == "stop" or (scanner.finish_reason is None and not outer)
 
+    def _call_is_next(self) -> Reading[bool]:
+        scanner, mark, name = self._scanner, self._scanner.mark(), None
+        if syntax := self._next_syntaxes.get((yield from scanner.skip(*self._next_syntaxes))):
+            yield from scanner.spaces()
+            with suppress(Malformed):
+                name = syntax.name_in((yield from scanner.field(syntax.head_ends))[0])
+        scanner.rewind(mark)
+        return name in self._names
 
-def _typed(text: str, types: set[str]) -> str:
+
+def typed_json(text: str, types: set[str]) -> str:
     """Return unquoted text as JSON of one of these types, or of any if there are none; else as a string."""
     # Templates print Python's values, so models have learned those too.
     for read in (read_json, lambda scanner, sink: PythonReader(scanner, sink, {}).read_value()):
