@@ -1,6 +1,7 @@
 """Bounding the digits of a number under a schema. JSON has no bound, and small models fall into endless zeros."""
 
 import re
+import string
 
 from echodraft.chat.constraints.vocabulary import Vocabulary
 from echodraft.chat.constraints.wrapper import Mask, Wrapper
@@ -9,6 +10,7 @@ from echodraft.decoding.generation import Constraint
 MAX_DIGITS = 24  # before the point, and again after it: more than a 64-bit integer or a double has
 MAX_EXPONENT_DIGITS = 3
 _LAST_DIGITS = re.compile(rb"(?:(?P<exponent>[0-9][eE][+-]?)|(?P<point>\.))?(?P<digits>[0-9]+)\Z")
+_ONLY_IN_STRINGS = ("\"'" + re.sub("[eE]", "", string.ascii_letters)).encode()  # none of these can follow a number
 _KEPT = 4 * MAX_DIGITS  # bytes
 
 
@@ -20,7 +22,7 @@ class BoundedDigits(Wrapper):
         self._vocabulary, self._recent = vocabulary, b""
         self._digits = vocabulary.leading_digits
         self._most_in_a_token = int(self._digits.max())
-        self._string_tokens = vocabulary.spelled(b'"z')  # a string can go on with one of these, and no number can
+        self._string_tokens = vocabulary.spelled(_ONLY_IN_STRINGS)
 
     def allowed(self) -> Mask | None:
         mask = super().allowed()

@@ -1,0 +1,150 @@
+"""What holds a model beside its grammar: thinking budgets, forbidden calls, bounded digits and the final check."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from families import FORMATS, SAVE, TOOL, Actor, acting, call_in, template_for, thought_in
+from scripted import END, SIZE, Rig, ScriptedBackend, runtime_on, says
+
+from echodraft import EchodraftError
+from echodraft.chat.completion import steps_of
+from echodraft.chat.formats import named_format
+from echodraft.chat.prompter import ChatSettings
+from echodraft.chat.reply import reply_of
+from echodraft.chat.request import ChatRequest, Tools
+
+HELLO = [{"role": "user", "content": "Hi"}]
+
+
+def wishing(wish):
+    """A model that writes the first byte of `wish(output so far)`, and ends when that is empty."""
+
+    def logits(history):
+        row = np.linspace(1, 0, SIZE, dtype=np.float32)
+        row[[*b'",]}']] = 2
+        if 1 in history:
+            row[[*wish(bytes(history[history.index(1) + 1 :])), END][0]] = 40
+        return row
+
+    return logits
+
+
+def thinking_forever(format, answer, thought="hm", default=None, **options):
+    """Ask a model that answers only once its thinking has been closed for it."""
+    opener, closer = (marker.encode() for marker in named_format(format).reasoning[0])
+
+    def wish(output):
+        _, closed, after = output.partition(closer)
+        return answer.encode()[len(after) :] if closed else (opener + thought.encode() * 200)[len(output) :]
+
+    settings = ChatSettings(template_for(format), format, default)
+    runtime = runtime_on(ScriptedBackend(wishing(wish)), chat=settings)
+    return reply_of(runtime.complete(runtime.prepare(ChatRequest(HELLO, 300, parsed=True, **options))))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_thinking_is_closed_when_its_budget_is_spent_and_the_answer_follows(format):
+    opener, note = named_format(format).answer_opener, '{"body": "a", "copies": 1}'
+    reply = thinking_forever(format, f"{opener}In March.", thinking_budget=20)
+    assert (reply.reasoning, reply.content) == ("hm" * 10, "In March.")
+    reply = thinking_forever(format, opener + note, thinking_budget=2, schema=SAVE)
+    assert (reply.reasoning, reply.content) == ("hm", note)
+    reply = thinking_forever(format, call_in(format, "a"), thinking_budget=0, tools=Tools([TOOL], "required"))
+    assert (reply.reasoning, json.loads(reply.tool_calls[0].arguments)["body"]) == ("", "a")
+
+
+@pytest.mark.parametrize(
+    ("given", "reasoning"), [(None, "hmhm"), (2, "hm"), (-1, ("hm" * 200)[: 300 - len("<think>")])]
+)
+def test_a_request_overrides_the_default_budget(given, reasoning):
+    assert thinking_forever("hermes", "Yes.", default=4, thinking_budget=given).reasoning == reasoning
+
+
+def test_a_budget_never_cuts_a_character_in_two():
+    assert thinking_forever("hermes", "Yes.", thought="é", thinking_budget=3).reasoning == "éé"
+
+
+def test_a_budget_leaves_a_model_alone_that_closes_its_thinking_in_time():
+    runtime = acting("hermes", actor := Actor())
+    actor.answers = [answer := "<think>ab</think>Write <think> first, and then much more."]
+    events = runtime.complete(runtime.prepare(ChatRequest(HELLO, thinking_budget=5)))
+    assert bytes(step.token for step in steps_of(events)).decode() == answer
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_under_tool_choice_none_the_prompt_keeps_its_tools_and_no_call_begins(format):
+    runtime, replies = acting(format, actor := Actor()), []
+    opener = "<|python_tag|>" * (format == "llama")
+    actor.answers = [thought_in(format, "Hm.") + opener + call_in(format, "a")] * 2
+    for choice in ("auto", "none"):
+        events = runtime.complete(runtime.prepare(ChatRequest(HELLO, 400, parsed=True, tools=Tools([TOOL], choice))))
+        replies.append(reply_of(events))
+    written, stats = bytes(step.token for step in steps_of(events)).decode(), events[-1].outcome.stats
+    assert [len(reply.tool_calls) for reply in replies] == [1, 0]
+    assert not [syntax for syntax in named_format(format).calls if syntax.opener in written]
+    assert (actor.prompts[0], stats.cached_tokens) == (actor.prompts[1], stats.prompt_tokens - 1)
+
+
+def endless(beginning, digit, format="hermes", **options):
+    def wish(output):
+        return beginning.encode()[len(output) :] or digit.encode()
+
+    runtime = runtime_on(ScriptedBackend(wishing(wish)), chat=ChatSettings(template_for(format), format))
+    events = runtime.complete(runtime.prepare(ChatRequest(HELLO, 200, parsed=True, **options)))
+    assert events[-1].outcome.reason == "stop"
+    return reply_of(events)
+
+
+def object_of(shape):
+    return {"type": "object", "properties": {"n": shape}, "required": ["n"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    ("shape", "beginning", "digit", "value"),
+    [
+        ({"type": "number"}, "39984.", "0", 39984),
+        ({"type": "number"}, "1e", "0", 1),
+        ({"type": "integer"}, "-", "7", -int("7" * 24)),
+        ({}, "", "1", int("1" * 24)),
+        ({"const": 10**15}, "1", "0", 10**15),
+        ({"type": "string", "maxLength": 40}, '"', "0", "0" * 40),
+        ({"type": "string", "pattern": "^[0-9a-f]{40}$"}, '"', "0", "0" * 40),
+    ],
+)
+def test_a_number_has_bounded_digits_and_a_string_does_not(shape, beginning, digit, value):
+    assert json.loads(endless('{"n":' + beginning, digit, schema=object_of(shape)).content) == {"n": value}
+
+
+@pytest.mark.parametrize("format", ["hermes", "qwen-xml", "gemma4", "lfm2"])
+def test_a_number_in_a_required_call_has_bounded_digits(format):
+    function = {
+        "name": "save",
+        "parameters": SAVE | {"properties": SAVE["properties"] | {"copies": {"type": "number"}}},
+    }
+    beginning = call_in(format, "a", 1.5).partition("5")[0]
+    tools = Tools([{"type": "function", "function": function}], "required", parallel=False)
+    (call,) = endless(beginning, "0", format, tools=tools).tool_calls
+    assert re.search(r"1\.0{24}\D", call.arguments)
+
+
+@pytest.mark.parametrize(
+    ("keyword", "schema", "right", "wrong"),
+    [
+        ("uniqueItems", {"type": "array", "uniqueItems": True}, "[1,2]", "[1,1]"),
+        ("contains", {"type": "array", "contains": {"const": 1}}, "[2,1]", "[2]"),
+        ("not", {"type": "integer", "not": {"const": 3}}, "4", "3"),
+        ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number", "minimum": 2}]}, "1", "3"),
+        ("dependentRequired", {"type": "object", "dependentRequired": {"a": ["b"]}}, '{"b":1}', '{"a":1}'),
+        ("maxLength", {"type": "object", "propertyNames": {"maxLength": 1}}, '{"a":1}', '{"ab":1}'),
+        ("minimum", {"type": "integer", "if": {"multipleOf": 2}, "then": {"minimum": 5}}, "3", "4"),
+    ],
+)
+def test_an_answer_that_breaks_a_keyword_no_grammar_enforces_is_an_error_that_names_it(keyword, schema, right, wrong):
+    def answer(text):
+        return Rig(says(b"a", [*f'{{"n":{text}}}'.encode(), END])).run(b"a", schema=object_of(schema)).text
+
+    assert answer(right) == f'{{"n":{right}}}'
+    with pytest.raises(EchodraftError, match=rf"keyword '{keyword}' .* at \$\.n"):
+        answer(wrong)
