@@ -72,7 +72,7 @@ def test_a_folder_of_texts(tmp_path):
         'Mail;;\r\n\r\nPrompt ;Temperature;Max tokens\r\n"café, ""x""\r\nnext";0,5;7\r\n;;\r\nb\r\n'.encode(
             "utf-8-sig"
         ),
-        'max_tokens\tprompt\ttemperature\n7\t"café, ""x""\nnext"\t0.5\n\tb\t\n'.encode("utf-16"),
+        'max_tokens\tprompt\ttemperature\n7.0\t"café, ""x""\nnext"\t0.5\n\tb\t\n'.encode("utf-16"),
     ],
     ids=["commas", "semicolons and a title", "tabs"],
 )
@@ -80,6 +80,7 @@ def test_each_row_of_a_table_is_a_prompt(tmp_path, data):
     (tmp_path / "emails.csv").write_bytes(data)
     found = [(sample.texts, sample.options) for sample in load_samples([tmp_path / "emails.csv"])]
     assert found == [(['café, "x"\nnext'], {"max_tokens": 7, "temperature": 0.5}), (["b"], {})]
+    assert load_samples([tmp_path / "emails.csv"])[0].request(ChatRequest()).max_tokens == 7
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,6 @@ def _value(column: str, cell: str) -> Any:
     plain = cell.strip()
     plain = plain.lower() if plain.isalpha() else re.sub(r"^(-?\d+),(\d{1,2}|\d{4,})$", r"\1.\2", plain)
     try:
-        return json.loads(plain)
+        return json.loads(re.sub(r"\.00?$", "", plain))  # pandas writes 7.0 in a column of integers that has gaps
     except (ValueError, RecursionError):
         return cell.strip()
