@@ -90,6 +90,13 @@ def test_an_empty_file_is_named(in_process, tmp_path, flag, text):
     assert "d.txt is empty" in str(in_process("-p", "Tidy this.", flag, "d.txt").exception)
 
 
+def test_an_emptied_file_on_standard_input_is_an_error(tmp_path):
+    (path := tmp_path / "d.txt").touch()
+    with path.open() as file:
+        done = subprocess.run([*COMMAND, "generate", "-m", "none.gguf", "-p", "Tidy."], stdin=file, capture_output=True)
+    assert (done.returncode, done.stderr) == (1, b"error: Standard input is empty.\n")
+
+
 def test_a_template_is_taken_from_a_tokenizers_config(in_process, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"chat_template": "[{{ messages[0].content }}]", "more": 1}))
     chat, raw = (

@@ -2,6 +2,7 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from echodraft.cli.main import app
 from echodraft.decoding.exactness import exact_rows
 from echodraft.decoding.sampling import Sampling
 from echodraft.measure import audit, subjects
-from echodraft.measure.bench import Measured, copied_share, summarise
+from echodraft.measure.bench import Measured, copied_share, measure, summarise
 from echodraft.measure.capacity import capacity, parse_mix
 from echodraft.measure.reference import Reference
 from echodraft.measure.report import render_report
@@ -118,6 +119,17 @@ def test_the_page_has_no_answer_path_or_address_unless_asked(url):
     facts = {"model": "/home/secret/m.gguf", "url": url, "machine": "", "kernels": "", **summarise(rows)}
     assert "m.gguf" in (page := render_report(facts, rows)) and "secret" not in page
     assert all(text in render_report(facts, rows, quotes=True) for text in ("a secret answer", "secret/mail.jsonl"))
+
+
+def test_the_page_numbers_the_workloads_that_are_named_after_files(tmp_path):
+    (tmp_path / "layoffs.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b", "workload": "letters"}')
+    subject = SimpleNamespace(modes=["plain", "drafted"], time=lambda *_: subjects.Timing(9, 1.0, 2.0, []))
+    rows = list(measure(subject, load_samples([tmp_path / "layoffs.jsonl"])))
+    facts = {"model": "m.gguf", "url": None, "machine": "", "kernels": "", **summarise(rows)}
+    facts["capacity"] = capacity(facts["workloads"], {"layoffs": 0.5, "letters": 0.5}, None)
+    page = render_report(facts, rows)
+    assert "layoffs" not in page and "workload 1 25%" in page and "letters" in page
+    assert "layoffs 25%" in render_report(facts, rows, quotes=True)
 
 
 def test_copied_share():

@@ -1,6 +1,8 @@
 """echodraft generate"""
 
+import os
 import select
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import closing, nullcontext, suppress
@@ -154,12 +156,20 @@ def _read_prompt(prompt: str | None, files: list[Path]) -> str:
     parts = [] if prompt is None else [as_utf8(prompt)]
     parts += [read_filled("-" if file == Path("-") else file) for file in files]
     if piped and Path("-") not in files and (not parts or _pipe_is_ready()):
-        parts += filter(None, [read_text("-")])
+        parts += filter(None, [read_filled("-") if _input_is_an_empty_file() else read_text("-")])
     text = "\n\n".join(parts)
     check_text("The prompt", text)
     if not text.strip():
         raise EchodraftError("The prompt is empty.")
     return text
+
+
+def _input_is_an_empty_file() -> bool:
+    """Tell `< d.txt > d.txt`, which empties the file, from a pipe or a nameless file that a script leaves unused."""
+    with suppress(OSError, ValueError):
+        status = os.fstat(sys.stdin.fileno())
+        return stat.S_ISREG(status.st_mode) and status.st_nlink > 0 and not status.st_size
+    return False
 
 
 def _pipe_is_ready() -> bool:

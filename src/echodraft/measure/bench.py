@@ -24,6 +24,7 @@ class Measured:
     place: str
     copied: float
     timings: dict[str, Timing]
+    labelled: bool = True  # as in `Sample`
 
 
 def measure(subject: Subject, samples: Sequence[Sample]) -> Iterator[Measured]:
@@ -33,7 +34,8 @@ def measure(subject: Subject, samples: Sequence[Sample]) -> Iterator[Measured]:
             order = subject.modes[:: -1 if (turn + index) % 2 else 1]
             timings = {mode: subject.time(sample, mode) for mode in order}
             copied = copied_share(timings[subject.modes[0]].text, sample.texts)
-            yield Measured(sample.workload, sample.place, copied, {mode: timings[mode] for mode in subject.modes})
+            in_order = {mode: timings[mode] for mode in subject.modes}
+            yield Measured(sample.workload, sample.place, copied, in_order, sample.labelled)
 
 
 def copied_share(output: str, sources: Sequence[str]) -> float:

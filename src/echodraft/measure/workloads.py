@@ -41,6 +41,7 @@ class Sample:
     output: str | None = None
     prediction: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)  # its own settings, as OpenAI spells them
+    labelled: bool = False  # whether the row names its workload, which otherwise has the name of a file
 
     def request(self, asked: ChatRequest) -> ChatRequest:
         """The row's own settings go before the limit and the sampling that the command `asked` for."""
@@ -186,6 +187,7 @@ def _sample(row: Any, place: str, workload: str) -> Sample:
             None if output is None else content_text(output, "output", ""),
             None if prediction is None else content_text(prediction, "prediction", ""),
             {name: body[name] for name in sorted(body.keys() - _NOT_SETTINGS) if _is_set(name, body[name])},
+            bool(row.get("workload")),
         )
 
 
