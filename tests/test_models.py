@@ -93,6 +93,15 @@ def test_a_folder_is_converted_once_and_without_torch(folder):
     assert np.abs(ours - theirs).mean() < 0.05 * theirs.std()
 
 
+def test_other_weights_of_the_same_size_and_time_are_converted_anew(folder):
+    shard, first = max(folder.glob("*.safetensors")), find_gguf(folder).read_bytes()
+    status, weights = shard.stat(), shard.read_bytes()
+    for data in (weights[:-64] + bytes(64), weights):
+        shard.write_bytes(data)
+        os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))
+        assert (find_gguf(folder).read_bytes() == first) == (data == weights)
+
+
 def test_a_failed_conversion_leaves_nothing(folder, own_cache_folder):
     shard = max(folder.glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-100])

@@ -7,15 +7,18 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from echodraft.errors import EchodraftError
-from echodraft.files import PathLike, cache_folder
+from echodraft.files import PathLike, as_text, cache_folder
 from echodraft.models.head_download import download_head
 from echodraft.models.head_files import choose_head, is_quant, model_name
+from echodraft.models.identity import files_identity
 from echodraft.models.splits import name_and_count, parts_of
 from echodraft.progress import say
+from echodraft.remembered import recall, remember
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(:(?P<quant>[\w.-]+))?")
 _SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
+_SOURCE_KIND = "converted-from-1"
 _DEEPEST_FOLDER = 3  # as in snapshots/COMMIT/QUANT
 _SIDE_FILE = re.compile(r"(imatrix|(dflash|dspark|eagle3|mtp)-)[^/]*$")  # calibration data, and draft heads
 
@@ -58,10 +61,21 @@ def _from_folder(folder: Path, vocabulary_only: bool) -> Path:
             return folder / chosen[0]
         if not (folder / "config.json").exists():
             raise EchodraftError(f"{folder} holds no model: it has neither a .gguf file nor a config.json.")
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()]
-    folder = folder.resolve()
+    return _converted_folder(folder.resolve(), [file for file in files if file.is_file()], vocabulary_only)
+
+
+def _converted_folder(folder: Path, files: Sequence[Path], vocabulary_only: bool) -> Path:
+    """Name a conversion by its files' sizes and times, and by their content if another model had the same ones."""
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     stem = f"{folder.name}-{hashlib.sha256(repr((folder, stamps)).encode()).hexdigest()[:12]}"
-    return _converted_before(stem, vocabulary_only) or _convert(folder, stem, folder.name, vocabulary_only)
+    sources = [file for file in files if file.suffix in (".safetensors", ".json", ".jinja")]
+    first = recall(_SOURCE_KIND, as_text(stem))
+    if first and (content := files_identity(sources)) != first:
+        stem += f"-{content[:12]}"
+    path = _converted_before(stem, vocabulary_only) or _convert(folder, stem, folder.name, vocabulary_only)
+    if not first:
+        remember(_SOURCE_KIND, as_text(stem), files_identity(sources))
+    return path
 
 
 def _gguf_files(folder: Path) -> list[str]:

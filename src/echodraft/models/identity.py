@@ -3,6 +3,7 @@
 import hashlib
 import os
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -22,10 +23,14 @@ _SETTLED_AFTER_S = 2
 
 def content_identity(path: Path) -> str:
     """Hash every byte of a GGUF model, in all its parts. A file is read whole only once, until it changes."""
+    return files_identity(parts_of(path))
+
+
+def files_identity(paths: Sequence[Path]) -> str:
     try:
-        return hashlib.sha256("".join(map(_file_digest, parts_of(path))).encode()).hexdigest()
+        return hashlib.sha256("".join(map(_file_digest, paths)).encode()).hexdigest()
     except OSError as error:
-        raise EchodraftError(f"Cannot read the model {error.filename or path}: {error.strerror}.") from None
+        raise EchodraftError(f"Cannot read the model {error.filename or paths[0]}: {error.strerror}.") from None
 
 
 def _file_digest(path: Path) -> str:
@@ -33,7 +38,7 @@ def _file_digest(path: Path) -> str:
     if isinstance(known := recall(_KIND, stamp), str):
         return known
     if status.st_size > _SLOW_BYTES:
-        say(f"Hashing {path.name}, to tell which saved prompts are its own (once for each model)...")
+        say(f"Hashing {path.name}, to tell it from other models (once for each model)...")
     settled = abs(time.time() - status.st_ctime) > _SETTLED_AFTER_S
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # hashlib releases the GIL
         blocks = pool.map(partial(_block_digest, path), range(0, status.st_size, _BLOCK_BYTES))
