@@ -112,6 +112,26 @@ def test_a_rows_own_settings_go_before_the_commands_and_what_is_not_used_is_name
     assert "not using 'n'" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "limit"),
+    [
+        ("w.jsonl", '{"prompt": "a", "max_tokens": 12.0}', 12),
+        ("w.jsonl", '{"prompt": "a", "max_tokens": NaN}', 99),
+        ("w.csv", "prompt,max_tokens\na,1.2E+01", 12),
+        ("w.csv", "prompt;max_tokens\na;1.000", None),
+        ("w.csv", "prompt;max_tokens\na;1,000", None),
+    ],
+)
+def test_a_limit_as_programs_export_it(tmp_path, name, text, limit):
+    (tmp_path / name).write_text(text)
+    (sample,) = load_samples([tmp_path / name])
+    if limit:
+        assert sample.request(ChatRequest(max_tokens=99)).max_tokens == limit
+    else:
+        with pytest.raises(EchodraftError, match="max_tokens"):
+            sample.request(ChatRequest())
+
+
 @pytest.mark.parametrize("url", [None, "http://ann:secret@127.0.0.1/v1"])
 def test_the_page_has_no_answer_path_or_address_unless_asked(url):
     timing = subjects.Timing(9, 1.0, 2.0, [("a secret answer", "model")])

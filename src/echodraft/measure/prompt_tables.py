@@ -76,12 +76,14 @@ def _typed(cells: dict[str, str], settings: Collection[str]) -> dict[str, Any]:
 
 
 def _value(column: str, cell: str) -> Any:
-    """Read a setting as JSON, or else as text. A comma before three digits could mean two things, so it stays text."""
+    """Read a setting as JSON, or else as text. A limit of 1,200 or 1.000 is ambiguous, so it stays text."""
     if column == "stop" and not cell.startswith('["'):
         return cell
     plain = cell.strip()
+    if column.endswith("tokens") and re.fullmatch(r"\d{1,3}\.\d{3}", plain):
+        return plain
     plain = plain.lower() if plain.isalpha() else re.sub(r"^(-?\d+),(\d{1,2}|\d{4,})$", r"\1.\2", plain)
     try:
-        return json.loads(re.sub(r"\.00?$", "", plain))  # pandas writes 7.0 in a column of integers that has gaps
+        return json.loads(plain)
     except (ValueError, RecursionError):
         return cell.strip()

@@ -1,6 +1,7 @@
 """Reading users' prompts and traces."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -77,7 +78,7 @@ def load_samples(paths: Sequence[Path] | None, limit: int | None = None) -> list
     """Return the user's samples or else the built-in ones. Repeats go: a drafter would know their answers."""
     distinct: dict[str, Sample] = {}
     for sample in read_samples(paths) if paths else built_in():
-        distinct.setdefault(json.dumps([sample.prompt, sample.options]), sample)
+        distinct.setdefault(json.dumps([sample.prompt, sample.options], sort_keys=True), sample)
     return [sample for group in by_workload(distinct.values()).values() for sample in group[:limit]]
 
 
@@ -115,8 +116,7 @@ def samples_in(text: str, path: Path, workload: str) -> Iterator[Sample]:
     unused: dict[str, None] = {}
     for line, row in table_rows(text, str(path), _settings()) if as_table else _rows(text, str(path)):
         yield (sample := _sample(row, f"{as_text(path)}, line {line}", as_text(workload)))
-        given = (name for name, value in _body_of(row).items() if value is not None)
-        unused |= dict.fromkeys(name for name in given if name not in _NOT_SETTINGS and name not in sample.options)
+        unused |= dict.fromkeys(name for name in _given(_body_of(row)) if name not in sample.options)
     if unused:
         say_once(f"{as_text(path)}: not using {', '.join(map(repr, unused)):.300}.")
 
@@ -186,7 +186,7 @@ def _sample(row: Any, place: str, workload: str) -> Sample:
             prompt,
             None if output is None else content_text(output, "output", ""),
             None if prediction is None else content_text(prediction, "prediction", ""),
-            {name: body[name] for name in sorted(body.keys() - _NOT_SETTINGS) if _is_set(name, body[name])},
+            {name: _plain(body[name]) for name in _given(body) if name in _settings()},
             bool(row.get("workload")),
         )
 
@@ -195,8 +195,15 @@ def _body_of(row: Any) -> Any:
     return row["body"] if isinstance(row.get("body"), dict) else row  # an OpenAI batch request
 
 
-def _is_set(name: str, value: object) -> bool:
-    return value is not None and name in _settings()
+def _given(body: Mapping[str, Any]) -> list[str]:
+    """Name the fields that may be settings. A gap is null, or NaN where the rows come from pandas."""
+    gaps = {name for name, value in body.items() if value is None or (isinstance(value, float) and math.isnan(value))}
+    return sorted(body.keys() - _NOT_SETTINGS - gaps)
+
+
+def _plain(value: object) -> object:
+    """Take 7.0 as 7, which is how pandas writes a column of integers that has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 @cache
