@@ -1,23 +1,26 @@
 """Install echodraft into this Python, showing the progress of llama.cpp's build and leaving out its unused parts."""
 
+import argparse
 import os
 import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections import deque
+from importlib.metadata import distributions
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PIP = (sys.executable, "-m", "pip", "install")
+PIP = (sys.executable, "-m", "pip")
 LEAN = ("-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={ROOT / 'scripts/lean_llama.cmake'}")
 
 
-def install(title: str, *arguments: str, **variables: str) -> None:
+def run_pip(title: str, *arguments: str, **variables: str) -> None:
     print(f"{title}...", flush=True)
     last_lines, shown = deque[str](maxlen=60), 0
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
-    with subprocess.Popen([*PIP, "--verbose", *arguments], env=os.environ | variables, **options) as pip:
+    with subprocess.Popen([*PIP, *arguments, "--verbose"], env=os.environ | variables, **options) as pip:
         for line in pip.stdout:
             last_lines.append(line)
             if (step := re.match(r"\s*\[(\d+)/(\d+)\] ", line)) and 10 * int(step[1]) // int(step[2]) > shown:
@@ -27,9 +30,25 @@ def install(title: str, *arguments: str, **variables: str) -> None:
         sys.exit(f"{''.join(last_lines)}\nThe install failed. It needs the network and a C++20 compiler.")
 
 
-if __name__ == "__main__":
-    (pinned,) = re.findall(r'"(llama-cpp-python==[\d.]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))
-    flags = f"{shlex.join(LEAN)} {os.environ.get('CMAKE_ARGS', '')}"
+def install_llama(wheels: str) -> None:
+    """Install the pinned llama-cpp-python unless it is here, and leave its wheel in the folder `wheels`."""
+    (version,) = re.findall(r'"llama-cpp-python==([\d.]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))
+    if any(found.version == version for found in distributions(name="llama_cpp_python")):
+        return
+    pinned, flags = f"llama-cpp-python=={version}", f"{shlex.join(LEAN)} {os.environ.get('CMAKE_ARGS', '')}"
     # pip's cache would hand this lean build to other projects.
-    install("Installing llama.cpp, which takes minutes the first time", "--no-cache-dir", pinned, CMAKE_ARGS=flags)
-    install("Installing echodraft", "--editable", str(ROOT))
+    building = ("wheel", "--no-cache-dir", "--no-deps", "--wheel-dir", wheels, pinned)
+    run_pip("Compiling llama.cpp, which takes minutes", *building, CMAKE_ARGS=flags)
+    (wheel,) = Path(wheels).glob(f"llama_cpp_python-{version}-*.whl")
+    run_pip("Installing llama.cpp", "install", str(wheel))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only-llama", metavar="FOLDER", help="install llama.cpp alone, and keep its wheel there")
+    if kept := parser.parse_args().only_llama:
+        install_llama(kept)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            install_llama(scratch)
+        run_pip("Installing echodraft", "install", "--editable", str(ROOT))

@@ -2,6 +2,9 @@
 
 It runs once with the newest dependencies and once with the lowest that the wheel claims to work with. The development
 environment shows neither: its extras hold some packages back and bring others in.
+
+Usage: clean_install.py [FOLDER [OPTION...]]. A wheel of llama-cpp-python in the folder spares compiling it again, and
+the options are for building our wheel.
 """
 
 import os
@@ -16,6 +19,7 @@ from pathlib import Path
 from helpers import CODE, COPY_PROMPT, ROOT, SMALL_MODEL
 from packaging.requirements import Requirement
 
+PIP = (sys.executable, "-m", "pip")
 USE = f"""
 import helpers, httpx
 result = helpers.report("generate", "-m", {SMALL_MODEL!r}, "-c", 512, "-n", 20, "--raw", "-p", {COPY_PROMPT!r})
@@ -40,19 +44,19 @@ def lowest_versions(wheel):
             yield f"{requirement.name}=={bounds.get('==') or bounds['>=']}"
 
 
-def try_out(wheel, pins):
+def try_out(*requirements):
     with tempfile.TemporaryDirectory() as folder:
         venv.create(folder)
         python = Path(folder, "bin", "python")
-        subprocess.run([sys.executable, "-m", "pip", "--python", python, "install", "-q", wheel, *pins], check=True)
+        subprocess.run([*PIP, "--python", python, "install", "-q", "--no-compile", *requirements], check=True)
         caches = {"ECHODRAFT_CACHE": f"{folder}/cache", "HF_HUB_CACHE": f"{folder}/hub"}
         subprocess.run([python, "-c", USE], cwd=ROOT / "tests", env=os.environ | caches, check=True)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as built:
-        subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", built, ROOT], check=True)
+        subprocess.run([*PIP, "wheel", "-q", "--no-deps", "-w", built, *sys.argv[2:], ROOT], check=True)
         (wheel,) = Path(built).iterdir()
         for title, pins in (("newest", []), ("lowest", list(lowest_versions(wheel)))):
-            try_out(wheel, pins)
+            try_out(wheel, *pins, *(f"--find-links={folder}" for folder in sys.argv[1:2]))
             print(f"The wheel works with the {title} dependencies.", flush=True)

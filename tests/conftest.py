@@ -1,16 +1,19 @@
 import os
 
 import pytest
+from filelock import FileLock
 from helpers import SMALL_MODEL
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")
-def model():
+def model(tmp_path_factory):
     from echodraft.models.finding import find_gguf
 
-    return find_gguf(SMALL_MODEL)
+    # The first worker converts the model. A second conversion would replace the file under running tests.
+    with FileLock(tmp_path_factory.getbasetemp().parent / "model.lock"):
+        return find_gguf(SMALL_MODEL)
 
 
 @pytest.fixture(scope="session")

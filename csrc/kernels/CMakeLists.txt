@@ -7,7 +7,7 @@ set(KERNEL_OBJECTS $<TARGET_OBJECTS:kernels>)
 
 function(instruction_set name source)
   add_library(${name} OBJECT ${source})
-  target_compile_options(${name} PRIVATE ${ARGN})
+  target_compile_options(${name} PRIVATE ${ARGN} ${ECHODRAFT_SIMD_FLAGS})
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   set(KERNEL_OBJECTS ${KERNEL_OBJECTS} $<TARGET_OBJECTS:${name}> PARENT_SCOPE)
 endfunction()
