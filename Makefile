@@ -12,6 +12,8 @@ WHEELS := $(VENV)/wheels
 EXTENSION := --config-settings=build-dir=build/extension --config-settings=cmake.define.ECHODRAFT_WERROR=ON
 # Tests run side by side, so a thread that spins while it waits would take a core from another test.
 SHARING := OMP_WAIT_POLICY=passive
+# Each worker runs models on one thread, except in the tests that ask for more. joblib counts our cores, and reads LOKY_*.
+PYTEST := $(SHARING) LOKY_MAX_CPU_COUNT=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile
 # The tests start Python hundreds of times, and without bytecode each start compiles our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 QUICK_TESTS := $(patsubst %,tests/test_%.py,drafter loop planner sampling)
@@ -24,12 +26,12 @@ demo: $(VENV)/.installed
 develop: $(VENV)/.developing
 
 check: lint
-	$(SHARING) $(BIN)/pytest --quiet --numprocesses=$(TEST_WORKERS) --dist=loadfile $(QUICK_TESTS)
+	$(PYTEST) --quiet $(QUICK_TESTS)
 
 test: lint fuzz test-kernels test-python
 
 test-python: $(VENV)/.developing
-	$(SHARING) $(BIN)/pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile --durations=15
+	$(PYTEST) --durations=15
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .

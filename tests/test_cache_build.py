@@ -129,7 +129,7 @@ def test_merged_parts_equal_one_build(model, tmp_path):
     (tmp_path / "a.txt").write_text(CODE)
     (tmp_path / "b.txt").write_text(TEXT + CODE, "utf-8")
     for output, inputs in (("whole", ["*.txt"]), ("a", ["a.txt"]), ("b", ["b.txt"])):
-        report("cache", "build", "-m", model, "--ngram-max", 8, "-o", output, *inputs, cwd=tmp_path)
+        report("cache", "build", "-m", model, "--ngram-max", 8, "-t", 2, "-o", output, *inputs, cwd=tmp_path)
     report("cache", "merge", "-o", "merged", "b", "a", cwd=tmp_path)
     assert (tmp_path / "merged").read_bytes() == (tmp_path / "whole").read_bytes()
 

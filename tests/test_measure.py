@@ -290,7 +290,7 @@ def test_a_rows_tools_and_format_are_used_and_any_file_name_can_be_saved(model, 
     texts = [open_tokenizer(model).decode(case.tokens) for case in Reference.load(tmp_path / "saved.json").cases]
     assert '"wave"' in texts[0] and texts[1].strip() == '"xyzzy"'
     assert report("verify", "-m", model, "-c", 512, "--check", tmp_path / "saved.json")["passed"]
-    shown = report("bench", *common, "--limit", 1, "--report", tmp_path / "page.html")
+    shown = report("bench", *common, "--limit", 1, "--report", tmp_path / "page.html", "--report-text")
     page = (tmp_path / "page.html").read_text()
     assert "caf" in page and shown["machine"] in page and shown["kernels"].rpartition(" ")[2] in page
 

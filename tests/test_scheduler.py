@@ -149,7 +149,7 @@ def in_child():
             print(error, flush=True)
         os._exit(0)
     os.wait()
-engine = echodraft.load({str(model)!r}, n_ctx=512)
+engine = echodraft.load({str(model)!r}, n_ctx=512, threads=2)
 engine.generate("1, 2,", max_tokens=2)
 in_child()
 stream = engine.stream("1, 2, 3,", max_tokens=400, draft=False)
