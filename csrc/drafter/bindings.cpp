@@ -144,12 +144,15 @@ void bind_default_rule(nb::module_& module) {
                  return std::tuple{guess.tokens, guess.survival, guess.savings, sources, guess.next_probability};
              })
         .def("extend", extend<Request>, nb::arg().none())
-        .def("set_noise",
-             [](Request& request, std::uint64_t key, float temperature, std::uint64_t position) {
-                 request.set_noise({key, temperature, position});
-             })
-        .def("advise", [](Request& request, std::size_t place,
-                          Array<float, nb::ndim<1>> logits) { request.advise(place, view(logits)); })
+        .def("set_noise", [](Request& request, std::uint64_t key, float temperature,
+                             std::uint64_t position) { request.set_noise({key, temperature, position}); })
+        .def(
+            "advise",
+            [](Request& request, std::size_t place, Array<float, nb::ndim<1>> logits,
+               std::optional<Array<Token, nb::ndim<1>>> tokens) {
+                request.advise(place, view(logits), tokens ? view(*tokens) : Tokens{});
+            },
+            nb::arg(), nb::arg(), nb::arg().none())
         .def("replay", [](Request& request, const CostCurve& cost,
                           nb::handle chunk) { return request.replay(cost, token_list(chunk)); })
         .def("contexts", &Request::contexts)

@@ -18,7 +18,8 @@ struct Leader {
 using Leaders = std::array<Leader, 8>;
 
 // Returns them likeliest first, with their shares of what they have together. The noise is added, if it is known.
-inline Leaders leaders_of(std::span<const float> logits, const Noise& noise = {}) {
+// The logits are those of `tokens` or, if there are none, of the whole vocabulary.
+inline Leaders leaders_of(std::span<const float> logits, Tokens tokens = {}, const Noise& noise = {}) {
     constexpr std::size_t kBlock = 64;
     Leaders best;
     for (std::size_t start = 0; start < logits.size(); start += kBlock) {
@@ -31,7 +32,7 @@ inline Leaders leaders_of(std::span<const float> logits, const Noise& noise = {}
             if (!(block[i] > best.back().score) || std::isinf(block[i])) continue;
             std::size_t place = best.size() - 1;
             for (; place > 0 && block[i] > best[place - 1].score; --place) best[place] = best[place - 1];
-            best[place] = {static_cast<Token>(start + i), block[i]};
+            best[place] = {tokens.empty() ? static_cast<Token>(start + i) : tokens[start + i], block[i]};
         }
     }
     if (best[0].token == kNoToken) return best;

@@ -179,12 +179,14 @@ inline Feature<12> tenths(float probability) {
     return {probability > 0.97f ? 11 : probability > 0.04f ? static_cast<unsigned>(10 * probability) + 1 : 0};
 }
 
-inline void vote_draft_model(Ballot& ballot, const Leaders& advice) {
+// A head is less often right at later places, where it works from its own hidden states and not from the model's.
+inline void vote_draft_model(Ballot& ballot, const Leaders& advice, std::size_t place) {
     ballot.advised = true;
     for (unsigned rank = 0; rank < 2; ++rank) {
         const auto [token, probability] = advice[rank];
         if (token == kNoToken) break;
-        ballot.cast(kDraftModel, token, bucket_of(Feature<2>{rank}, tenths(probability)), 0.95f * probability);
+        ballot.cast(kDraftModel, token, bucket_of(Feature<2>{rank}, Feature<2>{place > 0}, tenths(probability)),
+                    0.95f * probability);
     }
 }
 

@@ -97,10 +97,12 @@ public:
     void set_noise(Noise noise) { noise_ = noise; }
 
     // Takes a draft model's logits for a place in the latest guess, or just after it. They hold until `extend`.
-    void advise(std::size_t place, std::span<const float> logits) {
+    void advise(std::size_t place, std::span<const float> logits, Tokens tokens = {}) {
+        if (!tokens.empty() && tokens.size() != logits.size()) throw std::invalid_argument("Each logit needs a token.");
+        check_tokens(tokens);
         if (place > guessed_) throw std::invalid_argument("That place is past the guess.");
         advice_.resize(place + 1);
-        advice_[place] = leaders_of(logits, noise_.later(place));
+        advice_[place] = leaders_of(logits, tokens, noise_.later(place));
     }
 
     std::vector<Token> draft(const CostCurve& cost, std::size_t limit) {
@@ -187,7 +189,8 @@ private:
         memory.history_.prefetch_homes(hashes);
         if (memory.general_) memory.general_->index.prefetch_homes(hashes);
         ballot.advised = false;
-        if (ahead < advice_.size() && advice_[ahead][0].token != kNoToken) vote_draft_model(ballot, advice_[ahead]);
+        if (ahead < advice_.size() && advice_[ahead][0].token != kNoToken)
+            vote_draft_model(ballot, advice_[ahead], ahead);
         ballot.previous = end[-1];
         ballot.previous_kind = memory.kind(end[-1]);
         ballot.recent_hits = state.recent_hits;

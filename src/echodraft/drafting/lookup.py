@@ -105,9 +105,9 @@ class LookupRequest:
     def set_noise(self, noise: KnownNoise) -> None:
         (self._state or _finished()).set_noise(*noise)
 
-    def advise(self, place: int, logits: NDArray[np.float32]) -> None:
-        """Give a draft model's logits for a place in the latest guess, or just after it, and then guess again."""
-        (self._state or _finished()).advise(place, logits)
+    def advise(self, place: int, logits: NDArray[np.float32], tokens: NDArray[np.int32] | None = None) -> None:
+        """Give draft logits, of `tokens` or of all, for a place in or just after the latest guess. Guess again next."""
+        (self._state or _finished()).advise(place, logits, tokens)
 
     def finish(self) -> None:
         state, self._state = self._state, None

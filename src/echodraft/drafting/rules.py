@@ -48,7 +48,7 @@ class RuleRequest(Protocol):
 
     def set_noise(self, key: int, temperature: float, position: int, /) -> None: ...
 
-    def advise(self, place: int, logits: NDArray[np.float32], /) -> None: ...
+    def advise(self, place: int, logits: NDArray[np.float32], tokens: NDArray[np.int32] | None, /) -> None: ...
 
 
 class Rule(Protocol):
@@ -138,5 +138,5 @@ class _ClassicRequest:
     def set_noise(self, key: int, temperature: float, position: int, /) -> None:
         pass
 
-    def advise(self, place: int, logits: NDArray[np.float32], /) -> None:
+    def advise(self, place: int, logits: NDArray[np.float32], tokens: NDArray[np.int32] | None, /) -> None:
         pass
