@@ -20,8 +20,13 @@ using std::size_t;
 constexpr size_t kPanel = 32;  // weight rows a panel
 constexpr size_t kBlock = 32;  // inputs that share a scale
 
-enum class Type { F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS };
-constexpr size_t kTypes = 16;
+// clang-format off
+enum class Type {
+    F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4, NVFP4, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS,
+    IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S  // see codebooks.h
+};
+// clang-format on
+constexpr size_t kTypes = 24;
 
 // A quantised weight is scale * (code - zero), or scale * code + minimum if `zero` is 0. Codes are unsigned.
 struct Format {
@@ -51,12 +56,20 @@ constexpr Format kFormats[kTypes] = {
     {"q5_1",    32,  24,    0,  2, 2,     4,    32,    0,  31},
     {"iq4_nl",  32,  18,    0,  1, 2,     2,    32,  128, 241},
     {"mxfp4",   32,  17,    0,  1, 1,     1,    32,   12,  24},
+    {"nvfp4",   64,  36,    0,  4, 1,     4,    16,   12,  24},
     {"q2_K",   256,  84,   80,  2, 2,     0,    16,    0,   3},
     {"q3_K",   256, 110,  108,  1, 2,     0,    16,    4,   7},
     {"q4_K",   256, 144,    0,  2, 2,     4,    32,    0,  15},
     {"q5_K",   256, 176,    0,  2, 2,     4,    32,    0,  31},
     {"q6_K",   256, 210,  208,  1, 2,     0,    16,   32,  63},
     {"iq4_xs", 256, 136,    0,  2, 2,     4,    32,  128, 241},
+    {"iq1_s",  256,  50,    0,  1, 2,     2,    32,    9,  18},
+    {"iq1_m",  256,  56,   52,  2, 2,     0,    16,    9,  18},
+    {"iq2_xxs",256,  66,    0,  1, 2,     2,    32,   43,  86},
+    {"iq2_xs", 256,  74,    0,  1, 2,     2,    16,   43,  86},
+    {"iq2_s",  256,  82,    0,  1, 2,     2,    16,   43,  86},
+    {"iq3_xxs",256,  98,    0,  1, 2,     2,    32,   62, 124},
+    {"iq3_s",  256, 110,    0,  1, 2,     2,    32,   15,  30},
 };
 // clang-format on
 
@@ -64,7 +77,7 @@ constexpr const Format& format(Type type) { return kFormats[static_cast<size_t>(
 
 // What each of the sixteen nibbles stands for, plus the format's zero.
 constexpr uint8_t kIq4Codes[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
-constexpr uint8_t kMxfp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+constexpr uint8_t kFp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 // A block of inputs in 8 bits. Its scale is chosen so that each even code and the next add up to at most 128 either
 // way. Then a pair of products with any unsigned byte fits in 16 bits, which saves processors without VNNI a quarter of

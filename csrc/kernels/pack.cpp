@@ -51,6 +51,8 @@ void gather_groups(uint32_t (&words)[format(T).words()]) {
 template <Type T>
 void pack_block(const uint8_t* block, size_t lane, uint8_t* packed) {
     constexpr Format f = format(T);
+    [[maybe_unused]] uint8_t rearranged[f.bytes];
+    if constexpr (has_codebook(T)) rearrange(T, block, rearranged), block = rearranged;
     for (size_t field = 0; field < f.narrows; ++field) {
         const uint8_t* source = block + f.narrow_at + field * f.narrow_bytes;
         std::memcpy(packed + (field * kPanel + lane) * f.narrow_bytes, source, f.narrow_bytes);
@@ -70,17 +72,19 @@ void pack_block(const uint8_t* block, size_t lane, uint8_t* packed) {
 
 }  // namespace
 
-void pack_panel(Type type, const uint8_t* rows, size_t count, size_t columns, uint8_t* panel) {
+void pack_row(Type type, const uint8_t* row, size_t columns, size_t lane, uint8_t* panel) {
     with_type(type, [&](auto tag) {
         constexpr Format f = format(tag.value);
-        const size_t row_bytes = f.row_bytes(columns);
-        if (count < kPanel) std::memset(panel, 0, row_bytes * kPanel);
-        for (size_t lane = 0; lane < count; ++lane) {
-            for (size_t at = 0; at < row_bytes; at += f.bytes) {
-                pack_block<tag.value>(rows + lane * row_bytes + at, lane, panel + at * kPanel);
-            }
+        for (size_t at = 0; at < f.row_bytes(columns); at += f.bytes) {
+            pack_block<tag.value>(row + at, lane, panel + at * kPanel);
         }
     });
+}
+
+void pack_panel(Type type, const uint8_t* rows, size_t count, size_t columns, uint8_t* panel) {
+    const size_t row_bytes = format(type).row_bytes(columns);
+    if (count < kPanel) std::memset(panel, 0, row_bytes * kPanel);
+    for (size_t lane = 0; lane < count; ++lane) pack_row(type, rows + lane * row_bytes, columns, lane, panel);
 }
 
 }  // namespace echodraft::kernels

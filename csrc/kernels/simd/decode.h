@@ -36,8 +36,8 @@ INLINE void split_nibbles(const Lanes<T>& lanes, size_t word_at, Decoded& out) {
 }
 
 INLINE void add_fifth_bits(Words fifth, Decoded& out) {
-    UNROLLED for (unsigned k = 0; k < 8; ++k) out.codes[k] |=
-        (k < 4 ? fifth << (4 - k) : fifth >> (k - 4)) & each_byte(16);
+    UNROLLED for (unsigned k = 0; k < 8; ++k)
+        out.codes[k] |= (k < 4 ? fifth << (4 - k) : fifth >> (k - 4)) & each_byte(16);
 }
 
 template <Type T>
@@ -71,13 +71,19 @@ INLINE void six_bit_scales(const Lanes<T>& lanes, size_t j, Decoded& out) {
     out.minimums[0] = times(-lanes.half(1), minimum & 63);
 }
 
+INLINE Floats halved_e4m3(Ints bits) {
+    const Ints exponent = bits >> 3 & 15, fraction = bits == 0x7F ? Ints{} : exponent == 0 ? bits & 7 : (bits & 7) | 8;
+    return to_floats(fraction) * (Floats)((exponent + (exponent == 0 ? 117 : 116)) << 23);
+}
+
 // Decodes the `j`th 32 columns of a block. scalar.cpp says the same for one weight at a time.
 template <Type T>
 INLINE Decoded decode(const Lanes<T>& lanes, size_t j) {
     using enum Type;
     Decoded out{};
     if constexpr (T == Q8_0) {
-        UNROLLED for (size_t k = 0; k < 8; ++k) out.codes[k] = lanes.word(k);
+        UNROLLED for (size_t k = 0; k < 8; ++k)
+            out.codes[k] = lanes.word(k);
     } else if constexpr (T == Q4_0 || T == Q4_1 || T == IQ4_NL) {
         split_nibbles(lanes, 0, out);
     } else if constexpr (T == Q5_0 || T == Q5_1) {
@@ -87,6 +93,14 @@ INLINE Decoded decode(const Lanes<T>& lanes, size_t j) {
         split_nibbles(lanes, 0, out);
         const Words exponent = load_bytes(lanes.narrow(0));
         out.scales[0] = (Floats)((Ints)exponent < 2 ? (exponent + 1) << 21 : (exponent - 1) << 23);
+    } else if constexpr (T == NVFP4) {
+        UNROLLED for (size_t k = 0; k < 4; ++k) {
+            const Words both = lanes.word(4 * j + k);
+            out.codes[k / 2 * 4 + k % 2] = both & each_byte(15);
+            out.codes[k / 2 * 4 + k % 2 + 2] = both >> 4 & each_byte(15);
+        }
+        UNROLLED for (size_t g = 0; g < 2; ++g)
+            out.scales[g] = halved_e4m3((Ints)load_bytes(lanes.narrow(2 * j + g)));
     } else if constexpr (T == Q2_K) {
         add_bits<2, 0>(lanes, 4 + j / 4 * 8, 2 * (j % 4), out);
         UNROLLED for (size_t g = 0; g < 2; ++g) {
@@ -117,8 +131,9 @@ INLINE Decoded decode(const Lanes<T>& lanes, size_t j) {
         const Words high = shift_right(load_shorts(lanes.narrow(1)), 2 * j) & 3;
         out.scales[0] = times(lanes.half(0), (low | high << 4) - 32);
     }
-    if constexpr (T == IQ4_NL || T == IQ4_XS || T == MXFP4) {
-        UNROLLED for (Words& codes : out.codes) codes = look_up(T == MXFP4 ? kMxfp4Codes : kIq4Codes, codes);
+    if constexpr (T == IQ4_NL || T == IQ4_XS || T == MXFP4 || T == NVFP4) {
+        UNROLLED for (Words& codes : out.codes)
+            codes = look_up(T == MXFP4 || T == NVFP4 ? kFp4Codes : kIq4Codes, codes);
     }
     if constexpr (format(T).size == kBlock && T != MXFP4) out.scales[0] = lanes.half(0);
     if constexpr (T == Q4_1 || T == Q5_1) out.minimums[0] = lanes.half(1);

@@ -34,8 +34,8 @@ void quantise(Type type, const float* row, size_t blocks, Quantised* output, siz
     }
     for (size_t block = 0; block < blocks; ++block, row += kBlock, output += stride) {
         Ints codes[kCount];
-        UNROLLED for (size_t v = 0; v < kCount; ++v) codes[v] =
-            round_to_ints(load<Floats>(row + v * kLanes) * inverses[block]);
+        UNROLLED for (size_t v = 0; v < kCount; ++v)
+            codes[v] = round_to_ints(load<Floats>(row + v * kLanes) * inverses[block]);
         int halves[2];
         store_codes(codes, output->codes, halves);
         output->total = halves[0] + halves[1];
@@ -70,7 +70,8 @@ template <Type T>
 INLINE void add_columns(const uint8_t* block, size_t j, const Quantised* inputs, size_t rows, float* sums) {
     _Pragma("GCC unroll 1") for (size_t first = 0; first < kPanel; first += kHeld * kLanes) {
         Decoded weights[kHeld];
-        UNROLLED for (size_t v = 0; v < kHeld; ++v) weights[v] = decode(Lanes<T>{block, first + v * kLanes}, j);
+        UNROLLED for (size_t v = 0; v < kHeld; ++v)
+            weights[v] = decode(Lanes<T>{block, first + v * kLanes}, j);
         const Quantised *input = inputs, *end = inputs + rows;
         float* at = sums + first;
         // Leftover rows go first: after the main loop, the compiler would spill the weights to keep them for these.
@@ -86,8 +87,8 @@ INLINE void add_columns(const uint8_t* block, size_t j, const Quantised* inputs,
 template <Type T>
 [[gnu::noinline]] void multiply_panels(const Panels panels, const Quantised* inputs, size_t rows, float* sums) {
     constexpr size_t kParts = format(T).size / kBlock, kBytes = format(T).bytes * kPanel, kPartBytes = kBytes / kParts;
-    // Any part of a Q2_K or Q3_K block may be needed at its start, so those are fetched a whole block ahead.
-    constexpr size_t kNearAhead = T == Type::Q2_K || T == Type::Q3_K ? kBytes : kPrefetchAhead;
+    // Any part of these types' blocks may be needed at the start, so they are fetched a whole block ahead.
+    constexpr size_t kNearAhead = T == Type::Q2_K || T == Type::Q3_K || has_codebook(T) ? kBytes : kPrefetchAhead;
     const bool far = fetches_far();
     for (size_t index = 0; index < panels.blocks; ++index, inputs += rows) {
         const size_t j = index % kParts;
