@@ -35,7 +35,8 @@ else()
   get_directory_property(OPTIONS COMPILE_OPTIONS)
   target_compile_options(_core PRIVATE ${OPTIONS})
   nanobind_add_module(_kernels NOMINSIZE NB_SUPPRESS_WARNINGS
-    csrc/kernels/bindings.cpp csrc/kernels/ggml.cpp csrc/kernels/graph.cpp csrc/kernels/hook.cpp ${KERNEL_OBJECTS})
+    csrc/kernels/bindings.cpp csrc/kernels/ggml.cpp csrc/kernels/graph.cpp csrc/kernels/hook.cpp
+    csrc/kernels/mapped_files.cpp csrc/kernels/recurrent_graph.cpp ${KERNEL_OBJECTS})
   target_link_libraries(_kernels PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
   install(TARGETS _kernels LIBRARY DESTINATION echodraft)
 endif()

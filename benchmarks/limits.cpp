@@ -130,8 +130,8 @@ void print_product(const Kernels& kernels, Type type, const uint8_t* memory, siz
     std::vector<float> result(rows * panels * kPanel);
     const auto time = [&] {
         const auto* data = reinterpret_cast<const uint8_t*>(inputs.data());
-        Product product(kernels, {data, kColumns, {rows, 1, 1}, {kColumns * sizeof(float)}}, {});
-        product.add({memory, type, panels * kPanel, panel_bytes, 0, result.data()});
+        Product product(kernels, {data, kColumns, {rows, 1, 1}, {kColumns * sizeof(float)}}, {}, threads);
+        product.add({memory, true, type, panels * kPanel, panel_bytes, 0, result.data()});
         return time_job(product);
     };
     print_share(kernels, type, memory, {double(panels * panel_bytes), double(result.size() * kColumns), time});
@@ -162,6 +162,7 @@ void print_attention(const Kernels& kernels, const uint8_t* memory, size_t rows)
                                        2 * kSize,
                                        2 * kSize,
                                        0.1f,
+                                       0,
                                        0,
                                        nullptr,
                                        output.data()};
@@ -194,6 +195,7 @@ int main(int count, char** arguments) {
         arithmetic(kernels->name, Type::Q4_0) / 1e9, arithmetic(kernels->name, Type::F32) / 1e9);
     std::printf("\n| Rows | 1 | 4 | 8 | 16 | 256 |\n|---|---|---|---|---|---|\n");
     Random random(0);
+    invent_codebooks(random);
     for (size_t index = 0; index <= kTypes; ++index) {
         const bool attention = index == kTypes;
         const Type type = attention ? Type::F16 : static_cast<Type>(index);

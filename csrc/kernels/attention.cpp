@@ -1,5 +1,6 @@
 #include "attention.h"
 
+#include <bit>
 #include <cmath>
 
 namespace echodraft::kernels {
@@ -9,6 +10,13 @@ namespace {
 constexpr size_t kMostQueries = 96, kFewestQueries = 12, kScoreFloats = 1 << 19;
 // A few queries are bound by reading the cache, where one head is a short piece of each cell. So a task takes several.
 constexpr size_t kMostHeads = 8, kReadBoundQueries = 32;
+
+// The slopes are a geometric series over the largest power of two of heads. Further heads take values in between.
+float alibi_slope(const AttentionLayer& layer, size_t head) {
+    if (layer.alibi == 0) return 0;
+    const size_t series = std::bit_floor(layer.heads), halves = head < series ? 2 * head + 2 : 2 * (head - series) + 1;
+    return std::exp2(-layer.alibi * static_cast<float>(halves) / static_cast<float>(2 * series));
+}
 
 }  // namespace
 
@@ -71,8 +79,11 @@ void Attention::attend(const Task& task, float* scratch) const {
                                 row % layer_.slice_rows * layer_.row_stride + head * layer_.head_stride;
         const Visibility::Run run = visibility_.runs[row];
         queries[q] = {reinterpret_cast<const float*>(vector),
-                      layer_.output + (row * layer_.heads + head) * layer_.values.size, run.first, run.last,
-                      layer_.sinks ? layer_.sinks[head] : -INFINITY};
+                      layer_.output + (row * layer_.heads + head) * layer_.values.size,
+                      run.first,
+                      run.last,
+                      layer_.sinks ? layer_.sinks[head] : -INFINITY,
+                      alibi_slope(layer_, head)};
         first = std::min(first, run.first), last = std::max(last, run.last);
     }
     for (Query& query : std::span(queries, count)) query.first -= first, query.last -= first;

@@ -16,6 +16,7 @@ struct AttentionLayer {
     CacheHead keys, values;                        // of the first head
     size_t cache_heads, key_head_stride, value_head_stride;
     float scale, soft_cap;
+    float alibi;         // the largest bias, or 0 for none
     const float* sinks;  // one for each head, or null
     float* output;       // [row][head][values.size]
 };

@@ -39,6 +39,10 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);
 }
 
+INLINE Words gather(const uint32_t* table, Words indices) {
+    return (Words)_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), (__m256i)indices, 4);
+}
+
 INLINE float largest_of(Floats a) {
     a = larger(a, _mm256_permute2f128_ps(a, a, 1));
     a = larger(a, _mm256_permute_ps(a, 0x4E));
@@ -96,9 +100,9 @@ INLINE void store_codes(const Ints (&codes)[4], int8_t* to, int (&halves)[2]) {
 }  // namespace
 
 #ifdef ECHODRAFT_VNNI
-extern const Kernels kAvxVnni = {"avx-vnni", quantise, multiply, attend};
+extern const Kernels kAvxVnni = {"avx-vnni", quantise, multiply, attend, advance};
 #else
-extern const Kernels kAvx2 = {"avx2", quantise, multiply, attend};
+extern const Kernels kAvx2 = {"avx2", quantise, multiply, attend, advance};
 #endif
 
 }  // namespace echodraft::kernels

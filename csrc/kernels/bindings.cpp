@@ -2,10 +2,12 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "cases.h"
 #include "hook.h"
+#include "mapped_files.h"
 
 namespace nb = nanobind;
 using namespace echodraft::kernels;
@@ -19,12 +21,27 @@ const Kernels& named(const std::string& name) {
     throw nb::value_error("This processor has no such instruction set.");
 }
 
+struct Weights {
+    const std::shared_ptr<PackedWeights> packed = std::make_shared<PackedWeights>();
+};
+
 // Contexts share the request, and may outlive both this and the interpreter.
 struct RequestHandle {
-    RequestHandle(const std::string& instruction_set, bool packs, bool insists)
-        : request(new Request{named(instruction_set), packs, insists}) {}
+    RequestHandle(const std::string& instruction_set, bool packs, const Weights* weights)
+        : request(new Request{named(instruction_set), packs, weights ? weights->packed : nullptr}) {}
     const std::shared_ptr<Request> request;
 };
+
+using Entry = std::tuple<size_t, size_t, size_t, size_t, bool>;
+
+void describe_pass(const RequestHandle& handle, const std::vector<Entry>& entries, std::vector<size_t> output_slots,
+                   bool fills_cache_only) {
+    Pass& pass = handle.request->pass = {{}, std::move(output_slots), fills_cache_only};
+    for (const auto& [slot, rows, drafted, pending, fresh] : entries) {
+        pass.entries.push_back({slot, rows, drafted, pending, fresh});
+    }
+    handle.request->used_short_lists = false;
+}
 
 }  // namespace
 
@@ -36,22 +53,41 @@ NB_MODULE(_kernels, module) {
     });
     module.def("passes_self_test", [](const std::string& name) { return passes_self_test(named(name)); });
     module.def("install", [](uintptr_t library) { install(reinterpret_cast<void*>(library)); });
-    module.def(
-        "ask", [](const RequestHandle* handle) { ask(handle ? handle->request : nullptr); }, nb::arg().none());
+    module.def("ask", [](const RequestHandle* handle) { ask(handle ? handle->request : nullptr); }, nb::arg().none());
+    module.def("guard_mapping", guard_mapping);
+    module.def("release_mapping", release_mapping);
+    nb::class_<Weights>(module, "PackedWeights").def(nb::init<>());
     nb::class_<RequestHandle>(module, "Request")
-        .def(nb::init<const std::string&, bool, bool>(), nb::arg("instruction_set"), nb::arg("packs"),
-             nb::arg("insists"))
-        .def("save_ages",
-             [](const RequestHandle& handle, const nb::callable& copy) {
-                 const std::vector<uint64_t> ages = save_ages(*handle.request, [&] { copy(); });
+        .def(nb::init<const std::string&, bool, const Weights*>(), nb::arg("instruction_set"), nb::arg("packs"),
+             nb::arg("weights").none())
+        .def("describe_pass", describe_pass, nb::arg("entries") = nb::tuple(), nb::arg("output_slots") = nb::tuple(),
+             nb::arg("fills_cache_only") = false)
+        .def("add_short_list",
+             [](const RequestHandle& handle, size_t capacity) { handle.request->short_lists.emplace_back(capacity); })
+        .def("put_in_short_list",
+             [](const RequestHandle& handle, size_t list, size_t first, const std::vector<uint32_t>& tokens,
+                size_t size) { handle.request->short_lists.at(list).put(first, tokens, size); })
+        .def("commit",
+             [](const RequestHandle& handle, size_t slot, size_t pending) {
+                 const Request& request = *handle.request;
+                 if (request.memory) request.memory->recurrent.commit(request.kernels, slot, pending);
+             })
+        .def("save_sequence",
+             [](const RequestHandle& handle, size_t slot, const nb::callable& copy) {
+                 const std::vector<uint64_t> ages = save_sequence(*handle.request, slot, [&] { copy(); });
                  return nb::bytes(ages.data(), ages.size() * sizeof(uint64_t));
              })
-        .def("restore_ages",
-             [](const RequestHandle& handle, const nb::bytes& saved, const nb::callable& copy) {
+        .def("restore_sequence",
+             [](const RequestHandle& handle, size_t slot, const nb::bytes& saved, const nb::callable& copy) {
                  std::vector<uint64_t> ages(saved.size() / sizeof(uint64_t));
                  std::copy_n(saved.c_str(), ages.size() * sizeof(uint64_t), reinterpret_cast<char*>(ages.data()));
-                 return restore_ages(*handle.request, std::move(ages), [&] { copy(); });
+                 return restore_sequence(*handle.request, slot, std::move(ages), [&] { copy(); });
              })
+        .def_prop_ro("holds_recurrent_state",
+                     [](const RequestHandle& handle) {
+                         return handle.request->memory && handle.request->memory->recurrent.holds_state();
+                     })
+        .def_prop_ro("used_short_lists", [](const RequestHandle& handle) { return handle.request->used_short_lists; })
         .def_prop_ro("uncovered", [](const RequestHandle& handle) {
             const std::lock_guard lock(handle.request->mutex);
             return handle.request->uncovered;

@@ -45,13 +45,28 @@ std::vector<uint8_t> random_weights(Random& random, Type type, size_t count) {
         return bytes;
     }
     for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random());
-    for (size_t at = f.narrow_at; at < bytes.size(); at += f.bytes) {
+    for (size_t at = f.narrow_at; at < bytes.size() && type != Type::NVFP4; at += f.bytes) {
+        if (type == Type::IQ1_M) {  // the top nibble of the block's scale
+            bytes[at + 3] = (bytes[at + 3] & 0x8F) | 0x10;
+            continue;
+        }
         for (size_t field = 0; field < (type == Type::IQ4_XS ? 1 : f.narrows); ++field) {
             type == Type::MXFP4 ? put(at, static_cast<uint8_t>(random() % 8 ? 120 + random() % 8 : random() % 3))
                                 : put(at + 2 * field, static_cast<uint16_t>(random_half(random) - 0x1800));
         }
     }
     return bytes;
+}
+
+void invent_codebooks(Random& random) {
+    for (size_t index = 0; index < kCodebooks; ++index) {
+        const Codebook& book = kCodebookOf[index];
+        for (uint32_t& entry : codebook_entries[index]) {
+            entry = 0;
+            for (size_t i = 0; i < book.width; ++i)
+                entry |= static_cast<uint32_t>(random() % book.levels) << nibble_shift(i);
+        }
+    }
 }
 
 void run_job(Job& job, size_t workers) {
@@ -78,17 +93,17 @@ ProductCase::ProductCase(Random& random, Type kind, size_t width, size_t height,
     for (int32_t& choice : choices) choice = static_cast<int32_t>(random() % experts);
 }
 
-std::vector<float> ProductCase::run(const Kernels& kernels, size_t workers) const {
+std::vector<float> ProductCase::run(const Kernels& kernels, size_t workers, bool packs) const {
     const size_t rows = choices.size(), row_bytes = format(type).row_bytes(columns);
     std::vector<float> result(rows * outputs, -1);
-    Matrix matrix{weights.data(), type, outputs, row_bytes, outputs * row_bytes, nullptr};
+    Matrix matrix{weights.data(), false, type, outputs, row_bytes, outputs * row_bytes, nullptr};
     PackedWeights packed;
     std::vector<std::unique_ptr<Job>> jobs;
-    if (kernels.multiply) matrix = packed.find({type, weights.data(), columns, outputs, experts, false}, jobs);
+    if (kernels.multiply && packs) matrix = packed.find({type, weights.data(), columns, outputs, experts, false}, jobs);
     for (const auto& job : jobs) run_job(*job, workers);
     matrix.result = result.data();
     Product product(kernels, {bytes_of(inputs), columns, {1, rows, 1}, {0, columns * sizeof(float), 0}},
-                    {experts, experts > 1 ? bytes_of(choices) : nullptr, sizeof(int32_t)},
+                    {experts, experts > 1 ? bytes_of(choices) : nullptr, sizeof(int32_t)}, workers,
                     kernels.multiply ? std::nullopt : std::optional(scalar::row_kernels(type, columns)));
     product.add(matrix);
     run_job(product, workers);
@@ -136,11 +151,65 @@ std::vector<float> AttentionCase::run(const Kernels& kernels, size_t workers, si
                                .value_head_stride = value_bytes / s.cache_heads,
                                .scale = 0.7f,
                                .soft_cap = s.soft_cap,
+                               .alibi = s.alibi,
                                .sinks = s.sinks ? sinks.data() : nullptr,
                                .output = output.data()};
     Attention attention(kernels, layer, visibility, workers);
     run_job(attention, workers);
     return output;
+}
+
+RecurrenceCase::RecurrenceCase(Random& random, const Shape& s)
+    : shape(s),
+      width(2 * s.key_heads * s.keys + s.heads * (s.values + 2)),
+      rows(random_floats(random, (s.length + 1) * width)),
+      taps(random_floats(random, width * s.taps)) {
+    for (float& number : rows) number /= 8;  // or the state would grow without bound
+}
+
+std::vector<float> RecurrenceCase::run(const Kernels& kernels, size_t workers, unsigned schedule) const {
+    const Shape& s = shape;
+    Random random(schedule);
+    LayerState state({s.heads, s.keys, s.values}, 2), past({s.taps - 1, 0, width}, 2);
+    std::vector<float> outputs, convolved;
+    for (size_t done = 0, pending = 0; done < s.length;) {
+        const size_t right = schedule ? std::min(s.length - done, 1 + random() % 4) : s.length;
+        const size_t wrong = schedule ? random() % 3 : 0, padded = right + wrong + (schedule ? random() % 2 : 0);
+        const BatchEntry entry{1, right + wrong, schedule ? wrong + random() % (right + 1) : 0, pending, done == 0};
+        std::vector<float> inputs, output(padded * s.heads * s.values), window((padded + s.taps - 1) * width);
+        for (size_t row = 0; row < padded; ++row) {
+            std::copy_n(&rows[(row < right ? done + row : s.length) * width], width, std::back_inserter(inputs));
+        }
+        size_t column = 0;
+        const auto part = [&](size_t heads, size_t size) {
+            column += heads * size;
+            return Strided{bytes_of(inputs) + 4 * (column - heads * size), 4 * size, 4 * width, 0};
+        };
+        const RecurrentLayer layer{part(s.key_heads, s.keys),
+                                   part(s.key_heads, s.keys),
+                                   part(s.heads, s.values),
+                                   s.key_heads,
+                                   part(s.heads, 1),
+                                   part(s.heads, 1),
+                                   s.delta_rule,
+                                   padded,
+                                   output.data()};
+        Recurrence recurrence(kernels, layer, state, {&entry, 1}, workers);
+        run_job(recurrence, workers);
+        outputs.insert(outputs.end(), output.data(), output.data() + right * s.heads * s.values);
+        ConvolutionWindow filling({bytes_of(inputs), 0, 4 * width, 0}, padded, past, {&entry, 1}, window.data());
+        run_job(filling, workers);
+        Convolution convolution({window.data(), taps.data(), width, s.taps, padded, 1, inputs.data()});
+        run_job(convolution, workers);
+        convolved.insert(convolved.end(), inputs.data(), inputs.data() + right * width);
+        done += right, pending = entry.log_start() + entry.drafted - wrong;
+        if (schedule && random() % 4 == 0) {
+            state.commit(kernels, 1, pending), past.commit(kernels, 1, pending);
+            pending = 0;
+        }
+    }
+    outputs.insert(outputs.end(), convolved.begin(), convolved.end());
+    return outputs;
 }
 
 bool passes_self_test(const Kernels& kernels) {
@@ -155,7 +224,8 @@ bool passes_self_test(const Kernels& kernels) {
                                       {type, type, 64, 32, 1, 2, 50, 7, 40, type == Type::F16 ? 0.f : 3.f, true});
         if (attention.run(kernels, 1, 0, 7, 0) != attention.run(scalar::kKernels, 1, 0, 7, 1)) return false;
     }
-    return true;
+    const RecurrenceCase recurrence(random, {2, 1, 8, 48, 4, 5, true});
+    return recurrence.run(kernels, 1, 1) == recurrence.run(scalar::kKernels, 1, 0);
 }
 
 }  // namespace echodraft::kernels

@@ -1,4 +1,4 @@
-// Random products and attention layers, for the self-test at load and for the tests under sanitizers.
+// Random products, attention layers and recurrent layers, for the self-test at load and for the tests under sanitizers.
 #pragma once
 
 #include <random>
@@ -6,12 +6,14 @@
 
 #include "attention.h"
 #include "product.h"
+#include "recurrence.h"
 
 namespace echodraft::kernels {
 
 using Random = std::mt19937;
 
 std::vector<uint8_t> random_weights(Random& random, Type type, size_t count);  // all finite
+void invent_codebooks(Random& random);                                         // for programs that run without ggml
 std::vector<float> random_floats(Random& random, size_t count);
 
 // Runs a job on threads of its own, with just the memory that it asks for.
@@ -19,7 +21,7 @@ void run_job(Job& job, size_t workers);
 
 struct ProductCase {
     ProductCase(Random& random, Type type, size_t columns, size_t outputs, size_t rows, size_t experts);
-    std::vector<float> run(const Kernels& kernels, size_t workers) const;
+    std::vector<float> run(const Kernels& kernels, size_t workers, bool packs = true) const;
 
     Type type;
     size_t columns, outputs, experts;
@@ -36,6 +38,7 @@ struct AttentionCase {
         size_t window;
         float soft_cap;
         bool sinks;
+        float alibi = 0;
     };
 
     AttentionCase(Random& random, const Shape& shape);
@@ -46,6 +49,24 @@ struct AttentionCase {
     Shape shape;
     std::vector<uint8_t> keys, values;
     std::vector<float> queries, sinks;
+};
+
+// One sequence through a recurrent layer and the convolution before it.
+struct RecurrenceCase {
+    struct Shape {
+        size_t heads, key_heads, keys, values, taps, length;
+        bool delta_rule;
+    };
+
+    RecurrenceCase(Random& random, const Shape& shape);
+    // Returns the layer's outputs, and then the convolution's. With a `schedule` other than 0, the rows come in passes
+    // of random lengths, with padding and with drafts that are partly taken back.
+    std::vector<float> run(const Kernels& kernels, size_t workers, unsigned schedule) const;
+
+    Shape shape;
+    size_t width;             // of a row: queries, keys, values, gates and rates
+    std::vector<float> rows;  // one more than the length, which stands for any wrong token
+    std::vector<float> taps;
 };
 
 // Whether a few small cases give the scalar twin's bits.

@@ -17,13 +17,24 @@ Api api;
 namespace {
 
 constexpr std::string_view kVersion = "1.0.0";
+constexpr size_t kColumns = 256;  // a whole number of blocks in any type
 
 constexpr std::string_view kViews[] = {"NONE", "RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE"};
 // ggml gives each row of these to one thread, whole, so they round alike in any batch.
 constexpr std::string_view kRowWise[] = {
-    "ADD",   "ADD_ID",   "ARANGE", "ARGSORT", "CLAMP",    "CONCAT", "CONT",     "CPY",    "DIV",      "DUP",
-    "FILL",  "GET_ROWS", "GLU",    "L2_NORM", "MUL",      "NORM",   "PAD",      "REPEAT", "RMS_NORM", "ROPE",
-    "SCALE", "SOFT_MAX", "SQR",    "SQRT",    "SSM_CONV", "SUB",    "SUM_ROWS", "TOP_K",  "UNARY"};
+    "ADD", "ADD_ID", "ARANGE",   "ARGSORT", "CLAMP", "CONT",     "DIV", "DUP",  "GLU", "L2_NORM",  "MUL",   "NORM",
+    "PAD", "REPEAT", "RMS_NORM", "ROPE",    "SCALE", "SOFT_MAX", "SQR", "SQRT", "SUB", "SUM_ROWS", "TOP_K", "UNARY"};
+constexpr std::pair<std::string_view, Op> kNamedOps[] = {{"MUL_MAT", Op::kMulMat},
+                                                         {"MUL_MAT_ID", Op::kMulMatId},
+                                                         {"FLASH_ATTN_EXT", Op::kAttention},
+                                                         {"SET_ROWS", Op::kSetRows},
+                                                         {"GET_ROWS", Op::kGetRows},
+                                                         {"CPY", Op::kCopy},
+                                                         {"FILL", Op::kFill},
+                                                         {"CONCAT", Op::kConcat},
+                                                         {"SSM_CONV", Op::kConvolution},
+                                                         {"GATED_DELTA_NET", Op::kDeltaRule},
+                                                         {"SSM_SCAN", Op::kScan}};
 
 struct CustomParams {
     CustomOp function;
@@ -35,10 +46,10 @@ constexpr int kAllThreads = -1;
 Op classify(std::string_view name) {
     if (std::ranges::count(kViews, name)) return Op::kView;
     if (std::ranges::count(kRowWise, name)) return Op::kRowWise;
-    if (name == "SET_ROWS") return Op::kSetRows;
-    if (name == "MUL_MAT") return Op::kMulMat;
-    if (name == "MUL_MAT_ID") return Op::kMulMatId;
-    return name == "FLASH_ATTN_EXT" ? Op::kAttention : Op::kOther;
+    for (const auto& [known, op] : kNamedOps) {
+        if (name == known) return op;
+    }
+    return Op::kOther;
 }
 
 void do_nothing(Tensor*, int, int, void*) {}
@@ -62,9 +73,34 @@ void check_tensors() {
     require(matches, "its tensors or its operations differ");
 }
 
+// Has ggml decode random blocks until every entry of the type's codebook has turned up.
+void learn_codebook(Random& random, Type type, const TypeTraits& theirs) {
+    const Codebook& book = codebook(type);
+    std::vector<bool> known(book.entries);
+    for (size_t missing = book.entries; missing > 0;) {
+        const std::vector<uint8_t> block = random_weights(random, type, kColumns);
+        float numbers[kColumns];
+        theirs.to_float(block.data(), numbers, kColumns);
+        for (size_t first = 0; first < kColumns; first += book.width) {
+            const CodedGroup group = read_group(type, block.data(), first / kBlock);
+            const size_t at = first % kBlock, number = group.entries[at / book.width];
+            if (known[number]) continue;
+            const float scale = scalar::group_scale(type, block.data(), group.scales[at / 16]);
+            uint32_t& entry = codebook_entries[codebook_index(type)][number] = 0;
+            for (size_t i = 0; i < book.width; ++i) {
+                const uint8_t* codes = book.codes + 8 * (group.signs[at / 8] >> (at + i) % 8 & 1);
+                const long code = std::lrint(numbers[first + i] / scale) + format(type).zero;
+                const auto level = static_cast<uint32_t>(std::find(codes, codes + book.levels, code) - codes);
+                require(level < book.levels, std::string("its ") + theirs.name + " has other levels");
+                entry |= level << nibble_shift(i);
+            }
+            known[number] = true, --missing;
+        }
+    }
+}
+
 // Finds ggml's number for each of our types, and checks that both read random blocks as the same weights.
 void find_types() {
-    constexpr size_t kColumns = 256;
     Random random(0);
     for (int number = 0; number < kTypeCount; ++number) {
         const TypeTraits* theirs = api.get_type_traits(number);
@@ -75,6 +111,7 @@ void find_types() {
         const std::string fault = std::string("its ") + ours->name + " is another format";
         require(api.row_size(number, kColumns) == ours->row_bytes(kColumns), fault);
         if (type == Type::F32) continue;
+        if (has_codebook(type)) learn_codebook(random, type, *theirs);
         const std::vector<uint8_t> row = random_weights(random, type, kColumns);
         float numbers[kColumns];
         theirs->to_float(row.data(), numbers, kColumns);
@@ -89,6 +126,10 @@ void find_types() {
 }  // namespace
 
 Op Api::kind(const Tensor& tensor) const { return tensor.op < kOpCount ? ops[tensor.op] : Op::kOther; }
+
+bool Api::computes(const Tensor& node) const {
+    return kind(node) != Op::kView && !node.empty() && node.flags & kComputeFlag;
+}
 
 std::optional<Type> Api::type(const Tensor& tensor) const {
     return tensor.type < kTypeCount ? types[tensor.type] : std::nullopt;

@@ -41,7 +41,7 @@ constexpr int kF32 = 0, kF16 = 1, kI32 = 26, kI64 = 27, kTypeCount = 44;
 constexpr int kCustomOp = 93, kOpCount = 101;
 constexpr int32_t kInputFlag = 1, kComputeFlag = 16;
 constexpr int kWeightsUsage = 1;
-constexpr int kSuccess = 0, kAllocationFailed = -2;
+constexpr int kSuccess = 0, kFailed = -1, kAllocationFailed = -2;
 
 using CustomOp = void (*)(Tensor*, int index, int count, void* argument);
 
@@ -100,7 +100,13 @@ struct InitParams {
     F(bool, backend_buffer_is_host, (Buffer*))
 // clang-format on
 
-enum class Op { kOther, kView, kRowWise, kSetRows, kMulMat, kMulMatId, kAttention };
+// clang-format off
+enum class Op {
+    kOther, kView, kMulMat, kMulMatId, kAttention,
+    // In the ops from here on, ggml rounds a row alike in any batch.
+    kRowWise, kSetRows, kGetRows, kCopy, kFill, kConcat, kConvolution, kDeltaRule, kScan
+};
+// clang-format on
 
 struct Api {
 #define ECHODRAFT_DECLARE(result, name, parameters) result(*name) parameters;
@@ -108,6 +114,7 @@ struct Api {
 #undef ECHODRAFT_DECLARE
 
     Op kind(const Tensor& tensor) const;
+    bool computes(const Tensor& node) const;
     std::optional<Type> type(const Tensor& tensor) const;
     // A node that calls `function` on every thread.
     Tensor custom_node(CustomOp function, void* argument) const;

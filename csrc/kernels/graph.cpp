@@ -1,6 +1,7 @@
 #include "graph.h"
 
 #include <bit>
+#include <ranges>
 #include <string_view>
 
 namespace echodraft::kernels {
@@ -46,7 +47,16 @@ bool can_pack(const Tensor& weights) {
     return api.type(weights) && weights.size(0) % kBlock == 0 && !weights.view_src && !adapter;
 }
 
-std::unique_ptr<Product> new_product(const Kernels& kernels, const Tensor& node, std::optional<RowKernels> unpacked) {
+bool is_mapped(const Tensor& weights) {
+    return std::string_view(api.backend_buffer_name(weights.buffer)) == "CPU_Mapped";
+}
+
+Source source_of(const Tensor& weights) {
+    return {*api.type(weights), weights.data, weights.size(0), weights.size(1), weights.size(2), is_mapped(weights)};
+}
+
+std::unique_ptr<Product> new_product(const Kernels& kernels, const Tensor& node, size_t workers,
+                                     std::optional<RowKernels> unpacked, std::span<const uint8_t> padding) {
     const Tensor& input = *node.src[1];
     Rows rows{
         input.data, input.size(0), {node.size(1), node.size(2), node.size(3)}, {input.nb[1], input.nb[2], input.nb[3]}};
@@ -56,7 +66,9 @@ std::unique_ptr<Product> new_product(const Kernels& kernels, const Tensor& node,
         routing.stride = node.src[2]->nb[1];
         if (input.ne[1] == 1) rows.strides[0] = 0;  // all of a token's experts take the same row
     }
-    return std::make_unique<Product>(kernels, rows, routing, unpacked);
+    const size_t tokens = routing.choices ? rows.count() / rows.counts[0] : routing.experts == 1 ? rows.count() : 0;
+    if (tokens && tokens == padding.size()) routing.padding = padding.data();
+    return std::make_unique<Product>(kernels, rows, routing, workers, unpacked);
 }
 
 std::optional<RowKernels> ggml_row_kernels(const Tensor& weights) {
@@ -64,6 +76,12 @@ std::optional<RowKernels> ggml_row_kernels(const Tensor& weights) {
     const auto convert = api.get_type_traits_cpu(traits->input_type)->from_float;
     if (!traits->dot || !convert || weights.ne[0] % api.get_type_traits(traits->input_type)->block_size) return {};
     return RowKernels{convert, traits->dot, api.row_size(traits->input_type, weights.ne[0])};
+}
+
+// llama.cpp casts a cache of 32-bit floats to 16 bits before its attention. We read the cache itself.
+const Tensor& uncast(const Tensor& tensor) {
+    const bool casts = api.kind(tensor) == Op::kCopy && !tensor.view_src && tensor.src[0]->type == ggml::kF32;
+    return casts ? *tensor.src[0] : tensor;
 }
 
 std::optional<CacheHead> cache_head(const Tensor& cache) {
@@ -81,6 +99,20 @@ std::string describe(const Tensor& node) {
            " and " + type_name(*node.src[2]);
 }
 
+// Returns the nodes that the writes to a cache depend on.
+std::vector<Tensor*> cache_writers(std::span<Tensor* const> nodes) {
+    std::unordered_set<const Tensor*> needed;
+    std::vector<Tensor*> kept;
+    for (Tensor* node : nodes | std::views::reverse) {
+        const bool writes = api.computes(*node) && std::string_view(node->root()->name).starts_with("cache_");
+        if (!writes && !needed.contains(node)) continue;
+        needed.insert(std::begin(node->src), std::end(node->src));
+        kept.push_back(node);
+    }
+    std::ranges::reverse(kept);
+    return kept;
+}
+
 }  // namespace
 
 void gather_products(std::span<Tensor*> nodes) {
@@ -96,23 +128,53 @@ void gather_products(std::span<Tensor*> nodes) {
     }
 }
 
-void Rewriter::rewrite(std::span<Tensor* const> nodes, size_t workers) {
+Rewriter::Rewriter(std::shared_ptr<Request> request)
+    : request_(std::move(request)),
+      weights_(request_->weights ? request_->weights : std::make_shared<PackedWeights>()),
+      memory_(request_->memory = std::make_shared<ContextMemory>()) {}
+
+bool Rewriter::rewrite(std::span<Tensor* const> nodes, size_t workers) {
     steps_.clear(), packing_nodes_.clear(), nodes_.clear(), visibilities_.clear();
     open_product_ = nullptr;
-    for (Tensor* node : nodes) {
+    const Pass& pass = request_->pass;
+    RecurrentGraph& recurrent = memory_->recurrent;
+    if (!recurrent.match(nodes, pass.entries) && recurrent.holds_state()) return false;
+    find_padding();
+    const std::vector<Tensor*> writers = pass.fills_cache_only ? cache_writers(nodes) : std::vector<Tensor*>();
+    for (Tensor* node : pass.fills_cache_only ? std::span(writers) : nodes) {
         const Op kind = api.kind(*node);
-        if (kind == Op::kView || node->empty() || !(node->flags & ggml::kComputeFlag)) continue;
+        if (!api.computes(*node) || recurrent.drops(*node)) continue;
         const bool rotates = kind == Op::kMulMat && node->op_params[1] == kHadamardHint;
-        if (is_product(*node) && !rotates && take_product(*node)) continue;
+        if (is_product(*node) && !rotates &&
+            ((node == nodes.back() && take_short_list(*node)) || take_product(*node, workers)))
+            continue;
         open_product_ = nullptr;
         if (kind == Op::kAttention && take_attention(*node, workers)) continue;
+        if (std::unique_ptr<Job> job = recurrent.job_for(*node, request_->kernels, workers)) {
+            nodes_.push_back(add_step(std::move(job)));
+            continue;
+        }
         if (kind == Op::kSetRows) note_writes(*node);
-        if (kind != Op::kRowWise && kind != Op::kSetRows && !rotates) note_uncovered(describe(*node));
+        if (kind == Op::kGetRows && is_weight(*node->src[0])) release_table(*node->src[0]);
+        if (kind == Op::kGetRows && is_input(node->src[1], ggml::kI32) && !is_weight(*node->src[0]->root()))
+            has_all_rows_ = false;
+        if (kind < Op::kRowWise && !rotates) note_uncovered(describe(*node));
         nodes_.push_back(node);
     }
     size_t bytes = 0;
     for (const Step& step : steps_) bytes = std::max(bytes, step.job->scratch_bytes());
     if (bytes > scratch_.size()) scratch_ = Pages(bytes);
+    return true;
+}
+
+void Rewriter::find_padding() {
+    padding_.clear();
+    has_all_rows_ = true;
+    if (!memory_->recurrent.holds_state()) return;
+    for (const BatchEntry& entry : request_->pass.entries) {
+        for (size_t row = 0; row < memory_->recurrent.rows(); ++row) padding_.push_back(row >= entry.rows);
+    }
+    if (!std::ranges::count(padding_, true)) padding_.clear();
 }
 
 Tensor* Rewriter::add_step(std::unique_ptr<Job> job) {
@@ -125,30 +187,28 @@ Tensor* Rewriter::add_step(std::unique_ptr<Job> job) {
     return &step.node;
 }
 
-bool Rewriter::take_product(const Tensor& node) {
+bool Rewriter::take_product(const Tensor& node, size_t workers) {
     if (!has_known_shape(node)) return false;
     const Tensor& weights = *node.src[0];
     const Kernels& kernels = request_->kernels;
-    Matrix matrix{weights.data, Type::F32, weights.size(1), weights.nb[1], weights.nb[2], nullptr};
+    Matrix matrix{weights.data,  false,  api.type(weights).value_or(Type::F32), weights.size(1), weights.nb[1],
+                  weights.nb[2], nullptr};
     std::optional<RowKernels> unpacked;
     if (can_pack(weights) && !kernels.multiply) {
         unpacked = scalar::row_kernels(*api.type(weights), weights.size(0));
     } else if (can_pack(weights) && request_->packs) {
-        const bool mapped = std::string_view(api.backend_buffer_name(weights.buffer)) == "CPU_Mapped";
         std::vector<std::unique_ptr<Job>> jobs;
-        matrix = weights_.find(
-            {*api.type(weights), weights.data, weights.size(0), weights.size(1), weights.size(2), mapped}, jobs);
+        matrix = weights_->find(source_of(weights), jobs);
         for (auto& job : jobs) packing_nodes_.push_back(add_step(std::move(job)));
-    } else {
-        // A row at a time is what ggml does for odd widths and rare types. For the rest it reads prompts much faster.
-        const bool costly = can_pack(weights) || type_name(weights).starts_with("iq");
-        unpacked = ggml_row_kernels(weights);
-        if (!unpacked || (costly && !request_->insists)) return false;
+    } else if (!can_pack(weights)) {
+        unpacked = ggml_row_kernels(weights);  // a row at a time, as ggml itself does for odd widths and rare types
+        if (!unpacked) return false;
     }
     matrix.result = reinterpret_cast<float*>(node.data);
     if (unpacked || !open_product_ || !same_rows(*open_node_, node) ||
         !same_input(*api.type(*open_node_->src[0]), matrix.type)) {
-        std::unique_ptr<Product> product = new_product(kernels, node, unpacked);
+        std::unique_ptr<Product> product = new_product(kernels, node, workers, unpacked,
+                                                       std::span(padding_).first(has_all_rows_ ? padding_.size() : 0));
         open_product_ = product.get(), open_node_ = &node;
         nodes_.push_back(add_step(std::move(product)));
     }
@@ -157,15 +217,44 @@ bool Rewriter::take_product(const Tensor& node) {
     return true;
 }
 
+// Takes a graph's last product, if its results are the logits, one for each token.
+bool Rewriter::take_short_list(const Tensor& node) {
+    const Tensor &weights = *node.src[0], &input = *node.src[1];
+    const std::vector<size_t>& slots = request_->pass.output_slots;
+    std::vector<ShortList>& lists = request_->short_lists;
+    const auto fits = [&](size_t slot) {
+        return slot + 1 < lists.size() && lists[0].size() + lists[slot + 1].size() <= node.size(0);
+    };
+    if (slots.size() != node.size(1) || !std::ranges::all_of(slots, fits) || node.ne[2] * node.ne[3] != 1) return false;
+    if (std::string_view(node.name) != "result_output" || api.kind(node) != Op::kMulMat) return false;
+    if (!has_known_shape(node) || !can_pack(weights) || !request_->kernels.multiply) return false;
+    const auto multiply = [&](ShortList& list, size_t first, size_t rows, size_t column) {
+        if (!list.size()) return;
+        Matrix matrix = list.matrix(source_of(weights));
+        matrix.result = reinterpret_cast<float*>(node.data) + first * node.size(0) + column;
+        matrix.result_stride = node.size(0);
+        const Rows inputs{input.data + first * input.nb[1], input.size(0), {rows, 1, 1}, {input.nb[1], 0, 0}};
+        auto product = std::make_unique<Product>(request_->kernels, inputs, Routing{}, 0);
+        product->add(matrix);
+        nodes_.push_back(add_step(std::move(product)));
+    };
+    multiply(lists[0], 0, slots.size(), 0);
+    for (size_t first = 0, end = 0; first < slots.size(); first = end) {
+        while (end < slots.size() && slots[end] == slots[first]) ++end;
+        multiply(lists[slots[first] + 1], first, end - first, lists[0].size());
+    }
+    return request_->used_short_lists = true;
+}
+
 bool Rewriter::take_attention(const Tensor& node, size_t workers) {
-    const Tensor &q = *node.src[0], &k = *node.src[1], &v = *node.src[2], *sinks = node.src[4];
+    const Tensor &q = *node.src[0], &k = uncast(*node.src[1]), &v = uncast(*node.src[2]), *sinks = node.src[4];
     const auto parameter = [&](int index) { return std::bit_cast<float>(node.op_params[index]); };
     const float scale = parameter(0), alibi = parameter(1), soft_cap = parameter(2);
     const std::optional<CacheHead> keys = cache_head(k), values = cache_head(v);
-    if (!keys || !values || alibi != 0 || soft_cap < 0 || k.ne[2] != v.ne[2] || q.ne[2] % k.ne[2]) return false;
+    if (!keys || !values || alibi < 0 || soft_cap < 0 || k.ne[2] != v.ne[2] || q.ne[2] % k.ne[2]) return false;
     if (q.type != ggml::kF32 || !has_plain_rows(q) || node.type != ggml::kF32 || !api.is_contiguous(&node))
         return false;
-    const Visibility* visible = visibility(node);
+    const Visibility* visible = visibility(node, alibi != 0);
     if (!visible) return false;
     const AttentionLayer layer{.queries = q.data,
                                .heads = q.size(2),
@@ -180,17 +269,23 @@ bool Rewriter::take_attention(const Tensor& node, size_t workers) {
                                .value_head_stride = v.nb[2],
                                .scale = scale,
                                .soft_cap = soft_cap,
+                               .alibi = alibi,
                                .sinks = sinks ? reinterpret_cast<const float*>(sinks->data) : nullptr,
                                .output = reinterpret_cast<float*>(node.data)};
+    for (const Tensor* cache : {node.src[1], node.src[2]}) {
+        if (&uncast(*cache) != cache) std::erase(nodes_, cache);
+    }
     nodes_.push_back(add_step(std::make_unique<Attention>(request_->kernels, layer, *visible, workers)));
     return true;
 }
 
 // The mask is read before the pass starts, so it must be one of the graph's inputs. Layers share it.
-const Visibility* Rewriter::visibility(const Tensor& node) {
-    const Tensor &q = *node.src[0], &k = *node.src[1], &v = *node.src[2], *mask = node.src[3], *cells = node.src[5];
-    const auto ages = ages_->find(k.root());
-    if (ages == ages_->end() || !is_input(mask, ggml::kF16) || (cells && !is_input(cells, ggml::kI32))) return nullptr;
+const Visibility* Rewriter::visibility(const Tensor& node, bool has_distances) {
+    const Tensor &q = *node.src[0], &k = uncast(*node.src[1]), &v = uncast(*node.src[2]);
+    const Tensor *mask = node.src[3], *cells = node.src[5];
+    const auto ages = memory_->ages.find(k.root());
+    if (ages == memory_->ages.end() || !is_input(mask, ggml::kF16) || (cells && !is_input(cells, ggml::kI32)))
+        return nullptr;
     if (mask->ne[1] < q.ne[1] || mask->ne[2] != 1 || mask->ne[3] != q.ne[3]) return nullptr;
     if (!cells && (mask->ne[0] != k.ne[1] || k.ne[3] != q.ne[3])) return nullptr;
     const size_t slice_cells = k.nb[3] / k.nb[1];
@@ -198,8 +293,9 @@ const Visibility* Rewriter::visibility(const Tensor& node) {
     const auto [entry, fresh] = visibilities_.try_emplace(mask);
     if (fresh) {
         const auto* listed = cells ? reinterpret_cast<const int32_t*>(cells->data) : nullptr;
+        const uint8_t* padding = padding_.size() == q.size(1) * q.size(3) ? padding_.data() : nullptr;
         entry->second = find_visibility({mask->data, mask->size(0), q.size(1), q.size(3), mask->nb[1], mask->nb[3],
-                                         listed, slice_cells, k.view_offs / k.nb[1]},
+                                         listed, slice_cells, k.view_offs / k.nb[1], padding, has_distances},
                                         ages->second);
     }
     return entry->second ? &*entry->second : nullptr;
@@ -209,7 +305,13 @@ void Rewriter::note_writes(const Tensor& node) {
     const Tensor* cells = node.src[1];
     // Without flash attention, values are written a number at a time, and nothing of ours reads them.
     if (!is_input(cells, ggml::kI64) || node.ne[0] == 1) return;
-    (*ages_)[node.root()].write({reinterpret_cast<const int64_t*>(cells->data), cells->size(0)});
+    memory_->ages[node.root()].write({reinterpret_cast<const int64_t*>(cells->data), cells->size(0)});
+}
+
+// llama.cpp maps every page of the file at first, though a pass reads only a few rows of a table of embeddings.
+void Rewriter::release_table(const Tensor& table) {
+    if (request_->packs && is_mapped(table) && released_tables_.insert(&table).second)
+        advise(table.data, table.size(1) * table.nb[1], MADV_DONTNEED);
 }
 
 void Rewriter::note_uncovered(const std::string& what) {

@@ -5,6 +5,8 @@
 // runs them. Our jobs are custom nodes there, so they run on ggml's own threads and the graph is not split.
 #include "hook.h"
 
+#include <cstring>
+
 namespace echodraft::kernels {
 
 struct ggml::Graph {
@@ -88,13 +90,12 @@ int compute(Backend* backend, Graph* graph) {
     int status = kAllocationFailed;
     try {
         const int threads = backend->cpu->threads > 0 ? backend->cpu->threads : kDefaultThreads;
-        rewriter.rewrite(nodes_of(graph), static_cast<size_t>(threads));
+        if (!rewriter.rewrite(nodes_of(graph), static_cast<size_t>(threads))) return kFailed;
         status = compute_nodes(backend, *graph, rewriter.packing_nodes());
     } catch (const std::bad_alloc&) {
     }
-    if (status == kSuccess) return compute_nodes(backend, *graph, rewriter.nodes());
-    rewriter.forget_weights();
-    return status;
+    status == kSuccess ? rewriter.keep_weights() : rewriter.forget_weights();
+    return status == kSuccess ? compute_nodes(backend, *graph, rewriter.nodes()) : status;
 }
 
 Backend* init_backend(Device* device, const char* parameters) {
@@ -121,25 +122,35 @@ bool supports_op(Device* device, const Tensor* op) {
 struct Transfer {
     static inline thread_local Transfer* current = nullptr;
 
-    explicit Transfer(const Request& request, std::vector<uint64_t> saved = {})
-        : caches(request.ages), ages(std::move(saved)) {
+    Transfer(const Request& request, size_t of_slot, std::vector<uint64_t> saved = {})
+        : memory(request.memory), slot(of_slot), ages(std::move(saved)) {
         current = this;
     }
     ~Transfer() { current = nullptr; }
 
     void each_cell(const Tensor& tensor, size_t offset, size_t bytes, auto visit) {
-        if (!caches || !caches->contains(tensor.root())) return;
-        CellAges& cache = caches->at(tensor.root());
+        if (!memory || !memory->ages.contains(tensor.root())) return;
+        CellAges& cache = memory->ages.at(tensor.root());
         const size_t stride = tensor.root()->nb[1], first = (tensor.view_offs + offset) / stride;
         for (size_t cell = first; cell < first + bytes / stride; ++cell) visit(cache, cell);
     }
 
-    const std::shared_ptr<CacheAges> caches;
+    // Returns where the bytes lie, if they are part of a recurrent state that we hold.
+    static uint8_t* own_state(const Tensor& tensor, size_t offset, size_t bytes) {
+        uint8_t* state =
+            current && current->memory ? current->memory->recurrent.state_in(tensor, current->slot) : nullptr;
+        return state && offset % tensor.nb[1] + bytes <= tensor.nb[1] ? state + offset % tensor.nb[1] : nullptr;
+    }
+
+    const std::shared_ptr<ContextMemory> memory;
+    const size_t slot;
     std::vector<uint64_t> ages;
     size_t restored = 0;
 };
 
 void get_tensor(Buffer* buffer, const Tensor* tensor, void* data, size_t offset, size_t bytes) {
+    if (const uint8_t* state = Transfer::own_state(*tensor, offset, bytes))
+        return void(std::memcpy(data, state, bytes));
     stock_buffer.get(buffer, tensor, data, offset, bytes);
     if (Transfer* transfer = Transfer::current) {
         transfer->each_cell(*tensor, offset, bytes,
@@ -148,6 +159,7 @@ void get_tensor(Buffer* buffer, const Tensor* tensor, void* data, size_t offset,
 }
 
 void set_tensor(Buffer* buffer, Tensor* tensor, const void* data, size_t offset, size_t bytes) {
+    if (uint8_t* state = Transfer::own_state(*tensor, offset, bytes)) return void(std::memcpy(state, data, bytes));
     stock_buffer.set(buffer, tensor, data, offset, bytes);
     if (Transfer* transfer = Transfer::current) {
         transfer->each_cell(*tensor, offset, bytes, [&](CellAges& cache, size_t cell) {
@@ -221,14 +233,15 @@ void install(void* library) {
 
 void ask(std::shared_ptr<Request> request) { asked = std::move(request); }
 
-std::vector<uint64_t> save_ages(const Request& request, const std::function<void()>& copy) {
-    Transfer transfer(request);
+std::vector<uint64_t> save_sequence(const Request& request, size_t slot, const std::function<void()>& copy) {
+    Transfer transfer(request, slot);
     copy();
     return std::move(transfer.ages);
 }
 
-bool restore_ages(const Request& request, std::vector<uint64_t> ages, const std::function<void()>& copy) {
-    Transfer transfer(request, std::move(ages));
+bool restore_sequence(const Request& request, size_t slot, std::vector<uint64_t> ages,
+                      const std::function<void()>& copy) {
+    Transfer transfer(request, slot, std::move(ages));
     copy();
     return transfer.restored == transfer.ages.size();
 }

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "formats.h"
+#include "codebooks.h"
 
 namespace echodraft::kernels {
 
@@ -20,6 +20,7 @@ struct Query {
     float* output;
     size_t first, last;  // it sees cells[first] to cells[last - 1]
     float sink;          // a score that takes weight but has no value, or -infinity
+    float slope;         // of ALiBi: what a score loses for each later cell that the query sees
 };
 
 // Queries that attend to a few neighbouring heads of one sequence's cache.
@@ -57,6 +58,25 @@ struct Panels {
 
 constexpr size_t kPieceBlocks = 16;
 
+constexpr size_t kStrip = 32;  // values of a recurrent state that are worked on together
+
+// One row of a recurrent layer, on a strip of a head's state, which is [key][width]:
+//   delta  = (values - decay * key . state) * rate     or, unless it `corrects`, values * rate
+//   state  = decay * state + key x delta
+//   output = query . state * scale
+struct StateStep {
+    const float* from = nullptr;
+    float* to = nullptr;  // may be `from`
+    size_t keys = 0, width = 0;
+    const float *key = nullptr, *values = nullptr;
+    float decay = 1, rate = 1, scale = 1;
+    bool corrects = false;
+    const float* query = nullptr;  // null if no output is wanted
+    float* output = nullptr;
+    float* delta = nullptr;        // where to keep it, if anywhere
+    const float* later = nullptr;  // a strip to prefetch
+};
+
 struct Kernels {
     const char* name;
     // Quantises up to kPieceBlocks blocks of one row for weights of `type`, and writes them `stride` apart.
@@ -66,6 +86,7 @@ struct Kernels {
     void (*multiply)(Type type, const Panels& panels, const void* inputs, size_t rows, float* sums);
     // `scratch` holds attention_scratch() floats.
     void (*attend)(const AttentionTask& task, float* scratch);
+    void (*advance)(const StateStep& step);
 };
 
 // Those that this processor can run, from the scalar twin to the fastest.
@@ -82,9 +103,11 @@ namespace scalar {
 extern const Kernels kKernels;
 RowKernels row_kernels(Type type, size_t columns);
 float weight(Type type, const uint8_t* row, size_t column);
+float group_scale(Type type, const uint8_t* block, int scale);  // of a type with a codebook
 }  // namespace scalar
 
 // Packs up to 32 rows as formats.h describes, with zeros for those that are missing.
 void pack_panel(Type type, const uint8_t* rows, size_t count, size_t columns, uint8_t* panel);
+void pack_row(Type type, const uint8_t* row, size_t columns, size_t lane, uint8_t* panel);
 
 }  // namespace echodraft::kernels

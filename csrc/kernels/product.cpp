@@ -1,6 +1,7 @@
 #include "product.h"
 
 #include <cstring>
+#include <utility>
 
 namespace echodraft::kernels {
 namespace {
@@ -22,12 +23,14 @@ const float* Rows::at(size_t row) const {
 
 bool same_input(Type a, Type b) { return format(a).group == format(b).group && format(a).zero == format(b).zero; }
 
-Product::Product(const Kernels& kernels, const Rows& rows, const Routing& routing, std::optional<RowKernels> unpacked)
-    : kernels_(kernels), rows_(rows), routing_(routing), unpacked_(unpacked), order_(rows.count()) {}
+Product::Product(const Kernels& kernels, const Rows& rows, const Routing& routing, size_t workers,
+                 std::optional<RowKernels> unpacked)
+    : kernels_(kernels), rows_(rows), routing_(routing), workers_(workers), unpacked_(unpacked), order_(rows.count()) {}
 
 void Product::add(const Matrix& matrix) {
     matrices_.push_back(matrix);
     panels_ += ceil_div(matrix.outputs, kPanel);
+    if (!matrix.packed && !unpacked_) spare_bytes_ = std::max(spare_bytes_, ceil_div(kPanel * matrix.stride, 64) * 64);
     if (matrices_.size() > 1) return;
     row_bytes_ =
         unpacked_ ? ceil_div(unpacked_->converted_bytes, 64) * 64 : rows_.columns / kBlock * block_bytes(matrix.type);
@@ -38,6 +41,7 @@ void Product::add(const Matrix& matrix) {
 }
 
 size_t Product::expert_of(size_t row) const {
+    if (routing_.padding && routing_.padding[routing_.choices ? row / rows_.counts[0] : row]) return routing_.experts;
     if (!routing_.choices) return routing_.experts == 1 ? 0 : row * routing_.experts / order_.size();
     uint32_t choice;
     std::memcpy(&choice, routing_.choices + row / rows_.counts[0] * routing_.stride + row % rows_.counts[0] * 4, 4);
@@ -63,11 +67,13 @@ void Product::run(Worker worker, uint8_t* scratch) {
     const size_t pieces = unpacked_ ? 1 : ceil_div(rows_.columns / kBlock, kPieceBlocks);
     converting_.complete(worker, batches_.size() * pieces,
                          [&](size_t task) { convert(batches_[task / pieces], task % pieces, scratch); });
+    uint8_t* spare = scratch + input_bytes() + worker.index * spare_bytes_;
     multiplying_.share_runs(worker, batches_.size() * panels_,
-                            [&](size_t begin, size_t end) { multiply(begin, end, scratch); });
+                            [&](size_t begin, size_t end) { multiply(begin, end, scratch, spare); });
 }
 
 void Product::convert(const Batch& batch, size_t piece, uint8_t* scratch) const {
+    if (batch.expert == routing_.experts) return;
     const Type type = matrices_[0].type;
     const size_t first = piece * kPieceBlocks, blocks = std::min(kPieceBlocks, rows_.columns / kBlock - first);
     uint8_t* converted = scratch + batch.first * row_bytes_;
@@ -88,7 +94,7 @@ void Product::convert(const Batch& batch, size_t piece, uint8_t* scratch) const 
 }
 
 // The tasks are each batch's panels, through all the matrices.
-void Product::multiply(size_t begin, size_t end, const uint8_t* scratch) const {
+void Product::multiply(size_t begin, size_t end, const uint8_t* scratch, uint8_t* spare) const {
     while (begin < end) {
         const Batch& batch = batches_[begin / panels_];
         const Matrix* matrix = matrices_.data();
@@ -96,10 +102,12 @@ void Product::multiply(size_t begin, size_t end, const uint8_t* scratch) const {
         for (; first * kPanel >= matrix->outputs; ++matrix) first -= ceil_div(matrix->outputs, kPanel);
         const size_t count = std::min(end - begin, ceil_div(matrix->outputs, kPanel) - first);
         const uint8_t* inputs = scratch + batch.first * row_bytes_;
-        if (unpacked_ || batch.expert == routing_.experts) {
+        if (batch.expert == routing_.experts) {
+            fill_zeros(batch, *matrix, first, count);
+        } else if (unpacked_) {
             multiply_rows(batch, *matrix, first, count, inputs);
         } else {
-            multiply_panels(batch, *matrix, first, count, inputs);
+            multiply_panels(batch, *matrix, first, count, inputs, spare);
         }
         begin += count;
     }
@@ -107,13 +115,18 @@ void Product::multiply(size_t begin, size_t end, const uint8_t* scratch) const {
 
 // The run is cut into a few parts, which advance side by side. Each is then one unbroken stream from memory.
 void Product::multiply_panels(const Batch& batch, const Matrix& matrix, size_t first, size_t count,
-                              const uint8_t* inputs) const {
-    const uint8_t* weights = matrix.data + batch.expert * matrix.expert_stride + first * matrix.stride;
-    const size_t length = ceil_div(count, std::min(kMostStreams, kMostBatchRows / batch.count));
+                              const uint8_t* inputs, uint8_t* spare) const {
+    const size_t stride = matrix.packed ? matrix.stride : kPanel * matrix.stride;
+    const uint8_t* weights = matrix.data + batch.expert * matrix.expert_stride + first * stride;
+    const size_t length = ceil_div(count, matrix.packed ? std::min(kMostStreams, kMostBatchRows / batch.count) : 1);
     alignas(64) float sums[kMostBatchRows][kPanel];
     for (size_t step = 0; step < length; ++step) {
         const size_t streams = ceil_div(count - step, length);
-        const Panels panels{weights + step * matrix.stride, streams, length * matrix.stride, rows_.columns / kBlock};
+        Panels panels{weights + step * stride, streams, length * stride, rows_.columns / kBlock};
+        if (!matrix.packed) {
+            const size_t rows = std::min(kPanel, matrix.outputs - (first + step) * kPanel);
+            pack_panel(matrix.type, std::exchange(panels.first, spare), rows, rows_.columns, spare);
+        }
         kernels_.multiply(matrix.type, panels, inputs, batch.count, sums[0]);
         for (size_t stream = 0; stream < streams; ++stream) {
             const size_t output = (first + stream * length + step) * kPanel, left = matrix.outputs - output;
@@ -126,13 +139,16 @@ void Product::multiply_panels(const Batch& batch, const Matrix& matrix, size_t f
     }
 }
 
+void Product::fill_zeros(const Batch& batch, const Matrix& matrix, size_t first, size_t count) const {
+    const size_t begin = first * kPanel, end = std::min(matrix.outputs, begin + count * kPanel);
+    for (size_t r = 0; r < batch.count; ++r) std::fill_n(result(batch, matrix, r) + begin, end - begin, 0.f);
+}
+
 void Product::multiply_rows(const Batch& batch, const Matrix& matrix, size_t first, size_t count,
                             const uint8_t* inputs) const {
     for (size_t output = first * kPanel; output < std::min(matrix.outputs, (first + count) * kPanel); ++output) {
         for (size_t r = 0; r < batch.count; ++r) {
             float* to = result(batch, matrix, r) + output;
-            *to = 0;
-            if (batch.expert == routing_.experts) continue;
             const uint8_t* weights = matrix.data + batch.expert * matrix.expert_stride + output * matrix.stride;
             unpacked_->dot(static_cast<int>(rows_.columns), to, 0, weights, 0, inputs + r * row_bytes_, 0, 1);
         }
@@ -140,7 +156,7 @@ void Product::multiply_rows(const Batch& batch, const Matrix& matrix, size_t fir
 }
 
 float* Product::result(const Batch& batch, const Matrix& matrix, size_t row) const {
-    return matrix.result + order_[batch.first + row] * matrix.outputs;
+    return matrix.result + order_[batch.first + row] * matrix.result_stride;
 }
 
 }  // namespace echodraft::kernels

@@ -17,12 +17,19 @@ Number read(const uint8_t* at) {
     return number;
 }
 
-float half(const uint8_t* at) {
-    const uint32_t bits = read<uint16_t>(at), exponent = bits >> 10 & 31, fraction = bits & 1023;
+float half(uint32_t bits) {
+    const uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
     const float size = exponent == 0    ? static_cast<float>(fraction) * 0x1p-24f
                        : exponent == 31 ? std::bit_cast<float>(0x7F800000 | fraction << 13)
                                         : std::bit_cast<float>((exponent + 112) << 23 | fraction << 13);
     return bits >> 15 ? -size : size;
+}
+
+float half(const uint8_t* at) { return half(read<uint16_t>(at)); }
+
+float halved_e4m3(int bits) {
+    const int exponent = bits >> 3 & 15, fraction = bits == 0x7F ? 0 : (bits & 7) + (exponent ? 8 : 0);
+    return std::ldexp(static_cast<float>(fraction), std::max(exponent, 1) - 11);
 }
 
 struct Weight {
@@ -48,6 +55,14 @@ Weight k_quant(const uint8_t* block, const uint8_t* nibbles, int fifth_bit, size
     return {code, half(block) * static_cast<float>(scale), -half(block + 2) * static_cast<float>(minimum)};
 }
 
+Weight from_codebook(Type type, const uint8_t* block, size_t i) {
+    const CodedGroup group = read_group(type, block, i / kBlock);
+    const size_t at = i % kBlock, width = codebook(type).width;
+    const uint32_t entry = codebook_entries[codebook_index(type)][group.entries[at / width]];
+    const uint32_t level = entry >> nibble_shift(at % width) & 7, negative = group.signs[at / 8] >> at % 8 & 1;
+    return {codebook(type).codes[level + 8 * negative], group_scale(type, block, group.scales[at / 16])};
+}
+
 Weight decode(Type type, const uint8_t* row, size_t column) {
     const uint8_t* b = row + format(type).row_bytes(column);
     const size_t i = column % format(type).size, sixteenth = i / 16;
@@ -66,7 +81,9 @@ Weight decode(Type type, const uint8_t* row, size_t column) {
         case Type::IQ4_NL:
             return {kIq4Codes[nibble(b + 2, i)], half(b)};
         case Type::MXFP4:
-            return {kMxfp4Codes[nibble(b + 1, i)], std::ldexp(1.f, b[0] - 128)};
+            return {kFp4Codes[nibble(b + 1, i)], std::ldexp(1.f, b[0] - 128)};
+        case Type::NVFP4:
+            return {kFp4Codes[b[4 + 8 * sixteenth + i % 8] >> 4 * (i / 8 % 2) & 15], halved_e4m3(b[sixteenth])};
         case Type::Q2_K:
             return {two_bits(b + 16, i), times(half(b + 80), b[sixteenth] & 15),
                     times(-half(b + 82), b[sixteenth] >> 4)};
@@ -89,7 +106,7 @@ Weight decode(Type type, const uint8_t* row, size_t column) {
             return {kIq4Codes[nibble(b + 8 + 16 * j, i % 32)], times(half(b), scale - 32)};
         }
         default:
-            return {0, 0};
+            return from_codebook(type, b, i);
     }
 }
 
@@ -148,9 +165,10 @@ float exponential(float x) {
 float score(const AttentionTask& task, const Query& query, size_t index) {
     const uint8_t* key = task.keys.data + static_cast<size_t>(task.cells[index]) * task.keys.stride;
     const float plain = dot(task.keys.type, key, query.vector, task.keys.size, task.scale);
-    if (task.soft_cap == 0) return plain;
+    const float bias = query.slope * static_cast<float>(query.last - 1 - index);
+    if (task.soft_cap == 0) return plain - bias;
     const float e = exponential(std::fabs(plain) * (-2 / task.soft_cap));
-    return std::copysign((1 - e) / (1 + e), plain) * task.soft_cap;
+    return std::copysign((1 - e) / (1 + e), plain) * task.soft_cap - bias;
 }
 
 // The softmax takes its maximum first, and values are added from the oldest to the newest. So the result depends on
@@ -189,6 +207,21 @@ void attend(const AttentionTask& task, float* scores) {
     }
 }
 
+void advance(const StateStep& step) {
+    for (size_t value = 0; value < step.width; ++value) {
+        float known = 0, output = 0;
+        for (size_t i = 0; i < step.keys; ++i) known = std::fma(step.key[i], step.from[i * step.width + value], known);
+        const float delta = (step.corrects ? step.values[value] - step.decay * known : step.values[value]) * step.rate;
+        for (size_t i = 0; i < step.keys; ++i) {
+            const size_t at = i * step.width + value;
+            step.to[at] = std::fma(step.key[i], delta, step.decay * step.from[at]);
+            if (step.query) output = std::fma(step.query[i], step.to[at], output);
+        }
+        if (step.delta) step.delta[value] = delta;
+        if (step.query) step.output[value] = output * step.scale;
+    }
+}
+
 template <Type T, class Input>
 void dot_row(int columns, float* output, size_t, const void* weights, size_t, const void* inputs, size_t, int) {
     *output =
@@ -204,7 +237,7 @@ void copy_row(const float* row, void* copy, int64_t columns) { std::copy_n(row, 
 
 }  // namespace
 
-const Kernels kKernels = {"scalar", quantise, nullptr, attend};
+const Kernels kKernels = {"scalar", quantise, nullptr, attend, advance};
 
 RowKernels row_kernels(Type type, size_t columns) {
     return with_type(type, [&](auto tag) -> RowKernels {
@@ -214,6 +247,10 @@ RowKernels row_kernels(Type type, size_t columns) {
             return {copy_row, dot_row<tag.value, float>, columns * sizeof(float)};
         }
     });
+}
+
+float group_scale(Type type, const uint8_t* block, int scale) {
+    return half(block_scale(type, block)) * codebook(type).unit * static_cast<float>(2 * scale + 1);
 }
 
 float weight(Type type, const uint8_t* row, size_t column) {

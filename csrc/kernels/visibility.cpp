@@ -67,10 +67,11 @@ std::optional<Visibility> find_visibility(const Mask& mask, const CellAges& ages
             const auto* values =
                 reinterpret_cast<const uint16_t*>(mask.data + slice * mask.slice_stride + row * mask.row_stride);
             seen.clear();
-            for (const Column& column : columns) {
+            const bool pads = mask.padding && mask.padding[slice * mask.rows + row];
+            for (const Column& column : std::span(columns).first(pads ? 0 : columns.size())) {
                 const uint16_t value = values[column.index];
                 if (value == Mask::kHidden) continue;
-                if (value != 0 && value != kNegativeZero) return std::nullopt;
+                if (value != 0 && value != kNegativeZero && !mask.has_distances) return std::nullopt;
                 seen.push_back(column.cell);
             }
             add_row(seen, visibility);

@@ -33,7 +33,9 @@ struct Mask {
     size_t row_stride, slice_stride;  // bytes
     const int32_t* cells;             // [slice][column]; if null, cell = slice * slice_cells + column
     size_t slice_cells;
-    size_t first_cell;  // where the cells start among those that CellAges knows
+    size_t first_cell;                 // where the cells start among those that CellAges knows
+    const uint8_t* padding = nullptr;  // for each row of each slice, whether it is only padding, and sees nothing
+    bool has_distances = false;        // for ALiBi: minus the distance to a token, in place of 0
 };
 
 struct Visibility {
@@ -49,7 +51,7 @@ struct Visibility {
     std::vector<Run> runs;  // for each row of each slice
 };
 
-// Returns nothing if the mask holds biases.
+// Returns nothing if the mask holds other biases.
 std::optional<Visibility> find_visibility(const Mask& mask, const CellAges& ages);
 
 }  // namespace echodraft::kernels

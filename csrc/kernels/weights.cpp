@@ -33,6 +33,7 @@ Matrix PackedWeights::find(const Source& source, std::vector<std::unique_ptr<Job
     const size_t expert_bytes = ceil_div(source.outputs, kPanel) * panel_bytes;
     const uint8_t*& packed = packed_[source.data];
     if (!packed) {
+        unfinished_.push_back(source.data);
         uint8_t* panels = allocate(source.experts * expert_bytes);
         const size_t step = ceil_div(kSliceBytes, panel_bytes) * kPanel;
         for (size_t expert = 0; expert < source.experts; ++expert) {
@@ -45,7 +46,12 @@ Matrix PackedWeights::find(const Source& source, std::vector<std::unique_ptr<Job
         }
         packed = panels;
     }
-    return {packed, source.type, source.outputs, panel_bytes, expert_bytes, nullptr};
+    return {packed, true, source.type, source.outputs, panel_bytes, expert_bytes, nullptr};
+}
+
+void PackedWeights::forget_unfinished() {
+    for (const uint8_t* source : unfinished_) packed_.erase(source);
+    finish();
 }
 
 // Matrices lie in the order of their first use, so prefetching runs on from one into the next.

@@ -25,11 +25,15 @@ class PackedWeights {
 public:
     // Returns the matrix without a place for results. The first time, it is valid only once `jobs` have run.
     Matrix find(const Source& source, std::vector<std::unique_ptr<Job>>& jobs);
+    // One of these follows each round of jobs, since other contexts may be using the matrices of earlier rounds.
+    void finish() { unfinished_.clear(); }
+    void forget_unfinished();
 
 private:
     uint8_t* allocate(size_t bytes);
 
     std::unordered_map<const uint8_t*, const uint8_t*> packed_;
+    std::vector<const uint8_t*> unfinished_;
     std::vector<Pages> arenas_;
     size_t used_ = 0;  // of the last arena
 };

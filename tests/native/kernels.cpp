@@ -70,6 +70,7 @@ void test_product(Random& random, Type type) {
     for (const Kernels* kernels : supported_kernels()) {
         if (kernels->multiply) {
             expect(test.run(*kernels, workers(random)) == expected, "differs from the twin", kernels->name, name);
+            expect(test.run(*kernels, 2, false) == expected, "differs on the file's own rows", kernels->name, name);
         }
         expect(alone.run(*kernels, workers(random)) == part(expected, row * outputs, outputs), "depends on the batch",
                kernels->name, name);
@@ -89,7 +90,7 @@ void test_attention(Random& random) {
     s.length = pick<size_t>(random, {1, 2, 31, 32, 33, 75});
     s.rows = std::min(s.length, pick<size_t>(random, {1, 2, 5, s.cache_heads == 1 ? 14u : 3u}));
     s.window = pick<size_t>(random, {0, 1, 8, 37, 1000, 1000});
-    s.soft_cap = pick(random, {0.f, 0.f, 2.f, 50.f}), s.sinks = random() % 2;
+    s.soft_cap = pick(random, {0.f, 0.f, 2.f, 50.f}), s.sinks = random() % 2, s.alibi = pick(random, {0.f, 8.f});
     const AttentionCase test(random, s);
     const char* name = format(s.key_type).name;
     const std::vector<float> expected = test.run(scalar::kKernels, 1, 0, s.rows, 0);
@@ -109,6 +110,18 @@ void test_attention(Random& random) {
     }
 }
 
+void test_recurrence(Random& random, bool delta_rule) {
+    const size_t key_heads = pick<size_t>(random, {1, 2});
+    const RecurrenceCase test(random, {key_heads * pick<size_t>(random, {1, 3}), key_heads,
+                                       pick<size_t>(random, {1, 16, 50}), pick<size_t>(random, {1, 16, 64, 87}),
+                                       pick<size_t>(random, {2, 3, 4}), pick<size_t>(random, {1, 2, 11}), delta_rule});
+    const std::vector<float> expected = test.run(scalar::kKernels, 1, 0);
+    for (const Kernels* kernels : supported_kernels()) {
+        expect(test.run(*kernels, pick<size_t>(random, {1, 3}), 1 + random() % 1000) == expected,
+               "a recurrent layer depends on its passes", kernels->name, delta_rule ? "delta rule" : "scan");
+    }
+}
+
 }  // namespace
 
 int main(int count, char** arguments) {
@@ -120,8 +133,10 @@ int main(int count, char** arguments) {
     }
     for (; round_number < std::strtoul(count > 1 ? arguments[1] : "1", nullptr, 10); ++round_number) {
         Random random(static_cast<unsigned>(round_number));
+        invent_codebooks(random);
         for (size_t type = 0; type < kTypes; ++type) test_product(random, static_cast<Type>(type));
         for (int layer = 0; layer < 4; ++layer) test_attention(random);
+        for (int layer = 0; layer < 4; ++layer) test_recurrence(random, layer % 2);
     }
     std::printf("Instruction sets:%s\n%zu passed, 0 failed\n", names.c_str(), checks);
 }

@@ -101,11 +101,21 @@ private:
         if (const float cap = task_.soft_cap; cap != 0) {
             for (float* at = scores; at < scores + slab_; at += kLanes) store(at, soft_capped(load<Floats>(at), cap));
         }
+        if (task_.queries[0].slope != 0) add_alibi(scores, tile * kTile);
         if (tile * kTile < all_see_from_ || (tile + 1) * kTile > all_see_until_) hide_unseen(scores, tile * kTile);
         for (const float* end = scores + slab_; scores < end; scores += kTile, most += kTile) {
             Floats found = load<Floats>(most);
-            UNROLLED for (size_t i = 0; i < kTile; i += kLanes) found = larger(found, load<Floats>(scores + i));
+            UNROLLED for (size_t i = 0; i < kTile; i += kLanes)
+                found = larger(found, load<Floats>(scores + i));
             store(most, found);
+        }
+    }
+
+    void add_alibi(float* scores, size_t begin) const {
+        for (size_t q = 0; q < count_; ++q, scores += kTile) {
+            const Query query = task_.queries[q];
+            const int distance = static_cast<int>(query.last) - 1 - static_cast<int>(begin);
+            for (int i = 0; i < int{kTile}; ++i) scores[i] -= query.slope * static_cast<float>(distance - i);
         }
     }
 
@@ -140,7 +150,8 @@ private:
         const Query& query = task_.queries[q];
         float* parts = total_parts(q);
         UNROLLED for (size_t width = kSumLanes / 2; width > 0; width /= 2) {
-            UNROLLED for (size_t i = 0; i < width; ++i) parts[i] += parts[i + width];
+            UNROLLED for (size_t i = 0; i < width; ++i)
+                parts[i] += parts[i + width];
         }
         const float total = parts[0] + exponential(splat(query.sink - *highest(q)))[0];
         const float inverse = total == 0 ? 0 : 1 / total;

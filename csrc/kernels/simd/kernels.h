@@ -1,7 +1,9 @@
 // The kernels, written once over the operations that each instruction set defines.
 // clang-format off
 #include "decode.h"
+#include "codebook.h"
 #include "tile.h"
 #include "product.h"
 #include "cache.h"
 #include "attention.h"
+#include "recurrence.h"
