@@ -30,7 +30,7 @@ def copy_kv(source: object, target: object) -> None:
 class Ours:
     def __init__(self, model: Path, draft: bool, kernels: str = "stock") -> None:
         self.runtime = Runtime.open(Setup(model, n_ctx=N_CTX, kernels=kernels))
-        self.context = self.runtime.decoder.backend._context
+        self.context = self.runtime.decoder.backend._context.handle
         self.draft = draft
 
     def read(self, prompt: list[int]) -> float:

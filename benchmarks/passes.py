@@ -13,8 +13,8 @@ from contenders import copy_kv
 from servers import IK_FLAGS, serving
 from tables import print_table, spread
 
-from echodraft.backends.kernels import instruction_set
-from echodraft.backends.llama import Kernels, LlamaBackend
+from echodraft.backends.kernels import Kernels, instruction_set
+from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.machine import default_threads
 from echodraft.decoding.backend import Feed
 
@@ -93,8 +93,8 @@ def report(model: Path, args: argparse.Namespace, stack: ExitStack) -> None:
         while len(prompt) < context:
             prompt += (piece := draw(min(LONGEST_PASS, context - len(prompt))))
             ours.forward([Feed(0, piece, 1)])
-        copy_kv(ours._context, stock._context)
-        stock._lengths[0] = context
+        copy_kv(ours._context.handle, stock._context.handle)
+        stock._context.lengths[0] = context
         probe = [Feed(0, draw(8), 8)]
         found, expected = (backend.forward(probe)[0] for backend in (ours, stock))
         gap = abs(found - expected).mean() / expected.std()

@@ -62,14 +62,15 @@ def repeats(history):
 class ScriptedBackend:
     vocabulary_size = SIZE
     identity, max_draft, tile, exact = "scripted", 255, 1, False
+    head = None
     state_identity = "scripted"
-    former_identity = None
+    former_identities, threads = (), 1
 
     def __init__(self, logits, *, n_ctx=4096, max_rows=512, slots=1, rewinds=True, room=None):
         self.logits, self.n_ctx, self.max_rows, self.slots, self.rewinds = logits, n_ctx, max_rows, slots, rewinds
         self.room = room or (lambda rows: True)
         self.held = [[] for _ in range(slots)]
-        self.snapshots = [0] * slots
+        self.snapshots, self.drafting = [0] * slots, [False] * slots
         self.remembers = n_ctx if rewinds else 0
         self.passes = []
 
@@ -82,8 +83,9 @@ class ScriptedBackend:
         results = []
         for feed in feeds:
             held = self.held[feed.slot]
-            if feed.outputs > 1:
+            if feed.drafted and (feed.drafted < len(feed.tokens) or not self.drafting[feed.slot]):
                 self.snapshots[feed.slot] = len(held)
+            self.drafting[feed.slot] = feed.drafted > 0
             held += feed.tokens
             assert len(held) <= self.n_ctx
             assert all(0 <= token < SIZE for token in feed.tokens)
@@ -93,6 +95,7 @@ class ScriptedBackend:
     def truncate(self, slot, length):
         if not self.rewinds and length < len(self.held[slot]):
             length = self.snapshots[slot] = self.snapshots[slot] if self.snapshots[slot] <= length else 0
+            self.drafting[slot] = False
         del self.held[slot][length:]
         return len(self.held[slot])
 
@@ -106,7 +109,7 @@ class ScriptedBackend:
     def restore(self, slot, state):
         tokens = np.frombuffer(state.data["data"], np.int32).tolist()
         assert not state.checkpoint or self.held[slot][: state.length] == tokens
-        self.held[slot], self.snapshots[slot] = tokens, 0
+        self.held[slot], self.snapshots[slot], self.drafting[slot] = tokens, 0, False
         return state.length
 
     def close(self):

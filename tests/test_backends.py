@@ -9,8 +9,8 @@ from scripted import FixedCosts, Insisting
 from tiny_models import KINDS, VOCABULARY, torch_model, write_gguf
 
 from echodraft import EchodraftError
-from echodraft.backends.kernels import instruction_set
-from echodraft.backends.llama import Kernels, LlamaBackend
+from echodraft.backends.kernels import Kernels, instruction_set
+from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.transformers import TransformersBackend
 from echodraft.decoding.backend import Feed, NoRoom
 from echodraft.decoding.generation import Generation

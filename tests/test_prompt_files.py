@@ -69,7 +69,7 @@ def saved(folder):
 
 def upgrade(monkeypatch):
     monkeypatch.setattr(ScriptedBackend, "state_identity", "by content")
-    monkeypatch.setattr(ScriptedBackend, "former_identity", "scripted")
+    monkeypatch.setattr(ScriptedBackend, "former_identities", ["scripted"])
 
 
 def test_every_later_turn_is_saved_within_a_minute(folder, clock):
@@ -206,7 +206,7 @@ def test_reading_again_gives_way_to_requests_and_keeps_their_conversations(folde
 def test_a_former_file_that_cannot_be_read_now_is_left_as_it_is(folder, former, clock, monkeypatch, case):
     (path,) = folder.iterdir()
     before = path.read_bytes()
-    monkeypatch.setattr(ScriptedBackend, "former_identity", "another" if case == "model" else "scripted")
+    monkeypatch.setattr(ScriptedBackend, "former_identities", ["another" if case == "model" else "scripted"])
     rig = rig_on(folder, n_ctx=100 if case == "context" else 4096, room=lambda rows: case != "failure")
     rig.backend.vocabulary_size = max(former) if case == "vocabulary" else SIZE
     idle(rig.cache, clock, 100)
@@ -219,7 +219,7 @@ def test_prompts_that_were_read_again_keep_their_owners_and_give_the_bits_of_a_c
     prompts = {"ann": DOCUMENT[:200], "bob": DOCUMENT[200:400]}
     with opened(model) as runtime:
         cache = runtime.decoder.prompts
-        files = PromptFiles(folder, 1 << 30, runtime.decoder.backend.former_identity)
+        files = PromptFiles(folder, 1 << 30, runtime.decoder.backend.former_identities[0])
         cold = {}
         for owner, prompt in prompts.items():
             cold[owner] = ask(runtime, prompt, owner)[1:]

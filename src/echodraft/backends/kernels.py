@@ -3,20 +3,39 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
 from echodraft.backends.machine import free_memory
+from echodraft.defaults import KV_TYPE
 from echodraft.errors import EchodraftError
-from echodraft.models.llama_library import api
+from echodraft.models.llama_library import LLAMA_CPP_VERSION, api
 from echodraft.progress import say_once
 
 if TYPE_CHECKING:
-    from echodraft._kernels import Request
+    from echodraft._kernels import PackedWeights, Request
 
-_CHECKED_AGAINST = "0.3.38"  # csrc/kernels/hook.cpp mirrors its private structs
 _SWITCH = "ECHODRAFT_ISA"
 _MOST_OF_MEMORY = 0.85  # the rest is for the KV cache and the passes
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The settings that decide which kernels run."""
+
+    flash: bool | None = None  # None leaves it to llama.cpp
+    kv_types: tuple[str, str] = (KV_TYPE, KV_TYPE)  # of keys and of values
+    repack: bool = True
+    shared_kv: bool = True  # one pool for all slots, so that drafts of unequal length still make one batch
+    instruction_set: str | None = None  # of our own kernels; None for llama.cpp's
+
+    def __str__(self) -> str:
+        cache = f"{' and '.join(dict.fromkeys(self.kv_types))} KV cache"
+        if self.instruction_set:
+            return f"echodraft's for {self.instruction_set}, {cache}"
+        flash = {None: "auto", True: "on", False: "off"}[self.flash]
+        return f"stock, flash attention {flash}, {cache}, {'repacked' if self.repack else 'plain'} weights"
 
 
 def instruction_set() -> str | None:
@@ -29,17 +48,17 @@ def _checked(forced: str) -> str | None:
     try:
         from echodraft import _kernels
 
-        if api.__version__ != _CHECKED_AGAINST:
-            raise RuntimeError(f"they need llama-cpp-python {_CHECKED_AGAINST}, and this is {api.__version__}")
+        if api.__version__ != LLAMA_CPP_VERSION:
+            raise RuntimeError(f"they need llama-cpp-python {LLAMA_CPP_VERSION}, and this is {api.__version__}")
         supported = _kernels.instruction_sets()
         if forced and forced not in supported:
             raise EchodraftError(f"{_SWITCH} is {forced!r}, but this processor runs only {', '.join(supported)}.")
         if not forced and supported == ["scalar"]:
             raise RuntimeError("this processor has neither AVX2 nor Arm's dot product")
         chosen = forced or supported[-1]
+        _kernels.install(api.llama_cpp._lib._handle)
         if not _kernels.passes_self_test(chosen):
             raise RuntimeError(f"those for {chosen} failed their self-test")
-        _kernels.install(api.llama_cpp._lib._handle)
     except (ImportError, RuntimeError) as error:
         cause = "they were not built for this platform" if isinstance(error, ImportError) else error
         say_once(f"Using llama.cpp's kernels in place of echodraft's: {cause}.")
@@ -47,23 +66,28 @@ def _checked(forced: str) -> str | None:
     return chosen
 
 
-def fits_packed(model_bytes: int) -> bool:
-    """Packed weights take the place of the file's in memory, but the system cannot drop them and read them again."""
-    if fits := model_bytes <= _MOST_OF_MEMORY * (free := free_memory()):
-        return fits
+def packed_weights(model_bytes: int) -> "PackedWeights | None":
+    """Return a store for a model's packed weights, if they fit.
+
+    They take the place of the file's in memory, but the system cannot drop them and read them again.
+    """
+    from echodraft import _kernels
+
+    if model_bytes <= _MOST_OF_MEMORY * (free := free_memory()):
+        return _kernels.PackedWeights()
     say_once(
         f"The model takes {model_bytes / 1e9:.1f} GB and {free / 1e9:.1f} GB of memory is free, "
-        "so its weights stay mapped from the file, and llama.cpp's kernels multiply them."
+        "so its weights stay mapped from the file, which is slower."
     )
-    return False
+    return None
 
 
 @contextmanager
-def asking(chosen: str, *, packs: bool, insists: bool = False) -> Iterator["Request"]:
+def asking(chosen: str, *, packs: bool, weights: "PackedWeights | None" = None) -> Iterator["Request"]:
     """Give our kernels to the contexts that this thread makes meanwhile, and to no others."""
     from echodraft import _kernels
 
-    request = _kernels.Request(chosen, packs, insists)
+    request = _kernels.Request(chosen, packs, weights)
     _kernels.ask(request)
     try:
         yield request

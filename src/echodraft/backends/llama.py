@@ -1,50 +1,36 @@
 """The llama.cpp back end."""
 
-import ctypes
 import os
 import platform
+import random
 import weakref
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from echodraft.backends.context import context_length
-from echodraft.backends.kernels import asking, fits_packed
+from echodraft.backends.heads.base import LlamaHead
+from echodraft.backends.heads.opening import HeadChoice, load_target, open_head
+from echodraft.backends.kernels import Kernels, packed_weights
+from echodraft.backends.llama_context import CELL_STEP, Context, ContextConfig
+from echodraft.backends.llama_model import LlamaModel
 from echodraft.backends.machine import processor_name
-from echodraft.decoding.backend import Feed, Logits, NoRoom, PassFailed, State
-from echodraft.defaults import KV_TYPE, STOCK_TILE
+from echodraft.backends.rollback import SNAPSHOTS, Replay, Rollback, Snapshots
+from echodraft.backends.threads import ThreadCount, usage
+from echodraft.decoding.backend import Feed, Logits, State
+from echodraft.defaults import STOCK_TILE
 from echodraft.errors import EchodraftError
-from echodraft.models.llama_library import api, device_count, first_cause, load_model, logged_errors
+from echodraft.models.identity import content_identity
+from echodraft.models.llama_library import api, device_count
+from echodraft.progress import say_once
 
-# The types that llama.cpp offers for the KV cache, and ggml's numbers for them.
-KV_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2, "q4_1": 3, "iq4_nl": 20, "q5_0": 6, "q5_1": 7}
-# How far llama.cpp can roll back the models for which it keeps past states. Each costs one more state for each slot.
-_ROLLBACK_TOKENS = 7
-_NO_LOGITS = np.empty((0, 0), np.float32)
-_PARTIAL_STATE = 1  # only the part of a sequence that cannot be rewound
-
-
-@dataclass(frozen=True)
-class Kernels:
-    """The settings that decide which kernels run."""
-
-    flash: bool | None = None  # None leaves it to llama.cpp
-    kv_types: tuple[str, str] = (KV_TYPE, KV_TYPE)  # of keys and of values
-    repack: bool = True
-    shared_kv: bool = True  # one pool for all slots, so that drafts of unequal length still make one batch
-    instruction_set: str | None = None  # of our own kernels; None for llama.cpp's
-    insists: bool = False  # that ours take even the weights for which llama.cpp's are much faster
-
-    def __str__(self) -> str:
-        cache = f"{' and '.join(dict.fromkeys(self.kv_types))} KV cache"
-        if self.instruction_set:
-            return f"echodraft's for {self.instruction_set}, {cache}"
-        flash = {None: "auto", True: "on", False: "off"}[self.flash]
-        return f"stock, flash attention {flash}, {cache}, {'repacked' if self.repack else 'plain'} weights"
+_PROBED_ROWS = 2
+_ROUNDING = 0.2  # of the logits' deviation; kernels that round differently in each batch stay well within it
 
 
 class LlamaBackend:
@@ -58,157 +44,125 @@ class LlamaBackend:
         gpu_layers: int = -1,
         kernels: Kernels = Kernels(),
         max_rows: int | None = None,
+        head: HeadChoice = False,
+        yields_cores: bool = False,
     ) -> None:
+        """If it `yields_cores`, it uses fewer threads on a busy machine, provided that this cannot change any bit."""
         # A processor gains nothing from larger passes, and Ctrl-C and cancellation wait for the one that is running.
         max_rows = max_rows or (512 if gpu_layers and api.llama_supports_gpu_offload() else 256)
-        own = kernels.instruction_set
-        model = load_model(path, gpu_layers=gpu_layers, repack=kernels.repack and not own)
-        try:
-            n_ctx = context_length(n_ctx, api.llama_model_n_ctx_train(model), slots, lambda: _has_position_table(path))
-            packs = bool(own) and fits_packed(api.llama_model_size(model))
-            with asking(own, packs=packs, insists=kernels.insists) if own else nullcontext() as request:
-                self._context = _new_context(model, path, n_ctx, threads, slots, kernels, max_rows)
-        except BaseException:
-            api.llama_model_free(model)
-            raise
-        self.slots = slots
-        self.n_ctx = n_ctx
-        self.max_rows: int = min(max_rows, api.llama_n_batch(self._context))
-        self._recurrent: bool = api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model)
-        rollback: int = api.llama_n_rs_seq(self._context)
-        self.rewinds = not self._recurrent or rollback > 0
-        self.max_draft = rollback or self.max_rows
-        self.tile = 1 if packs else STOCK_TILE
-        self.identity = describe(path, threads, gpu_layers, kernels, packs)
-        self.state_identity: str | None = repr((_stamp(path), api.__version__, gpu_layers, kernels, packs, rollback))
-        self.former_identity: str | None = self.state_identity
-        self._memory = api.llama_get_memory(self._context)
-        self._window: int = api.llama_model_n_swa(model)
-        self.remembers: int = 0 if self._recurrent else self._window or n_ctx
-        self.vocabulary_size: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
-        self._lengths = [0] * slots
-        self._snapshots: dict[int, State] = {}
-        self._request = request
-        self._batch = api.llama_batch_init(self.max_rows, 0, 1)
-        self._free = weakref.finalize(self, _free, model, self._context, self._batch)
+        own, repack = kernels.instruction_set, kernels.repack and not kernels.instruction_set
+        with ExitStack() as resources:
+            model = load_target(path, head, gpu_layers=gpu_layers, repack=repack)
+            resources.callback(model.close)
+            trained = api.llama_model_n_ctx_train(model.handle)
+            # GPT-2 and its kin look positions up in a table, and llama.cpp aborts the process at its end.
+            n_ctx = context_length(n_ctx, trained, slots, lambda: model.header.has("position_embd.weight"))
+            long_rope = model.uses_long_rope(_cells(n_ctx))
+            shared_kv = kernels.shared_kv and long_rope == model.uses_long_rope(_cells(n_ctx * slots))
+            weights = packed_weights(model.multiplied_bytes()) if own else None
+            config = ContextConfig(n_ctx, slots, threads, max_rows, replace(kernels, shared_kv=shared_kv), weights)
+            self._rollback = _open_context(model, config)
+            self._context = self._rollback.context
+            resources.callback(self._context.close)
+            self.slots, self.n_ctx, self.max_rows = slots, n_ctx, self._context.max_rows
+            self.vocabulary_size = model.vocabulary_size
+            self.rewinds, self.remembers = self._rollback.rewinds, self._rollback.remembers
+            self.max_draft = self._rollback.max_draft
+            self.tile = 1 if own else STOCK_TILE
+            self.threads = threads
+            self._thread_count: ThreadCount | None = None
+            self.head: LlamaHead | None = None
+            self.uncovered = self._find_uncovered()
+            self.exact = bool(own) and not self.uncovered
+            if slots > 1 and not self._shares_passes():
+                say_once(f"llama.cpp mixes up the sequences of {path.name} in a shared pass, so one runs at a time.")
+                self.slots = 1
+            self.head = open_head(self._rollback, head, resources, gpu_layers=gpu_layers, repack=repack)
+            self._free = weakref.finalize(self, resources.pop_all().close)
         self._free.atexit = False  # another thread may still be inside a pass
-        self.uncovered: Sequence[str] = ()
-        if request:
-            self.forward([Feed(0, [0], 1)])  # packs the weights, and shows them the model's graph
-            self.truncate(0, 0)
-            self.uncovered = sorted(request.uncovered) + ["other devices"] * (device_count() > 1)
-        self.exact = bool(request) and not self.uncovered
+        self.identity = describe(path, threads, gpu_layers, kernels, bool(weights))
+        self._shapes_state = (gpu_layers, config.kernels, long_rope, type(self._rollback).__name__)
+        self.former_identities: Sequence[str] = _former_identities(path, gpu_layers, kernels)
+        self._thread_count = ThreadCount(threads, usage()) if yields_cores and self.exact and threads > 1 else None
+
+    @cached_property
+    def state_identity(self) -> str | None:
+        build = (api.__version__, api.llama_print_system_info())
+        return repr((content_identity(self._context.model.path), build, self._shapes_state))
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        self._fill_batch(feeds)
-        if not self.rewinds:
-            for feed in feeds:
-                if feed.outputs > 1:
-                    self._snapshots[feed.slot] = self.save(feed.slot, checkpoint=True)
-        for feed in feeds:  # before the pass, so that after an interrupt `truncate` still clears what it wrote
-            self._lengths[feed.slot] += len(feed.tokens)
-        status = api.llama_decode(self._context, self._batch)
-        if status == 1:
-            raise NoRoom
-        if status != 0:
-            raise PassFailed(f"llama.cpp failed a pass (status {status}); it may be out of memory.")
-        address = ctypes.cast(api.llama_get_logits(self._context), ctypes.c_void_p).value or 0
-        logits = []
-        for feed in feeds:  # the rows lie in the order of the batch
-            rows = (ctypes.c_float * (feed.outputs * self.vocabulary_size)).from_address(address)
-            logits.append(
-                np.ndarray((feed.outputs, self.vocabulary_size), np.float32, memoryview(rows))
-                if feed.outputs
-                else _NO_LOGITS
-            )
-            address += ctypes.sizeof(rows)
-        return logits
+        rows = sum(len(feed.tokens) for feed in feeds)
+        if not 0 < rows <= self.max_rows:  # llama.cpp would abort the process
+            raise EchodraftError(f"A pass takes 1 to {self.max_rows} tokens, not {rows}.")
+        self._follow_thread_count()
+        batches, results, started = self._rollback.batches(feeds), {}, usage()
+        for batch in batches:
+            padded = self._rollback.run(batch)
+            logits = self._context.logits(sum(feed.outputs for feed in batch))
+            logits = logits if batch is batches[-1] else logits.copy()
+            for feed in batch:
+                results[feed.slot], logits = logits[: feed.outputs], logits[feed.outputs :]
+            if self.head:
+                self.head.observe(batch, padded)
+        if self._thread_count:
+            self._thread_count.record(started, usage())
+        return [results[feed.slot] for feed in feeds]
 
     def truncate(self, slot: int, length: int) -> int:
-        if length >= self._lengths[slot]:
-            return self._lengths[slot]
-        if self.rewinds:
-            return self._keep(slot, length)
-        snapshot = self._snapshots.get(slot)
-        return self.restore(slot, snapshot) if snapshot and 0 < snapshot.length <= length else self._keep(slot, 0)
+        held = self._context.lengths[slot]
+        held = self._rollback.rewind(slot, length) if length < held else held
+        if self.head:
+            self.head.truncate(slot, held)
+        return held
 
     def state_bytes(self, slot: int, *, checkpoint: bool = False) -> int:
-        return int(api.llama_state_seq_get_size_ext(self._context, slot, _PARTIAL_STATE * checkpoint))
+        head_bytes = self.head.state_bytes(slot, checkpoint=checkpoint) if self.head else 0
+        return self._context.state_bytes(slot, checkpoint=checkpoint) + head_bytes
 
     def save(self, slot: int, *, checkpoint: bool = False) -> State:
-        data = np.empty(self.state_bytes(slot, checkpoint=checkpoint), np.uint8)
-
-        def copy() -> None:
-            flags = _PARTIAL_STATE * checkpoint
-            if not api.llama_state_seq_get_data_ext(self._context, _pointer(data), len(data), slot, flags):
-                raise PassFailed("llama.cpp could not copy a sequence's state.")
-
-        ages = b""
-        if self._request:
-            ages = self._request.save_ages(copy)
-        else:
-            copy()
-        return State(self._lengths[slot], len(data) + len(ages), {"data": data, "ages": ages}, checkpoint)
+        buffers = self._rollback.save(slot, checkpoint=checkpoint)
+        buffers |= self.head.save(slot, checkpoint=checkpoint) if self.head else {}
+        return State(self._context.lengths[slot], sum(map(len, buffers.values())), buffers, checkpoint)
 
     def restore(self, slot: int, state: State) -> int:
-        data, ages = state.data["data"], state.data["ages"]
-        read = 0
-
-        def copy() -> None:
-            nonlocal read
-            flags = _PARTIAL_STATE * state.checkpoint
-            read = api.llama_state_seq_set_data_ext(self._context, _pointer(data), len(data), slot, flags)
-
-        if not state.checkpoint:
-            self._keep(slot, 0)
-        elif self._snapshots.get(slot) is not state:
-            self._snapshots.pop(slot, None)
-        if self._request:
-            ordered = self._request.restore_ages(ages, copy)
-        else:
-            ordered = True
-            copy()
-        return self._keep(slot, state.length if read and ordered else 0)
+        held = self._rollback.restore(slot, state.data, state.length, checkpoint=state.checkpoint)
+        if self.head:
+            self.head.restore(slot, state.data if held else {}, held, checkpoint=state.checkpoint)
+        return held
 
     def close(self) -> None:
         self._free()
 
-    def _fill_batch(self, feeds: Sequence[Feed]) -> None:
-        rows = sum(len(feed.tokens) for feed in feeds)
-        if not 0 < rows <= self.max_rows:  # llama.cpp would abort the process
-            raise EchodraftError(f"A pass takes 1 to {self.max_rows} tokens, not {rows}.")
-        batch, row = self._batch, 0
-        tokens, positions, counts, sequences, wanted = (
-            batch.token,
-            batch.pos,
-            batch.n_seq_id,
-            batch.seq_id,
-            batch.logits,
-        )
-        for feed in feeds:
-            first_output = len(feed.tokens) - feed.outputs
-            for offset, token in enumerate(feed.tokens):
-                tokens[row] = token
-                positions[row] = self._lengths[feed.slot] + offset
-                counts[row] = 1
-                sequences[row][0] = feed.slot
-                wanted[row] = offset >= first_output
-                row += 1
-        batch.n_tokens = rows
+    def _follow_thread_count(self) -> None:
+        if self._thread_count and self._thread_count.threads != self.threads:
+            self.threads = self._thread_count.threads
+            for context in (self._context, *([self.head.context] if self.head else [])):
+                context.set_threads(self.threads)
 
-    def _keep(self, slot: int, length: int) -> int:
-        if not (length and api.llama_memory_seq_rm(self._memory, slot, length, -1) and self._has_window(slot, length)):
-            api.llama_memory_seq_rm(self._memory, slot, -1, -1)
-            self._snapshots.pop(slot, None)
-            length = 0
-        self._lengths[slot] = length
-        return length
+    def _shares_passes(self) -> bool:
+        """Tell whether a sequence gets the same logits beside another as it gets alone."""
+        rows = min(_PROBED_ROWS, self.n_ctx // 2, self.max_rows // 2)
+        tokens, results = random.Random(0).choices(range(self.vocabulary_size), k=4 * rows), []
+        for slots in ([1], [0, 1]) if rows else ():
+            for step in (0, 2):  # a second pass shows what the first has left in memory
+                logits = self.forward([Feed(slot, tokens[(step + slot) * rows :][:rows], 1) for slot in slots])
+            results.append(logits[-1].copy())
+            for slot in slots:
+                self.truncate(slot, 0)
+        allowed = 0 if self.exact else _ROUNDING
+        return not (results and np.abs(results[0] - results[1]).mean() > allowed * results[0].std())
 
-    def _has_window(self, slot: int, length: int) -> bool:
-        """With a sliding window, removal succeeds even when the cells that the next token needs are gone."""
-        if not self._window or self._recurrent:
-            return True
-        return bool(0 <= api.llama_memory_seq_pos_min(self._memory, slot) <= max(0, length - self._window + 1))
+    def _find_uncovered(self) -> Sequence[str]:
+        """Pack the weights, and show our kernels the model's graphs. Some ops appear only with more rows or slots."""
+        if not (request := self._context.request):
+            return ()
+        rows = min(_PROBED_ROWS, self.n_ctx, self.max_rows)
+        slots = range(min(2, self.slots, self.max_rows // rows))
+        for feeds in ([Feed(0, [0], 1)], [Feed(slot, [0] * rows, 1) for slot in slots]):
+            self.forward(feeds)
+            for feed in feeds:
+                self.truncate(feed.slot, 0)
+        return sorted(request.uncovered) + ["other devices"] * (device_count() > 1)
 
 
 def describe(path: Path, *settings: object) -> str:
@@ -224,47 +178,42 @@ def _stamp(path: Path) -> tuple[str, int, int]:
     return str(path.resolve()), stat.st_size, stat.st_mtime_ns
 
 
-def _has_position_table(path: Path) -> bool:
-    """GPT-2 and its kin look positions up in a table, and llama.cpp aborts the process at its end."""
-    import gguf
+def _former_identities(path: Path, gpu_layers: int, kernels: Kernels) -> list[str]:
+    """Spell the identities that release 0.1 gave to the prompt files of this model."""
+    settings = f"flash={kernels.flash}, kv_types={kernels.kv_types}, repack={kernels.repack}"
+    start = f"({_stamp(path)}, {api.__version__!r}, {gpu_layers}, Kernels({settings}, shared_kv={kernels.shared_kv}"
+    return [
+        f"{start}, instruction_set={kernels.instruction_set!r}, insists={insists}), {packs}, {snapshots})"
+        for insists, packs, snapshots in product((False, True), (False, True), (0, 7))
+    ]
 
-    return any(tensor.name == "position_embd.weight" for tensor in gguf.GGUFReader(path).tensors)
+
+def _cells(tokens: int) -> int:
+    return -(-tokens // CELL_STEP) * CELL_STEP
 
 
-def _pointer(buffer: Any) -> Any:
-    return np.frombuffer(buffer, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+def _open_context(model: LlamaModel, config: ContextConfig) -> Rollback:
+    """Make the model's context, with the cheapest rollback that works for it."""
+    if api.llama_model_has_encoder(model.handle) or api.llama_model_is_diffusion(model.handle):
+        raise EchodraftError(f"{model.path} is not a causal language model.")
+    if model.recurrent and config.kernels.instruction_set and device_count() == 1:
+        with ExitStack() as resources:
+            context = _causal_context(model, config)
+            resources.callback(context.close)
+            if context.request and context.recurrent_memory:
+                (replay := Replay(context)).run([Feed(0, [0], 1)])
+                replay.rewind(0, 0)
+                if context.request.holds_recurrent_state:
+                    resources.pop_all()
+                    return replay
+    if not model.recurrent:
+        return Rollback(_causal_context(model, config))
+    return Snapshots(_causal_context(model, config, SNAPSHOTS * (config.max_rows > (SNAPSHOTS + 1) * config.slots)))
 
 
-def _new_context(model: Any, path: Path, n_ctx: int, threads: int, slots: int, kernels: Kernels, max_rows: int) -> Any:
-    if api.llama_model_has_encoder(model) or api.llama_model_is_diffusion(model):
-        raise EchodraftError(f"{path} is not a causal language model.")
-    params = api.llama_context_default_params()
-    params.n_ctx = n_ctx * slots
-    params.n_batch = params.n_ubatch = max(max_rows, slots)
-    params.n_seq_max = slots
-    params.n_threads = params.n_threads_batch = threads
-    params.flash_attn_type = -1 if kernels.flash is None else int(kernels.flash)
-    params.type_k, params.type_v = (KV_TYPES[name] for name in kernels.kv_types)
-    # Keeping past states changes the graph, and stock kernels must round as they did in earlier releases.
-    rolls_back = kernels.instruction_set and params.n_batch > _ROLLBACK_TOKENS * slots + slots
-    params.n_rs_seq = _ROLLBACK_TOKENS if rolls_back else 0
-    params.kv_unified = kernels.shared_kv
-    params.swa_full = False
-    params.no_perf = True
-    with logged_errors() as errors:
-        context = api.llama_init_from_model(model, params)
-    if not context:
-        advice = "a smaller -c" if set(kernels.kv_types) == {KV_TYPE} else "a smaller -c, or another -ctk and -ctv"
-        raise EchodraftError(
-            f"Cannot set up a context of {n_ctx * slots:,} tokens for {path} ({first_cause(errors)}). Try {advice}."
-        )
-    if not api.llama_get_memory(context) or api.llama_pooling_type(context) > api.LLAMA_POOLING_TYPE_NONE:
-        api.llama_free(context)
-        raise EchodraftError(f"{path} is not a causal language model: it makes embeddings or ranks texts.")
+def _causal_context(model: LlamaModel, config: ContextConfig, snapshots: int = 0) -> Context:
+    context = Context(model, config, snapshots=snapshots)
+    if not context.memory or api.llama_pooling_type(context.handle) > api.LLAMA_POOLING_TYPE_NONE:
+        context.close()
+        raise EchodraftError(f"{model.path} is not a causal language model: it makes embeddings or ranks texts.")
     return context
-
-
-def _free(model: Any, context: Any, batch: Any) -> None:
-    api.llama_batch_free(batch)
-    api.llama_free(context)
-    api.llama_model_free(model)

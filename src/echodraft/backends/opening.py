@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from echodraft.backends.machine import default_threads, usable_cores
@@ -41,7 +42,7 @@ class Setup:
     kernels: str = "auto"
     cache_type_k: str | None = None
     cache_type_v: str | None = None
-    head: bool = True  # whether to use the draft head that comes with the model
+    head: bool | Path = True  # whether to use the draft head that comes with the model, or the file of another
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -68,13 +69,14 @@ class Opened(NamedTuple):
     exact: bool  # by construction, or as far as the probe can tell
 
     def report(self) -> dict[str, object]:
-        return {"kernels": self.kernels, "exact": self.exact}
+        return {"kernels": self.kernels, "exact": self.exact, "head": self.backend.head and self.backend.head.name}
 
     def summary(self) -> str:
-        """Say in one line which kernels run, and whether drafting can change the output."""
+        """Say in one line which kernels run, whether drafting can change the output, and which head is in use."""
         gaps = f" (left to llama.cpp: {', '.join(self.backend.uncovered)})" if self.backend.uncovered else ""
         verdict = "exact" if self.exact else "not exact: at a near tie, drafting can change it. --exact prevents that"
-        return f"Kernels: {self.kernels}{gaps}. Output is {verdict}."
+        head = f" Draft head: {self.backend.head.name}." if self.backend.head else ""
+        return f"Kernels: {self.kernels}{gaps}. Output is {verdict}.{head}"
 
 
 class _Candidate(NamedTuple):
@@ -183,14 +185,15 @@ def _probe(candidates: Sequence[_Candidate], vocabulary_size: int) -> tuple[int,
 
 
 def _llama(setup: Setup) -> tuple[list[_Candidate], str]:
-    from echodraft.backends.kernels import instruction_set
-    from echodraft.backends.llama import KV_TYPES, Kernels, LlamaBackend, describe
+    from echodraft.backends.kernels import Kernels, instruction_set
+    from echodraft.backends.llama import LlamaBackend, describe
+    from echodraft.backends.llama_context import KV_TYPES
 
     kv_types = (setup.cache_type_k or KV_TYPE, setup.cache_type_v or KV_TYPE)
     for flag, name in zip(("-ctk", "-ctv"), kv_types, strict=True):
         if name not in tuple(KV_TYPES):
             raise EchodraftError(f"The cache type ({flag}) must be one of {', '.join(KV_TYPES)}, not {name!r}.")
-    path = find_gguf(setup.model)
+    path = find_gguf(setup.model, head=setup.head is True)
     threads = setup.threads or default_threads()
     choices = [Kernels(kv_types=kv_types, shared_kv=not setup.exact)]
     if setup.exact:
@@ -198,12 +201,19 @@ def _llama(setup: Setup) -> tuple[list[_Candidate], str]:
         others = [kv_types] if setup.cache_type_k or setup.cache_type_v else [("bf16", "bf16"), ("q8_0", "q8_0")]
         choices += [Kernels(True, types, repack, False) for repack in (True, False) for types in others]
     if own := instruction_set() if setup.kernels == "auto" else None:
-        ours = Kernels(kv_types=kv_types, instruction_set=own, insists=setup.exact)
+        ours = Kernels(kv_types=kv_types, instruction_set=own)
         choices = [ours, *choices] if setup.exact or own.startswith(_UNMEASURED) else [ours]
 
     def open_with(kernels: Kernels) -> Backend:
         return LlamaBackend(
-            path, n_ctx=setup.n_ctx, threads=threads, slots=setup.slots, gpu_layers=setup.gpu_layers, kernels=kernels
+            path,
+            n_ctx=setup.n_ctx,
+            threads=threads,
+            slots=setup.slots,
+            gpu_layers=setup.gpu_layers,
+            kernels=kernels,
+            head=setup.head,
+            yields_cores=not setup.threads,
         )
 
     candidates = [_Candidate(str(each), partial(open_with, each), bool(each.instruction_set)) for each in choices]

@@ -70,10 +70,11 @@ class _Slot:
 class TransformersBackend:
     """Each slot has a cache of its own, and the sequences of a pass run one after another."""
 
-    tile, exact = 1, False
+    tile, exact, head = 1, False, None
     uncovered: Sequence[str] = ()
     state_identity: str | None = None
-    former_identity: str | None = None
+    former_identities: Sequence[str] = ()
+    threads = 0  # PyTorch chooses
 
     def __init__(self, model: Any, *, n_ctx: int | None, slots: int = 1, max_rows: int = 512) -> None:
         self._model = model

@@ -1,8 +1,8 @@
 """What the decoding loop needs from an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,12 @@ class Feed:
 
     slot: int
     tokens: Sequence[int]
-    outputs: int  # logits are wanted for this many of the last tokens; all but the first of those are drafted
+    outputs: int  # logits are wanted for this many of the last tokens
+    drafted: int = -1  # this many of the last may be taken back; by default, all the outputs but the first
+
+    def __post_init__(self) -> None:
+        if self.drafted < 0:
+            object.__setattr__(self, "drafted", max(self.outputs - 1, 0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +44,34 @@ class PassFailed(EchodraftError):
     """The engine failed, through no fault of the requests in the pass."""
 
 
+class DraftLogits(NamedTuple):
+    logits: Logits
+    tokens: NDArray[np.int32] | None  # those that were scored; None for the whole vocabulary
+
+
+class Head(Protocol):
+    """A draft head. Its back end keeps it in step with each slot, through passes, truncations and saved states."""
+
+    name: str
+    depth: int  # the most tokens that it guesses for one pass
+
+    @property
+    def step_seconds(self) -> float: ...
+
+    def forget_timings(self) -> None: ...
+
+    def set_common_tokens(self, ranked: Iterable[int]) -> None:
+        """Give it tokens, the commonest first. It may score only the first so many, and those that are noted."""
+
+    def note_tokens(self, slot: int, tokens: Iterable[int], *, forget: bool = False) -> None: ...
+
+    def step(self, steps: Mapping[int, tuple[int, int]]) -> dict[int, DraftLogits]:
+        """Score a place of each slot's draft, given its number and the token before it. Places come in order, from 0.
+
+        The logits are valid until the next call.
+        """
+
+
 class Backend(Protocol):
     vocabulary_size: int
     slots: int  # sequences held at once
@@ -51,8 +84,15 @@ class Backend(Protocol):
     exact: bool  # whether a row's logits are known not to depend on the rest of its pass, or on earlier passes' sizes
     uncovered: Sequence[str]  # what our own kernels, if they run, leave to others that are not
     identity: str  # names the model, settings and machine, for remembering measurements
-    state_identity: str | None  # names all that a state depends on; None if states cannot be written to a file
-    former_identity: str | None  # the `state_identity` of release 0.1, which tells whose its prompt files are
+    former_identities: Sequence[str]  # what release 0.1 had for `state_identity`, to know its prompt files by
+    threads: int  # of the last pass
+
+    @property
+    def state_identity(self) -> str | None:
+        """Name all that a state depends on; None if states cannot be written to a file."""
+
+    @property
+    def head(self) -> Head | None: ...
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         """Run one pass. Each result has `outputs` rows, and is valid until the next call."""

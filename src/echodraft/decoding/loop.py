@@ -82,6 +82,7 @@ class Decoder:
         self._vocabulary_size = vocabulary_size
         self._slots = [_Slot(index, conversation) for index, conversation in enumerate(self.prompts.slots)]
         self._passes = 0
+        self._timed_threads = backend.threads
 
     def admit(self, generation: Generation) -> None:
         """Give a generation a free slot. This is quick: any copying is left to its first pass."""
@@ -203,6 +204,9 @@ class Decoder:
                 continue
             if all(part.generation.stats.output_tokens for part in parts):
                 rows = sum(len(feed.tokens) for feed in feeds)
+                if self._timed_threads != self.backend.threads:
+                    self._timed_threads = self.backend.threads
+                    self.planner.costs.forget_speed()
                 self.planner.costs.observe(rows, _context(parts), time.perf_counter() - started)
             self._passes += 1
             return logits

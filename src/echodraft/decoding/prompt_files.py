@@ -44,11 +44,11 @@ class PromptFiles:
     Both lists are replaced and never changed, since two threads use them.
     """
 
-    def __init__(self, folder: PathLike, limit: int, identity: str, former_identity: str | None = None) -> None:
-        """Files of the `former_identity` are this model's, but their state may have come from other settings."""
+    def __init__(self, folder: PathLike, limit: int, identity: str, former_identities: Collection[str] = ()) -> None:
+        """Files of the `former_identities` are this model's, but their state may have come from other settings."""
         self._folder, self._limit = Path(folder).absolute(), limit
         self._identity = _digest(identity)
-        self._known = {self._identity, _digest(former_identity or identity)}
+        self._known = {self._identity, *map(_digest, former_identities)}
         self._writer: threading.Thread | None = None
         self._lock = threading.Lock()
         self._failed: list[Conversation] = []

@@ -91,6 +91,10 @@ class CostModel:
             self.observed += 1
         self.last_rows = rows
 
+    def forget_speed(self) -> None:
+        """Take the machine's speed from the next pass, as after a change in the number of threads."""
+        self.last_rows = 0
+
     @property
     def reshaping(self) -> float:
         """The time, in passes, that engines take to rebuild their graph when the number of rows changes."""

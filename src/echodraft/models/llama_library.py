@@ -15,6 +15,7 @@ from echodraft.errors import EchodraftError
 
 api: Any = llama_cpp  # ctypes all the way down, so its annotations say little
 
+LLAMA_CPP_VERSION = "0.3.38"  # of llama-cpp-python; csrc/kernels/hook.cpp mirrors its private structs
 _LOG_LEVEL_ERROR = 4
 
 
@@ -36,7 +37,9 @@ def logged_errors() -> Iterator[deque[str]]:
             api.llama_log_set(_DISCARD, None)
 
 
-def load_model(path: Path, *, gpu_layers: int = -1, repack: bool = True, vocabulary_only: bool = False) -> Any:
+def load_model(
+    path: Path, *, gpu_layers: int = -1, repack: bool = True, mtp: bool = False, vocabulary_only: bool = False
+) -> Any:
     try:
         with path.open("rb") as file:
             magic = file.read(4)
@@ -47,6 +50,7 @@ def load_model(path: Path, *, gpu_layers: int = -1, repack: bool = True, vocabul
     params = api.llama_model_default_params()
     params.n_gpu_layers = gpu_layers
     params.use_extra_bufts = repack
+    params.load_mtp = mtp
     params.vocab_only = vocabulary_only
     with logged_errors() as errors:
         api.llama_backend_init()
@@ -54,7 +58,7 @@ def load_model(path: Path, *, gpu_layers: int = -1, repack: bool = True, vocabul
     if not model:
         raise EchodraftError(
             f"{path} is cut off, damaged or of a kind that this llama.cpp cannot run ({first_cause(errors)}). "
-            "Download it again, or upgrade llama-cpp-python."
+            f"Download it again, or choose another: echodraft runs what llama-cpp-python {LLAMA_CPP_VERSION} runs."
         )
     return model
 

@@ -1,0 +1,1 @@
+"""Draft heads: small networks that guess the next tokens from the hidden states of the model."""

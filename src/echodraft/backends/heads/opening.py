@@ -1,0 +1,137 @@
+"""Finding a model's draft head, and checking that it fits before llama.cpp, which would abort, is given it."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from echodraft.backends.heads.base import LlamaHead
+from echodraft.backends.heads.dflash import DFlash
+from echodraft.backends.heads.stepping import Assistant, Eagle3, Mtp
+from echodraft.backends.llama_context import Context
+from echodraft.backends.llama_model import LlamaModel
+from echodraft.backends.rollback import Rollback
+from echodraft.decoding.backend import Feed
+from echodraft.errors import EchodraftError
+from echodraft.models.finding import find_head
+from echodraft.models.gguf_header import Header, read_header
+from echodraft.models.llama_library import api
+from echodraft.progress import say_once
+
+HeadChoice = Path | bool  # a head's file, or whether to use the head that comes with the model
+
+_KINDS: dict[str, type[LlamaHead]] = {"eagle3": Eagle3, "dflash": DFlash, "gemma4-assistant": Assistant}
+_MTP_TENSOR = ".nextn.eh_proj.weight"
+# Other architectures may carry MTP layers too, but llama.cpp has no graph for them.
+_RUNS_MTP = (
+    "bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 deepseek41 glm-dsa glm4moe glm5-next hy_v3 mellum mimo2 "
+    "nemotron_h_moe qwen35 qwen35moe qwen3next qwen4exp step35 xing4_0"
+)
+_DFLASH_VARIANTS = {"markov_w1.weight": "DSpark", "selector_hidden.weight": "DFlash 2"}
+_COMPARED_TOKENS = 512
+
+
+def is_head(header: Header) -> bool:
+    """Tell a head's file from a whole model, which may have a head inside it."""
+    has_layers = any(name.startswith("blk.0.") for name in header.tensors)
+    return header.architecture in _KINDS or (header.has(_MTP_TENSOR) and not has_layers)
+
+
+def load_target(path: Path, choice: HeadChoice, *, gpu_layers: int, repack: bool) -> LlamaModel:
+    """Load a model, with the head inside it if that is wanted."""
+    header = read_header(path)
+    if is_head(header):
+        raise EchodraftError(f"{path} is a draft head, and cannot run alone. Give it to -md, and its model to -m.")
+    return LlamaModel(path, header, gpu_layers=gpu_layers, repack=repack, mtp=choice is True and _has_mtp(header))
+
+
+def open_head(
+    target: Rollback, choice: HeadChoice, resources: ExitStack, *, gpu_layers: int, repack: bool
+) -> LlamaHead | None:
+    """A head that was named must work. One that was only found is left out, with a message, if it does not."""
+    model = target.context.model
+    inside = choice is True and _has_mtp(model.header)
+    path = model.path if inside else find_head(model.path) if choice is True else choice
+    if not path:
+        return None
+    try:
+        with ExitStack() as own:
+            if not inside:
+                model = LlamaModel(path, read_header(path), gpu_layers=gpu_layers, repack=repack, mtp=True)
+                own.callback(model.close)
+            kind, layers = _KINDS.get(model.header.architecture, Mtp), _target_layers(model)
+            if cause := None if inside else _misfit(model, kind, layers, target.context.model):
+                raise EchodraftError(f"The draft head {path} cannot be used with {target.context.model.path}: {cause}.")
+            context = Context(
+                model, target.context.config, target=target.context, mtp=issubclass(kind, Mtp) and not layers
+            )
+            own.callback(context.close)
+            head = kind(context, target.context, layers)
+            own.callback(head.close)
+            _try_out(head, target, path)
+            resources.push(own.pop_all())
+            return head
+    except EchodraftError as error:
+        if choice is not True:
+            raise
+        say_once(f"warning: {error} Going on without a draft head.")
+        return None
+
+
+def _has_mtp(header: Header) -> bool:
+    return header.architecture in _RUNS_MTP.split() and header.has(_MTP_TENSOR)
+
+
+def _target_layers(head: LlamaModel) -> list[int]:
+    count = api.llama_model_target_layer_ids_n(head.handle)
+    return list(api.llama_model_target_layer_ids(head.handle)[:count]) if count else []
+
+
+def _misfit(head: LlamaModel, kind: type[LlamaHead], layers: Sequence[int], target: LlamaModel) -> str | None:
+    size, architecture = target.vocabulary_size, target.header.architecture
+    if head.vocabulary_size != size:
+        return f"it has {head.vocabulary_size:,} tokens, and the model {size:,}"
+    # Heads rename some unused tokens for their own purposes, such as a mask.
+    compared = range(0, size, max(size // _COMPARED_TOKENS, 1))
+    if sum(head.token_text(token) != target.token_text(token) for token in compared) > len(compared) // 10:
+        return "it has another vocabulary"
+    if kind is Mtp and not _has_mtp(head.header):
+        return "llama.cpp finds no head in it that it can run"
+    made_for = head.header.architecture if kind is Mtp else "gemma4" if kind is Assistant else architecture
+    if made_for != architecture:
+        return f"it was made for a {made_for} model, and this one is {architecture}"
+    widths = [(head.output_width, target.output_width)] if kind is not Eagle3 else []
+    if kind is Eagle3:
+        widths.append((int(head.setting("target_hidden_size") or 0), target.width))
+        if not {"token_embd.weight", "output.weight"} <= head.header.tensors.keys():  # it then uses the model's
+            widths.append((head.width, target.width))
+    for expected, found in widths:
+        if expected != found:
+            return f"it was made for hidden states of {expected:,} numbers, and the model's have {found:,}"
+    if not all(0 <= layer < target.layers + (kind is Eagle3) for layer in layers):
+        return f"it reads layers {layers}, and the model has {target.layers}"
+    if kind is DFlash:
+        variant = "LiliCorr" if head.setting("lilicorr.hidden_size") else None
+        if variant := next((name for tensor, name in _DFLASH_VARIANTS.items() if head.header.has(tensor)), variant):
+            return f"it is of the kind {variant}, which echodraft does not run"
+        if head.mask_token < 0 or head.setting("block_size") in ("0", "1"):
+            return "it lacks a mask token or a block to fill"
+    return None
+
+
+def _try_out(head: LlamaHead, target: Rollback, path: Path) -> None:
+    """Guess a token, which packs the head's weights and shows whether they are sound."""
+    batch = [Feed(0, [0], 1)]
+    try:
+        head.observe(batch, target.run(batch))
+        if target.context.config.n_ctx > 2:
+            logits = head.step({0: (0, 0)})[0].logits
+            if np.isnan(logits).any() or not np.isfinite(logits.max()):
+                raise EchodraftError(f"The draft head in {path} is damaged: its logits are not numbers.")
+    except EchodraftError:
+        head.detach()
+        raise
+    finally:
+        target.rewind(0, 0)
+        head.truncate(0, 0)
