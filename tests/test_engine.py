@@ -149,8 +149,8 @@ def test_public_names_and_signatures():
     generating = "prompt max_tokens=256 temperature=0.0 seed=None stop=() prediction=None draft=True sampling"
     pinned = {
         echodraft.load: "model='HuggingFaceTB/SmolLM2-360M-Instruct' n_ctx=None threads=None exact=False static=None "
-        "dynamic=None backend='llama.cpp' gpu_layers=-1 kernels='auto' draft_model=None general_corpus=True "
-        "cache_ram=None cache_dir=None cache_dir_size=8192",
+        "dynamic=None backend='llama.cpp' gpu_layers=-1 kernels='auto' draft_model=None head=True "
+        "general_corpus=True cache_ram=None cache_dir=None cache_dir_size=8192",
         echodraft.Engine.generate: generating,
         echodraft.Engine.stream: generating,
         echodraft.Engine.close: "",

@@ -38,6 +38,7 @@ def load(
     gpu_layers: int = -1,
     kernels: str = "auto",
     draft_model: PathLike | None = None,
+    head: bool = True,
     general_corpus: bool = True,
     cache_ram: int | None = None,
     cache_dir: PathLike | None = None,
@@ -48,10 +49,11 @@ def load(
     `n_ctx` is 8,192 tokens unless the model was trained for fewer; 0 is all that it was trained for.
     `kernels` is "auto" for our own on the CPU, under which drafting cannot change a single token, or "stock" for
     llama.cpp's. `exact` finds settings that give the same promise where ours do not. `static` and `dynamic` are cache
-    files. `draft_model` is a small model with the same vocabulary, to guess where lookup cannot. Prompts that were read
-    are kept in up to `cache_ram` MiB and, if there is a `cache_dir`, in `cache_dir_size` MiB there for later runs.
+    files. The model's own draft `head` guesses where lookup cannot. `draft_model` takes its place: a head's file, or a
+    small model with the same vocabulary. Prompts that were read are kept in up to `cache_ram` MiB and, if there is a
+    `cache_dir`, in `cache_dir_size` MiB there for later runs.
     """
-    setup = Setup(model, backend, n_ctx, threads, gpu_layers, exact=exact, kernels=kernels)
+    setup = Setup(model, backend, n_ctx, threads, gpu_layers, exact=exact, kernels=kernels, head=bool(head))
     cache = CacheSettings(cache_ram, cache_dir, cache_dir_size)
     runtime = Runtime.open(
         setup, static=static, dynamic=dynamic, general=general_corpus, draft_model=draft_model, cache=cache

@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from echodraft.backends.machine import dismiss_workers, free_memory
 from echodraft.backends.opening import Opened, Setup, open_backend
@@ -13,8 +14,9 @@ from echodraft.chat.events import Event
 from echodraft.chat.prompter import ChatSettings, Prompter
 from echodraft.chat.request import ChatRequest
 from echodraft.decoding.backend import Backend
-from echodraft.decoding.calibration import load_costs, save_costs
-from echodraft.decoding.draft_model import ModelProposer
+from echodraft.decoding.calibration import load_costs, save_costs, warm_up
+from echodraft.decoding.draft_head import DraftHead
+from echodraft.decoding.draft_model import DraftModel
 from echodraft.decoding.generation import Step
 from echodraft.decoding.loop import Decoder
 from echodraft.decoding.noise import DenseNoise, LazyNoise
@@ -22,12 +24,15 @@ from echodraft.decoding.prompt_cache import CacheSettings, PromptCache
 from echodraft.decoding.prompt_files import PromptFiles
 from echodraft.decoding.scheduler import Scheduler
 from echodraft.defaults import CACHE_RAM_MIB, LONGEST_DRAFT, longest_draft
+from echodraft.drafting.advised import AdvisedProposer, Adviser
 from echodraft.drafting.cost import CostModel
+from echodraft.drafting.general import common_tokens
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner
-from echodraft.drafting.proposer import LookupProposer
+from echodraft.drafting.proposer import LookupProposer, Proposer
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
+from echodraft.models.finding import find_gguf
 from echodraft.models.tokenizers import open_tokenizer
 from echodraft.tokenizer import Tokenizer
 
@@ -50,12 +55,17 @@ class Runtime:
         self.opened = opened
         self.prompter = Prompter(tokenizer, backend.n_ctx, LazyNoise if opened.own_kernels else DenseNoise, chat)
         self.draft_model = (
-            ModelProposer(draft_model, load_costs(draft_model, draft_model.vocabulary_size), planner.costs)
-            if draft_model
-            else None
+            DraftModel(draft_model, load_costs(draft_model, draft_model.vocabulary_size)) if draft_model else None
         )
         prompts = _prompt_cache(opened, planner.costs, cache)
-        proposer = self.draft_model or LookupProposer()
+        self.adviser: Adviser | None = self.draft_model
+        if backend.head:
+            backend.head.set_common_tokens(common_tokens(tokenizer))
+            warm_up(backend)
+            self.adviser = DraftHead(backend.head)
+        proposer: Proposer = (
+            AdvisedProposer(LookupProposer(), self.adviser, planner.costs) if self.adviser else LookupProposer()
+        )
         self.decoder = Decoder(backend, proposer, planner, tokenizer.size, opened.exact_rows, prompts)
         self.scheduler = Scheduler(self.decoder)
         self._closing = threading.Lock()
@@ -79,7 +89,13 @@ class Runtime:
     ) -> "Runtime":
         tokenizer = open_tokenizer(setup.model, setup.backend, alone=False)
         lookup = Lookup(static, dynamic, rule=rule, tokenizer=tokenizer, general=general, saves=saves)
-        small_size = 0 if draft_model is None else _check_draft_model(draft_model, setup, tokenizer, rule)
+        if draft_model is not None and rule != "mixer":
+            raise EchodraftError("A draft model (-md) votes in the mixer, so it cannot go with the classic rule.")
+        if draft_model is not None and (head := _head_file(draft_model, setup)):
+            setup, draft_model = replace(setup, head=head), None
+        elif draft_model is not None or rule != "mixer" or longest == 0:
+            setup = replace(setup, head=False)
+        small_size = 0 if draft_model is None else _check_draft_model(draft_model, setup, tokenizer)
         opened, small = open_backend(setup, tokenizer.size), None
         if draft_model is not None:  # its rounding cannot change the output
             small = open_backend(
@@ -129,15 +145,24 @@ def _prompt_cache(opened: Opened, costs: CostModel, settings: CacheSettings) -> 
         if not opened.backend.state_identity or opened.exact_rows:
             cause = "--exact here reads every prompt afresh" if opened.exact_rows else "it is for llama.cpp only"
             raise EchodraftError(f"A folder for the prompt cache (--cache-dir) cannot be used: {cause}.")
-        identities = opened.backend.state_identity, opened.backend.former_identity
+        identities = opened.backend.state_identity, opened.backend.former_identities
         files = PromptFiles(settings.folder, settings.folder_mib << 20, *identities)
     return PromptCache(opened.backend, costs, math.inf if ram < 0 else ram, files)
 
 
-def _check_draft_model(model: PathLike, target: Setup, tokenizer: Tokenizer, rule: str) -> int:
+def _head_file(draft_model: PathLike, target: Setup) -> Path | None:
+    """Return the file that -md names, if it is a draft head's."""
+    if target.backend != "llama.cpp":
+        return None
+    from echodraft.backends.heads.opening import is_head
+    from echodraft.models.gguf_header import read_header
+
+    path = find_gguf(draft_model)
+    return path if is_head(read_header(path)) else None
+
+
+def _check_draft_model(model: PathLike, target: Setup, tokenizer: Tokenizer) -> int:
     """Return the size of its vocabulary."""
-    if rule != "mixer":
-        raise EchodraftError("A draft model (-md) votes in the mixer, so it cannot go with the classic rule.")
     own = open_tokenizer(model, target.backend, alone=False)
     if own.fingerprint != tokenizer.fingerprint:
         raise EchodraftError(

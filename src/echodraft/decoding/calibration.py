@@ -11,6 +11,7 @@ from echodraft.remembered import recall, remember
 _SIZES = (1, 4, 1, 8, 2, 1, 16, 4, 3, 1, 8, 5, 4, 1, 12, 1, 32, 1, 6, 7, 2, 16, 3, 1, 9, 24, 1, 64, 1, 32, 1)
 _ALWAYS = 5  # sizes measured however slow the model is
 _BUDGET_S = 6.0
+_HEAD_STEPS = 3
 _KIND = "cost-2"
 
 
@@ -23,6 +24,17 @@ def load_costs(backend: Backend, vocabulary_size: int) -> CostModel:
         save_costs(costs, backend)
     backend.truncate(0, 0)
     return costs
+
+
+def warm_up(backend: Backend) -> None:
+    """Have the draft head take a few steps, so that its short list is packed and its time is known."""
+    if (head := backend.head) and backend.n_ctx > _HEAD_STEPS + 1:
+        backend.forward([Feed(0, [0], 1)])
+        head.step({0: (0, 0)})
+        head.forget_timings()
+        for place in range(min(_HEAD_STEPS, head.depth)):
+            head.step({0: (place, 0)})
+        backend.truncate(0, 0)
 
 
 def save_costs(costs: CostModel, backend: Backend) -> None:

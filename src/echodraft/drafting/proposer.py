@@ -16,7 +16,7 @@ class Sources:
     lookup: Lookup
     prediction: Sequence[int] | None = None
     references: Sequence[Sequence[int]] = ()
-    draft_model: bool = True  # whether to use one, if one is loaded
+    draft_model: bool = True  # whether to use a draft model or head, if one is loaded
     owner: Hashable = None  # its KV cache is reused only between requests of one owner
 
 

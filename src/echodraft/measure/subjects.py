@@ -37,12 +37,12 @@ class Subject(Protocol):
 
 
 class LocalModel:
-    """With a draft model, "drafted" is both it and lookup. Each mode learns apart from the others."""
+    """With a draft model or head, "drafted" is both it and lookup. Each mode learns apart from the others."""
 
     def __init__(self, runtime: Runtime, asked: ChatRequest, samples: Sequence[Sample]) -> None:
         self._runtime, self._asked = runtime, asked
         self._lookups = {"plain": runtime.lookup}
-        if runtime.draft_model:
+        if runtime.adviser:
             self._lookups |= {"lookup-only": runtime.lookup.twin(), "model-only": runtime.lookup.twin(without=SOURCES)}
         self._lookups["drafted"] = runtime.lookup
         self.modes: Sequence[str] = tuple(self._lookups)

@@ -1,0 +1,150 @@
+"""Prompt lookup together with a draft head or a draft model.
+
+The drafter's logits are votes in the mixer, which learns how far to trust them. It runs only for a place where lookup
+is unsure and the gain is expected to exceed its measured time. So a pass takes lookup, the drafter, both or neither.
+"""
+
+import time
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft import _core
+from echodraft.drafting.cost import CostModel
+from echodraft.drafting.proposer import Ask, LookupProposer, Proposal, Sources
+from echodraft.drafting.rules import Guess, KnownNoise
+
+_EXPECTED = 0.6  # the acceptance probability that is expected of advised tokens at first, and drifts back to
+_LEARNING, _DRIFT = 0.05, 0.003
+_FIRST_GUESS_WEIGHT = 3  # observations; the first real ones outweigh _EXPECTED quickly
+_HORIZON = 24  # passes over which reading a prompt, or a long copy that lookup drafted alone, is expected to pay back
+
+
+# Logits, and the tokens that they are of; None for the whole vocabulary.
+_Scores = tuple[NDArray[np.float32], NDArray[np.int32] | None]
+
+
+class Adviser(Protocol):
+    """A network that scores the token after a draft. A sequence is known by its slot."""
+
+    depth: int  # it can score this many places of a draft
+    in_order: bool  # whether a place needs a step for each place before it
+
+    def start(self, slot: int, tokens: list[int], *, same_owner: bool) -> None: ...
+
+    def extend(self, slot: int, tokens: list[int]) -> None: ...
+
+    def step_seconds(self, sequences: int, context: int) -> float: ...
+
+    def catch_up_seconds(self, slot: int, place: int) -> float:
+        """Return the time that it would take to read the tokens that it has missed."""
+
+    def step(self, drafts: Mapping[int, list[int]]) -> Mapping[int, _Scores]:
+        """Score the token after each draft. The logits are valid until the next call."""
+
+
+@dataclass
+class _Sequence:
+    owner: Hashable = field(default_factory=object)
+    length: int = 0
+    advised: bool = False
+    acceptance: float = _EXPECTED
+    observed: int = 0
+    forgone: float = 0.0  # the gain passed up while the adviser was behind
+
+    def observe(self, probability: float) -> None:
+        self.observed += 1
+        rate = max(_LEARNING, 1 / (self.observed + _FIRST_GUESS_WEIGHT))
+        self.acceptance += rate * (probability - self.acceptance)
+
+
+class AdvisedProposer:
+    def __init__(self, lookup: LookupProposer, adviser: Adviser, target_costs: CostModel) -> None:
+        self._lookup, self._adviser, self._target_costs = lookup, adviser, target_costs
+        self._sequences: dict[int, _Sequence] = {}
+
+    def prefilled(self, slot: int, tokens: list[int], sources: Sources, noise: KnownNoise | None) -> None:
+        self._lookup.prefilled(slot, tokens, sources, noise)
+        same_owner = slot in self._sequences and self._sequences[slot].owner == sources.owner
+        sequence = self._sequences[slot] = self._sequences[slot] if same_owner else _Sequence(sources.owner)
+        sequence.length, sequence.advised, sequence.forgone = len(tokens), sources.draft_model, 0.0
+        self._adviser.start(slot, tokens, same_owner=same_owner)
+
+    def verified(self, slot: int, tokens: list[int]) -> None:
+        self._lookup.verified(slot, tokens)
+        self._adviser.extend(slot, tokens)
+        sequence = self._sequences[slot]
+        sequence.length += len(tokens)
+        sequence.acceptance += _DRIFT * max(_EXPECTED - sequence.acceptance, 0)
+
+    def release(self, slot: int, *, finished: bool) -> None:
+        self._lookup.release(slot, finished=finished)
+
+    def propose(self, asks: Sequence[Ask], curve: _core.CostCurve) -> Proposal:
+        guesses = dict(zip((ask.slot for ask in asks), self._lookup.propose(asks, curve).guesses, strict=True))
+        wanting = {ask.slot: ask for ask in asks if self._sequences[ask.slot].advised}
+        if not wanting:
+            return Proposal(list(guesses.values()), 0.0)
+        context = max(self._sequences[slot].length for slot in wanting)
+        pass_s, started = self._target_costs.seconds(len(asks), context), time.perf_counter()
+        unscored = dict.fromkeys(wanting, 0)  # the first place of each draft that may still be scored
+        while unscored:
+            step_cost = self._adviser.step_seconds(len(unscored), context) / len(unscored) / pass_s
+            wanted = {
+                slot: place
+                for slot, first in unscored.items()
+                if (place := self._place_to_score(wanting[slot], guesses[slot], first, curve, step_cost, pass_s))
+                is not None
+            }
+            places = {slot: unscored[slot] for slot in wanted} if self._adviser.in_order else wanted
+            drafts = {slot: guesses[slot].tokens[:place] for slot, place in places.items()}
+            for slot, scored in (self._adviser.step(drafts) if drafts else {}).items():
+                request, ask, place = self._lookup.requests[slot], wanting[slot], places[slot]
+                request.advise(place, *scored)
+                guesses[slot] = request.guess(curve, ask.limit, ask.forced)
+                if place == wanted[slot]:
+                    self._sequences[slot].observe(_probabilities(guesses[slot])[: place + 1][-1])
+            unscored = {slot: place + 1 for slot, place in places.items()}
+        return Proposal(list(guesses.values()), (time.perf_counter() - started) / pass_s)
+
+    def _place_to_score(
+        self, ask: Ask, guess: Guess, first: int, curve: _core.CostCurve, step_cost: float, pass_s: float
+    ) -> int | None:
+        """Return the first place where lookup is unsure, if the adviser is expected to pay for itself there."""
+        sequence, times = self._sequences[ask.slot], curve.times
+        probabilities = _probabilities(guess)[: min(ask.limit, curve.longest, self._adviser.depth)]
+        places = range(max(first, len(ask.forced)), len(probabilities))
+        if (place := next((at for at in places if probabilities[at] < sequence.acceptance), None)) is None:
+            return None
+        reached = guess.survival[place - 1] if place else 1.0
+        worth, row = reached * _token_time(times, sequence.acceptance, step_cost), times[place + 1] - times[place]
+        steps = 1 + (place - first) * self._adviser.in_order
+        gain = worth * sequence.acceptance - row - max(worth * probabilities[place] - row, 0) - steps * step_cost
+        if gain <= 0:
+            return None
+        if (
+            self._adviser.catch_up_seconds(ask.slot, place) / pass_s
+            > gain * min(_HORIZON, ask.limit) + sequence.forgone
+        ):
+            sequence.forgone += gain
+            return None
+        sequence.forgone = 0.0
+        return place
+
+
+def _probabilities(guess: Guess) -> list[float]:
+    """Return each token's own probability, and then that of the best one to follow them."""
+    before = [1.0, *guess.survival]
+    return [survival / earlier for survival, earlier in zip(guess.survival, before, strict=False)] + [
+        guess.next_probability
+    ]
+
+
+def _token_time(times: Sequence[float], acceptance: float, step_cost: float) -> float:
+    """Return the least time that a token takes, if the adviser guesses each with this probability."""
+    expected = accumulate(acceptance**length for length in range(min(len(times), 8)))
+    return min((times[length] + length * step_cost) / tokens for length, tokens in enumerate(expected))
