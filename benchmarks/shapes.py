@@ -16,7 +16,7 @@ import llama_cpp
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-POOL_BLOCKS = 4096  # are quantised, and matrices drawn from them
+POOL_NUMBERS = 1 << 14  # are quantised, and matrices drawn from them
 
 
 @dataclass(frozen=True)
@@ -61,23 +61,32 @@ def write_model(path: Path, shape: Shape) -> Path:
         elif kind == Type.F32:
             writer.add_tensor(name, random.standard_normal(size, np.float32) / math.sqrt(size[-1]))
         else:
-            writer.add_tensor(name, _quantised(random, size, kind), raw_dtype=kind)
+            writer.add_tensor(name, _drawn(random, size, kind), raw_dtype=kind)
+    finish(writer)
+    return path
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
 
 
-def _quantised(random: np.random.Generator, size: tuple[int, ...], kind: Type) -> np.ndarray:
-    block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-    numbers = random.standard_normal((POOL_BLOCKS, block), np.float32) / math.sqrt(size[-1])
-    pool = np.empty((POOL_BLOCKS, block_bytes), np.uint8)
-    source, target = (ctypes.c_void_p(array.ctypes.data) for array in (numbers, pool))
-    llama_cpp.llama_cpp._lib.ggml_quantize_chunk(
-        int(kind), source, target, *map(ctypes.c_int64, (0, POOL_BLOCKS, block)), None
-    )
-    return pool[random.integers(POOL_BLOCKS, size=math.prod(size) // block)].reshape(*size[:-1], -1)
+def quantised(numbers: np.ndarray, kind: Type) -> np.ndarray:
+    numbers, (block, block_bytes) = np.ascontiguousarray(numbers, np.float32), gguf.GGML_QUANT_SIZES[kind]
+    packed = np.empty((len(numbers), numbers.shape[1] // block * block_bytes), np.uint8)
+    importance = np.ones(numbers.shape[1], np.float32)
+    source, target, weights = (ctypes.c_void_p(array.ctypes.data) for array in (numbers, packed, importance))
+    sizes = map(ctypes.c_int64, (0, *numbers.shape))
+    llama_cpp.llama_cpp._lib.ggml_quantize_chunk(int(kind), source, target, *sizes, weights)
+    return packed
+
+
+def _drawn(random: np.random.Generator, size: tuple[int, ...], kind: Type) -> np.ndarray:
+    block, _ = gguf.GGML_QUANT_SIZES[kind]
+    pool = quantised(random.standard_normal((POOL_NUMBERS // block, block), np.float32) / math.sqrt(size[-1]), kind)
+    return pool[random.integers(len(pool), size=math.prod(size) // block)].reshape(*size[:-1], -1)
 
 
 def _tensors(s: Shape) -> Iterator[tuple[str, tuple[int, ...], Type]]:
@@ -130,12 +139,16 @@ def _write_settings(writer: gguf.GGUFWriter, s: Shape) -> None:
         writer.add_expert_count(s.experts)
         writer.add_expert_used_count(s.experts_used)
         writer.add_expert_feed_forward_length(s.feed_forward)
-    words = s.vocabulary - 259
+    add_vocabulary(writer, s.vocabulary)
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
+    words = size - 259
     writer.add_tokenizer_model("llama")
     writer.add_token_list(
         ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *(f"▁w{word}" for word in range(words))]
     )
-    writer.add_token_scores([0.0] * s.vocabulary)
+    writer.add_token_scores([0.0] * size)
     kind = gguf.TokenType
     writer.add_token_types([kind.UNKNOWN, *[kind.CONTROL] * 2, *[kind.BYTE] * 256, *[kind.NORMAL] * words])
 

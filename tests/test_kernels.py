@@ -12,15 +12,16 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import tiny_families as tiny
 from gguf import GGMLQuantizationType as Type
 from helpers import COPY_PROMPT, EDIT_CHAT, refusal, report, run
 from shapes import Shape, requantise, write_model
-from tiny_models import write_gguf
 
 import echodraft
 from echodraft import _kernels
 from echodraft.backends import kernels, opening
-from echodraft.backends.llama import Kernels, LlamaBackend
+from echodraft.backends.kernels import Kernels
+from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.opening import Setup, open_backend
 from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
@@ -32,7 +33,8 @@ from echodraft.runtime import Runtime
 BEST = _kernels.instruction_sets()[-1]
 SMALL = Shape("llama", 2, 256, 512, 4, 2, 64, 301, types=(Type.Q8_0, Type.Q8_0))
 K_MIX = (Type.Q4_K, Type.Q6_K)
-TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS TQ2_0"
+TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS NVFP4"
+TYPES += " IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 Q1_0"
 MODELS = {name: replace(SMALL, types=(Type[name],) * 2) for name in TYPES.split()} | {
     "qwen3": replace(SMALL, architecture="qwen3", head_size=128, kv_heads=1, tied=True, types=K_MIX),
     "gemma2": replace(SMALL, architecture="gemma2", tied=True, window=37, kv_heads=4),
@@ -104,7 +106,7 @@ def test_every_instruction_set_and_thread_count_gives_the_twins_bits(opened, nam
         assert np.array_equal(read(opened(MODELS[name], isa, threads), TOKENS[:45], 9), expected)
 
 
-@pytest.mark.parametrize("kv_types", [("bf16", "bf16"), ("q8_0", "q8_0"), ("q8_0", "f16")])
+@pytest.mark.parametrize("kv_types", [("bf16", "bf16"), ("q8_0", "q8_0"), ("q8_0", "f16"), ("f32", "f32")])
 @pytest.mark.parametrize("shared_kv", [True, False])
 def test_other_caches(opened, kv_types, shared_kv):
     ours = opened(MODELS["gemma2"], slots=3, kv_types=kv_types, shared_kv=shared_kv)
@@ -114,10 +116,21 @@ def test_other_caches(opened, kv_types, shared_kv):
     assert error(found, read(opened(MODELS["gemma2"], isa=None, kv_types=kv_types))) < 0.04
 
 
-def test_a_hybrid_model_rolls_back_natively_and_exactly(opened, tmp_path):
-    ours = opened(write_gguf(tmp_path / "hybrid.gguf", "hybrid"), slots=3)
-    assert (ours.rewinds, ours.max_draft, ours.exact) == (True, 7, True)
-    assert np.array_equal(read_among_others(ours, 2), read(ours))
+@pytest.mark.parametrize("write", [tiny.qwen35, tiny.mamba2, tiny.alibi])
+def test_recurrent_layers_and_alibi_are_exact_with_long_drafts_on_any_instruction_set(opened, tmp_path, write):
+    ours = opened(path := write(tmp_path / "model.gguf"), slots=3)
+    assert (ours.rewinds, ours.max_draft, ours.exact) == (True, 96, True)
+    assert np.array_equal(read_among_others(ours, 2), expected := read(ours))
+    assert error(expected, read(opened(path, isa=None))) < 0.01
+    for isa in _kernels.instruction_sets()[:-1]:
+        assert np.array_equal(read(opened(path, isa, threads=3), TOKENS[:45], 9), expected[:45])
+
+
+def test_a_hybrid_runs_in_the_smallest_contexts(opened, tmp_path):
+    expected = read(opened(path := tiny.qwen35(tmp_path / "model.gguf")), TOKENS[:8])
+    for n_ctx in (2, 8):
+        assert np.array_equal(read(opened(path, n_ctx=n_ctx, slots=2), TOKENS[:n_ctx]), expected[:n_ctx])
+        assert error(read(opened(path, None, n_ctx=n_ctx), TOKENS[:n_ctx]), expected[:n_ctx]) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -125,7 +138,6 @@ def test_a_hybrid_model_rolls_back_natively_and_exactly(opened, tmp_path):
     [
         (replace(SMALL, head_size=72), {}, "attention with heads of 72 over f16 and f16"),
         (SMALL, {"kv_types": ("q4_0", "q4_0")}, "attention with heads of 64 over q4_0 and q4_0"),
-        (replace(SMALL, types=(Type.IQ3_S, Type.Q6_K)), {}, "iq3_s weights"),
     ],
 )
 def test_what_is_not_covered_is_named_and_left_to_llama_cpp(opened, shape, settings, gap):
@@ -134,23 +146,23 @@ def test_what_is_not_covered_is_named_and_left_to_llama_cpp(opened, shape, setti
     assert error(read(ours), read(opened(shape, isa=None, **settings))) < 0.1
 
 
-def test_exact_covers_slow_types_itself_and_probes_for_the_rest(tmp_path, own_cache_folder, capsys, monkeypatch):
+def test_exact_probes_only_for_what_is_not_covered(tmp_path, own_cache_folder, capsys, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    slow = write_model(tmp_path / "slow.gguf", replace(SMALL, types=(Type.IQ3_S, Type.Q6_K)))
-    for path, probes in ((slow, False), (write_gguf(tmp_path / "mamba.gguf", "recurrent"), True)):
+    for head_size, probes in ((64, False), (72, True)):
+        path = write_model(tmp_path / f"{head_size}.gguf", replace(SMALL, head_size=head_size))
         chosen = open_backend(Setup(path, n_ctx=128, exact=True), 259)
         chosen.backend.close()
         assert chosen.exact
         assert ("Probing" in capsys.readouterr().err) == probes
 
 
-def test_a_model_that_would_not_fit_stays_mapped(opened, monkeypatch, capsys):
-    expected = read(opened(SMALL))
+def test_a_model_that_would_not_fit_stays_mapped_and_gives_the_same_bits(opened, monkeypatch, capsys):
+    expected = read(opened(MODELS["qwen3moe"]))
     monkeypatch.setattr(kernels, "free_memory", lambda: 1000)
-    mapped = opened(SMALL)
+    mapped = opened(MODELS["qwen3moe"])
     assert "stay mapped" in capsys.readouterr().err
-    assert mapped.uncovered == ["q8_0 weights"]
-    assert error(read(mapped), expected) < 0.04
+    assert mapped.exact
+    assert np.array_equal(read(mapped), expected)
 
 
 def test_the_smallest_context_and_damaged_scales(opened, tmp_path):

@@ -1,0 +1,166 @@
+"""Whatever happens to the slots, each row's logits are those of a cold run with one slot.
+
+SCHEDULE_SECONDS=3600 goes on with new seeds for that long in all.
+"""
+
+import os
+import random
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+import pytest
+import tiny_families as tiny
+from tiny_models import write_gguf
+
+from echodraft.backends.kernels import Kernels, instruction_set
+from echodraft.backends.llama import LlamaBackend
+from echodraft.decoding.backend import Feed, NoRoom
+
+MODELS = {
+    "attention": tiny.llama,
+    "sliding": tiny.gemma4,
+    "delta rule": tiny.qwen35,
+    "convolution": lambda path: write_gguf(path, "hybrid"),
+    "convolution and window": tiny.lfm2,
+    "Mamba-2": tiny.mamba2,
+    "Mamba": lambda path: write_gguf(path, "recurrent"),
+}
+KERNELS = ("own", "stock")
+SECONDS = float(os.environ.get("SCHEDULE_SECONDS", 0)) / len(MODELS) / len(KERNELS)
+N_CTX, STEPS = 512, 60
+
+
+def open_model(path, kernels, slots=1, max_rows=256, threads=1, **settings):
+    chosen = Kernels(instruction_set=instruction_set() if kernels == "own" else None, **settings)
+    return closing(LlamaBackend(path, n_ctx=N_CTX, threads=threads, slots=slots, kernels=chosen, max_rows=max_rows))
+
+
+class Checked:
+    """A back end whose every row of logits is compared with that of a cold run."""
+
+    def __init__(self, backend, cold):
+        self.backend, self.cold, self.rows = backend, cold, 0
+        self.held = [[] for _ in range(backend.slots)]
+
+    def forward(self, feeds):
+        for feed, found in zip(feeds, self.backend.forward(feeds), strict=True):
+            tokens = self.held[feed.slot] = [*self.held[feed.slot], *feed.tokens]
+            if feed.outputs:
+                self.cold.truncate(0, 0)
+                for start in range(0, known := len(tokens) - feed.outputs, 256):
+                    self.cold.forward([Feed(0, tokens[start : min(start + 256, known)], 0)])
+                (expected,) = self.cold.forward([Feed(0, tokens[known:], feed.outputs, 0)])
+                assert np.abs(found - expected).max() <= (0 if self.backend.exact else 0.03 * expected.std())
+                self.rows += feed.outputs
+
+    def truncate(self, slot, length):
+        del self.held[slot][self.backend.truncate(slot, length) :]
+        assert len(self.held[slot]) <= length
+        return len(self.held[slot])
+
+    def restore(self, slot, tokens, state):
+        self.held[slot] = tokens[: self.backend.restore(slot, state)]
+        return len(self.held[slot])
+
+
+@dataclass
+class Schedule:
+    model: Checked
+    choose: random.Random
+    saved: list = field(default_factory=list)  # tokens, and their state
+
+    def step(self):
+        steps = self.run_pass, self.cut, self.save, self.restore
+        self.choose.choices(steps, (12, 1, 2, 2))[0](self.choose.randrange(self.model.backend.slots))
+
+    def run_pass(self, surely):
+        backend, choose, feeds = self.model.backend, self.choose, []
+        for slot in (each for each in range(backend.slots) if each == surely or choose.random() < 0.7):
+            if len(self.model.held[slot]) > N_CTX - 2:
+                self.model.truncate(slot, 0)
+            room = min(backend.max_rows - sum(len(each.tokens) for each in feeds), N_CTX - len(self.model.held[slot]))
+            known = min(choose.choice([1, 1, 1, 1, 2, 9, 60, 200]), room)
+            drafted = min(choose.choice([0, 1, 2, 3, 7, 20]) * (known < 3), room - known, backend.max_draft)
+            if known:
+                outputs = drafted + 1 if known < 3 else choose.randrange(2)
+                feeds.append(Feed(slot, choose.choices(range(3, 259), k=known + drafted), outputs))
+        before = list(map(len, self.model.held))
+        try:
+            self.model.forward(feeds)
+        except NoRoom:
+            for feed in feeds:
+                self.model.truncate(feed.slot, before[feed.slot])
+            return
+        for feed in feeds:
+            length = len(self.model.held[feed.slot]) - choose.randint(0, feed.drafted)
+            kept = self.model.truncate(feed.slot, length)
+            if backend.exact and backend.rewinds and not self._may_lose_its_window(feeds):
+                assert kept == length
+
+    def _may_lose_its_window(self, feeds):
+        return self.model.backend._context.model.window and len(feeds) > 1
+
+    def cut(self, slot):
+        self.model.truncate(slot, self.choose.randint(0, len(self.model.held[slot])))
+
+    def save(self, slot):
+        if tokens := list(self.model.held[slot]):
+            self.saved.append((slot, tokens, self.model.backend.save(slot, checkpoint=self.choose.random() < 0.5)))
+
+    def restore(self, slot):
+        if self.saved:
+            source, tokens, state = self.choose.choice(self.saved[-4:])
+            if not state.checkpoint:
+                assert self.model.restore(slot, tokens, state) == len(tokens)
+            elif self.model.held[source][: len(tokens)] == tokens:
+                self.model.restore(source, tokens, state)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("name", MODELS)
+def test_random_schedules(tmp_path, name, kernels):
+    path, deadline, rows = MODELS[name](tmp_path / "model.gguf"), time.monotonic() + SECONDS, 0
+    with open_model(path, kernels) as cold:
+        assert cold.exact == (kernels == "own")
+        for seed in count():
+            choose = random.Random(seed)
+            print(f"seed {seed}")
+            settings = {"slots": 1 + (seed + 2) % 4, "max_rows": choose.choice([24, 64, 256])}
+            with open_model(path, kernels, **settings, shared_kv=choose.random() < 0.8) as backend:
+                assert backend.slots == settings["slots"]
+                schedule = Schedule(Checked(backend, cold), choose)
+                for _ in range(STEPS):
+                    schedule.step()
+            rows += schedule.model.rows
+            if seed >= 2 and time.monotonic() > deadline:
+                break
+    assert rows > 200
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("name", ["convolution", "delta rule"])
+def test_a_rollback_in_a_pass_of_three_uneven_slots(tmp_path, name, kernels):
+    path = MODELS[name](tmp_path / "model.gguf")
+    with open_model(path, kernels, slots=3) as backend, open_model(path, kernels) as cold:
+        model = Checked(backend, cold)
+        model.forward([Feed(2, [5], 1)])
+        model.forward([Feed(0, [6], 1), Feed(1, [7, 8, 9], 3)])
+        assert model.truncate(1, 2) == 2 or kernels == "stock"
+        model.forward([Feed(0, [10, 11, 12], 3), Feed(1, [13], 1), Feed(2, [14], 1)])
+        assert model.truncate(0, 2) == 2 or kernels == "stock"
+        model.forward([Feed(0, [15], 1)])
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_another_slots_prompt_does_not_take_the_window_that_a_rejection_needs(tmp_path, kernels):
+    path, tokens = tiny.lfm2(tmp_path / "model.gguf"), random.Random(0).choices(range(3, 259), k=600)
+    with open_model(path, kernels, slots=2) as backend, open_model(path, kernels) as cold:
+        model = Checked(backend, cold)
+        for feed in (Feed(0, tokens[:60], 1), Feed(1, tokens[:150], 0), Feed(1, tokens[150:300], 0)):
+            model.forward([feed])
+        model.forward([Feed(0, tokens[60:68], 8), Feed(1, tokens[400:600], 0)])
+        assert model.truncate(0, 61) == 61 or kernels == "stock"
+        model.forward([Feed(0, [9], 1)])
