@@ -1,0 +1,241 @@
+"""Draft heads. benchmarks/head_drafts.py compares their guesses with llama-server's."""
+
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from unittest.mock import Mock, patch
+
+import numpy as np
+import pytest
+import standin
+import tiny_families as tiny
+from helpers import refusal, run
+from scripted import FixedCosts, Insisting
+
+import echodraft
+from echodraft.backends.heads import short_list
+from echodraft.backends.heads.base import LlamaHead
+from echodraft.backends.kernels import Kernels, instruction_set
+from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.opening import Setup
+from echodraft.chat.completion import result_of
+from echodraft.chat.request import ChatRequest
+from echodraft.decoding.backend import Feed
+from echodraft.decoding.prompt_cache import CacheSettings
+from echodraft.decoding.sampling import Sampling
+from echodraft.progress import say_once
+from echodraft.runtime import Runtime
+
+TOKENS = random.Random(0).choices(range(3, 259), k=120)
+NOT_NUMBERS = np.full((64, 128), np.nan)
+SMALL = standin.Shape(4, 256, 256, 1, 1, 16, 49_152)
+
+
+def open_model(model, head, slots=1, own=True):
+    kernels = Kernels(instruction_set=instruction_set() if own else None)
+    return closing(LlamaBackend(model, n_ctx=256, threads=1, slots=slots, kernels=kernels, head=head))
+
+
+def guesses(backend, slot, length):
+    """Return the head's logits for the places after TOKENS[:length], of which the slot holds all but the last."""
+    steps = ({slot: (place, TOKENS[length - 1 + place])} for place in range(3))
+    return np.array([backend.head.step(step)[slot].logits.copy() for step in steps])
+
+
+def cold_guesses(backend, length):
+    backend.truncate(0, 0)
+    backend.forward([Feed(0, TOKENS[: length - 1], 1)])
+    return guesses(backend, 0, length)
+
+
+@pytest.fixture(params=tiny.HEADS)
+def files(request, tmp_path):
+    return tiny.with_head(tmp_path, request.param)
+
+
+@pytest.fixture(scope="module")
+def standins(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("standins")
+    return {accuracy: standin.write(folder / f"{accuracy}.gguf", SMALL, accuracy) for accuracy in (0, 0.76)}
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """Opens runtimes on which a row costs a tenth of a pass, and so does a step of the head."""
+    monkeypatch.setattr("echodraft.runtime.load_costs", lambda *_: FixedCosts(0.1))
+    monkeypatch.setattr("echodraft.runtime.save_costs", lambda *_: None)
+    monkeypatch.setattr(LlamaHead, "step_seconds", 0.1)
+    return lambda model, head=True, slots=1, **more: closing(
+        Runtime.open(Setup(model, n_ctx=512, threads=1, slots=slots, head=head), general=False, **more)
+    )
+
+
+def answer(runtime, prompt, limit=40, lookup=None, **options):
+    request = ChatRequest(prompt, limit, **options)
+    return result_of(runtime.complete(runtime.prompter.prepare(request, lookup or runtime.lookup)))
+
+
+@pytest.mark.parametrize("own", [True, False])
+def test_a_head_guesses_alike_after_drafts_rejections_and_shared_passes(files, own):
+    choose, length = random.Random(0), 9
+    with open_model(*files, slots=3, own=own) as backend, open_model(*files, own=own) as cold:
+        backend.forward([Feed(1, TOKENS[: length - 1], 1)])
+        while length < 100:
+            if choose.random() < 0.4:
+                found, expected = guesses(backend, 1, length), cold_guesses(cold, length)
+                assert np.abs(found - expected).max() <= (0 if own else 0.05)
+            right, wrong = choose.randint(1, 5), choose.randint(0, 2)
+            tokens = TOKENS[length - 1 :][:right] + [7] * wrong
+            others = [Feed(slot, [9] * choose.randint(1, 4), 1) for slot in (0, 2) if choose.random() < 0.5]
+            backend.forward(sorted([*others, Feed(1, tokens, len(tokens))], key=lambda feed: feed.slot))
+            length += right
+            if missing := TOKENS[backend.truncate(1, length - 1) : length - 1]:
+                backend.forward([Feed(1, missing, 1)])
+
+
+def test_a_head_sees_more_than_the_last_token(files):
+    with open_model(*files) as backend:
+        expected = cold_guesses(backend, 40)
+        backend.truncate(0, 0)
+        backend.forward([Feed(0, [*TOKENS[:30], 5, *TOKENS[31:39]], 1)])
+        assert not np.array_equal(guesses(backend, 0, 40), expected)
+
+
+def test_a_saved_state_or_checkpoint_does_not_leave_a_head_blind(files):
+    with open_model(*files, slots=2) as backend:
+        expected = cold_guesses(backend, 50)
+        whole, checkpoint = backend.save(0), backend.save(0, checkpoint=True)
+        backend.forward([Feed(0, [8] * 70, 1)])
+        for slot, state in ((0, checkpoint), (1, whole)):
+            assert backend.restore(slot, state) == 49
+            assert np.array_equal(guesses(backend, slot, 50), expected)
+
+
+def test_a_state_saved_with_or_without_a_head_serves_the_other(files):
+    with open_model(*files) as with_head, open_model(files[0], False) as without:
+        assert with_head.state_identity == without.state_identity
+        for writer, reader in ((with_head, without), (without, with_head)):
+            writer.truncate(0, 0)
+            writer.forward([Feed(0, TOKENS[:30], 1)])
+            assert reader.restore(0, writer.save(0)) == 30
+            assert np.array_equal(*(each.forward([Feed(0, TOKENS[30:33], 3, 0)])[0] for each in (reader, writer)))
+        assert np.isfinite(guesses(with_head, 0, 34)).all()
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.9, seed=5)], ids=["greedy", "seeded"])
+def test_drafted_tokens_equal_plain_ones_with_rejections_at_every_position(opened, files, sampling):
+    with opened(*files) as runtime:
+        options = {"limit": 60, "sampling": sampling, "cold": True}
+        plain = answer(runtime, TOKENS[:20], draft=False, **options).tokens
+        steps = runtime.decoder.backend.head.step = Mock(wraps=runtime.decoder.backend.head.step)
+        assert answer(runtime, TOKENS[:20], **options).tokens == plain
+        assert steps.called
+        right = iter([*range(9)] * 9)
+        wrong_end = Insisting(lambda output: [*plain[len(output) :][: next(right)], 1, 1])
+        drafted = answer(runtime, TOKENS[:20], lookup=wrong_end, draft_model=False, **options)
+        assert drafted.tokens == plain
+        assert drafted.stats.accepted > len(plain) // 2
+
+
+def test_a_good_head_writes_fresh_text_in_few_passes_for_several_slots(opened, standins):
+    chain, starts = standin.chain(), (0, 200, 400)
+    with opened(standins[0.76], slots=3) as runtime, ThreadPoolExecutor(3) as pool:
+        results = pool.map(lambda start: answer(runtime, standin.prompt(start, 0, 8, 16), 100), starts)
+        for start, result in zip(starts, results, strict=True):
+            assert result.tokens == chain[start + 1 : start + 101]
+            assert result.stats.accepted > 45
+
+
+def test_a_head_that_is_always_wrong_is_soon_left_alone(opened, standins):
+    with opened(standins[0]) as runtime:
+        steps = runtime.decoder.backend.head.step = Mock(wraps=runtime.decoder.backend.head.step)
+        stats = answer(runtime, standin.prompt(0, 0, 8, 16), 400).stats
+    assert 0 < 0.1 * (steps.call_count + stats.drafted) < 0.03 * 400
+
+
+def test_a_head_drafts_under_a_grammar_and_after_a_cache_hit(opened, standins, tmp_path):
+    prompt, cache = standin.prompt(0, 0, 8, 200), CacheSettings(None, tmp_path)
+    for cached in (False, True):
+        with opened(standins[0.76], cache=cache) as runtime:
+            result = answer(runtime, prompt, grammar='root ::= (" w" [0-9]+)+')
+        assert result.tokens == standin.chain()[1:41]
+        assert (result.stats.cached_tokens > 150, result.stats.accepted > 15) == (cached, True)
+
+
+def test_a_short_list_has_the_common_tokens_and_each_slots_latest_others(tmp_path):
+    with (
+        patch.multiple(short_list, COMMON_TOKENS=40, OWN_TOKENS=4),
+        open_model(tiny.qwen35(tmp_path / "model.gguf"), True, slots=2) as backend,
+    ):
+        whole, head = cold_guesses(backend, 20)[0], backend.head
+        head.set_common_tokens(range(100, 300))
+        head.note_tokens(1, [50])
+        for noted, forget, own in (
+            ([1, 2, 105, 3], False, {1, 2, 3}),
+            ([1, 4, 5], False, {1, 3, 4, 5}),
+            ([6], True, {6}),
+        ):
+            head.note_tokens(0, noted, forget=forget)
+            logits, tokens = head.step({0: (0, TOKENS[19])})[0]
+            assert set(tokens) == {*range(100, 140), *own}
+            assert np.array_equal(logits, whole[tokens])
+
+
+def test_the_commands_name_the_head_and_find_its_file(tmp_path):
+    model = tiny.qwen35(tmp_path / "Tiny-Q8_0.gguf", mtp=False)
+    head, common = (
+        tiny.qwen35(tmp_path / "mtp-Tiny-Q8_0.gguf", model=False),
+        ("generate", "-p", "Hi", "-n", 2, "-c", 64, "-t", 1, "--no-general-corpus"),
+    )
+    assert f"Output is exact. Draft head: MTP from {head.name}.\n" in run(*common, "-m", model).stderr
+    assert "Draft head" not in run(*common, "-m", model, "--no-head").stderr
+    other = tiny.dflash(tmp_path / "other.gguf")
+    assert json.loads(run(*common, "-m", model, "-md", other, "--json").stdout)["head"] == "DFlash from other.gguf"
+    assert "cannot run alone" in refusal(*common, "-m", head)
+
+
+def cut_off(path):
+    path.write_bytes(path.read_bytes()[:-5000])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("model", "head", "cause"),
+    [
+        (tiny.llama, lambda path: tiny.qwen35(path, model=False), "made for a qwen35 model"),
+        (tiny.qwen35, lambda path: tiny.qwen35(path, 400, model=False), "it has 400 tokens"),
+        (tiny.llama, tiny.assistant, "made for a gemma4 model"),
+        (tiny.llama, lambda path: tiny.eagle3(path, target_width=32), "hidden states of 32 numbers"),
+        (tiny.llama, lambda path: tiny.eagle3(path, (1, 2, 30)), "reads layers"),
+        (tiny.llama, lambda path: cut_off(tiny.dflash(path)), "cut off, damaged"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused_with_its_cause(tmp_path, model, head, cause):
+    with pytest.raises(echodraft.EchodraftError, match=cause):
+        echodraft.load(model(tmp_path / "model.gguf"), n_ctx=64, draft_model=head(tmp_path / "head.gguf"))
+
+
+@pytest.mark.parametrize(("inside", "weights"), [(True, NOT_NUMBERS), (False, NOT_NUMBERS), (False, (64, 64))])
+def test_a_damaged_head_that_was_only_found_is_left_out_with_one_message(tmp_path, capsys, inside, weights):
+    say_once.cache_clear()
+    spoil = {"nextn.eh_proj": weights}
+    model = tiny.qwen35(tmp_path / "Tiny.gguf", mtp=inside, spoil=spoil)
+    if not inside:
+        tiny.qwen35(tmp_path / "mtp-Tiny.gguf", model=False, spoil=spoil)
+    with echodraft.load(model, n_ctx=64, general_corpus=False) as engine:
+        assert not engine._runtime.opened.backend.head
+        assert engine.generate(TOKENS[:5], 3).tokens
+    (message,) = (line for line in capsys.readouterr().err.splitlines() if "head" in line)
+    assert "damaged" in message
+
+
+def test_a_hybrid_draft_model_is_rolled_back_and_reads_nothing_twice(opened, standins):
+    with opened(standins[0], draft_model=standins[0.76]) as runtime:
+        runtime.draft_model.costs.pass_s, backend = 0.05, runtime.draft_model.backend
+        forward = backend.forward = Mock(wraps=backend.forward)
+        result = answer(runtime, standin.prompt(0, 0, 8, 200), 40, sampling=replace(Sampling(2.2), seed=1))
+    rows = sum(len(feed.tokens) for call in forward.call_args_list for feed in call.args[0])
+    assert result.stats.accepted < result.stats.drafted
+    assert rows < result.stats.prompt_tokens + 40 + 2 * result.stats.drafted
