@@ -15,6 +15,7 @@ from scripted import SIZE, Rig, ScriptedBackend, repeats
 from test_prompt_cache import DOCUMENT, ask, opened, words
 from tiny_models import KINDS, write_gguf
 
+import echodraft
 from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.decoding.prompt_files import PromptFiles
 
@@ -175,6 +176,33 @@ def test_a_former_file_is_read_again_when_idle_and_replaced(folder, former, cloc
     assert rig.cache.seconds_until_store() is None
     assert answer(rig_on(folder, rewinds=False), [*former[:190], 1, 2]).stats.cached_tokens == 152
     assert "Ignoring" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("kind", "size", "kernels"), [("attention", 304_384, "stock"), ("hybrid", 305_568, "auto")])
+def test_a_file_that_release_0_1_wrote_is_read_again(tmp_path, monkeypatch, clock, kind, size, kernels):
+    # That release knew a model by its path, size and time. These are the ones that it saw, and its kernels.
+    monkeypatch.setattr("echodraft.backends.llama._stamp", lambda path: ("/tmp/tiny.gguf", size, 0))
+    monkeypatch.setenv("ECHODRAFT_ISA", "scalar")
+    model, folder = write_gguf(tmp_path / "tiny.gguf", kind), tmp_path / "kept"
+    folder.mkdir()
+    shutil.copy(ROOT / f"tests/fixtures/prompt-1-{kind}.prompt", folder / f"{'0' * 24}.prompt")
+    (before,) = headers(folder)
+    assert before["tokens"][:-1] == list(range(3, 43))
+
+    def load(**options):
+        engine = echodraft.load(model, 256, threads=1, kernels=kernels, general_corpus=False, **options)
+        engine._runtime.decoder.planner.costs.seconds = lambda rows, context: 0.01 * rows  # or reading beats copying
+        return engine
+
+    with load(cache_dir=folder) as engine:
+        engine._runtime.scheduler.close()
+        engine._runtime.decoder.backend.restore = None
+        idle(engine._runtime.decoder.prompts, clock, 100)
+    (after,) = headers(folder)
+    assert after["tokens"] == before["tokens"] and after["identity"] != before["identity"]
+    with load(cache_dir=folder) as warm, load() as cold:
+        found, expected = (engine.generate([*before["tokens"], 5, 6], 8) for engine in (warm, cold))
+    assert (found.stats.cached_tokens, found.tokens) == (len(before["tokens"]), expected.tokens)
 
 
 def test_a_request_never_gets_a_former_files_state_and_replaces_the_file(folder, former):
