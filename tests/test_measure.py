@@ -2,12 +2,14 @@
 
 import json
 import os
+import subprocess
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from helpers import CODE, COPY_PROMPT, ROOT, refusal, report, run, serving
+from helpers import CODE, COMMAND, COPY_PROMPT, ROOT, refusal, report, run, serving
 from scripted import SIZE, ScriptedBackend, noise
+from tiny_models import write_gguf
 from typer.testing import CliRunner
 
 from echodraft import EchodraftError
@@ -179,6 +181,16 @@ def test_bench_includes_the_floor_and_escapes_its_page(model, tmp_path):
     page = (tmp_path / "r.html").read_text("utf-8")
     assert "&lt;b&gt;x" in page
     assert not any(text in page for text in ("<script", "<b>", "://"))
+
+
+def test_the_page_is_written_though_nobody_reads_the_tables(tmp_path):
+    (tmp_path / "emails.csv").write_text("prompt\nDear Ann\n")
+    tiny = write_gguf(tmp_path / "tiny.gguf", "attention")
+    command = [*COMMAND, "bench", "-m", tiny, "-f", "emails.csv", "-n", "2", "--limit", "1", "--report", "r.html"]
+    with subprocess.Popen([*command, "--no-general-corpus"], cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    page = (tmp_path / "r.html").read_text("utf-8")
+    assert "workload 1" in page and not any(text in page for text in ("emails", "Dear Ann", str(tmp_path)))
 
 
 def test_an_interrupted_bench_keeps_what_it_measured(model, prompts, monkeypatch):

@@ -120,13 +120,15 @@ def bench(
         report |= timing.summarise(rows)
         if shares and shares.keys() <= report["workloads"].keys():
             report["capacity"] = capacity(report["workloads"], shares, price)
-        if as_json:
-            print_json(report)
-        else:
-            print(printable(setting(report)))
-            for table in bench_tables(report):
-                print_table(*table)
-        if page:
-            write_text(page, as_text(render_report(report, rows, quotes=quotes)))
+        try:
+            if page:  # first, since printing ends the command if its reader has gone, as `head` does
+                write_text(page, as_text(render_report(report, rows, quotes=quotes)))
+        finally:
+            if as_json:
+                print_json(report)
+            else:
+                print(printable(setting(report)))
+                for table in bench_tables(report):
+                    print_table(*table)
     if stopped:
         raise stopped
