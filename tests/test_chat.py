@@ -101,6 +101,13 @@ def test_a_strict_tool_leaves_text_free_and_a_schema_leaves_thinking_free(format
     jsonschema.validate(json.loads(reply.content), SAVE)
 
 
+def test_a_strict_tool_holds_a_call_that_lacks_its_outer_tag():
+    reply, _ = reply_to(
+        "qwen-xml", call_in("qwen-xml", "a", 9).removeprefix("<tool_call>\n"), tools=Tools([strictly()])
+    )
+    assert [json.loads(call.arguments) for call in reply.tool_calls] == [{"body": "a", "copies": 1}]
+
+
 NESTED = {
     "type": "object",
     "$defs": {"tag": {"enum": ["x", "y"]}},

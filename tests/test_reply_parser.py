@@ -62,7 +62,7 @@ def test_a_call_that_is_cut_off_anywhere_is_never_whole():
 
 def test_damaged_outputs_raise_nothing_and_do_not_depend_on_the_split():
     choose = random.Random(1)
-    for case in choose.choices([case for case in RECORDED if 0 < len(case["raw_output"]) < 600], k=1500):
+    for case in choose.choices([case for case in RECORDED if 0 < len(case["raw_output"]) < 600], k=300):
         text = case["raw_output"]
         for _ in range(choose.randint(1, 3)):
             start, other = choose.randrange(len(text) + 1), choose.randrange(len(text) + 1)

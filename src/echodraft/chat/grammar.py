@@ -1,7 +1,7 @@
 """Constraining output with llguidance: all of it, or only the calls in otherwise free text."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -14,7 +14,7 @@ from echodraft.chat.constraints.digits import BoundedDigits
 from echodraft.chat.constraints.thinking import Thinking
 from echodraft.chat.constraints.vocabulary import Vocabulary
 from echodraft.chat.constraints.wrapper import Mask, Wrapper
-from echodraft.chat.formats.table import Format
+from echodraft.chat.formats.table import Format, Syntax
 from echodraft.chat.gbnf.lark import lark_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.rules import Function, Rules
@@ -59,8 +59,11 @@ class Grammars:
         functions = [self._enforceable(function, format) for function in request.tools.callable()]
         if request.schema is None and not required:
             loose = [each if each.get("strict") else _loosened(each) for each in functions]
-            call = self.constraint(rules.grammar(rules.after_trigger(syntax, loose, request.tools.parallel)))
-            return BoundedDigits(_CallsOnly(call, opening, self._vocabulary), self._vocabulary)
+            begun = {
+                trigger.encode(): self._rest_of_call(each, loose, request.tools.parallel)
+                for trigger, each in format.by_trigger().items()
+            }
+            return BoundedDigits(_CallsOnly(begun, opening, self._vocabulary), self._vocabulary)
         several = opening.several_calls and request.tools.parallel and not request.tools.only
         calls = rules.calls(syntax, functions, several) if functions else ""
         schema = None if required else request.schema
@@ -94,6 +97,10 @@ class Grammars:
         if matcher.is_error():
             raise EchodraftError(f"{subject} cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
         return GrammarConstraint(matcher, len(self._vocabulary.tokens))
+
+    def _rest_of_call(self, syntax: Syntax, functions: Sequence[Function], several: bool) -> "GrammarConstraint":
+        rules = Rules()
+        return self.constraint(rules.grammar(rules.after_trigger(syntax, functions, several)))
 
     def _enforceable(self, function: Function, format: Format) -> Function:
         """Try a function's schema alone, so that an error can name it. Unless it is strict, less is enforced."""
@@ -167,9 +174,10 @@ class _CallsOnly(Wrapper):
     it ends, since the parser would else take that call for the answer.
     """
 
-    def __init__(self, call: GrammarConstraint, opening: Opening, vocabulary: Vocabulary) -> None:
+    def __init__(self, calls: Mapping[bytes, GrammarConstraint], opening: Opening, vocabulary: Vocabulary) -> None:
+        """`calls` has the grammar for what follows each trigger."""
         super().__init__(None)
-        self._fresh, self._trigger, self._vocabulary = call, opening.format.calls[0].trigger.encode(), vocabulary
+        self._fresh, self._vocabulary = calls, vocabulary
         self._thinking = Thinking(opening.format, opening.opener)
         self._recent = b""
         self._call: GrammarConstraint | None = None  # it is `inner` too, unless it is only watched
@@ -195,9 +203,14 @@ class _CallsOnly(Wrapper):
             self._call, self._thought_wrongly = None, False
         tokens = [token]
         if not self._call:
-            before, trigger, after = (self._recent + piece).partition(self._trigger)
-            self._recent = b"" if trigger else before[-len(self._trigger) :]
-            self._call, tokens = self._fresh.restarted() if trigger else None, self._vocabulary.spelled(after)
+            text = self._recent + piece
+            trigger = next((each for each in self._fresh if each in text), None)
+            self._recent = b"" if trigger else text[-max(map(len, self._fresh)) :]
+            if trigger:
+                self._call, tokens = (
+                    self._fresh[trigger].restarted(),
+                    self._vocabulary.spelled(text.partition(trigger)[2]),
+                )
         if self._call and self._call.matcher.try_consume_tokens(tokens) < len(tokens):
             self._call, self._thought_wrongly = None, bool(self._thinking.opener)
         self.inner = None if self._thinking.opener else self._call

@@ -86,7 +86,7 @@ class Prompter:
         prediction = self._encode_prediction(request.prediction)
         format, tools = self._format_for(encoded.rendered), request.tools.callable()
         tail = encoded.rendered.text[-_PROMPT_TAIL:] if encoded.rendered and not request.continues else ""
-        parser = Parser(format, tools, tail) if request.parsed else None
+        parser = Parser(format, tools, tail, strict=request.tools.strict) if request.parsed else None
         pieces = self._pieces_showing([*request.stop, *(format.markers(calls=bool(tools)) if parser else ())])
         references = [*encoded.references, *self._respellings(request, encoded.texts)] if request.draft else []
         banned = [*self.tokenizer.suppressed, *(self.tokenizer.end_tokens if request.ignores_end else ())]
@@ -165,11 +165,7 @@ class Prompter:
         constraint: Constraint | None = None
         if request.grammar:
             constraint = self._grammars.for_gbnf(request.grammar)
-        elif (
-            request.schema is not None
-            or tools.choice == "required"
-            or any(each.get("strict") for each in tools.callable())
-        ):
+        elif request.schema is not None or tools.choice == "required" or tools.strict:
             from echodraft.chat.grammar import Opening
 
             may_think = not closed and (format.channels or format.reasoning[0][0] in self.template.source)

@@ -31,6 +31,10 @@ class Tools:
         if self.choice == "required" and not self.callable():
             raise EchodraftError("tool_choice asks for a function that tools does not list.", param="tool_choice")
 
+    @property
+    def strict(self) -> bool:
+        return any(function.get("strict") for function in self.callable())
+
     def callable(self) -> list[Mapping[str, Any]]:
         functions = [] if self.choice == "none" else [tool["function"] for tool in (*self.offered, *self.found)]
         return [function for function in functions if self.only in (None, function["name"])]

@@ -56,7 +56,9 @@ class Syntax:
     def unwrapped(self) -> "Syntax":
         """Return the spelling without the outer tag, which models leave out if a second tag holds the name."""
         _, wrapped, inner = self.written.partition("NAME")[0].partition("\n")
-        return replace(self, opener=inner, head=self.head.removeprefix(inner)) if wrapped else self
+        if not (wrapped and isinstance(self.arguments, Tags)):
+            return self
+        return replace(self, opener=inner, head=self.head.removeprefix(inner))
 
 
 def json_list(opener: str, closer: str = "") -> Syntax:
@@ -88,6 +90,10 @@ class Format:
 
     def by_opener(self) -> dict[str, list[Syntax]]:
         return {syntax.opener: [each for each in self.calls if each.opener == syntax.opener] for syntax in self.calls}
+
+    def by_trigger(self) -> dict[str, Syntax]:
+        """Return the spellings that a grammar takes over, once the model has begun a call in free text."""
+        return {syntax.trigger: syntax for syntax in (self.calls[0], self.calls[0].unwrapped())}
 
     def section_marks(self) -> list[str]:
         return [mark.strip() for syntax in self.calls for mark in syntax.section if mark]

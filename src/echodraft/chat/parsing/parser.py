@@ -1,7 +1,8 @@
 """The one state machine for text, reasoning and calls. What differs between families is in their tables."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from echodraft.chat.events import Content, Reasoning, Text, calls_in, joined
 from echodraft.chat.formats import gpt_oss
@@ -18,9 +19,12 @@ _FENCE = "```json"
 
 
 class Parser:
-    """Only the given `tools` can be called. `prompt` is the prompt's end, which may have opened the reasoning."""
+    """Only the given `tools` can be called. `prompt` is the prompt's end, which may have opened the reasoning.
 
-    def __init__(self, format: Format, tools: Sequence[Tool], prompt: str) -> None:
+    Clients of `strict` tools raise at a malformed call. So one that no grammar holds is given only once it is whole.
+    """
+
+    def __init__(self, format: Format, tools: Sequence[Tool], prompt: str, *, strict: bool = False) -> None:
         self._format, self._scanner = format, Scanner()
         self._events: list[Content] = []
         self.reasoning = False  # whether it is within that now
@@ -31,6 +35,7 @@ class Parser:
         self._text = Prose(Text, self._events, trims=False)
         self._reasoning = Prose(Reasoning, self._events, trims=True)
         self._syntaxes = format.by_opener() if tools else {}
+        self._strict, self._triggers = strict, tuple(format.by_trigger())
         opened = open_reasoning(format, prompt)
         self._reading = self._read_messages(bool(opened)) if format.channels else self._read_answer(opened)
 
@@ -98,7 +103,9 @@ class Parser:
             if marker in ends:
                 break
             if marker in self._syntaxes:
-                yield from self._or_as_text(self._calls.read(self._syntaxes[marker]), marker)
+                read = partial(CallReader.read, options=self._syntaxes[marker])
+                streams = not self._strict or marker in self._triggers
+                yield from self._or_as_text(self._read_calls(read, streams=streams), marker)
         return marker
 
     def _read_bare_calls(self) -> Reading[None]:
@@ -114,15 +121,19 @@ class Parser:
         scanner, reads_python = self._scanner, any(each.arguments == "python" for each in self._format.calls)
         if reads_python and (yield from scanner.upcoming(*(f"[{name}(" for name in self._schemas))):
             # With no opener, this may be an answer in Python until the list has closed.
-            events: list[Content] = []
-            yield from CallReader(scanner, self._schemas, events).read_list(python=True, unbracketed=False)
-            for call in calls_in(events):
-                self._calls.add(call.name, call.arguments)
+            yield from self._read_calls(partial(CallReader.read_list, python=True, unbracketed=False), streams=False)
             return
         yield from scanner.skip(_FENCE)
-        yield from self._calls.read_list(python=False, unbracketed=True)
+        streams = not self._strict or bool((yield from scanner.upcoming(*self._triggers)))
+        yield from self._read_calls(partial(CallReader.read_list, python=False, unbracketed=True), streams=streams)
         if start == _FENCE:
             yield from scanner.token("```")
+
+    def _read_calls(self, read: Callable[[CallReader], Reading[None]], *, streams: bool) -> Reading[None]:
+        held: list[Content] = []
+        yield from read(self._calls if streams else CallReader(self._scanner, self._schemas, held))
+        for call in calls_in(held):
+            self._calls.add(call.name, call.arguments)
 
     def _or_as_text(self, reading: Reading[None], opener: str = "") -> Reading[None]:
         """What turns out to be no call is not lost. The `opener` is the last thing that was taken."""
