@@ -131,7 +131,8 @@ def test_a_fork_just_after_an_answer_works(backend, tmp_path, own_cache_folder, 
             tokens = engine.generate(prompt, 5).tokens
             if not (child := os.fork()):
                 try:
-                    os._exit(engine.generate(prompt, 5).tokens != tokens)
+                    saved = any(tmp_path.glob("*.prompt"))
+                    os._exit((engine.generate(prompt, 5).tokens, saved) != (tokens, saves))
                 finally:
                     os._exit(2)
             assert os.waitpid(child, 0)[1] == 0

@@ -177,6 +177,10 @@ class PromptCache:
                 self._files.start_writing(self._detached(conversation))
                 conversation.stored = len(conversation.tokens)
 
+    def wait_for_writer(self) -> None:
+        if self._files:
+            self._files.wait()
+
     def close(self) -> None:
         if self._files:
             self._files.wait()

@@ -233,6 +233,7 @@ class Scheduler:
         self._lock.acquire()
         if self._process == os.getpid():
             self._lock.wait_for(lambda: self._thread in (None, threading.current_thread()) or self.load())
+            self._decoder.prompts.wait_for_writer()  # a lock that its thread held would stay locked in the child
 
 
 @contextmanager
