@@ -107,7 +107,7 @@ def acting(format, actor, n_ctx=16384, thinking_budget=None):
 @contextmanager
 def serving_in_process(runtime, **policy):
     with listen("127.0.0.1", 0) as listener:
-        server = Server(runtime, "scripted", Policy(**policy))
+        server = Server(runtime, "scripted", Policy(general=False, **policy))
         listener.listen()
         thread = threading.Thread(target=server.serve_on, args=(listener,))
         thread.start()

@@ -58,6 +58,19 @@ def test_a_broken_or_cut_call_never_looks_whole(stage, route, arguments):
     assert whole_calls(stage, route, answer) == good
 
 
+@pytest.mark.parametrize("arguments", BROKEN)
+def test_a_broken_call_that_messages_streams_eagerly_is_closed_and_asks_for_no_tool_use(stage, arguments):
+    stage.actor.answers, tools = [calling(arguments)], [TOOLS[MESSAGES][0] | {"eager_input_streaming": True}]
+    with stage.anthropic.messages.stream(model="m", **ASKING[MESSAGES], tools=tools) as stream:
+        events = list(stream)
+    kinds, pieces = (
+        [event.type for event in events],
+        [each.partial_json for each in events if each.type == "input_json"],
+    )
+    assert kinds.count("content_block_start") == kinds.count("content_block_stop")
+    assert events[-1].message.stop_reason == "end_turn" and not (pieces and is_json("".join(pieces)))
+
+
 @pytest.mark.parametrize("route", ASKING)
 def test_a_whole_call_may_follow_a_broken_one(stage, route):
     assert whole_calls(stage, route, calling(BROKEN[0]) + GOOD) == [{"body": "a", "copies": 2}]

@@ -287,9 +287,9 @@ def test_the_classifier_finds_a_leak_only_where_there_is_one():
 
 
 def test_audit_listens_to_a_real_server(model):
-    found = report("audit", "-m", model, "--pairs", 4, "-n", 12, "--settings", "on,paced")["settings"]
+    found = report("audit", "-m", model, "--pairs", 4, "-n", 12, "--settings", "on,remote")["settings"]
     assert found["on"]["responses"] == 8
-    assert found["paced"]["mean_bytes"] > found["on"]["mean_bytes"]
+    assert found["remote"]["mean_bytes"] > found["on"]["mean_bytes"]
 
 
 def test_a_rows_tools_and_format_are_used_and_any_file_name_can_be_saved(model, tmp_path):

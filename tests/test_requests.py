@@ -157,6 +157,15 @@ def test_responses_calls_tools_from_namespaces_and_items(stage, body, name):
     assert (call["name"], call.get("namespace")) == ("save", "notes" if "tools" in body else None)
 
 
+def test_messages_may_add_and_remove_tools(stage):
+    added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": TOOLS[MESSAGES][0]}}
+    removed = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "weed"}}
+    summary = {"role": "assistant", "content": [{"type": "compaction", "content": "Hm.", "tool_changes": [removed]}]}
+    history, tools = [summary, *HELLO, {"role": "system", "content": [added]}], [{"name": "weed", "input_schema": {}}]
+    reply = whole(stage.ask(MESSAGES, call_in("hermes", "a"), messages=history, tools=tools))
+    assert (reply["stop_reason"], "weed" in stage.prompt, "system" in stage.prompt) == ("tool_use", False, False)
+
+
 def test_tools_in_namespaces_count_towards_the_limit(stage):
     inner = [{"type": "function", "name": f"f{number}"} for number in range(600)]
     refused = stage.ask(RESPONSES, tools=[SPACE | {"name": name, "tools": inner} for name in "ab"])

@@ -11,9 +11,9 @@ from echodraft.server.errors import ApiError
 
 MAX_VALUES = 1 << 18  # beside one for each token of the context
 MAX_NESTING = 128
-_FORM = re.compile(
-    r"(constrained-)?(str|int)$|(list|dict|literal|function-before)\["
-)  # pydantic's names for the members of a union
+_CONTAINERS = (dict, list)
+# pydantic's names for the members of a union
+_FORM = re.compile(r"(constrained-)?(str|int)$|(list|dict|literal|function-before)\[|([A-Z][a-z]+){2}$")
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # listing an error for each item would take seconds
@@ -28,7 +28,7 @@ class Schema(BaseModel):
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
         """Clients send null for any field that they mean to leave out."""
-        if isinstance(given, dict):
+        if isinstance(given, dict) and None in given.values():
             return {name: value for name, value in given.items() if value is not None}
         return given
 
@@ -87,7 +87,7 @@ def _check_nesting(value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING):
         items = (item for parent in level for item in (parent.values() if isinstance(parent, dict) else parent))
-        if not (level := [item for item in items if isinstance(item, dict | list)]):
+        if not (level := [item for item in items if type(item) in _CONTAINERS]):
             return
     raise _too_deep()
 

@@ -1,5 +1,6 @@
 """Anthropic's /v1/messages: the request."""
 
+from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import Field
@@ -8,7 +9,7 @@ from echodraft.chat.request import ChatRequest, Tools, effort_variables, thinkin
 from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.protocols.anthropic_reply import MessagesReply
-from echodraft.server.protocols.anthropic_tools import ToolSpec, functions_of
+from echodraft.server.protocols.anthropic_tools import ToolChange, ToolSpec, after_changes, functions_of
 from echodraft.server.protocols.content import plain_text, record_of, without_billing_line
 from echodraft.server.protocols.deferred_tools import Catalogue
 from echodraft.server.protocols.filters import CallGate, EventFilter, prefill_only
@@ -16,11 +17,11 @@ from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS, Sampling
 from echodraft.server.protocols.wire import Json, Reply, Speaker
 
 _UNREADABLE = ("redacted_thinking", "fallback")  # blocks that only Anthropic's servers can use
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
 _VENDOR_STEPS = ("_tool_use", "_tool_result", "mcp_tool_listing", "container_upload")  # how their types end
 
 
-class Part(Schema):
-    type: str
+class Part(ToolChange):
     text: str = ""
     thinking: str = ""
     id: str = ""
@@ -30,6 +31,7 @@ class Part(Schema):
     content: str | list[Any] | dict[str, Any] | None = None
     is_error: bool = False
     status: str = ""
+    tool_changes: Items[ToolChange] | None = None  # of the turns that a summary stands for
 
     def result(self, catalogue: Catalogue) -> Json:
         text = plain_text(catalogue.resolved(self.content), "A tool_result", from_tool=True)
@@ -61,7 +63,7 @@ class Turn(Schema):
                 calls.append({"id": part.id, "type": "function", "function": function})
             elif part.type == "thinking":
                 thoughts.append(part.thinking)
-            elif part.type not in _UNREADABLE:
+            elif part.type not in (*_UNREADABLE, *_TOOL_CHANGES):
                 texts.append(part.prose())
         message = {
             "role": self.role,
@@ -69,7 +71,8 @@ class Turn(Schema):
             "reasoning_content": "\n".join(thoughts) or None,
             "tool_calls": calls,
         }
-        return results if results and len(results) == len(parts) else [*results, message]
+        others = [part for part in parts if part.type not in ("tool_result", *_TOOL_CHANGES)]
+        return results if parts and not others else [*results, message]
 
 
 class ToolChoice(Schema):
@@ -115,10 +118,16 @@ class MessagesBody(SamplingBody, ThinkingOptions):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
 
+    @cached_property
+    def current_tools(self) -> list[ToolSpec]:
+        parts = (part for turn in self.messages if not isinstance(turn.content, str) for part in turn.content)
+        changes = (each for part in parts for each in part.tool_changes or [part] if each.type in _TOOL_CHANGES)
+        return after_changes(self.tools, changes)
+
     def request(self, defaults: Sampling) -> ChatRequest:
         system = without_billing_line(plain_text(self.system, "system"))
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
-        catalogue = Catalogue(offered := functions_of(self.tools))
+        catalogue = Catalogue(offered := functions_of(self.current_tools))
         messages += [message for turn in self.messages for message in turn.messages(catalogue)]
         variables, budget = effort_variables(self.output_config.effort), self.thinking_budget
         if self.thinking:
@@ -134,7 +143,7 @@ class MessagesBody(SamplingBody, ThinkingOptions):
             schema=shape and shape.shape,
             variables=variables | self.chat_template_kwargs,
             thinking_budget=budget,
-            continues=messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"),
+            continues=any(last["role"] == "assistant" and not last["tool_calls"] for last in messages[-1:]),
             parsed=True,
         )
 
@@ -143,5 +152,5 @@ class MessagesBody(SamplingBody, ThinkingOptions):
 
     def event_filter(self) -> EventFilter:
         """Anthropic's clients complete any unfinished JSON, so a call waits for its end unless its tool asks not to."""
-        eager = {tool.name for tool in self.tools if tool.eager_input_streaming}
+        eager = {tool.name for tool in self.current_tools if tool.eager_input_streaming}
         return prefill_only if self.max_tokens == 0 else CallGate(lambda name: name not in eager)

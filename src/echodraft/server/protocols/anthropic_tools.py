@@ -1,12 +1,14 @@
 """The tools of Anthropic's /v1/messages."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import Field
 
 from echodraft.server.bodies import Schema
 from echodraft.server.errors import ApiError
+from echodraft.server.protocols.options import MAX_TOOLS
 from echodraft.server.protocols.tools import function_tool
 from echodraft.server.protocols.wire import Json
 
@@ -63,6 +65,38 @@ class ToolSpec(Schema):
             description = f"{description or ''}\nExamples: {json.dumps(self.input_examples, ensure_ascii=False)}"
         deferred = self.defer_loading if may_defer else None
         return function_tool(self.name, description, parameters, strict=self.strict, defer_loading=deferred)
+
+
+class ChangedTool(Schema):
+    type: str
+    name: str = ""
+    definition: ToolSpec | None = None
+
+
+class ToolChange(Schema):
+    """A block of the conversation that adds a tool, or takes one away."""
+
+    type: str
+    tool: ChangedTool | None = None
+
+
+def after_changes(tools: list[ToolSpec], changes: Iterable[ToolChange]) -> list[ToolSpec]:
+    """Return the tools in effect at the end. References to MCP servers' tools, which Anthropic runs, are unused."""
+    known, removed = {tool.name: tool for tool in tools}, set[str]()
+    changed = [(change.type == "tool_addition", change.tool) for change in changes if change.tool]
+    for adds, tool in changed:
+        if tool.definition:
+            known[name := tool.definition.name] = tool.definition
+        elif tool.type != "tool_reference":
+            continue
+        elif (name := tool.name) in known:
+            known[name] = known[name].model_copy(update={"defer_loading": None})
+        else:
+            raise ApiError(400, f"A tool_reference names {name!r:.80}, which tools does not list.", "messages")
+        (removed.discard if adds else removed.add)(name)
+    if len(known) > MAX_TOOLS:
+        raise ApiError(400, f"There are more than {MAX_TOOLS:,} tools, with those that messages add.", "tools")
+    return [tool for name, tool in known.items() if name not in removed] if changed else tools
 
 
 def functions_of(tools: list[ToolSpec]) -> list[Json]:

@@ -64,6 +64,8 @@ class Item(Schema):
         return self.role == "assistant" if self.type == "message" else self.type.endswith(("reasoning", *_VENDOR_STEPS))
 
     def prose(self, name: str) -> str:
+        if self.type == "message" and self.role is None:
+            raise ApiError(400, f"{name} has no role. An id alone is not enough, since nothing is stored.", "input")
         if self.type in ("message", "reasoning"):
             return plain_text(self.content or self.summary, name)
         if self.type in _RESULTS:
@@ -164,6 +166,8 @@ class ResponsesBody(SamplingBody, ThinkingOptions):
                 messages.append(_turn(list(run)))
             else:
                 messages += filter(None, (_message(name, item) for name, item in run))
+        if not messages:
+            raise ApiError(400, "input holds no message.", "input")
         return messages
 
 
