@@ -104,7 +104,8 @@ def test_any_exception_ends_its_request_with_an_error(stage, monkeypatch, route,
         200 if stream else 500,
         "The server failed on this request.",
     )
-    assert "Hi." in stage.ask(route).text
+    stage.actor.answers = ["Hi."] * 2  # the failed request may still be on its way to the model, and take one
+    assert "Hi." in stage.http.post(route, json=ASKING[route]).text
 
 
 @pytest.mark.parametrize("route", ASKING)
