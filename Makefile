@@ -16,7 +16,7 @@ SHARING := OMP_WAIT_POLICY=passive
 PYTEST := $(SHARING) LOKY_MAX_CPU_COUNT=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile
 # The tests start Python hundreds of times, and without bytecode each start compiles our modules again.
 unexport PYTHONDONTWRITEBYTECODE
-QUICK_TESTS := $(patsubst %,tests/test_%.py,drafter loop planner sampling)
+QUICK_TESTS := $(patsubst %,tests/test_%.py,cgroups drafter loop model_files pacing planner prompt_files requests threads)
 
 .PHONY: demo develop check test test-python lint fuzzers fuzz test-kernels test-arm test-install limits test-vllm
 

@@ -7,6 +7,14 @@ from helpers import SMALL_MODEL
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def lasting_general_corpus():
+    """Keep each tokenizer's index after its last engine has closed, since building it takes seconds."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("echodraft.drafting.general._BUILT", {})
+        yield
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     from echodraft.models.finding import find_gguf

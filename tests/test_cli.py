@@ -45,6 +45,7 @@ def test_every_source_of_a_prompt_is_used_and_an_idle_pipe_does_not_hang(tmp_pat
         "-n",
         1,
         "--raw",
+        "--no-general-corpus",
         "-p",
         "-fa",
     )
