@@ -117,7 +117,7 @@ void test_recurrence(Random& random, bool delta_rule) {
                                        pick<size_t>(random, {2, 3, 4}), pick<size_t>(random, {1, 2, 11}), delta_rule});
     const std::vector<float> expected = test.run(scalar::kKernels, 1, 0);
     for (const Kernels* kernels : supported_kernels()) {
-        expect(test.run(*kernels, pick<size_t>(random, {1, 3}), 1 + random() % 1000) == expected,
+        expect(test.run(*kernels, pick<size_t>(random, {1, 3}), static_cast<unsigned>(1 + random() % 1000)) == expected,
                "a recurrent layer depends on its passes", kernels->name, delta_rule ? "delta rule" : "scan");
     }
 }
