@@ -2,13 +2,11 @@
 
 import json
 import re
-import subprocess
-import sys
-import tarfile
+from pathlib import Path
 
-import llama_cpp
 import pytest
 from families import SAVE, TOOL, call_in
+from llama_sources import llama_sources
 from scripted import END, ByteTokenizer, ScriptedBackend, runtime_on, says
 
 from echodraft import EchodraftError
@@ -17,7 +15,6 @@ from echodraft.chat.prompter import ChatSettings
 from echodraft.chat.reply import reply_of
 from echodraft.chat.request import ChatRequest, Tools
 from echodraft.chat.templates import ChatTemplate, compile_template, read_template
-from echodraft.files import cache_folder
 
 NOT_FOR_CHAT = re.compile(r"-tts|-ASR|translategemma")
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
@@ -59,18 +56,8 @@ CONVERSATIONS = [
 
 @pytest.fixture(scope="module")
 def templates():
-    folder = cache_folder() / "test-sources"
-    archive = folder / f"llama_cpp_python-{llama_cpp.__version__}.tar.gz"
-    if not archive.exists():
-        wanted = ["--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={llama_cpp.__version__}"]
-        subprocess.run([sys.executable, "-m", "pip", "download", "-q", "-d", folder, *wanted], check=True)
-    with tarfile.open(archive) as sources:
-        return {
-            found[1]: sources.extractfile(member).read().decode()
-            for member in sources
-            if (found := re.search(r"/models/templates/(.*)\.jinja$", member.name))
-            and not NOT_FOR_CHAT.search(found[1])
-        }
+    files = llama_sources(r"models/templates/.*\.jinja")
+    return {Path(path).stem: text.decode() for path, text in files.items() if not NOT_FOR_CHAT.search(path)}
 
 
 def test_no_template_loses_anything(templates):
