@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from echodraft.backends import quirks
 from echodraft.backends.context import context_length
 from echodraft.backends.heads.base import LlamaHead
 from echodraft.backends.heads.opening import HeadChoice, load_target, open_head
@@ -59,6 +60,7 @@ class LlamaBackend:
             n_ctx = context_length(n_ctx, trained, slots, lambda: model.header.has("position_embd.weight"))
             long_rope = model.uses_long_rope(_cells(n_ctx))
             shared_kv = kernels.shared_kv and long_rope == model.uses_long_rope(_cells(n_ctx * slots))
+            shared_kv &= model.header.architecture not in quirks.NEEDS_A_CACHE_FOR_EACH_SLOT
             weights = packed_weights(model.multiplied_bytes()) if own else None
             config = ContextConfig(n_ctx, slots, threads, max_rows, replace(kernels, shared_kv=shared_kv), weights)
             self._rollback = _open_context(model, config)
@@ -194,7 +196,10 @@ def _cells(tokens: int) -> int:
 
 def _open_context(model: LlamaModel, config: ContextConfig) -> Rollback:
     """Make the model's context, with the cheapest rollback that works for it."""
-    if api.llama_model_has_encoder(model.handle) or api.llama_model_is_diffusion(model.handle):
+    if (architecture := model.header.architecture) in quirks.ABORTS:
+        raise EchodraftError(f"{model.path} is a {architecture} model, which this llama.cpp cannot run.")
+    sees_ahead = architecture in quirks.EMBEDS or model.setting("attention.causal") == "false"
+    if sees_ahead or api.llama_model_has_encoder(model.handle) or api.llama_model_is_diffusion(model.handle):
         raise EchodraftError(f"{model.path} is not a causal language model.")
     if model.recurrent and config.kernels.instruction_set and device_count() == 1:
         with ExitStack() as resources:

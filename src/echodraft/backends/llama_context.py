@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.backends import quirks
 from echodraft.backends.kernels import Kernels, asking
 from echodraft.backends.llama_model import LlamaModel
 from echodraft.decoding.backend import Feed, NoRoom, PassFailed
@@ -74,6 +75,9 @@ class Context:
         self.lengths = [0] * config.slots
         self._batch = api.llama_batch_init(self.max_rows, 0, 1)
         self.attention_memory, self.recurrent_memory = self._memory_parts()
+        self._masked = quirks.MASKED_TOKENS.get(model.header.architecture)
+        self._needs_every_row = model.header.architecture in quirks.NEEDS_EVERY_ROW
+        self._wanted: list[bool] = []  # for each row of the last batch, if llama.cpp was asked for more
 
     def decode(self, feeds: Sequence[Feed], padded: int = 0) -> None:
         """Run one batch. A sequence with fewer than `padded` tokens repeats its last, which the caller must remove."""
@@ -92,6 +96,9 @@ class Context:
                 wanted[row] = count - feed.outputs <= offset < count
                 row += 1
         batch.n_tokens = row
+        if self._needs_every_row:
+            self._wanted = [bool(flag) for flag in wanted[:row]]
+            ctypes.memset(wanted, True, row)
         self.model.watch.check()
         if (status := api.llama_decode(self.handle, batch)) == 1:
             raise NoRoom
@@ -108,7 +115,13 @@ class Context:
 
     def logits(self, rows: int) -> NDArray[np.float32]:
         """Return the last batch's, in its order. They are valid until the next."""
-        return matrix_at(api.llama_get_logits(self.handle) if rows else None, rows, self.model.vocabulary_size)
+        rows = len(self._wanted) or rows
+        logits = matrix_at(api.llama_get_logits(self.handle) if rows else None, rows, self.model.vocabulary_size)
+        if self._wanted:
+            logits = logits[self._wanted]
+        if self._masked:
+            logits[:, self._masked] = np.finfo(np.float32).min
+        return logits
 
     def keep(self, slot: int, length: int) -> int:
         """Remove all but a slot's first tokens or, where llama.cpp cannot, all of them. Returns how many are left."""
