@@ -1,7 +1,7 @@
 """Write tiny random checkpoints with transformers, and convert them with llama.cpp's converter.
 
-Run as `convert_checkpoints.py FOLDER`, with llama.cpp's `conversion` and its own `gguf` first on the path. For each family
-it leaves NAME.gguf, and NAME.npz with some tokens and the logits that transformers gives them.
+Run as `convert_checkpoints.py FOLDER`, with llama.cpp's `conversion` and its own `gguf` first on the path. For each
+family it leaves NAME.gguf, and NAME.npz with some tokens and the logits that transformers gives them.
 """
 
 import sys
