@@ -2,9 +2,11 @@
 
 import json
 import random
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from unittest.mock import Mock, patch
 
 import numpy as np
@@ -25,12 +27,13 @@ from echodraft.chat.request import ChatRequest
 from echodraft.decoding.backend import Feed
 from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.decoding.sampling import Sampling
+from echodraft.drafting.likely_tokens import LikelyTokens
 from echodraft.progress import say_once
 from echodraft.runtime import Runtime
 
 TOKENS = random.Random(0).choices(range(3, 259), k=120)
 NOT_NUMBERS = np.full((64, 128), np.nan)
-SMALL = standin.Shape(4, 256, 256, 1, 1, 16, 49_152)
+SMALL = standin.Shape(4, 256, 256, 1, 1, 16, 50_000)
 
 
 def open_model(model, head, slots=1, own=True):
@@ -181,6 +184,16 @@ def test_a_short_list_has_the_common_tokens_and_each_slots_latest_others(tmp_pat
             logits, tokens = head.step({0: (0, TOKENS[19])})[0]
             assert set(tokens) == {*range(100, 140), *own}
             assert np.array_equal(logits, whole[tokens])
+
+
+def test_a_request_in_another_script_makes_that_scripts_tokens_likely(tokenizer):
+    likely, seen = LikelyTokens(tokenizer), Counter()
+    assert set(islice(likely.common(), 2000)) > {*tokenizer.end_tokens, *tokenizer.encode(" the of and")}
+    assert likely.suggested_by(tokenizer.encode("Plain words, and one в."), seen) == []
+    suggested = tokenizer.decode(likely.suggested_by(tokenizer.encode(" Это не трудно"), seen))
+    assert "ж" in suggested
+    assert "α" not in suggested
+    assert likely.suggested_by(tokenizer.encode(" и снова то же"), seen) == []
 
 
 def test_the_commands_name_the_head_and_find_its_file(tmp_path):

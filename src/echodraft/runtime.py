@@ -26,7 +26,7 @@ from echodraft.decoding.scheduler import Scheduler
 from echodraft.defaults import CACHE_RAM_MIB, LONGEST_DRAFT, longest_draft
 from echodraft.drafting.advised import AdvisedProposer, Adviser
 from echodraft.drafting.cost import CostModel
-from echodraft.drafting.general import common_tokens
+from echodraft.drafting.likely_tokens import LikelyTokens
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner
 from echodraft.drafting.proposer import LookupProposer, Proposer
@@ -60,9 +60,8 @@ class Runtime:
         prompts = _prompt_cache(opened, planner.costs, cache)
         self.adviser: Adviser | None = self.draft_model
         if backend.head:
-            backend.head.set_common_tokens(common_tokens(tokenizer))
+            self.adviser = DraftHead(backend.head, LikelyTokens(tokenizer))
             warm_up(backend)
-            self.adviser = DraftHead(backend.head)
         proposer: Proposer = (
             AdvisedProposer(LookupProposer(), self.adviser, planner.costs) if self.adviser else LookupProposer()
         )

@@ -1,23 +1,29 @@
 """A model's draft head as an adviser to prompt lookup."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 from echodraft.decoding.backend import DraftLogits, Head
+from echodraft.drafting.likely_tokens import LikelyTokens
 
 
 class DraftHead:
     in_order = True
 
-    def __init__(self, head: Head) -> None:
-        self._head, self.depth = head, head.depth
+    def __init__(self, head: Head, likely: LikelyTokens) -> None:
+        self._head, self._likely, self.depth = head, likely, head.depth
+        head.set_common_tokens(likely.common())
+        self._scripts: dict[int, Counter[str]] = {}
         self._last_tokens: dict[int, int] = {}  # chosen, and not yet read by the model
 
     def start(self, slot: int, tokens: list[int], *, same_owner: bool) -> None:
         # One owner's tokens must not make another's answers faster, since speed can be observed.
-        self._head.note_tokens(slot, tokens, forget=not same_owner)
+        self._head.note_tokens(slot, (), forget=not same_owner)
+        self._scripts[slot] = Counter()
+        self.extend(slot, tokens)
 
     def extend(self, slot: int, tokens: list[int]) -> None:
-        self._head.note_tokens(slot, tokens)
+        self._head.note_tokens(slot, [*self._likely.suggested_by(tokens, self._scripts[slot]), *tokens])
         self._last_tokens[slot] = tokens[-1]
 
     def step_seconds(self, sequences: int, context: int) -> float:

@@ -10,7 +10,7 @@ from echodraft.decoding.backend import DraftLogits, Logits
 
 # docs/benchmarks.md has the share of real text that lists of each size cover.
 COMMON_TOKENS = 32_768
-OWN_TOKENS = 8_192  # for each slot: the latest others that its prompts and answers have had
+OWN_TOKENS = 16_384  # at most, for each slot: the latest others that its requests have had or have made likely
 
 
 class ShortLists:
