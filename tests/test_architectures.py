@@ -17,9 +17,9 @@ from echodraft import EchodraftError
 
 MIXED_UP = {"plamo2", "rwkv6qwen2"}
 STATE_NOT_HELD = {"bailingmoe3", "jamba", "kimi-linear"}
-EXACT = {"cogvlm", "deepseek2", "falcon-h1", "gpt-oss", "plamo2", *STATE_NOT_HELD}
+EXACT = {"chameleon", "cogvlm", "deepseek2", "falcon-h1", "gemma3n", "gpt-oss", "plamo2", "zaya1", *STATE_NOT_HELD}
 REFUSED = {"bert", "llama-embed", "plm"}
-OTHERS = {"chameleon", "gemma3n", "minimax-m3", "zaya1"}
+OTHERS = {"minimax-m3"}
 NAMES = sorted(MIXED_UP | EXACT | REFUSED | OTHERS)
 
 

@@ -21,9 +21,13 @@ constexpr size_t kColumns = 256;  // a whole number of blocks in any type
 
 constexpr std::string_view kViews[] = {"NONE", "RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE"};
 // ggml gives each row of these to one thread, whole, so they round alike in any batch.
+// clang-format off
 constexpr std::string_view kRowWise[] = {
-    "ADD", "ADD_ID", "ARANGE",   "ARGSORT", "CLAMP", "CONT",     "DIV", "DUP",  "GLU", "L2_NORM",  "MUL",   "NORM",
-    "PAD", "REPEAT", "RMS_NORM", "ROPE",    "SCALE", "SOFT_MAX", "SQR", "SQRT", "SUB", "SUM_ROWS", "TOP_K", "UNARY"};
+    "ADD", "ADD_ID", "ARANGE", "ARGMAX", "ARGSORT", "CLAMP", "CONT", "DIV", "DSV4_HC_COMB", "DSV4_HC_POST",
+    "DSV4_HC_PRE", "DUP", "GATED_LINEAR_ATTN", "GLU", "L2_NORM", "LOG", "MEAN", "MUL", "NORM", "PAD", "POOL_1D",
+    "REPEAT", "RMS_NORM", "ROPE", "ROPE_BACK", "RWKV_WKV6", "RWKV_WKV7", "SCALE", "SET", "SOFT_MAX", "SQR", "SQRT",
+    "SUB", "SUM_ROWS", "TOP_K", "UNARY"};
+// clang-format on
 constexpr std::pair<std::string_view, Op> kNamedOps[] = {{"MUL_MAT", Op::kMulMat},
                                                          {"MUL_MAT_ID", Op::kMulMatId},
                                                          {"FLASH_ATTN_EXT", Op::kAttention},

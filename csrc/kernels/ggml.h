@@ -85,6 +85,9 @@ struct InitParams {
     F(Graph*, new_graph_custom, (Context*, size_t, bool))                                                             \
     F(void, build_forward_expand, (Graph*, Tensor*))                                                                  \
     F(Tensor**, graph_nodes, (Graph*))                                                                                \
+    F(size_t, backend_dev_count, ())                                                                                  \
+    F(Device*, backend_dev_get, (size_t))                                                                             \
+    F(int, backend_dev_type, (Device*))                                                                               \
     F(Device*, backend_dev_by_type, (int))                                                                            \
     F(Backend*, backend_dev_init, (Device*, const char*))                                                             \
     F(void*, backend_dev_backend_reg, (Device*))                                                                      \

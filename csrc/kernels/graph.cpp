@@ -33,10 +33,10 @@ bool has_plain_rows(const Tensor& tensor) { return tensor.nb[0] == api.get_type_
 
 bool has_known_shape(const Tensor& node) {
     const Tensor &weights = *node.src[0], &input = *node.src[1];
-    if (!is_weight(weights) || !has_plain_rows(weights) || weights.ne[3] != 1) return false;
+    if (!has_plain_rows(weights) || weights.ne[3] != 1) return false;
     if (input.type != ggml::kF32 || !has_plain_rows(input) || node.type != ggml::kF32) return false;
     if (!api.is_contiguous(&node)) return false;
-    if (api.kind(node) == Op::kMulMat) return weights.ne[2] == 1 || input.ne[3] == 1;
+    if (api.kind(node) == Op::kMulMat) return true;
     const Tensor& choices = *node.src[2];
     return choices.type == ggml::kI32 && has_plain_rows(choices) && (input.ne[1] == 1 || input.ne[1] == choices.ne[0]);
 }
@@ -44,7 +44,7 @@ bool has_known_shape(const Tensor& node) {
 bool can_pack(const Tensor& weights) {
     // An adapter's matrices can be freed while the context lives, and others put at the same address.
     const bool adapter = std::string_view(weights.name).find(".lora_") != std::string_view::npos;
-    return api.type(weights) && weights.size(0) % kBlock == 0 && !weights.view_src && !adapter;
+    return is_weight(weights) && api.type(weights) && weights.size(0) % kBlock == 0 && !weights.view_src && !adapter;
 }
 
 bool is_mapped(const Tensor& weights) {
@@ -135,7 +135,7 @@ Rewriter::Rewriter(std::shared_ptr<Request> request)
 
 bool Rewriter::rewrite(std::span<Tensor* const> nodes, size_t workers) {
     steps_.clear(), packing_nodes_.clear(), nodes_.clear(), visibilities_.clear();
-    open_product_ = nullptr;
+    open_product_ = nullptr, tokens_ = 0;
     const Pass& pass = request_->pass;
     RecurrentGraph& recurrent = memory_->recurrent;
     if (!recurrent.match(nodes, pass.entries) && recurrent.holds_state()) return false;
@@ -155,7 +155,7 @@ bool Rewriter::rewrite(std::span<Tensor* const> nodes, size_t workers) {
             continue;
         }
         if (kind == Op::kSetRows) note_writes(*node);
-        if (kind == Op::kGetRows && is_weight(*node->src[0])) release_table(*node->src[0]);
+        if (kind == Op::kGetRows && is_weight(*node->src[0])) note_lookup(*node);
         if (kind == Op::kGetRows && is_input(node->src[1], ggml::kI32) && !is_weight(*node->src[0]->root()))
             has_all_rows_ = false;
         if (kind < Op::kRowWise && !rotates) note_uncovered(describe(*node));
@@ -188,8 +188,11 @@ Tensor* Rewriter::add_step(std::unique_ptr<Job> job) {
 }
 
 bool Rewriter::take_product(const Tensor& node, size_t workers) {
-    if (!has_known_shape(node)) return false;
     const Tensor& weights = *node.src[0];
+    // Some models, such as Gemma 3n, compute a small matrix for each token.
+    const bool of_one_token = weights.type == ggml::kF32 && weights.size(2) == tokens_ && node.size(2) == tokens_;
+    if (!has_known_shape(node) || !(is_weight(weights) || (of_one_token && api.kind(node) == Op::kMulMat)))
+        return false;
     const Kernels& kernels = request_->kernels;
     Matrix matrix{weights.data,  false,  api.type(weights).value_or(Type::F32), weights.size(1), weights.nb[1],
                   weights.nb[2], nullptr};
@@ -308,8 +311,10 @@ void Rewriter::note_writes(const Tensor& node) {
     memory_->ages[node.root()].write({reinterpret_cast<const int64_t*>(cells->data), cells->size(0)});
 }
 
-// llama.cpp maps every page of the file at first, though a pass reads only a few rows of a table of embeddings.
-void Rewriter::release_table(const Tensor& table) {
+void Rewriter::note_lookup(const Tensor& node) {
+    const Tensor& table = *node.src[0];
+    tokens_ = tokens_ ? tokens_ : node.size(1);
+    // llama.cpp maps every page of the file at first, though a pass reads only a few rows of a table of embeddings.
     if (request_->packs && is_mapped(table) && released_tables_.insert(&table).second)
         advise(table.data, table.size(1) * table.nb[1], MADV_DONTNEED);
 }

@@ -66,7 +66,7 @@ private:
     bool take_attention(const ggml::Tensor& node, size_t workers);
     const Visibility* visibility(const ggml::Tensor& node, bool has_distances);
     void note_writes(const ggml::Tensor& node);
-    void release_table(const ggml::Tensor& table);
+    void note_lookup(const ggml::Tensor& node);
     void note_uncovered(const std::string& what);
 
     const std::shared_ptr<Request> request_;
@@ -80,6 +80,7 @@ private:
     std::vector<ggml::Tensor*> packing_nodes_, nodes_;
     std::unordered_map<const ggml::Tensor*, std::optional<Visibility>> visibilities_;  // by mask
     std::vector<uint8_t> padding_;     // for each row, whether it is padding; empty if none is
+    size_t tokens_ = 0;                // that the first table of embeddings was asked for
     bool has_all_rows_ = true;         // false once llama.cpp has picked out the rows that need logits
     Product* open_product_ = nullptr;  // the last step, if another matrix could join it
     const ggml::Tensor* open_node_ = nullptr;

@@ -26,7 +26,7 @@ struct ggml::Device {
     void* buffers[3];
     bool (*supports_op)(Device*, const Tensor*);
     void* others[5];
-    void* registry;
+    void *registry, *context;
 };
 
 struct ggml::Buffer {
@@ -62,7 +62,7 @@ namespace {
 
 using namespace ggml;
 
-constexpr int kCpuDevice = 0, kDefaultThreads = 4;
+constexpr int kCpuDevice = 0, kAccelerator = 3, kDefaultThreads = 4;
 
 Device stock_device;
 Backend stock_backend;
@@ -116,6 +116,30 @@ bool supports_op(Device* device, const Tensor* op) {
     Buffer* buffer = asked && op->src[0] ? op->src[0]->buffer : nullptr;
     if (buffer && api.backend_buffer_get_size(buffer) == 0 && !api.backend_buffer_is_host(buffer)) return false;
     return stock_device.supports_op(device, op);
+}
+
+// llama.cpp gives every context the accelerators of its build, such as BLAS. They would take the products of large
+// passes, and round them differently. A context that asked gets each with a device that declines all work.
+struct Accelerator {
+    Device stock, declining;
+};
+std::unordered_map<const Device*, Accelerator> accelerators;
+
+Backend* init_accelerator(Device* device, const char* parameters) {
+    Accelerator& accelerator = accelerators.at(device);
+    Backend* backend = accelerator.stock.init_backend(device, parameters);
+    if (backend && asked) backend->device = &accelerator.declining;
+    return backend;
+}
+
+void hook_accelerators() {
+    for (size_t index = 0; index < api.backend_dev_count(); ++index) {
+        Device* device = api.backend_dev_get(index);
+        if (api.backend_dev_type(device) != kAccelerator) continue;
+        accelerators[device] = {*device, *device};
+        accelerators[device].declining.supports_op = [](Device*, const Tensor*) { return false; };
+        device->init_backend = init_accelerator;
+    }
 }
 
 // llama.cpp restores a sequence's cells in the order in which it saved them.
@@ -229,6 +253,7 @@ void install(void* library) {
     stock_device = *device;
     device->init_backend = init_backend;
     device->supports_op = supports_op;
+    hook_accelerators();
 }
 
 void ask(std::shared_ptr<Request> request) { asked = std::move(request); }

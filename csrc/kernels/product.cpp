@@ -42,7 +42,7 @@ void Product::add(const Matrix& matrix) {
 
 size_t Product::expert_of(size_t row) const {
     if (routing_.padding && routing_.padding[routing_.choices ? row / rows_.counts[0] : row]) return routing_.experts;
-    if (!routing_.choices) return routing_.experts == 1 ? 0 : row * routing_.experts / order_.size();
+    if (!routing_.choices) return row / rows_.counts[0] % rows_.counts[1] * routing_.experts / rows_.counts[1];
     uint32_t choice;
     std::memcpy(&choice, routing_.choices + row / rows_.counts[0] * routing_.stride + row % rows_.counts[0] * 4, 4);
     return std::min<size_t>(choice, routing_.experts);

@@ -33,7 +33,7 @@ struct Rows {
 // Which expert each row uses. A row that chooses none of them (ggml writes -1) gets zeros.
 struct Routing {
     size_t experts = 1;
-    const uint8_t* choices = nullptr;  // int32 [token][counts[0]]; without them, experts take equal runs of rows
+    const uint8_t* choices = nullptr;  // int32 [token][counts[0]]; without them, experts share out the second axis
     size_t stride = 0;                 // bytes from a token's choices to the next's
     const uint8_t* padding = nullptr;  // for each token, whether it is only padding, which gets zeros too
 };

@@ -27,7 +27,7 @@ from echodraft.decoding.backend import Feed, Logits, State
 from echodraft.defaults import STOCK_TILE
 from echodraft.errors import EchodraftError
 from echodraft.models.identity import content_identity
-from echodraft.models.llama_library import api, device_count
+from echodraft.models.llama_library import api, uses_gpu
 from echodraft.progress import say_once
 
 _PROBED_ROWS = 2
@@ -50,7 +50,7 @@ class LlamaBackend:
     ) -> None:
         """If it `yields_cores`, it uses fewer threads on a busy machine, provided that this cannot change any bit."""
         # A processor gains nothing from larger passes, and Ctrl-C and cancellation wait for the one that is running.
-        max_rows = max_rows or (512 if gpu_layers and api.llama_supports_gpu_offload() else 256)
+        max_rows = max_rows or (512 if uses_gpu(gpu_layers) else 256)
         own, repack = kernels.instruction_set, kernels.repack and not kernels.instruction_set
         with ExitStack() as resources:
             model = load_target(path, head, gpu_layers=gpu_layers, repack=repack)
@@ -74,7 +74,7 @@ class LlamaBackend:
             self.threads = threads
             self._thread_count: ThreadCount | None = None
             self.head: LlamaHead | None = None
-            self.uncovered = self._find_uncovered()
+            self.uncovered: Sequence[str] = self._find_uncovered() + ["layers on a GPU"] * (bool(own) and model.on_gpu)
             self.exact = bool(own) and not self.uncovered
             if slots > 1 and not self._shares_passes():
                 say_once(f"llama.cpp mixes up the sequences of {path.name} in a shared pass, so one runs at a time.")
@@ -154,17 +154,17 @@ class LlamaBackend:
         allowed = 0 if self.exact else _ROUNDING
         return not (results and np.abs(results[0] - results[1]).mean() > allowed * results[0].std())
 
-    def _find_uncovered(self) -> Sequence[str]:
+    def _find_uncovered(self) -> list[str]:
         """Pack the weights, and show our kernels the model's graphs. Some ops appear only with more rows or slots."""
         if not (request := self._context.request):
-            return ()
+            return []
         rows = min(_PROBED_ROWS, self.n_ctx, self.max_rows)
         slots = range(min(2, self.slots, self.max_rows // rows))
         for feeds in ([Feed(0, [0], 1)], [Feed(slot, [0] * rows, 1) for slot in slots]):
             self.forward(feeds)
             for feed in feeds:
                 self.truncate(feed.slot, 0)
-        return sorted(request.uncovered) + ["other devices"] * (device_count() > 1)
+        return sorted(request.uncovered)
 
 
 def describe(path: Path, *settings: object) -> str:
@@ -201,7 +201,7 @@ def _open_context(model: LlamaModel, config: ContextConfig) -> Rollback:
     sees_ahead = architecture in quirks.EMBEDS or model.setting("attention.causal") == "false"
     if sees_ahead or api.llama_model_has_encoder(model.handle) or api.llama_model_is_diffusion(model.handle):
         raise EchodraftError(f"{model.path} is not a causal language model.")
-    if model.recurrent and config.kernels.instruction_set and device_count() == 1:
+    if model.recurrent and config.kernels.instruction_set and not model.on_gpu:
         with ExitStack() as resources:
             context = _causal_context(model, config)
             resources.callback(context.close)

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from echodraft.backends.model_watch import ModelWatch
 from echodraft.models.gguf_header import Header
-from echodraft.models.llama_library import api, load_model
+from echodraft.models.llama_library import api, load_model, uses_gpu
 
 
 class LlamaModel:
     def __init__(self, path: Path, header: Header, *, gpu_layers: int, repack: bool, mtp: bool = False) -> None:
         """`mtp` loads the layers of the draft head too."""
-        self.path, self.header = path, header
+        self.path, self.header, self.on_gpu = path, header, uses_gpu(gpu_layers)
         self.watch = ModelWatch(path)
         earlier = self.watch.mappings()
         try:

@@ -17,6 +17,7 @@ api: Any = llama_cpp  # ctypes all the way down, so its annotations say little
 
 LLAMA_CPP_VERSION = "0.3.38"  # of llama-cpp-python; csrc/kernels/hook.cpp mirrors its private structs
 _LOG_LEVEL_ERROR = 4
+_NO_DEVICES = (ctypes.c_void_p * 1)()
 
 
 @contextmanager
@@ -49,6 +50,8 @@ def load_model(
         raise EchodraftError(f"{path} is not a GGUF model. Give a .gguf file, a model folder or a Hugging Face name.")
     params = api.llama_model_default_params()
     params.n_gpu_layers = gpu_layers
+    if gpu_layers == 0:  # or llama.cpp would still send large passes to a GPU, which rounds differently
+        params.devices = ctypes.addressof(_NO_DEVICES)
     params.use_extra_bufts = repack
     params.load_mtp = mtp
     params.vocab_only = vocabulary_only
@@ -63,9 +66,8 @@ def load_model(
     return model
 
 
-def device_count() -> int:
-    """Count the CPU, and any GPU or BLAS library to which llama.cpp may hand part of a pass."""
-    return int(api.llama_cpp._lib.ggml_backend_dev_count())
+def uses_gpu(gpu_layers: int) -> bool:
+    return gpu_layers != 0 and bool(api.llama_supports_gpu_offload())
 
 
 def first_cause(errors: deque[str]) -> str:
