@@ -1,7 +1,7 @@
 """Write the tables of docs/benchmarks.md and the README's headline from saved results.
 
-A table stands between `<!-- NAME -->` and `<!-- end -->`. It comes from results/NAME.json, which race.py wrote, or from
-a file NAME.md that is given here and holds what one of the other scripts printed.
+A table stands between `<!-- NAME -->` and `<!-- end -->`. It comes from results/NAME.json, which race.py wrote, from
+results/heads, which heads.py wrote, or from a file NAME.md that is given here and holds what another script printed.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 from statistics import geometric_mean
 
+import heads
 from standings import OURS, PEERS, TITLES, column, interval, lead, results_table
 from tables import markdown
 
@@ -34,6 +35,15 @@ def from_races() -> dict[str, str]:
     return tables | {"headline": markdown(["SmolLM2", "Task", OURS, *PEERS, "Over the faster peer"], headline)}
 
 
+def from_heads() -> dict[str, str]:
+    tables = [heads.results_table(json.loads(path.read_text())) for path in sorted(HERE.glob("results/heads/*.json"))]
+    leads = [[header[0], *row[1:]] for header, rows in tables for row in rows if row[0] == heads.LEAD]
+    return {
+        "heads": "\n\n".join(markdown(*table) for table in tables),
+        "heads-headline": markdown(["Stand-in", *tables[0][0][1:]], leads),
+    }
+
+
 def written(page: str, tables: dict[str, str]) -> str:
     return re.sub(
         r"(<!-- ([\w.-]+) -->\n)(.*?)(<!-- end -->)",
@@ -46,6 +56,6 @@ def written(page: str, tables: dict[str, str]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("printed", type=Path, nargs="*")
-    everything = from_races() | {path.stem: path.read_text().strip() for path in parser.parse_args().printed}
+    everything = from_races() | from_heads() | {path.stem: path.read_text().strip() for path in parser.parse_args().printed}
     for path in PAGES:
         path.write_text(written(path.read_text("utf-8"), everything), "utf-8")

@@ -39,10 +39,6 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);
 }
 
-INLINE Words gather(const uint32_t* table, Words indices) {
-    return (Words)_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), (__m256i)indices, 4);
-}
-
 INLINE float largest_of(Floats a) {
     a = larger(a, _mm256_permute2f128_ps(a, a, 1));
     a = larger(a, _mm256_permute_ps(a, 0x4E));

@@ -43,10 +43,6 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)indices);
 }
 
-INLINE Words gather(const uint32_t* table, Words indices) {
-    return (Words)_mm512_i32gather_epi32((__m512i)indices, table, 4);
-}
-
 // Sixteen bytes each from rows 0, 8, 16 and 24.
 INLINE Words load_every_eighth(const uint8_t* const* rows, size_t offset) {
     __m512i all = _mm512_castsi128_si512(load<__m128i>(rows[0] + offset));

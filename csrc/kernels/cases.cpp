@@ -61,10 +61,11 @@ std::vector<uint8_t> random_weights(Random& random, Type type, size_t count) {
 void invent_codebooks(Random& random) {
     for (size_t index = 0; index < kCodebooks; ++index) {
         const Codebook& book = kCodebookOf[index];
-        for (uint32_t& entry : codebook_entries[index]) {
-            entry = 0;
+        for (uint16_t& entry : codebook_entries[index]) {
+            uint32_t levels = 0;
             for (size_t i = 0; i < book.width; ++i)
-                entry |= static_cast<uint32_t>(random() % book.levels) << nibble_shift(i);
+                levels |= static_cast<uint32_t>(random() % book.levels) << nibble_shift(i);
+            entry = folded(book, levels);
         }
     }
 }

@@ -40,7 +40,7 @@ uint32_t spread_signs(uint64_t signs) {
 
 }  // namespace
 
-uint32_t codebook_entries[kCodebooks][kMostEntries];
+alignas(64) uint16_t codebook_entries[kCodebooks][kMostEntries];
 
 CodedGroup read_group(Type type, const uint8_t* b, size_t j) {
     CodedGroup group{};

@@ -90,14 +90,15 @@ void learn_codebook(Random& random, Type type, const TypeTraits& theirs) {
             const size_t at = first % kBlock, number = group.entries[at / book.width];
             if (known[number]) continue;
             const float scale = scalar::group_scale(type, block.data(), group.scales[at / 16]);
-            uint32_t& entry = codebook_entries[codebook_index(type)][number] = 0;
+            uint32_t levels = 0;
             for (size_t i = 0; i < book.width; ++i) {
                 const uint8_t* codes = book.codes + 8 * (group.signs[at / 8] >> (at + i) % 8 & 1);
                 const long code = std::lrint(numbers[first + i] / scale) + format(type).zero;
                 const auto level = static_cast<uint32_t>(std::find(codes, codes + book.levels, code) - codes);
                 require(level < book.levels, std::string("its ") + theirs.name + " has other levels");
-                entry |= level << nibble_shift(i);
+                levels |= level << nibble_shift(i);
             }
+            codebook_entries[codebook_index(type)][number] = folded(book, levels);
             known[number] = true, --missing;
         }
     }

@@ -25,10 +25,6 @@ INLINE Words load_shorts(const void* from) { return vmovl_u16(load<uint16x4_t>(f
 INLINE Words shift_right(Words a, size_t count) { return a >> static_cast<uint32_t>(count); }
 INLINE Words rotate_right(Words a, size_t count) { return shift_right(a, count) | a << ((32 - count) & 31); }
 INLINE Words look_up(const uint8_t* table, Words at) { return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)at); }
-INLINE Words gather(const uint32_t* table, Words at) {
-    return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
-}
-
 INLINE Words load_bytes(const void* from) {
     return vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_u32(load<uint32_t>(from)))));
 }

@@ -59,7 +59,8 @@ Weight from_codebook(Type type, const uint8_t* block, size_t i) {
     const CodedGroup group = read_group(type, block, i / kBlock);
     const size_t at = i % kBlock, width = codebook(type).width;
     const uint32_t entry = codebook_entries[codebook_index(type)][group.entries[at / width]];
-    const uint32_t level = entry >> nibble_shift(at % width) & 7, negative = group.signs[at / 8] >> at % 8 & 1;
+    const uint32_t levels = (entry | entry << fold_shift(codebook(type))) & level_bits(codebook(type));
+    const uint32_t level = levels >> nibble_shift(at % width) & 7, negative = group.signs[at / 8] >> at % 8 & 1;
     return {codebook(type).codes[level + 8 * negative], group_scale(type, block, group.scales[at / 16])};
 }
 

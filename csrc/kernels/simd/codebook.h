@@ -7,15 +7,54 @@ INLINE Words with_parity(Words word) {
     return (word & 0x0FFFFFFF) | (parity & 0xF0000000);
 }
 
+#ifdef __AVX512F__
+// Looks pairs of entries up in registers, 64 entries at a time.
+template <uint32_t Entries>
+INLINE Words pick_pairs(const uint16_t* table, Words numbers, Words pairs) {
+    if constexpr (Entries == 64) {
+        return (Words)_mm512_permutex2var_epi32(load<__m512i>(table), (__m512i)pairs, load<__m512i>(table + 32));
+    } else {
+        const Words low = pick_pairs<Entries / 2>(table, numbers, pairs);
+        return (numbers & Entries / 2) != 0 ? pick_pairs<Entries / 2>(table + Entries / 2, numbers, pairs) : low;
+    }
+}
+#endif
+
+// Puts each entry in place of its number. Gather instructions are several times slower than this on the many Intel
+// processors whose microcode guards against Downfall.
+template <uint32_t Entries, size_t Count>
+INLINE void fetch_entries(const uint16_t* table, Words (&numbers)[Count]) {
+#ifdef __AVX512F__
+    if constexpr (Entries <= 1024) {
+        UNROLLED for (Words& each : numbers) {
+            const Words both = pick_pairs<Entries>(table, each, each >> 1);
+            each = (each & 1) != 0 ? both >> 16 : both & 0xFFFF;
+        }
+        return;
+    }
+#endif
+    auto* bytes = reinterpret_cast<uint8_t*>(numbers);
+    asm("" : "+r"(bytes) : : "memory");  // keeps the numbers in memory, from where they are cheaper to take
+    UNROLLED for (size_t at = 0; at < sizeof numbers; at += 4) {
+        size_t number = load<uint32_t>(bytes + at);
+        asm("" : "+r"(number));  // keeps the compiler from making a gather of this loop
+        store(bytes + at, uint32_t{table[number]});
+    }
+}
+
 // The low bytes of the entries' numbers start at `word_at`. `high` has the rest of each, `Step` bits apart.
 template <unsigned Step, Type T>
 INLINE void look_up_entries(const Lanes<T>& lanes, size_t word_at, Words high, Words signs, Decoded& out) {
     constexpr const Codebook& book = codebook(T);
     constexpr size_t kEntries = kBlock / book.width;
+    Words entries[kEntries];
     UNROLLED for (unsigned e = 0; e < kEntries; ++e) {
-        Words number = lanes.word(word_at + e / 4) >> 8 * (e % 4) & 255;
-        if constexpr (book.entries > 256) number |= (high << 8) >> Step * e & uint32_t{book.entries - 256};
-        const Words levels = gather(codebook_entries[codebook_index(T)], number);
+        entries[e] = lanes.word(word_at + e / 4) >> 8 * (e % 4) & 255;
+        if constexpr (book.entries > 256) entries[e] |= (high << 8) >> Step * e & uint32_t{book.entries - 256};
+    }
+    fetch_entries<book.entries>(codebook_entries[codebook_index(T)], entries);
+    UNROLLED for (unsigned e = 0; e < kEntries; ++e) {
+        const Words levels = (entries[e] | entries[e] << fold_shift(book)) & level_bits(book);
         if constexpr (book.width == 4) {
             out.codes[e] = levels | ((e % 2 ? signs >> (1 + e / 2) : signs << (3 - e / 2)) & each_byte(8));
         } else {

@@ -1,7 +1,6 @@
 """The tokens that a head scores. Reading the whole output matrix would take most of a step's time."""
 
 from collections.abc import Iterable
-from itertools import islice
 
 import numpy as np
 
@@ -26,11 +25,16 @@ class ShortLists:
         request, size = self._context.request, self._context.model.vocabulary_size
         if not request or self.ready or size <= COMMON_TOKENS + OWN_TOKENS:
             return
-        common = sorted(islice(dict.fromkeys(token for token in ranked if token < size), COMMON_TOKENS))
+        for token in ranked:
+            if token < size:
+                self._common.add(token)
+            if len(self._common) == COMMON_TOKENS:
+                break
+        common = sorted(self._common)
         for capacity in (COMMON_TOKENS, *[OWN_TOKENS] * len(self._places)):
             request.add_short_list(capacity)
         request.put_in_short_list(0, 0, common, len(common))
-        self._common, self._tokens[:, : len(common)], self.ready = set(common), common, True
+        self._tokens[:, : len(common)], self.ready = common, True
 
     def add(self, slot: int, tokens: Iterable[int], *, forget: bool) -> None:
         if not (self.ready and (request := self._context.request)):
