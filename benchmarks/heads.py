@@ -97,9 +97,13 @@ def race(args: argparse.Namespace, screening: Timings) -> dict:
         for kind in KINDS:
             for question, _ in zip(questions(kind, args.tokens, 500), range(args.prompts), strict=False):
                 for entrant in random.sample([ours, best[kind]], 2):
-                    results["writing"][kind].setdefault("|".join(entrant), []).append(ask(servers[entrant], question)[0])
+                    results["writing"][kind].setdefault("|".join(entrant), []).append(
+                        ask(servers[entrant], question)[0]
+                    )
         for seed in range(args.prompts):
-            prompt = random.Random(seed).choices(range(10_000, 40_000), k=args.read_tokens - 1) + standin.chain()[-20:-19]
+            prompt = (
+                random.Random(seed).choices(range(10_000, 40_000), k=args.read_tokens - 1) + standin.chain()[-20:-19]
+            )
             for entrant in random.sample([ours, reader], 2):
                 seconds = complete(servers[entrant], prompt, 1)["read_s"]
                 results["reading"].setdefault("|".join(entrant), []).append(len(prompt) / seconds)

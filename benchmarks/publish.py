@@ -56,6 +56,8 @@ def written(page: str, tables: dict[str, str]) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("printed", type=Path, nargs="*")
-    everything = from_races() | from_heads() | {path.stem: path.read_text().strip() for path in parser.parse_args().printed}
+    everything = (
+        from_races() | from_heads() | {path.stem: path.read_text().strip() for path in parser.parse_args().printed}
+    )
     for path in PAGES:
         path.write_text(written(path.read_text("utf-8"), everything), "utf-8")

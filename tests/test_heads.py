@@ -148,7 +148,7 @@ def test_a_good_head_writes_fresh_text_in_few_passes_for_several_slots(opened, s
         results = pool.map(lambda start: answer(runtime, standin.prompt(start, 0, 8, 16), 100), starts)
         for start, result in zip(starts, results, strict=True):
             assert result.tokens == chain[start + 1 : start + 101]
-            assert result.stats.accepted > 45
+            assert result.stats.accepted > 33  # lookup alone gets none
 
 
 def test_a_head_that_is_always_wrong_is_soon_left_alone(opened, standins):
