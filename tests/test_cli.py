@@ -126,7 +126,7 @@ def test_demo(model):
         (["-m", "missing.gguf"], b"Hi", "does not exist"),
         (["-m", "text.txt"], b"Hi", "not a GGUF"),
         (["-m", "cut.gguf"], b"Hi", "cut off"),
-        (["-m", "header.gguf"], b"Hi", "cut off"),
+        (["-m", "header.gguf"], b"Hi", "what llama-cpp-python 0.3.38 runs"),
         ([], b" \n", "empty"),
         ([], b"caf\xe9", "not valid UTF-8"),
         (["-f", "missing.txt"], b"", "Cannot read missing.txt"),

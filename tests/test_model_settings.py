@@ -8,12 +8,16 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
+import tiny_families
 from shapes import SHAPES, write_model
 from tiny_models import VOCABULARY, write_gguf
 
 import echodraft
 from echodraft import EchodraftError
+from echodraft.backends import kernels
+from echodraft.backends.opening import Setup, open_backend
 from echodraft.chat.templates import ChatTemplate
+from echodraft.models.bulk_tokenizer import BulkTokenizer
 from echodraft.models.tokenizers import open_tokenizer
 
 USER, ASSISTANT, THINK = "<｜User｜>", "[ANSWER]", "</think>"
@@ -32,6 +36,26 @@ def test_the_context_is_at_most_the_trained_one_unless_more_is_asked_for(tmp_pat
     with echodraft.load(path, 2100) as engine:
         assert engine.generate([5] * 2090, 2).tokens
     assert "trained for 2,048" in capsys.readouterr().err
+
+
+def test_a_type_that_only_llama_cpp_knows_is_no_obstacle(tmp_path, capsys):
+    q2_0 = 42
+
+    def add_output(writer):
+        writer.add_tensor("output.weight", np.zeros((VOCABULARY, 18), np.int8), (VOCABULARY, 64), q2_0)
+
+    with echodraft.load(path := write_gguf(tmp_path / "tiny.gguf", "attention", add_output), 2100) as engine:
+        assert engine._runtime.opened.exact
+    assert "trained for 2,048" in capsys.readouterr().err
+    assert BulkTokenizer(open_tokenizer(path), 1 << 40).encode("Hi").size
+
+
+def test_only_weights_that_are_multiplied_must_fit_in_memory(tmp_path, monkeypatch, capsys):
+    path = tiny_families.qwen35(tmp_path / "model.gguf", 20_000, mtp=False)  # nearly half is the table of embeddings
+    for share, fits in ((0.7, True), (0.5, False)):
+        monkeypatch.setattr(kernels, "free_memory", lambda share=share: share * path.stat().st_size)
+        open_backend(Setup(path, n_ctx=64), 20_000).backend.close()
+        assert ("stay mapped" not in capsys.readouterr().err) == fits
 
 
 def test_a_table_of_positions_is_never_overrun(tmp_path):

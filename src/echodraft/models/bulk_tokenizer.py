@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.models.gguf_header import read_values
 from echodraft.models.llama_tokenizer import LlamaTokenizer
 from echodraft.models.splitters import SPLITTER_NAMES, tokenizer_json
 from echodraft.tokenizer import PROBE_TEXT, SAFE_CUT
@@ -79,16 +80,16 @@ def _matching_tokie(tokenizer: LlamaTokenizer) -> _EncodeBatch | None:
         import tokie
     except ImportError:
         return None
-    fields = gguf.GGUFReader(tokenizer.path).fields
-    splitter, merges, kinds = (fields.get(f"tokenizer.ggml.{key}") for key in ("pre", "merges", "token_type"))
-    if not (splitter and merges and kinds) or splitter.contents() not in SPLITTER_NAMES:
+    keys = (f"tokenizer.ggml.{key}" for key in ("pre", "merges", "token_type"))
+    splitter, merges, kinds = read_values(tokenizer.path, keys)
+    if not (splitter and merges and kinds) or splitter not in SPLITTER_NAMES:
         return None
     ids = {name: token for token, name in enumerate(tokenizer.names)}
-    description = tokenizer_json(splitter.contents(), ids, merges.contents())
+    description = tokenizer_json(splitter, ids, merges)
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     description["added_tokens"] = [
         {"id": token, "content": tokenizer.names[token], "special": True, **flags}
-        for token, kind in enumerate(kinds.contents())
+        for token, kind in enumerate(kinds)
         if kind in (gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED)
     ]
     try:
