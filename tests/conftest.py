@@ -43,3 +43,18 @@ def engine(model):
 def own_cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("ECHODRAFT_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def logged(caplog):
+    """A function that returns what was logged since it was last called."""
+    from echodraft.progress import warn_once
+
+    def take():
+        text = "\n".join(caplog.messages)
+        caplog.clear()
+        return text
+
+    warn_once.cache_clear()
+    caplog.set_level("INFO", "echodraft")
+    return take

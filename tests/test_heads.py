@@ -28,7 +28,6 @@ from echodraft.decoding.backend import Feed
 from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.decoding.sampling import Sampling
 from echodraft.drafting.likely_tokens import LikelyTokens
-from echodraft.progress import say_once
 from echodraft.runtime import Runtime
 
 TOKENS = random.Random(0).choices(range(3, 259), k=120)
@@ -231,8 +230,7 @@ def test_a_head_that_does_not_fit_is_refused_with_its_cause(tmp_path, model, hea
 
 
 @pytest.mark.parametrize(("inside", "weights"), [(True, NOT_NUMBERS), (False, NOT_NUMBERS), (False, (64, 64))])
-def test_a_damaged_head_that_was_only_found_is_left_out_with_one_message(tmp_path, capsys, inside, weights):
-    say_once.cache_clear()
+def test_a_damaged_head_that_was_only_found_is_left_out_with_one_message(tmp_path, logged, inside, weights):
     spoil = {"nextn.eh_proj": weights}
     model = tiny.qwen35(tmp_path / "Tiny.gguf", mtp=inside, spoil=spoil)
     if not inside:
@@ -240,7 +238,7 @@ def test_a_damaged_head_that_was_only_found_is_left_out_with_one_message(tmp_pat
     with echodraft.load(model, n_ctx=64, general_corpus=False) as engine:
         assert not engine._runtime.opened.backend.head
         assert engine.generate(TOKENS[:5], 3).tokens
-    (message,) = (line for line in capsys.readouterr().err.splitlines() if "head" in line)
+    (message,) = (line for line in logged().splitlines() if "head" in line)
     assert "damaged" in message
 
 

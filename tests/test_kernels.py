@@ -27,7 +27,6 @@ from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.decoding.backend import Feed
 from echodraft.decoding.sampling import Sampling
-from echodraft.progress import say_once
 from echodraft.runtime import Runtime
 
 BEST = _kernels.instruction_sets()[-1]
@@ -57,7 +56,6 @@ def opened(tmp_path):
         return backends[-1]
 
     assert kernels.instruction_set()
-    say_once.cache_clear()
     yield open_one
     for backend in backends:
         backend.close()
@@ -146,21 +144,21 @@ def test_what_is_not_covered_is_named_and_left_to_llama_cpp(opened, shape, setti
     assert error(read(ours), read(opened(shape, isa=None, **settings))) < 0.1
 
 
-def test_exact_probes_only_for_what_is_not_covered(tmp_path, own_cache_folder, capsys, monkeypatch):
+def test_exact_probes_only_for_what_is_not_covered(tmp_path, own_cache_folder, logged, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     for head_size, probes in ((64, False), (72, True)):
         path = write_model(tmp_path / f"{head_size}.gguf", replace(SMALL, head_size=head_size))
         chosen = open_backend(Setup(path, n_ctx=128, exact=True), 259)
         chosen.backend.close()
         assert chosen.exact
-        assert ("Probing" in capsys.readouterr().err) == probes
+        assert ("Probing" in logged()) == probes
 
 
-def test_a_model_that_would_not_fit_stays_mapped_and_gives_the_same_bits(opened, monkeypatch, capsys):
+def test_a_model_that_would_not_fit_stays_mapped_and_gives_the_same_bits(opened, monkeypatch, logged):
     expected = read(opened(MODELS["qwen3moe"]))
     monkeypatch.setattr(kernels, "free_memory", lambda: 1000)
     mapped = opened(MODELS["qwen3moe"])
-    assert "stay mapped" in capsys.readouterr().err
+    assert "stay mapped" in logged()
     assert mapped.exact
     assert np.array_equal(read(mapped), expected)
 

@@ -103,7 +103,7 @@ def test_a_table_that_is_unclear_is_refused(tmp_path, text, cause):
         load_samples([tmp_path / "emails.csv"])
 
 
-def test_a_rows_own_settings_go_before_the_commands_and_what_is_not_used_is_named(tmp_path, capsys):
+def test_a_rows_own_settings_go_before_the_commands_and_what_is_not_used_is_named(tmp_path, logged):
     own = {"max_tokens": 5, "temperature": 0.9, "stop": "x", "top_k": 3}
     rows = [{"prompt": "a", **own}, {"body": {"prompt": "a", "max_completion_tokens": 6, "n": 2}}, {"prompt": "a"}]
     (tmp_path / "w.json").write_text(json.dumps(rows))
@@ -111,7 +111,7 @@ def test_a_rows_own_settings_go_before_the_commands_and_what_is_not_used_is_name
     requests = [sample.request(asked) for sample in load_samples([tmp_path / "w.json"])]
     found = [(r.max_tokens, r.sampling.temperature, r.sampling.top_k, r.sampling.seed, [*r.stop]) for r in requests]
     assert found == [(5, 0.9, 3, 7, ["x"]), (6, 0.1, 0, 7, []), (99, 0.1, 0, 7, [])]
-    assert "not using 'n'" in capsys.readouterr().err
+    assert "not using 'n'" in logged()
 
 
 @pytest.mark.parametrize(

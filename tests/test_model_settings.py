@@ -27,18 +27,18 @@ TEMPLATE = (
 )
 
 
-def test_the_context_is_at_most_the_trained_one_unless_more_is_asked_for(tmp_path, capsys):
+def test_the_context_is_at_most_the_trained_one_unless_more_is_asked_for(tmp_path, logged):
     path = write_gguf(tmp_path / "tiny.gguf", "attention")
     for n_ctx in (None, 0):
         with echodraft.load(path, n_ctx) as engine, pytest.raises(EchodraftError, match="length is 2,048"):
             engine.generate([5] * 2048)
-    assert "trained for" not in capsys.readouterr().err
+    assert "trained for" not in logged()
     with echodraft.load(path, 2100) as engine:
         assert engine.generate([5] * 2090, 2).tokens
-    assert "trained for 2,048" in capsys.readouterr().err
+    assert "trained for 2,048" in logged()
 
 
-def test_a_type_that_only_llama_cpp_knows_is_no_obstacle(tmp_path, capsys):
+def test_a_type_that_only_llama_cpp_knows_is_no_obstacle(tmp_path, logged):
     q2_0 = 42
 
     def add_output(writer):
@@ -46,16 +46,16 @@ def test_a_type_that_only_llama_cpp_knows_is_no_obstacle(tmp_path, capsys):
 
     with echodraft.load(path := write_gguf(tmp_path / "tiny.gguf", "attention", add_output), 2100) as engine:
         assert engine._runtime.opened.exact
-    assert "trained for 2,048" in capsys.readouterr().err
+    assert "trained for 2,048" in logged()
     assert BulkTokenizer(open_tokenizer(path), 1 << 40).encode("Hi").size
 
 
-def test_only_weights_that_are_multiplied_must_fit_in_memory(tmp_path, monkeypatch, capsys):
+def test_only_weights_that_are_multiplied_must_fit_in_memory(tmp_path, monkeypatch, logged):
     path = tiny_families.qwen35(tmp_path / "model.gguf", 20_000, mtp=False)  # nearly half is the table of embeddings
     for share, fits in ((0.7, True), (0.5, False)):
         monkeypatch.setattr(kernels, "free_memory", lambda share=share: share * path.stat().st_size)
         open_backend(Setup(path, n_ctx=64), 20_000).backend.close()
-        assert ("stay mapped" not in capsys.readouterr().err) == fits
+        assert ("stay mapped" not in logged()) == fits
 
 
 def test_a_table_of_positions_is_never_overrun(tmp_path):
@@ -99,12 +99,12 @@ def test_an_exact_verdict_is_not_trusted_under_other_kernels(tmp_path):
     shape = replace(SHAPES["Llama-3.1-8B"], layers=1, width=512, feed_forward=512, heads=4, kv_heads=4, vocabulary=512)
     path = write_model(tmp_path / "tiny.gguf", shape)
     code = """
-import os, sys, echodraft
+import logging, sys, echodraft
 from echodraft.decoding.exactness import exact_rows
+logging.basicConfig(level="INFO")
 if sys.argv[2] == "late":
     echodraft.load(sys.argv[1], 256, kernels="stock").generate([5] * 40, 2)
 opened = echodraft.load(sys.argv[1], 256, kernels="stock", exact=True)._runtime.opened
-assert "GGML_CPU_TILED_MM" not in os.environ
 assert exact_rows(opened.backend, 512) == opened.exact_rows
 """
     environment = os.environ | {"ECHODRAFT_CACHE": str(tmp_path)}

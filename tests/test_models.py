@@ -166,7 +166,7 @@ def test_the_model_is_told_from_the_files_beside_it(files, quant, chosen):
     assert _choose_gguf([f"{name}.gguf" for name in files], quant, "repo") == [f"{chosen}.gguf"]
 
 
-def test_a_cached_quantisation_does_not_become_the_default(tmp_path, monkeypatch, capsys):
+def test_a_cached_quantisation_does_not_become_the_default(tmp_path, monkeypatch, logged):
     (snapshot := tmp_path / "models--some--repo/snapshots/abc").mkdir(parents=True)
     (snapshot / "m-IQ1_S.gguf").touch()
     monkeypatch.setattr("huggingface_hub.scan_cache_dir", partial(scan_cache_dir, tmp_path))
@@ -174,7 +174,7 @@ def test_a_cached_quantisation_does_not_become_the_default(tmp_path, monkeypatch
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: snapshot)
     assert find_gguf("some/repo:IQ1_S").name == "m-IQ1_S.gguf"
     assert find_gguf("some/repo", vocabulary_only=True).name == "m-Q4_K_M.gguf"
-    assert "all of it, since the tokenizer is inside" in capsys.readouterr().err
+    assert "all of it, since the tokenizer is inside" in logged()
 
 
 def test_downloaded_models_work_offline(model, tmp_path):

@@ -111,7 +111,7 @@ def test_prompts_outlive_a_restart_for_their_owner_alone(tiny, tmp_path):
         check_reuse(runtime, tiny, prompt, len(prompt))
 
 
-def test_a_damaged_or_foreign_file_is_ignored_with_a_message(tmp_path, capsys):
+def test_a_damaged_or_foreign_file_is_ignored_with_a_message(tmp_path, logged):
     model, folder = write_gguf(tmp_path / "tiny.gguf", "hybrid"), tmp_path / "kept"
     with opened(model, folder=folder) as runtime:
         expected = ask(runtime, SYSTEM)[1:]
@@ -127,12 +127,12 @@ def test_a_damaged_or_foreign_file_is_ignored_with_a_message(tmp_path, capsys):
         with opened(model, folder=folder) as runtime:
             reused, *answer = ask(runtime, SYSTEM)
         assert tuple(answer) == expected
-        assert bool(reused) != ("damaged or cut off" in capsys.readouterr().err)
+        assert bool(reused) != ("damaged or cut off" in logged())
         said += not reused
     assert said > 12
     with opened(write_gguf(tmp_path / "other.gguf", "attention"), folder=folder) as runtime:
         assert ask(runtime, SYSTEM)[0] == 0
-    assert "of another model" in capsys.readouterr().err
+    assert "of another model" in logged()
 
 
 def test_files_stay_within_their_limit_and_are_written_off_the_decoding_thread(tmp_path, monkeypatch):

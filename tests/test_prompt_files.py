@@ -165,7 +165,7 @@ def former(folder, monkeypatch):
     return saved(folder)[0]
 
 
-def test_a_former_file_is_read_again_when_idle_and_replaced(folder, former, clock, capsys):
+def test_a_former_file_is_read_again_when_idle_and_replaced(folder, former, clock, logged):
     (before,) = headers(folder)
     rig = rig_on(folder, rewinds=False, slope=0.1)
     rig.backend.restore = None
@@ -175,7 +175,7 @@ def test_a_former_file_is_read_again_when_idle_and_replaced(folder, former, cloc
     assert after["identity"] != before["identity"] and after | {"identity": 0} == before | {"identity": 0}
     assert rig.cache.seconds_until_store() is None
     assert answer(rig_on(folder, rewinds=False), [*former[:190], 1, 2]).stats.cached_tokens == 152
-    assert "Ignoring" not in capsys.readouterr().err
+    assert "Ignoring" not in logged()
 
 
 @pytest.mark.parametrize(("kind", "size", "kernels"), [("attention", 304_384, "stock"), ("hybrid", 305_568, "auto")])

@@ -13,7 +13,7 @@ from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.decoding.sampling import Sampling
 from echodraft.defaults import CACHE_DIR_MIB, MODEL
 from echodraft.files import PathLike
-from echodraft.progress import say_once
+from echodraft.progress import warn_once
 from echodraft.runtime import Runtime
 
 
@@ -59,7 +59,7 @@ def load(
         setup, static=static, dynamic=dynamic, general=general_corpus, draft_model=draft_model, cache=cache
     )
     if runtime.opened.backend.uncovered:
-        say_once(runtime.opened.summary())
+        warn_once(runtime.opened.summary())
     return Engine(runtime)
 
 

@@ -1,25 +1,24 @@
-"""Progress on standard error: a bar on a terminal, one line elsewhere."""
+"""What the library has to say goes to the logger `echodraft`. Long work shows a bar to those who want such news."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+logger = logging.getLogger("echodraft")
 
 
 @cache
-def say_once(message: str) -> None:
-    say(message)
+def warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 @contextmanager
-def progress(title: str, total: float | None) -> Iterator[Callable[[float], None]]:
-    """Yield a function that advances the bar by its argument."""
-    if not sys.stderr.isatty():
-        say(f"{title}...")
+def progress(title: str, total: float | None, done: float = 0) -> Iterator[Callable[[float], None]]:
+    """Yield a function that advances the bar by its argument. Without a terminal, only the title is logged."""
+    if not (logger.isEnabledFor(logging.INFO) and sys.stderr.isatty()):
+        logger.info(f"{title}...")
         yield lambda _: None
         return
     from rich.console import Console
@@ -27,6 +26,12 @@ def progress(title: str, total: float | None) -> Iterator[Callable[[float], None
     from rich.progress import Progress
 
     # Redrawing takes a core from whatever is being timed, so do it seldom.
-    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2, redirect_stdout=False) as bar:
-        task = bar.add_task(escape(title), total=total)
+    with Progress(
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=2,
+        speed_estimate_period=600,
+    ) as bar:
+        task = bar.add_task(escape(title), total=total, completed=int(done))
         yield lambda amount: bar.advance(task, amount)

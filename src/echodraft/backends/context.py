@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from echodraft.defaults import MOST_CELLS, N_CTX
 from echodraft.errors import EchodraftError
-from echodraft.progress import say_once
+from echodraft.progress import warn_once
 
 
 def context_length(asked: int | None, trained: int, slots: int, has_position_table: Callable[[], bool]) -> int:
@@ -15,5 +15,5 @@ def context_length(asked: int | None, trained: int, slots: int, has_position_tab
         cause = f"The context (-c, n_ctx) is {asked:,} tokens, and this model was trained for {trained:,}"
         if has_position_table():
             raise EchodraftError(f"{cause}, past which it cannot run.")
-        say_once(f"warning: {cause}. Past that, its answers get worse.")
+        warn_once(f"{cause}. Past that, its answers get worse.")
     return asked

@@ -11,7 +11,7 @@ from echodraft.backends.machine import free_memory
 from echodraft.defaults import KV_TYPE
 from echodraft.errors import EchodraftError
 from echodraft.models.llama_library import LLAMA_CPP_VERSION, api
-from echodraft.progress import say_once
+from echodraft.progress import warn_once
 
 if TYPE_CHECKING:
     from echodraft._kernels import PackedWeights, Request
@@ -61,7 +61,7 @@ def _checked(forced: str) -> str | None:
             raise RuntimeError(f"those for {chosen} failed their self-test")
     except (ImportError, RuntimeError) as error:
         cause = "they were not built for this platform" if isinstance(error, ImportError) else error
-        say_once(f"Using llama.cpp's kernels in place of echodraft's: {cause}.")
+        warn_once(f"Using llama.cpp's kernels in place of echodraft's: {cause}.")
         return None
     return chosen
 
@@ -75,7 +75,7 @@ def packed_weights(model_bytes: int) -> "PackedWeights | None":
 
     if model_bytes <= _MOST_OF_MEMORY * (free := free_memory()):
         return _kernels.PackedWeights()
-    say_once(
+    warn_once(
         f"The model takes {model_bytes / 1e9:.1f} GB and {free / 1e9:.1f} GB of memory is free, "
         "so its weights stay mapped from the file, which is slower."
     )

@@ -28,7 +28,7 @@ from echodraft.defaults import STOCK_TILE
 from echodraft.errors import EchodraftError
 from echodraft.models.identity import content_identity
 from echodraft.models.llama_library import api, uses_gpu
-from echodraft.progress import say_once
+from echodraft.progress import warn_once
 
 _PROBED_ROWS = 2
 _ROUNDING = 0.2  # of the logits' deviation; kernels that round differently in each batch stay well within it
@@ -77,7 +77,7 @@ class LlamaBackend:
             self.uncovered: Sequence[str] = self._find_uncovered() + ["layers on a GPU"] * (bool(own) and model.on_gpu)
             self.exact = bool(own) and not self.uncovered
             if slots > 1 and not self._shares_passes():
-                say_once(f"llama.cpp mixes up the sequences of {path.name} in a shared pass, so one runs at a time.")
+                warn_once(f"llama.cpp mixes up the sequences of {path.name} in a shared pass, so one runs at a time.")
                 self.slots = 1
             self.head = open_head(self._rollback, head, resources, gpu_layers=gpu_layers, repack=repack)
             self._free = weakref.finalize(self, resources.pop_all().close)

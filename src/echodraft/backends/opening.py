@@ -19,7 +19,7 @@ from echodraft.defaults import KV_TYPE, MOST_CELLS
 from echodraft.errors import EchodraftError, check_integer
 from echodraft.files import PathLike
 from echodraft.models.finding import find_gguf
-from echodraft.progress import say
+from echodraft.progress import logger
 from echodraft.remembered import recall, remember
 
 BACKENDS = ("llama.cpp", "transformers")
@@ -122,7 +122,9 @@ def _probed(candidates: Sequence[_Candidate], identity: str, vocabulary_size: in
         opened = _opened(candidates[index], rows, probed=True)
         remember(_KIND, identity, [index, rows, _bits(opened.backend, vocabulary_size)])
     if rows == 1:
-        say("No settings give bit-equal logits for this model on this machine, so exact mode will not draft.")
+        logger.warning(
+            "No settings give bit-equal logits for this model on this machine, so exact mode will not draft."
+        )
     return opened
 
 
@@ -142,7 +144,7 @@ def _fastest(candidates: Sequence[_Candidate], identity: str, vocabulary_size: i
     if len(candidates) == 1:
         return 0
     if (index := recall(_TIMED_KIND, identity)) not in range(len(candidates)):
-        say("Timing echodraft's kernels beside llama.cpp's (once for each model and machine)...")
+        logger.info("Timing echodraft's kernels beside llama.cpp's (once for each model and machine)...")
         times = []
         for candidate in candidates:
             with closing(candidate.open()) as backend:
@@ -165,7 +167,7 @@ def typical_pass_time(backend: Backend, vocabulary_size: int) -> float:
 
 def _probe(candidates: Sequence[_Candidate], vocabulary_size: int) -> tuple[int, int | None]:
     """Candidates come fastest first. Take the first that allows useful drafts, or else the one that allows most."""
-    say("Probing for bit-equal logits (once for each model and machine)...")
+    logger.info("Probing for bit-equal logits (once for each model and machine)...")
     best = (0, 1)
     for index, candidate in enumerate(candidates):
         try:

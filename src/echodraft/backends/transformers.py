@@ -14,7 +14,7 @@ from echodraft.backends.machine import processor_name
 from echodraft.decoding.backend import Feed, Logits, State
 from echodraft.files import PathLike
 from echodraft.models.transformers_tokenizer import from_pretrained
-from echodraft.progress import say_once
+from echodraft.progress import warn_once
 
 
 def load_model(model: PathLike, threads: int | None, *, on_gpu: bool) -> Any:
@@ -83,7 +83,7 @@ class TransformersBackend:
         self.slots = slots
         trained = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
         if n_ctx and n_ctx > trained > 0:
-            say_once(f"warning: The context is cut to the {trained:,} tokens that this model was trained for.")
+            warn_once(f"The context is cut to the {trained:,} tokens that this model was trained for.")
         self.n_ctx = context_length(n_ctx and min(n_ctx, trained or n_ctx), trained, slots, lambda: False)
         self.max_rows = self.max_draft = max_rows
         self.identity = describe(model)

@@ -1,6 +1,5 @@
 """The dynamic cache on disk: earlier outputs, in a file that several processes may add to."""
 
-import logging
 import threading
 import time
 from collections import deque
@@ -16,6 +15,7 @@ from echodraft.caches.counts import Counts, by_order, run_starts
 from echodraft.caches.storage import open_cache, save_cache
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike, check_writable, remove_abandoned, replacing
+from echodraft.progress import logger
 from echodraft.tokenizer import Tokenizer
 
 MAX_TOKENS = 1_000_000  # the oldest outputs go first
@@ -62,7 +62,7 @@ class DynamicFile:
             self.save(wait=wait)
         except EchodraftError as error:
             if not self._warned:
-                logging.getLogger("echodraft").warning("%s", error)
+                logger.warning("%s", error)
             self._warned = True
 
     def save(self, *, wait: bool = True) -> None:

@@ -17,7 +17,7 @@ from echodraft.chat.markers import Markers
 from echodraft.chat.repairs import LABEL, Conversation, Repair, repairs, skeleton, to_json
 from echodraft.errors import EchodraftError, check_text
 from echodraft.files import PathLike, read_text
-from echodraft.progress import say_once
+from echodraft.progress import warn_once
 from echodraft.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -87,7 +87,7 @@ class ChatTemplate:
             partial.append((lost, text, repair))
         if not partial:
             raise EchodraftError(f"The model's chat template refused these messages: {failure}")
-        say_once("warning: The model's chat template leaves out some messages. --chat-template-file gives it another.")
+        warn_once("The model's chat template leaves out some messages. --chat-template-file gives it another.")
         return min(partial, key=lambda each: each[0])[1:]
 
     def _run(self, source: str, conversation: Conversation, repair: Repair, settings: Mapping[str, Any]) -> str:

@@ -11,7 +11,7 @@ from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table, printable
 from echodraft.errors import EchodraftError, check_positive
 from echodraft.files import as_text, as_utf8, check_writable, write_text
-from echodraft.progress import progress, say
+from echodraft.progress import logger, progress
 
 
 def bench(
@@ -87,7 +87,7 @@ def bench(
         if url:
             subject = remote = RemoteModel(url, model, api_key, asked)
             model = remote.name
-            say("warning: A server may remember answers. If it has met these prompts, it will look too fast.")
+            logger.warning("A server may remember answers. If it has met these prompts, it will look too fast.")
         else:
             model = model or defaults.MODEL
             setup = Setup(
@@ -97,7 +97,7 @@ def bench(
                 setup, static=static, dynamic=dynamic, general=general, draft_model=draft_model, saves=False
             )
             stack.callback(runtime.close)
-            say(runtime.opened.summary())
+            logger.info(runtime.opened.summary())
             subject = LocalModel(runtime, asked, samples)
         try:
             with progress(f"Timing {len(samples)} prompts", len(samples)) as advance:
@@ -106,7 +106,7 @@ def bench(
                     advance(1)
         except (KeyboardInterrupt, EchodraftError) as error:
             stopped = error
-            say(f"Stopped after {len(rows)} of {len(samples)} prompts.")
+            logger.info(f"Stopped after {len(rows)} of {len(samples)} prompts.")
 
     if rows:
         report: dict[str, Any] = {

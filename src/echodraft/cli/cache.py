@@ -11,7 +11,7 @@ from echodraft.cli.flags import Command
 from echodraft.cli.output import print_json, print_table, printable
 from echodraft.errors import EchodraftError, check_integer
 from echodraft.files import check_writable, mode_like
-from echodraft.progress import progress, say
+from echodraft.progress import logger, progress
 
 if TYPE_CHECKING:
     from echodraft.caches.cache import Cache
@@ -49,7 +49,7 @@ def build(
 
     def skip(reason: str) -> None:
         skipped.append(reason)
-        say(f"skipped {printable(reason)}")
+        logger.info(f"skipped {printable(reason)}")
 
     files = find_files(inputs, skip)
     hidden = len(skipped)
@@ -71,7 +71,7 @@ def build(
     try:
         cache, tokens = count()
     except Disagreement:
-        say("tokie disagreed with the model's tokenizer. Starting again with llama.cpp's, which is slower.")
+        logger.info("tokie disagreed with the model's tokenizer. Starting again with llama.cpp's, which is slower.")
         cache, tokens = count()
     save_cache(cache, output, mode=mode_like(files))
     _wrote(output, as_json, files=len(files), tokens=tokens, tokenised_by=bulk.library, skipped=skipped)
@@ -192,7 +192,7 @@ def _tokenizer(model: str | None) -> "Tokenizer | None":
 
 def _wrote(path: Path, as_json: bool, **facts: object) -> None:
     size = path.stat().st_size
-    say(
+    logger.info(
         printable(
             f"Wrote {path} ({size:,} bytes" + (f", from {facts['tokens']:,} tokens)" if "tokens" in facts else ")")
         )

@@ -16,7 +16,7 @@ from echodraft.cli import options as o
 from echodraft.cli.output import print_json, printable
 from echodraft.errors import EchodraftError, check_text
 from echodraft.files import as_utf8, read_filled, read_text
-from echodraft.progress import progress, say
+from echodraft.progress import logger, progress
 
 if TYPE_CHECKING:
     from echodraft.chat.events import Event
@@ -103,7 +103,7 @@ def generate(
         cache=CacheSettings(None if cache_dir else 0, cache_dir, cache_dir_size),
     )
     with closing(runtime):
-        say(runtime.opened.summary())
+        logger.info(runtime.opened.summary())
         messages = [{"role": role, "content": part} for role, part in (("system", system), ("user", text)) if part]
         as_chat = not raw and (runtime.tokenizer.chat_template or template or system)
         completion = runtime.prepare(replace(request, prompt=messages) if as_chat else request)
@@ -121,13 +121,13 @@ def generate(
             print(flush=True)
         at_limit = result.finish_reason == "length"
         cut_short = ", cut short by the length limit" if at_limit else ""
-        say(
+        logger.info(
             f"{stats.output_tokens} tokens{cut_short}: {stats.tokens_per_second:.1f} tokens/s, "
             f"first token in {stats.first_token_s:.2f} s, {stats.accepted} of {stats.drafted} drafted tokens accepted"
         )
     if at_limit and stats.output_tokens != max_tokens:
-        say(
-            f"error: The answer is cut short: it and the prompt of {stats.prompt_tokens:,} tokens filled the context "
+        logger.error(
+            f"The answer is cut short: it and the prompt of {stats.prompt_tokens:,} tokens filled the context "
             f"of {runtime.prompter.n_ctx:,}. Raise -c, or set a limit with -n."
         )
         raise Exit(_CUT_SHORT)
@@ -177,5 +177,5 @@ def _pipe_is_ready() -> bool:
     with suppress(OSError, ValueError):  # Windows cannot tell
         if select.select([sys.stdin], [], [], _PIPE_WAIT_S)[0]:
             return True
-    say("Nothing has come on standard input, so it is not read. To wait for it, add -f -.")
+    logger.info("Nothing has come on standard input, so it is not read. To wait for it, add -f -.")
     return False

@@ -11,7 +11,7 @@ import typer
 from echodraft import __version__
 from echodraft.cli import audit, bench, cache, demo, generate, replay, serve, verify
 from echodraft.cli.flags import Command
-from echodraft.cli.output import printable
+from echodraft.cli.output import printable, show_log
 from echodraft.errors import EchodraftError
 
 app = typer.Typer(
@@ -37,7 +37,7 @@ def _show_version(wanted: bool) -> None:
 def _common(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    pass
+    show_log()
 
 
 def main() -> None:

@@ -1,10 +1,24 @@
 """Printing results."""
 
 import json
+import logging
 import re
+import sys
 from collections.abc import Iterable, Sequence
 
 from echodraft.files import as_utf8
+from echodraft.progress import logger
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        print(printable(level + record.getMessage()), file=sys.stderr, flush=True)
+
+
+def show_log() -> None:
+    logger.handlers = [_StandardError()]
+    logger.setLevel(logging.INFO)
 
 
 def print_json(report: object) -> None:

@@ -8,7 +8,7 @@ from typer import Option
 from echodraft import defaults
 from echodraft.cli import options as o
 from echodraft.errors import EchodraftError, check_positive
-from echodraft.progress import say
+from echodraft.progress import logger
 
 
 def serve(
@@ -104,10 +104,10 @@ def serve(
             Runtime.open(setup, longest=longest, general=general, draft_model=draft_model, chat=chat, cache=cache)
         ) as runtime,
     ):
-        say(f"{runtime.opened.summary()} Chat format: {runtime.prompter.format.name}.")
+        logger.info(f"{runtime.opened.summary()} Chat format: {runtime.prompter.format.name}.")
         if pace_rate == "strict":
             rate = strict_rate(runtime.decoder.backend)
-            say(f"Pacing at {rate:.1f} tokens/s.")
+            logger.info(f"Pacing at {rate:.1f} tokens/s.")
         policy = Policy(
             keys=keys,
             static=static,
@@ -124,9 +124,11 @@ def serve(
         server = Server(runtime, alias or (Path(model).name if Path(model).exists() else model), policy)
         address, port = listener.getsockname()[:2]
         if not keys and not is_loopback(address):
-            say("warning: Anyone who can reach this port can use the model, and all share one drafter. Set --api-key.")
+            logger.warning(
+                "Anyone who can reach this port can use the model, and all share one drafter. Set --api-key."
+            )
         listener.listen()
-        say(f"Serving at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+        logger.info(f"Serving at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
         server.serve_on(listener)
 
 

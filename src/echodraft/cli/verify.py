@@ -10,7 +10,7 @@ from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table
 from echodraft.errors import EchodraftError
 from echodraft.files import check_writable
-from echodraft.progress import progress, say
+from echodraft.progress import logger, progress
 
 
 def verify(
@@ -92,7 +92,7 @@ def verify(
         _print(report, results)
     if not report["passed"]:
         if save:
-            say(f"{save} was not written, since the check failed.")
+            logger.info(f"{save} was not written, since the check failed.")
         raise Exit(1)
     if save:
         cases = [

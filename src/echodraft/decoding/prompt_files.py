@@ -14,7 +14,7 @@ from echodraft.decoding.backend import State
 from echodraft.decoding.conversation import Conversation
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike, remove_abandoned, replacing
-from echodraft.progress import say, say_once
+from echodraft.progress import logger, warn_once
 
 VERSION = 1
 _PATTERN = "[0-9a-f]" * 24 + ".prompt"
@@ -72,9 +72,13 @@ class PromptFiles:
             except Exception:  # zipfile raises many kinds
                 _say_damaged(path)
         if foreign:
-            say(f"Ignoring {foreign} saved prompts in {folder}: they are of another model, kernels or version.")
+            logger.warning(
+                f"Ignoring {foreign} saved prompts in {folder}: they are of another model, kernels or version."
+            )
         if self.stateless:
-            say(f"{len(self.stateless)} saved prompts in {folder} will be read again, when asked for or when idle.")
+            logger.info(
+                f"{len(self.stateless)} saved prompts in {folder} will be read again, when asked for or when idle."
+            )
 
     @property
     def busy(self) -> bool:
@@ -115,7 +119,7 @@ class PromptFiles:
         path = self._folder / f"{_digest(header)[:24]}.prompt"
         size = len(header) + sum(len(buffer) + 512 for state in states.values() for buffer in state.data.values())
         if size > self._limit:
-            say_once("A prompt was too large for the cache's folder. Raise --cache-dir-size to keep such ones.")
+            warn_once("A prompt was too large for the cache's folder. Raise --cache-dir-size to keep such ones.")
             return
         tokens, owner, files = conversation.tokens, conversation.owner, (*self.stored, *self.stateless)
         obsolete = [each.path for each in files if each.is_continued(each.shared_with(tokens, owner))]
@@ -126,13 +130,15 @@ class PromptFiles:
             self._remove([each for each in obsolete if each != path])
             self._add(path)
         except (OSError, EchodraftError, MemoryError) as error:
-            say_once(f"warning: Cannot save prompts in {self._folder}, and will keep trying: {_cause(error)}")
+            warn_once(f"Cannot save prompts in {self._folder}, and will keep trying: {_cause(error)}")
             with self._lock:
                 self._failed.append(Conversation(tokens, owner))
 
     def drop_state(self, stored: Stored) -> None:
         """Keep only the tokens of a file whose state was refused, so that no later run tries it either."""
-        say(f"The state in the saved prompt {stored.path} does not fit this model, so its tokens will be read again.")
+        logger.warning(
+            f"The state in the saved prompt {stored.path} does not fit this model, so its tokens will be read again."
+        )
         self.forget([stored.path])
         with suppress(OSError, EchodraftError):
             _write_archive(stored.path, self._header(stored), {})
@@ -221,4 +227,4 @@ def _cause(error: Exception) -> str:
 
 
 def _say_damaged(path: Path) -> None:
-    say(f"Ignoring the saved prompt {path}: it is damaged or cut off.")
+    logger.warning(f"Ignoring the saved prompt {path}: it is damaged or cut off.")

@@ -19,7 +19,7 @@ from weakref import WeakSet
 from echodraft.decoding.generation import Generation, Update
 from echodraft.decoding.loop import Decoder
 from echodraft.errors import EchodraftError
-from echodraft.progress import say_once
+from echodraft.progress import warn_once
 
 # A stream that is this far ahead of its reader pauses. If another job then takes its slot, it waits until all is read.
 UNREAD_TOKENS = 256
@@ -157,7 +157,7 @@ class Scheduler:
             yield
         except Exception as error:  # if this thread died, every later job would wait for ever
             self._store_retry_at = time.monotonic() + _STORE_RETRY_S
-            say_once(f"warning: A prompt could not be saved: {type(error).__name__}.")
+            warn_once(f"A prompt could not be saved: {type(error).__name__}.")
 
     def _seconds_until_store(self) -> float | None:
         if (pause_s := self._store_retry_at - time.monotonic()) > 0:

@@ -1,6 +1,5 @@
 """What all adapters share: keeping our failures from the host, and knowing which hosts we support."""
 
-import logging
 from collections.abc import Callable
 from importlib import metadata
 from typing import TypeVar
@@ -8,6 +7,7 @@ from typing import TypeVar
 from packaging.version import Version
 
 from echodraft.errors import EchodraftError
+from echodraft.progress import logger
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Guard:
                 return work()
             except Exception as error:
                 self.failed = True
-                logging.getLogger("echodraft").warning("echodraft has stopped drafting: %s", error)
+                logger.warning("echodraft has stopped drafting: %s", error)
         return None
 
 

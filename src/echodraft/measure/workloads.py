@@ -16,7 +16,7 @@ from echodraft.chat.templates import Message, content_text, plain_messages
 from echodraft.errors import EchodraftError, check_text
 from echodraft.files import as_text, read_text
 from echodraft.measure.prompt_tables import find_header, is_table, table_rows
-from echodraft.progress import say_once
+from echodraft.progress import warn_once
 
 # The fields of a row that give its prompt, name it, or say how a server should send the answer.
 _NOT_SETTINGS = frozenset(
@@ -118,14 +118,14 @@ def samples_in(text: str, path: Path, workload: str) -> Iterator[Sample]:
         yield (sample := _sample(row, f"{as_text(path)}, line {line}", as_text(workload)))
         unused |= dict.fromkeys(name for name in _given(_body_of(row)) if name not in sample.options)
     if unused:
-        say_once(f"{as_text(path)}: not using {', '.join(map(repr, unused)):.300}.")
+        warn_once(f"{as_text(path)}: not using {', '.join(map(repr, unused)):.300}.")
 
 
 def _read_folder(folder: Path) -> Iterator[Sample]:
     for path in sorted(folder.rglob("*")):
         if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
             if not (text := read_text(path)).strip():
-                say_once(f"skipped {as_text(path)}: empty")
+                warn_once(f"Skipped {as_text(path)}, which is empty.")
             elif path.suffix.lower() in (".jsonl", ".ndjson") or (is_table(path) and find_header(text)):
                 yield from samples_in(text, path, path.stem)
             else:

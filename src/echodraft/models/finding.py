@@ -12,7 +12,7 @@ from echodraft.models.head_download import download_head
 from echodraft.models.head_files import choose_head, is_quant, model_name
 from echodraft.models.identity import files_identity
 from echodraft.models.splits import name_and_count, parts_of
-from echodraft.progress import say
+from echodraft.progress import logger
 from echodraft.remembered import recall, remember
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(:(?P<quant>[\w.-]+))?")
@@ -106,16 +106,16 @@ def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path
         except Exception:
             if quant or not (path := _downloaded_before(repository, None)):
                 raise
-            say(f"Hugging Face did not list the files of {repository}, so using {path.name}, which is here.")
+            logger.warning(f"Hugging Face did not list the files of {repository}, so using {path.name}, which is here.")
             return path
         if chosen := _choose_gguf(files, quant, repository):
             if not (path := _downloaded_before(repository, quant)) or not path.as_posix().endswith(f"/{chosen[0]}"):
                 reason = ", all of it, since the tokenizer is inside" if vocabulary_only else ""
-                say(f"Downloading {chosen[0]} from {repository}{reason}...")
+                logger.info(f"Downloading {chosen[0]} from {repository}{reason}...")
             return Path(hub.snapshot_download(repository, allow_patterns=chosen)) / chosen[0]
         if not converts:
             raise EchodraftError(f"{repository} has no GGUF files. Leave out ':{quant}' to convert it to Q8_0.")
-        say(f"Downloading {'the tokenizer of ' if vocabulary_only else ''}{repository}...")
+        logger.info(f"Downloading {'the tokenizer of ' if vocabulary_only else ''}{repository}...")
         folder = Path(hub.snapshot_download(repository, allow_patterns=_SETTINGS_FILES))
         if not vocabulary_only:
             from echodraft.models.convert import check_architecture

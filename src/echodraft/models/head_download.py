@@ -8,7 +8,7 @@ from typing import Any
 
 from echodraft.models.head_files import choose_head
 from echodraft.models.splits import parts_of
-from echodraft.progress import say
+from echodraft.progress import logger
 from echodraft.remembered import recall, remember
 
 _KIND = "headless-1"
@@ -36,11 +36,11 @@ def download_head(repository: str, model: Path) -> Path:
         return model
     try:
         if not all((snapshot.with_name(listing.sha) / file).exists() for file in head):
-            say(f"Downloading the draft head {head[0]} from {repository} (--no-head goes without)...")
+            logger.info(f"Downloading the draft head {head[0]} from {repository} (--no-head goes without)...")
         for file in (*head, *parts):  # the parts are here already, and only get links in that snapshot
             hub.hf_hub_download(repository, file, revision=listing.sha)
     except Exception as error:
-        say(f"warning: Going on without the draft head, since its download failed ({type(error).__name__}).")
+        logger.warning(f"Going on without the draft head, since its download failed ({type(error).__name__}).")
         return model
     return snapshot.with_name(listing.sha) / first
 

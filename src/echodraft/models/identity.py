@@ -10,7 +10,7 @@ from pathlib import Path
 
 from echodraft.errors import EchodraftError
 from echodraft.models.splits import parts_of
-from echodraft.progress import say
+from echodraft.progress import logger
 from echodraft.remembered import recall, remember
 
 _KIND = "content-1"
@@ -38,7 +38,7 @@ def _file_digest(path: Path) -> str:
     if isinstance(known := recall(_KIND, stamp), str):
         return known
     if status.st_size > _SLOW_BYTES:
-        say(f"Hashing {path.name}, to tell it from other models (once for each model)...")
+        logger.info(f"Hashing {path.name}, to tell it from other models (once for each model)...")
     settled = abs(time.time() - status.st_ctime) > _SETTLED_AFTER_S
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # hashlib releases the GIL
         blocks = pool.map(partial(_block_digest, path), range(0, status.st_size, _BLOCK_BYTES))

@@ -1,12 +1,12 @@
 """Errors in OpenAI's shape."""
 
-import logging
 from typing import Any
 
 from echodraft.chat.limits import ContextOverflow
 from echodraft.decoding.backend import PassFailed
 from echodraft.decoding.scheduler import Closed
 from echodraft.errors import EchodraftError
+from echodraft.progress import logger
 
 
 class ApiError(Exception):
@@ -29,7 +29,7 @@ class ApiError(Exception):
         if isinstance(error, EchodraftError) and not isinstance(error, PassFailed):
             return cls(400, str(error), error.param)
         # Only the type is logged, since a message could quote the prompt.
-        logging.getLogger("echodraft").error("A request failed with %s.", type(error).__name__)
+        logger.error("A request failed with %s.", type(error).__name__)
         return cls(500, "The server failed on this request.")
 
     @property

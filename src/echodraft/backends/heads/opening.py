@@ -17,7 +17,7 @@ from echodraft.errors import EchodraftError
 from echodraft.models.finding import find_head
 from echodraft.models.gguf_header import Header, read_header
 from echodraft.models.llama_library import api
-from echodraft.progress import say_once
+from echodraft.progress import warn_once
 
 HeadChoice = Path | bool  # a head's file, or whether to use the head that comes with the model
 
@@ -75,7 +75,7 @@ def open_head(
     except EchodraftError as error:
         if choice is not True:
             raise
-        say_once(f"warning: {error} Going on without a draft head.")
+        warn_once(f"{error} Going on without a draft head.")
         return None
 
 
