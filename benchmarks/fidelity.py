@@ -43,7 +43,7 @@ def sameness(model: Path, prompts: list[list[int]], length: int) -> tuple[int, i
 
         def decode(prompt: list[int], draft: bool) -> list:
             return steps_of(
-                runtime.complete(runtime.prepare(ChatRequest(prompt, length, draft=draft, alternatives=5, cold=True)))
+                runtime.complete(runtime.prepare(ChatRequest(prompt, length, draft=draft, top_logprobs=5, cold=True)))
             )
 
         with ThreadPoolExecutor(BATCH) as pool:

@@ -11,7 +11,7 @@ from turns import race
 from echodraft.chat.completion import result_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import ChatTemplate
-from echodraft.decoding.sampling import Sampling
+from echodraft.config.sampling import SamplingParams
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import Lookup
 from echodraft.runtime import Runtime
@@ -73,7 +73,8 @@ def main() -> None:
         workload, temperature = name.split("@")
         prompts = prompts_for(args.data, workload, args.prompts, ChatTemplate(drafted.runtime.tokenizer))
         cells[name] = [
-            ChatRequest(prompt, args.tokens, Sampling(float(temperature), seed)) for seed, prompt in enumerate(prompts)
+            ChatRequest(prompt, args.tokens, SamplingParams(temperature=float(temperature), seed=seed))
+            for seed, prompt in enumerate(prompts)
         ]
     if args.ablations:
         drafted.runtime.decoder.planner.costs = _FixedCosts()

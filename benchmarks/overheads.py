@@ -14,12 +14,12 @@ from echodraft.backends import llama
 from echodraft.backends.opening import Setup
 from echodraft.chat.completion import outcome_of
 from echodraft.chat.request import ChatRequest
-from echodraft.decoding.noise import LazyNoise
-from echodraft.decoding.sampling import Sampler, Sampling
+from echodraft.config.sampling import SamplingParams
 from echodraft.measure.workloads import built_in
 from echodraft.runtime import Runtime
 
-LARGE_VOCABULARY = 150_000
+SAMPLINGS = SamplingParams(), SamplingParams(temperature=0.7, top_k=20, top_p=0.95, seed=0)
+PROMPTS = 3
 _LOAD = """
 import sys, time, echodraft
 from echodraft import load
@@ -40,18 +40,6 @@ def load_costs(model: Path, rounds: int) -> list[str]:
     ]
 
 
-class _Widening(Sampler):
-    """Samples as if the vocabulary were larger. Repeating the logits to fill it is not counted."""
-
-    widening_s = 0.0
-
-    def choose(self, logits, allowed=None):
-        started = time.perf_counter()
-        wide = logits.repeat(-(-LARGE_VOCABULARY // len(logits)))[:LARGE_VOCABULARY]
-        self.widening_s += time.perf_counter() - started
-        return super().choose(wide) // -(-LARGE_VOCABULARY // len(logits))
-
-
 def shares_outside(model: Path, tokens: int) -> list[str]:
     decode, passes = llama.api.llama_decode, []
 
@@ -66,16 +54,13 @@ def shares_outside(model: Path, tokens: int) -> list[str]:
     random.Random(0).shuffle(samples)
     cells = []
     with closing(Runtime.open(Setup(model, n_ctx=2048))) as runtime:
-        for temperature, group in ((0.0, samples[:4]), (0.7, samples[4:8])):
+        for sampling, group in zip(SAMPLINGS, (samples[:PROMPTS], samples[PROMPTS : 2 * PROMPTS]), strict=True):
             shares = []
             for sample in group:
-                completion = runtime.prepare(ChatRequest(sample.prompt, tokens))
-                completion.generation.sampler = sampler = (_Widening if temperature else Sampler)(
-                    Sampling(temperature, 0), [], LazyNoise
-                )
-                stats = outcome_of(runtime.complete(completion)).stats
-                total = stats.decode_s - getattr(sampler, "widening_s", 0)
-                shares.append(100 * (1 - sum(passes[len(passes) + 1 - stats.passes :]) / total))
+                stats = outcome_of(
+                    runtime.complete(runtime.prepare(ChatRequest(sample.prompt, tokens, sampling)))
+                ).stats
+                shares.append(100 * (1 - sum(passes[len(passes) + 1 - stats.passes :]) / stats.decode_s))
             cells.append(spread(shares, 1))
     llama.api.llama_decode = decode
     return cells

@@ -167,13 +167,12 @@ def runtime_on(
     end_tokens=(END,),
     exact_rows=None,
     draft_model=None,
-    lazy_noise=False,
     chat=ChatSettings(),
     cache=CacheSettings(),
     **lookup,
 ):
     """The whole product on a given back end, with a cost curve that does not depend on the clock."""
-    opened = Opened(backend, "scripted", exact_rows, own_kernels=lazy_noise, exact=True)
+    opened = Opened(backend, "scripted", exact_rows, own_kernels=False, exact=True)
     with patch("echodraft.runtime.load_costs", lambda each, _: FixedCosts(slope, getattr(each, "pass_s", 1.0))):
         return Runtime(
             opened, ByteTokenizer(end_tokens), Lookup(**lookup), draft_model=draft_model, chat=chat, cache=cache
@@ -189,7 +188,6 @@ class Rig:
         end_tokens=(END,),
         exact_rows=None,
         draft_model=None,
-        lazy_noise=False,
         cache=CacheSettings(),
         **backend,
     ):
@@ -200,7 +198,6 @@ class Rig:
             end_tokens=end_tokens,
             exact_rows=exact_rows,
             draft_model=draft_model,
-            lazy_noise=lazy_noise,
             cache=cache,
         )
         self.admitted = []

@@ -12,10 +12,11 @@ from echodraft import EchodraftError
 from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.transformers import TransformersBackend
+from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.backend import Feed, NoRoom
 from echodraft.decoding.generation import Generation
 from echodraft.decoding.loop import Decoder
-from echodraft.decoding.sampling import Sampler, Sampling
+from echodraft.decoding.samplers.sampler import Sampler
 from echodraft.decoding.scheduler import Scheduler
 from echodraft.drafting.planner import Planner
 from echodraft.drafting.proposer import LookupProposer, Sources
@@ -86,7 +87,9 @@ def test_the_loop_gives_plain_output_and_a_token_every_pass(backend, monkeypatch
     def generate(drafter):
         planner = Planner(FixedCosts(0.02), 8, rewinds=backend.rewinds)
         backend.truncate(0, 0)
-        generation = Generation(TOKENS[:12], 40, Sampler(Sampling(1.0, seed=3), []), (), drafter and Sources(drafter))
+        generation = Generation(
+            TOKENS[:12], 40, Sampler(SamplingParams(temperature=1.0, seed=3), []), (), drafter and Sources(drafter)
+        )
         updates = list(Scheduler(Decoder(backend, LookupProposer(), planner, VOCABULARY)).run(generation))
         assert len(updates) == forward.call_count
         forward.reset_mock()

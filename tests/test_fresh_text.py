@@ -12,8 +12,8 @@ from tiny_models import write_gguf
 
 import echodraft
 from echodraft.caches.storage import open_cache
-from echodraft.decoding.noise import LazyNoise
-from echodraft.decoding.sampling import Sampling
+from echodraft.config.sampling import SamplingParams
+from echodraft.decoding.samplers.noise import GumbelNoise
 from echodraft.drafting.general import FILE_NAME
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.rules import KnownNoise
@@ -38,21 +38,20 @@ def test_a_pattern_is_followed_past_the_token_that_changes():
 
 
 def test_the_drafter_works_out_the_samplers_own_noise():
-    sampler, logits = LazyNoise(np.random.default_rng(0)), np.full(1000, -50, np.float32)
+    sampler, logits = GumbelNoise(0), np.full(1000, -50, np.float32)
     logits[[3, 255, 256, 700, 999]] = 0
     for position in range(200):
-        sampler.draw(len(logits))
         request = Lookup().start([1])
         request.set_noise(KnownNoise(sampler.key, 0.7, position))
         request.advise(0, logits)
-        assert request.guess(FLAT, 1).tokens == [sampler.winner(logits, np.float32(0.7), -np.inf)]
+        assert request.guess(FLAT, 1).tokens == [sampler.winner(position, logits / 0.7)]
 
 
 def test_known_noise_picks_among_candidates_and_changes_no_token():
     row = np.full(SIZE, -np.inf, np.float32)
     row[:2] = 0
-    options = {"max_tokens": 1000, "sampling": Sampling(temperature=1, seed=7)}
-    plain, drafted = (Rig(lambda _: row, lazy_noise=True, slope=0.1).run([0], how, **options) for how in (None, "own"))
+    options = {"max_tokens": 1000, "sampling": SamplingParams(temperature=1, seed=7)}
+    plain, drafted = (Rig(lambda _: row, slope=0.1).run([0], how, **options) for how in (None, "own"))
     assert drafted.tokens == plain.tokens
     assert drafted.stats.accepted > 0.7 * drafted.stats.drafted > 300  # without the noise, half of first guesses hold
 
@@ -89,16 +88,13 @@ def test_the_draft_model_runs_only_where_it_pays(target, draft, pass_s, runs, ga
 @pytest.mark.parametrize("settings", [{}, {"rewinds": False}, {"max_rows": 4}])
 def test_a_draft_model_serves_a_batch(settings):
     backend = small_model(repeats, 0.05, slots=3, **settings)
-    rig, sampling = Rig(repeats, slots=3, draft_model=backend, lazy_noise=True), Sampling(0.8, seed=1)
+    rig, sampling = Rig(repeats, slots=3, draft_model=backend), SamplingParams(temperature=0.8, seed=1)
     prompts = [list(TEXT[start : start + 20]) for start in (0, 20, 40)]
     running = [rig.admit(prompt, max_tokens=60, sampling=sampling) for prompt in prompts]
     while rig.step():
         pass
     for prompt, generation in zip(prompts, running, strict=True):
-        assert (
-            generation.tokens[20:]
-            == Rig(repeats, lazy_noise=True).run(prompt, None, max_tokens=60, sampling=sampling).tokens
-        )
+        assert generation.tokens[20:] == Rig(repeats).run(prompt, None, max_tokens=60, sampling=sampling).tokens
         assert generation.stats.accepted > 25
     assert max(map(len, backend.passes)) > 1
 

@@ -5,7 +5,6 @@ import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 from itertools import islice
 from unittest.mock import Mock, patch
 
@@ -24,9 +23,9 @@ from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.opening import Setup
 from echodraft.chat.completion import result_of
 from echodraft.chat.request import ChatRequest
+from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.backend import Feed
 from echodraft.decoding.prompt_cache import CacheSettings
-from echodraft.decoding.sampling import Sampling
 from echodraft.drafting.likely_tokens import LikelyTokens
 from echodraft.runtime import Runtime
 
@@ -126,7 +125,9 @@ def test_a_state_saved_with_or_without_a_head_serves_the_other(files):
         assert np.isfinite(guesses(with_head, 0, 34)).all()
 
 
-@pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.9, seed=5)], ids=["greedy", "seeded"])
+@pytest.mark.parametrize(
+    "sampling", [SamplingParams(), SamplingParams(temperature=0.9, seed=5)], ids=["greedy", "seeded"]
+)
 def test_drafted_tokens_equal_plain_ones_with_rejections_at_every_position(opened, files, sampling):
     with opened(*files) as runtime:
         options = {"limit": 60, "sampling": sampling, "cold": True}
@@ -246,7 +247,7 @@ def test_a_hybrid_draft_model_is_rolled_back_and_reads_nothing_twice(opened, sta
     with opened(standins[0], draft_model=standins[0.76]) as runtime:
         runtime.draft_model.costs.pass_s, backend = 0.05, runtime.draft_model.backend
         forward = backend.forward = Mock(wraps=backend.forward)
-        result = answer(runtime, standin.prompt(0, 0, 8, 200), 40, sampling=replace(Sampling(2.2), seed=1))
+        result = answer(runtime, standin.prompt(0, 0, 8, 200), 40, sampling=SamplingParams(temperature=2.2, seed=1))
     rows = sum(len(feed.tokens) for call in forward.call_args_list for feed in call.args[0])
     assert result.stats.accepted < result.stats.drafted
     assert rows < result.stats.prompt_tokens + 40 + 2 * result.stats.drafted

@@ -25,8 +25,8 @@ from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.opening import Setup, open_backend
 from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
+from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.backend import Feed
-from echodraft.decoding.sampling import Sampling
 from echodraft.runtime import Runtime
 
 BEST = _kernels.instruction_sets()[-1]
@@ -179,7 +179,9 @@ def test_a_real_model_gives_the_same_logprobs_alone_and_drafted_among_four(model
     with closing(Runtime.open(Setup(path, n_ctx=256, slots=4))) as runtime:
 
         def decode(prompt, draft):
-            request = ChatRequest(prompt, 24, Sampling(0.3, seed=1), draft=draft, alternatives=3, cold=True)
+            request = ChatRequest(
+                prompt, 24, SamplingParams(temperature=0.3, seed=1), draft=draft, top_logprobs=3, cold=True
+            )
             return steps_of(runtime.complete(runtime.prepare(request)))
 
         forward = runtime.decoder.backend.forward = Mock(wraps=runtime.decoder.backend.forward)

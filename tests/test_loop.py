@@ -12,7 +12,7 @@ from scripted import END, OTHER_END, SIZE, ByteTokenizer, Insisting, Rig, knowin
 
 from echodraft import EchodraftError
 from echodraft.chat.completion import steps_of
-from echodraft.decoding.sampling import Sampling
+from echodraft.config.sampling import SAMPLERS, SamplingParams
 from echodraft.drafting.proposer import LookupProposer
 
 A, B, C, D = b"ABCD"
@@ -23,7 +23,7 @@ TEXT = bytes(random.Random(0).choices(range(33, 127), k=300))
 @given(
     prompt=st.lists(st.integers(0, 12), min_size=1, max_size=30),
     sampling=st.builds(
-        Sampling,
+        lambda **values: SamplingParams(**values),
         temperature=st.sampled_from([0, 0.7, 1.5]),
         seed=st.integers(0, 99),
         top_k=st.sampled_from([0, 5]),
@@ -32,6 +32,12 @@ TEXT = bytes(random.Random(0).choices(range(33, 127), k=300))
         repetition_penalty=st.sampled_from([1, 1.2]),
         frequency_penalty=st.sampled_from([0, 0.3]),
         presence_penalty=st.sampled_from([0, 0.5]),
+        typical_p=st.sampled_from([1, 1, 0.7]),
+        top_n_sigma=st.sampled_from([-1, 1]),
+        xtc_probability=st.sampled_from([0, 0.3]),
+        dry_multiplier=st.sampled_from([0, 0.8]),
+        dynatemp_range=st.sampled_from([0, 0, 0.5]),
+        samplers=st.permutations(list(SAMPLERS)),
     ),
     backend=st.fixed_dictionaries(
         {
@@ -49,7 +55,7 @@ def test_drafted_output_equals_plain_output(prompt, sampling, backend):
         drafted = rig.run(prompt, max_tokens=40, sampling=sampling)
         assert (drafted.tokens, drafted.finish_reason) == (plain.tokens, plain.finish_reason)
         assert drafted.stats.passes + drafted.stats.accepted == len(plain.tokens)
-    assert bool(drafted.stats.accepted) == (backend["max_rows"] > 1 and len(plain.tokens) > 2)
+    assert bool(drafted.stats.drafted) == (backend["max_rows"] > 1 and len(plain.tokens) > 2)
 
 
 def test_nothing_after_the_end_token_is_kept():
@@ -80,7 +86,7 @@ def test_max_tokens_is_exact(count):
 def test_everything_ends_at_a_stop_string(draft_length):
     answer = b"abSTOP" + TEXT
     rig = Rig(says([A], answer))
-    result = rig.run([A], knowing(answer, draft_length), stop=["STOP", "never"], alternatives=1)
+    result = rig.run([A], knowing(answer, draft_length), stop=["STOP", "never"], top_logprobs=1)
     assert (result.text, result.finish_reason, "".join(rig.chunks)) == ("ab", "stop", "ab")
     assert result.tokens == list(b"abSTOP")
     assert result.stats.output_tokens == len(steps_of(rig.events)) == 6
@@ -107,7 +113,7 @@ def test_chunks_hold_whole_characters():
 def test_samples_follow_the_model_whatever_is_drafted():
     row = np.full(SIZE, -np.inf, np.float32)
     row[:3] = np.log([0.5, 0.3, 0.2])
-    options = {"max_tokens": 3000, "sampling": Sampling(temperature=1, seed=7)}
+    options = {"max_tokens": 3000, "sampling": SamplingParams(temperature=1, seed=7)}
     drafted = Rig(lambda _: row).run([0], Insisting(lambda _: [2, 2, 2]), **options)
     assert drafted.stats.accepted > 300
     assert drafted.tokens == Rig(lambda _: row).run([0], None, **options).tokens
@@ -137,7 +143,7 @@ def test_tokens_that_a_grammar_forces_are_free_drafts():
 def test_a_copied_passage_has_one_real_logprob_a_token():
     runs = [Rig(says(TEXT, TEXT)) for _ in range(2)]
     for rig, drafter in zip(runs, (None, knowing(TEXT)), strict=True):
-        rig.run(TEXT, drafter, max_tokens=50, alternatives=2)
+        rig.run(TEXT, drafter, max_tokens=50, top_logprobs=2)
     plain, drafted = ([step.logprobs for step in steps_of(rig.events)] for rig in runs)
     assert drafted == plain
     assert len({entry.chosen for entry in drafted}) == 50

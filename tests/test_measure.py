@@ -16,8 +16,8 @@ from echodraft import EchodraftError
 from echodraft.backends.llama import LlamaBackend
 from echodraft.chat.request import ChatRequest
 from echodraft.cli.main import app
+from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.exactness import exact_rows
-from echodraft.decoding.sampling import Sampling
 from echodraft.measure import audit, subjects
 from echodraft.measure.bench import Measured, copied_share, measure, summarise
 from echodraft.measure.capacity import capacity, parse_mix
@@ -107,7 +107,7 @@ def test_a_rows_own_settings_go_before_the_commands_and_what_is_not_used_is_name
     own = {"max_tokens": 5, "temperature": 0.9, "stop": "x", "top_k": 3}
     rows = [{"prompt": "a", **own}, {"body": {"prompt": "a", "max_completion_tokens": 6, "n": 2}}, {"prompt": "a"}]
     (tmp_path / "w.json").write_text(json.dumps(rows))
-    asked = ChatRequest(max_tokens=99, sampling=Sampling(0.1, 7))
+    asked = ChatRequest(max_tokens=99, sampling=SamplingParams(temperature=0.1, seed=7))
     requests = [sample.request(asked) for sample in load_samples([tmp_path / "w.json"])]
     found = [(r.max_tokens, r.sampling.temperature, r.sampling.top_k, r.sampling.seed, [*r.stop]) for r in requests]
     assert found == [(5, 0.9, 3, 7, ["x"]), (6, 0.1, 0, 7, []), (99, 0.1, 0, 7, [])]

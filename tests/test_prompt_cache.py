@@ -15,9 +15,9 @@ import echodraft
 from echodraft.backends.opening import Setup
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.request import ChatRequest
+from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.loop import SHARED_PASS
 from echodraft.decoding.prompt_cache import CacheSettings
-from echodraft.decoding.sampling import Sampling
 from echodraft.runtime import Runtime
 
 TURN = 1  # a control token, as between messages
@@ -38,7 +38,9 @@ def opened(path, slots=1, **cache):
 
 def ask(runtime, prompt, owner=None, *, cold=False):
     """Return the tokens reused, the answer, and the bits of every score behind it."""
-    request = ChatRequest(prompt, 12, Sampling(1.0, seed=1), keeps_scores=True, ignores_end=True, cold=cold)
+    request = ChatRequest(
+        prompt, 12, SamplingParams(temperature=1.0, seed=1), keeps_scores=True, ignores_end=True, cold=cold
+    )
     events = runtime.complete(runtime.prompter.prepare(request, runtime.lookup, owner))
     steps = steps_of(events)
     return outcome_of(events).stats.cached_tokens, [step.token for step in steps], [s.scores.tobytes() for s in steps]

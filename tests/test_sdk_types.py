@@ -15,7 +15,7 @@ from openai.types.responses.response_create_params import ResponseCreateParamsBa
 from sdk_types import CHAT, COMPLETIONS, MESSAGES, RESPONSES, checked, samples, streamed, whole
 from stage import ASKING, BODY, HELLO, LIMIT, TOOLS, staged
 
-from echodraft.decoding.sampling import Sampling
+from echodraft.config.sampling import SamplingParams
 from echodraft.errors import EchodraftError
 from echodraft.server.bodies import parse_body
 from echodraft.server.errors import ApiError
@@ -43,7 +43,7 @@ def refusal_of(stage, route, body):
         body = body | {history: [*given, *HELLO]}
     if len(text := json.dumps(body)) > 140:
         try:
-            parse_body(text.encode(), _GENERATING[route], 512).requests(Sampling())
+            parse_body(text.encode(), _GENERATING[route], 512).requests(SamplingParams())
         except (ApiError, EchodraftError) as error:
             return str(error)
     elif (reply := stage.ask(route, "", **{LIMIT.get(route, "max_tokens"): 1} | body)).status_code == 400:

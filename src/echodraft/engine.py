@@ -9,8 +9,8 @@ from typing_extensions import Unpack
 from echodraft.backends.opening import Setup
 from echodraft.chat.completion import Chunk, Result, chunk_of, result_of
 from echodraft.chat.request import ChatRequest, Prompt
+from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.prompt_cache import CacheSettings
-from echodraft.decoding.sampling import Sampling
 from echodraft.defaults import CACHE_DIR_MIB, MODEL
 from echodraft.files import PathLike
 from echodraft.progress import warn_once
@@ -124,4 +124,11 @@ def _request(
     if unknown := keywords.keys() - SamplingKeywords.__annotations__.keys():
         raise TypeError(f"Unknown option {min(unknown)!r}.")
     stops = [stop] if isinstance(stop, str) else stop or ()
-    return ChatRequest(prompt, max_tokens, Sampling(temperature, seed, **keywords), stops, prediction, draft)
+    return ChatRequest(
+        prompt,
+        max_tokens,
+        SamplingParams.checked(temperature=temperature, seed=seed, **keywords),
+        stops,
+        prediction,
+        draft,
+    )

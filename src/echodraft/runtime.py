@@ -19,7 +19,6 @@ from echodraft.decoding.draft_head import DraftHead
 from echodraft.decoding.draft_model import DraftModel
 from echodraft.decoding.generation import Step
 from echodraft.decoding.loop import Decoder
-from echodraft.decoding.noise import DenseNoise, LazyNoise
 from echodraft.decoding.prompt_cache import CacheSettings, PromptCache
 from echodraft.decoding.prompt_files import PromptFiles
 from echodraft.decoding.scheduler import Scheduler
@@ -53,7 +52,7 @@ class Runtime:
         self.tokenizer = tokenizer
         self.lookup = lookup
         self.opened = opened
-        self.prompter = Prompter(tokenizer, backend.n_ctx, LazyNoise if opened.own_kernels else DenseNoise, chat)
+        self.prompter = Prompter(tokenizer, backend.n_ctx, chat)
         self.draft_model = (
             DraftModel(draft_model, load_costs(draft_model, draft_model.vocabulary_size)) if draft_model else None
         )

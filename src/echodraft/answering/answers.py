@@ -52,7 +52,7 @@ class AnswerFile:
         jobs: list[Job] = []
 
         def submit(sample: Sample) -> None:
-            sampling = replace(asked.sampling, seed=zlib.crc32(_key(sample).encode()))  # so a resumed run is the same
+            sampling = asked.sampling.but(seed=zlib.crc32(_key(sample).encode()))  # so a resumed run is the same
             completion = runtime.prepare(sample.request(replace(asked, sampling=sampling)))
             jobs.append(Job(completion.generation, lambda update: ended.put((sample, completion, update)), live=False))
             runtime.scheduler.submit(jobs[-1])

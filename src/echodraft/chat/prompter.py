@@ -1,14 +1,16 @@
 """One request on its way down: it is checked, and becomes tokens. The slow work is done here, not in a pass."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
 import numpy as np
 
+from echodraft.chat.breakers import breaker_tokens
 from echodraft.chat.completion import Completion
 from echodraft.chat.constraints.no_calls import CallOpenings, NoCalls
 from echodraft.chat.constraints.thinking import ThinkingBudget
@@ -24,8 +26,7 @@ from echodraft.chat.respellings import respellings
 from echodraft.chat.templates import ChatTemplate, Rendered, compile_template, plain_messages
 from echodraft.chat.text import TextStream
 from echodraft.decoding.generation import Cold, Constraint, Generation
-from echodraft.decoding.noise import DenseNoise, Noise
-from echodraft.decoding.sampling import Sampler, Sampling
+from echodraft.decoding.samplers.sampler import Sampler
 from echodraft.decoding.stops import Stops
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.proposer import Sources
@@ -64,11 +65,8 @@ class Encoded(NamedTuple):
 
 
 class Prompter:
-    def __init__(
-        self, tokenizer: Tokenizer, n_ctx: int, noise: type[Noise] = DenseNoise, settings: ChatSettings = ChatSettings()
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, n_ctx: int, settings: ChatSettings = ChatSettings()) -> None:
         self.tokenizer = tokenizer
-        self.noise = noise
         self.n_ctx = n_ctx
         self.template = ChatTemplate(tokenizer, settings.template)
         self.format = format_of(self.template.tool_source, settings.format)
@@ -76,24 +74,23 @@ class Prompter:
         self._thinking_budget = settings.thinking_budget
         self._call_openings: dict[Format, CallOpenings] = {}
         self._limits = Limits(tokenizer, n_ctx)
+        self._breakers = lru_cache(8)(partial(breaker_tokens, tokenizer))
 
     def prepare(self, request: ChatRequest, lookup: Lookup, owner: Hashable = None) -> Completion:
         """A prompt that is in the KV cache is reused only for the `owner` that put it there."""
         owner = Cold() if request.cold else owner
         encoded = self.encode(request)
         self._limits.check_count(len(tokens := encoded.tokens))
-        sampling = self._sampling(request)
         prediction = self._encode_prediction(request.prediction)
         format, tools = self._format_for(encoded.rendered), request.tools.callable()
         tail = encoded.rendered.text[-_PROMPT_TAIL:] if encoded.rendered and not request.continues else ""
         parser = Parser(format, tools, tail, strict=request.tools.strict) if request.parsed else None
         pieces = self._pieces_showing([*request.stop, *(format.markers(calls=bool(tools)) if parser else ())])
         references = [*encoded.references, *self._respellings(request, encoded.texts)] if request.draft else []
-        banned = [*self.tokenizer.suppressed, *(self.tokenizer.end_tokens if request.ignores_end else ())]
         generation = Generation(
             list(tokens),
             min(request.max_tokens or self.n_ctx, self.n_ctx - len(tokens)),
-            Sampler(sampling, tokens, self.noise, banned),
+            self._sampler(request, tokens),
             self.tokenizer.end_tokens,
             sources=Sources(lookup, prediction, references, request.draft_model, owner) if request.draft else None,
             stops=Stops(
@@ -101,7 +98,7 @@ class Prompter:
             ),
             constraint=self._constraint(request, format, tail),
             check=self._check(request, format, tail),
-            alternatives=request.alternatives,
+            top_logprobs=request.top_logprobs,
             after_sampling=request.after_sampling,
             keeps_scores=request.keeps_scores,
             owner=owner,
@@ -207,13 +204,14 @@ class Prompter:
 
         return Grammars(self._vocabulary)
 
-    def _sampling(self, request: ChatRequest) -> Sampling:
-        self._check_ids("logit_bias", list(request.sampling.logit_bias))
-        if not request.text_bias:
-            return request.sampling
-        check_text("logit_bias", "".join(request.text_bias))
-        spelled = {token: bias for text, bias in request.text_bias.items() for token in self.tokenizer.encode(text)}
-        return replace(request.sampling, logit_bias={**spelled, **request.sampling.logit_bias})
+    def _sampler(self, request: ChatRequest, prompt: list[int]) -> Sampler:
+        params, biases = request.sampling, dict[int, float]()
+        for key, bias in params.logit_bias.items():
+            tokens = self.tokenizer.encode(key) if isinstance(key, str) else self._check_ids("logit_bias", [key])
+            biases |= dict.fromkeys(tokens, bias)
+        banned = [*self.tokenizer.suppressed, *(self.tokenizer.end_tokens if request.ignores_end else ())]
+        breakers = self._breakers(tuple(params.dry_sequence_breakers)) if params.dry_multiplier else {}
+        return Sampler(params, prompt, biases | dict.fromkeys(banned, -math.inf), breakers)
 
     def _encode_prediction(self, prediction: str | Sequence[int] | None) -> list[int] | None:
         if not isinstance(prediction, str):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from echodraft.chat.infill import Infill
 from echodraft.chat.templates import Message, Tool
-from echodraft.decoding.sampling import Sampling
+from echodraft.config.sampling import SamplingParams
 from echodraft.errors import EchodraftError, check_integer, check_text
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -44,7 +44,7 @@ class Tools:
 class ChatRequest:
     prompt: Prompt | Infill | Spliced = ""  # a string is completed as it is; messages go through the template
     max_tokens: int | None = 256  # None runs to the end of the context
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     stop: Sequence[str] = ()
     prediction: str | Sequence[int] | None = None
     draft: bool = True
@@ -55,12 +55,11 @@ class ChatRequest:
     grammar: str = ""  # in GBNF, for the whole output
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continues: bool = False  # whether the last message is the beginning of the answer
-    text_bias: Mapping[str, float] = field(default_factory=dict)  # a logit bias for each token of these texts
     ignores_end: bool = False  # whether the model is kept from ending the output
     least_indent: int = 0  # the output ends before a line that is indented less
     line_deadline_s: float | None = None  # once decoding has taken this long, the output ends with its line
     parsed: bool = False  # whether reasoning and calls are told apart from the text
-    alternatives: int | None = None  # how many top logprobs to keep; None for no logprobs
+    top_logprobs: int | None = None  # None for no logprobs
     after_sampling: bool = False  # whether they are of the distribution that is sampled from, not the model's own
     keeps_scores: bool = False  # of every token at every step
     thinking_budget: int | None = None  # tokens of reasoning, after which it is closed; None for the default

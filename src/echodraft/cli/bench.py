@@ -50,7 +50,7 @@ def bench(
     from echodraft.backends.machine import describe_machine
     from echodraft.backends.opening import Setup
     from echodraft.chat.request import ChatRequest
-    from echodraft.decoding.sampling import Sampling
+    from echodraft.config.sampling import SamplingParams
     from echodraft.measure import bench as timing
     from echodraft.measure.capacity import capacity, parse_mix
     from echodraft.measure.report import render_report
@@ -77,7 +77,7 @@ def bench(
             "--exact, --kernels, -ctk, -ctv, -md, -lcs, -lcd, --no-head and --no-general-corpus are settings of the "
             "server, so they cannot go with --url."
         )
-    asked = ChatRequest(max_tokens=max_tokens, sampling=Sampling(temperature, seed))
+    asked = ChatRequest(max_tokens=max_tokens, sampling=SamplingParams.checked(temperature=temperature, seed=seed))
 
     rows: list[timing.Measured] = []
     stopped: BaseException | None = None

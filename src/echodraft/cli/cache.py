@@ -106,7 +106,7 @@ def generate(
     from echodraft.caches.cache import CORPUS_ORDERS
     from echodraft.caches.storage import save_cache
     from echodraft.chat.request import ChatRequest
-    from echodraft.decoding.sampling import Sampling
+    from echodraft.config.sampling import SamplingParams
     from echodraft.measure.workloads import load_samples
     from echodraft.runtime import Runtime
 
@@ -116,7 +116,7 @@ def generate(
     if not files:
         check_integer("--limit, for the built-in prompts,", limit := limit or 1000, 1, MOST_PROMPTS)
     samples = load_samples(files)[:limit] if files else built_in_prompts(limit or 0)
-    asked = ChatRequest(max_tokens=max_tokens, sampling=Sampling(temperature))
+    asked = ChatRequest(max_tokens=max_tokens, sampling=SamplingParams.checked(temperature=temperature))
     kept = output.with_name(f"{output.name}.answers.jsonl")
     answers = AnswerFile(kept, Path(model).name)
     with closing(Runtime.open(Setup(model, backend, n_ctx, threads, gpu_layers, slots))) as runtime:

@@ -77,16 +77,25 @@ def generate(
     from echodraft.chat.prompter import ChatSettings
     from echodraft.chat.request import ChatRequest
     from echodraft.chat.templates import read_template
+    from echodraft.config.sampling import SamplingParams
     from echodraft.decoding.prompt_cache import CacheSettings
-    from echodraft.decoding.sampling import Sampling
     from echodraft.runtime import Runtime
 
     text = _read_prompt(prompt, files or [])
     if raw and system:
         raise EchodraftError("--system needs the chat template, which --raw turns off.")
     system = system and as_utf8(system)
-    sampling = Sampling(temperature, seed, top_k, top_p, min_p, repeat_penalty, frequency_penalty, presence_penalty)
-    sampling = replace(sampling, repetition_window=repeat_last_n)
+    sampling = SamplingParams.checked(
+        temperature=temperature,
+        seed=seed,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repeat_penalty=repeat_penalty,
+        repeat_last_n=repeat_last_n,
+        frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty,
+    )
     guess = read_text(prediction) if prediction else None
     stops = [as_utf8(each) for each in stop or ()]
     request = ChatRequest(text, None if max_tokens == -1 else max_tokens, sampling, stops, guess, draft)

@@ -82,15 +82,18 @@ def serve(
     from echodraft.backends.opening import Setup
     from echodraft.chat.prompter import ChatSettings
     from echodraft.chat.templates import read_template
+    from echodraft.config.sampling import SamplingParams
     from echodraft.decoding.prompt_cache import CacheSettings
-    from echodraft.decoding.sampling import Sampling
     from echodraft.runtime import Runtime
     from echodraft.server.access import accepted_keys, refuse_tls_settings
     from echodraft.server.pacing import Pace
     from echodraft.server.peers import is_loopback
     from echodraft.server.running import Policy, Server, listen, strict_rate
 
-    rate, sampling = _rate(pace_rate), Sampling(temperature, None, top_k, top_p, min_p)
+    rate, sampling = (
+        _rate(pace_rate),
+        SamplingParams.checked(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p),
+    )
     if pace is False and pace_rate is not None:
         raise EchodraftError("--pace-rate cannot go with --no-pace.")
     chat = ChatSettings(read_template(template) if template else None, chat_format, reasoning_budget)

@@ -42,7 +42,7 @@ def verify(
 
     from echodraft.backends.opening import Setup
     from echodraft.chat.request import ChatRequest
-    from echodraft.decoding.sampling import Sampling
+    from echodraft.config.sampling import SamplingParams
     from echodraft.measure.reference import Case, Reference
     from echodraft.measure.subjects import check_prompts
     from echodraft.measure.verify import Verifier, describe_difference
@@ -61,7 +61,7 @@ def verify(
         samples = load_samples(files, limit)
     if save:
         check_writable(save)
-    asked = ChatRequest(max_tokens=max_tokens, sampling=Sampling(temperature, seed))
+    asked = ChatRequest(max_tokens=max_tokens, sampling=SamplingParams.checked(temperature=temperature, seed=seed))
     setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v, head)
     runtime = Runtime.open(setup, static=static, dynamic=dynamic, general=general, draft_model=draft_model, saves=False)
     with closing(runtime):

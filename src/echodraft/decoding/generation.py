@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft.decoding.backend import Logits
-from echodraft.decoding.sampling import Logprobs, Sampler, logprobs_of
+from echodraft.decoding.samplers.sampler import Logprobs, Sampler, logprobs_of
 from echodraft.decoding.stops import Stops
 from echodraft.drafting.proposer import Ask, Sources
 from echodraft.drafting.rules import SOURCES, Guess
@@ -82,7 +82,7 @@ class Generation:
     stops: Stops | None = None
     constraint: Constraint | None = None
     check: Callable[[list[int]], None] | None = None  # is given an output that the model has ended, and may raise
-    alternatives: int | None = None  # how many top logprobs to keep; None for no logprobs
+    top_logprobs: int | None = None  # None for no logprobs
     after_sampling: bool = False  # whether they are of the distribution that is sampled from
     keeps_scores: bool = False
     owner: Hashable = None  # the KV cache is reused only between generations of one owner
@@ -123,14 +123,17 @@ class Generation:
         """Choose a token from each row, for as long as the choices are the drafted tokens. Returns the choices."""
         chosen, accepted = [], 0
         for row in logits:
-            chosen.append(token := self.sampler.choose(row, self.constraint.allowed() if self.constraint else None))
-            scores = self.sampler.last_scores().copy() if self.keeps_scores else None
+            allowed = self.constraint.allowed() if self.constraint else None
+            scores = self.sampler.scores(row, allowed) if self.keeps_scores else None
+            token, candidates = self.sampler.choose(row, allowed)
+            chosen.append(token)
             if token in self.end_tokens:
                 self.finish_reason, self._end = "stop", Step(token, "model", None, scores)
                 break
             agreed = accepted < len(guess.tokens) and token == guess.tokens[accepted]
-            shown = self.sampler.last_logits(token) if self.after_sampling else row
-            logprobs = None if self.alternatives is None else logprobs_of(shown, token, self.alternatives)
+            logprobs = None
+            if self.top_logprobs is not None:
+                logprobs = logprobs_of(candidates.dense() if self.after_sampling else row, token, self.top_logprobs)
             self._keep(Step(token, SOURCES[guess.sources[accepted]] if agreed else "model", logprobs, scores))
             accepted += agreed
             if self.done or not agreed:

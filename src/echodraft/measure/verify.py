@@ -104,10 +104,11 @@ class Verifier:
             rest, sizes = plain.tokens[:-1], cycle(_REGROUPED_ROWS)
             while True:
                 for row in logits:
-                    sampler.choose(row, constraint.allowed() if constraint else None)
+                    scores = sampler.scores(row, allowed := constraint.allowed() if constraint else None)
+                    sampler.choose(row, allowed)
                     if constraint and len(drifts) < len(plain.tokens):
                         constraint.accept(plain.tokens[len(drifts) - 1])
-                    drifts.append(plain.drift(len(drifts) - 1, sampler.last_scores()))
+                    drifts.append(plain.drift(len(drifts) - 1, scores))
                 if not rest:
                     return max(drifts)
                 size = min(next(sizes), len(rest), backend.max_rows)

@@ -44,11 +44,11 @@ class Pace:
         """Return how much longer to delay a response that is not streamed, so that it ends when a stream would."""
         return self.last_tick(stats, math.ceil(elapsed_s / TICK_S)) * TICK_S - elapsed_s
 
-    async def frames(self, exchange: Exchange, reply: Reply, alternatives: int | None) -> AsyncIterator[bytes]:
+    async def frames(self, exchange: Exchange, reply: Reply, top_logprobs: int | None) -> AsyncIterator[bytes]:
         """Send one piece of one size every tick, whether or not there is anything to say."""
         started, opening = time.monotonic(), reply.opening()
-        token_bytes = _TOKEN_ID if alternatives is None else _LOGPROB * (1 + alternatives)
-        for_logprobs = 0 if alternatives is None else _TOKENS_WITH_LOGPROBS * token_bytes
+        token_bytes = _TOKEN_ID if top_logprobs is None else _LOGPROB * (1 + top_logprobs)
+        for_logprobs = 0 if top_logprobs is None else _TOKENS_WITH_LOGPROBS * token_bytes
         size = min(len(opening), _MOST_ENVELOPE) + _SPARE + (0 if self.discreet else _SPARE_FOR_TIMINGS + for_logprobs)
         backlog = _Backlog(
             room=_TEXT if self.discreet else _SPARE + for_logprobs,

@@ -16,8 +16,8 @@ from types import FrameType
 import uvicorn
 
 from echodraft.backends.machine import dismiss_workers
+from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.backend import Backend, Feed
-from echodraft.decoding.sampling import Sampling
 from echodraft.errors import EchodraftError
 from echodraft.runtime import Runtime
 from echodraft.server.connections import Connection
@@ -44,7 +44,7 @@ class Policy:
     draft: bool = True
     pace: Pace | None = None  # for every response
     general: bool = True
-    sampling: Sampling = field(default_factory=lambda: Sampling(temperature=1.0))
+    sampling: SamplingParams = field(default_factory=lambda: SamplingParams(temperature=1.0))
     origins: Sequence[str] = ()
     reasoning: str = "auto"
     paces_remote: bool = True  # whether streams that leave this machine are paced even without `pace`

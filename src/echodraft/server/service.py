@@ -15,8 +15,8 @@ from echodraft.chat.completion import Completion, outcome_of
 from echodraft.chat.events import Event
 from echodraft.chat.prompter import Encoded, Prompter
 from echodraft.chat.request import ChatRequest
+from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.generation import Stats
-from echodraft.decoding.sampling import Sampling
 from echodraft.decoding.scheduler import Closed, Scheduler
 from echodraft.server.bodies import S, parse_body
 from echodraft.server.errors import ApiError
@@ -51,7 +51,7 @@ class Service:
     tenants: Tenants
     metrics: Metrics
     log: RequestLog
-    sampling: Sampling  # the defaults
+    sampling: SamplingParams  # the defaults
     queue_limit: int
     draft: bool = True
     pace: Pace | None = None
@@ -162,7 +162,7 @@ class Service:
             raise Closed
         body = parse_body(data, kind, self.prompter.n_ctx)
         requests, answers = self.requests_of(body), []
-        if self.pace and body.stream and requests[0].alternatives is not None:
+        if self.pace and body.stream and requests[0].top_logprobs is not None:
             raise ApiError(400, "logprobs cannot be streamed under --pace.", "logprobs")
         for index, request in enumerate(requests):
             completion = self.prompter.prepare(request, tenant.lookup, tenant.tag)
@@ -179,7 +179,7 @@ async def _frames(
         for exchange, (request, _, reply) in zip(exchanges, answers, strict=True):
             try:
                 async for frame in (
-                    pace.frames(exchange, reply, request.alternatives) if pace else exchange.frames(reply)
+                    pace.frames(exchange, reply, request.top_logprobs) if pace else exchange.frames(reply)
                 ):
                     yield frame
                     if watcher.done():

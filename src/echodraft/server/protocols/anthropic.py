@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from echodraft.chat.request import ChatRequest, Tools, effort_variables, thinking_variables
-from echodraft.decoding.sampling import Sampling
+from echodraft.config.sampling import SamplingParams
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.protocols.anthropic_reply import MessagesReply
 from echodraft.server.protocols.anthropic_tools import ToolChange, ToolSpec, after_changes, functions_of
@@ -124,7 +124,7 @@ class MessagesBody(SamplingBody, ThinkingOptions):
         changes = (each for part in parts for each in part.tool_changes or [part] if each.type in _TOOL_CHANGES)
         return after_changes(self.tools, changes)
 
-    def request(self, defaults: Sampling) -> ChatRequest:
+    def request(self, defaults: SamplingParams) -> ChatRequest:
         system = without_billing_line(plain_text(self.system, "system"))
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         catalogue = Catalogue(offered := functions_of(self.current_tools))

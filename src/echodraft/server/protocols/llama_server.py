@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import Field
 
@@ -11,8 +11,8 @@ from echodraft.chat.completion import steps_of, text_of
 from echodraft.chat.events import Event, Finish
 from echodraft.chat.infill import Infill
 from echodraft.chat.request import ChatRequest, Spliced
+from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.generation import Step
-from echodraft.decoding.sampling import Sampling
 from echodraft.errors import check_integer, check_text
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
@@ -27,12 +27,8 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "unava
 
 
 class _NativeBody(SamplingBody):
-    harmless = frozenset({"id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms", "samplers"})
+    harmless = frozenset({"id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms"})
     biases_text = True
-    lacking: ClassVar[dict[str, object]] = {
-        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "min_keep"), 0),
-        "typical_p": 1,
-    }
 
     n: int = Field(1, ge=1)
     n_cmpl: int | None = Field(None, ge=1)
@@ -47,7 +43,7 @@ class _NativeBody(SamplingBody):
     return_tokens: bool = False
     response_fields: Items[str] = Field([], max_length=64)
 
-    def requests_for(self, prompts: Sequence[str | Spliced | Infill], defaults: Sampling) -> list[ChatRequest]:
+    def requests_for(self, prompts: Sequence[str | Spliced | Infill], defaults: SamplingParams) -> list[ChatRequest]:
         """Editors ask for no tokens to have a prompt cached, and get one."""
         limit = self.max_tokens if self.n_predict is None else self.n_predict
         request = self.request_with(
@@ -55,7 +51,7 @@ class _NativeBody(SamplingBody):
             1 if limit == 0 else limit,
             self.stop,
             schema=self.json_schema,
-            alternatives=self.n_probs or None,
+            top_logprobs=self.n_probs or None,
             after_sampling=self.post_sampling_probs,
             least_indent=self.n_indent,
             line_deadline_s=self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
@@ -69,7 +65,7 @@ class _NativeBody(SamplingBody):
 class NativeCompletionBody(_NativeBody):
     prompt: Prompts
 
-    def requests(self, defaults: Sampling) -> list[ChatRequest]:
+    def requests(self, defaults: SamplingParams) -> list[ChatRequest]:
         return self.requests_for(prompts_in(self.prompt), defaults)
 
 
@@ -79,7 +75,7 @@ class NativeChatBody(ChatBody):
     biases_text = True
     first_content = None
 
-    def request(self, defaults: Sampling) -> ChatRequest:
+    def request(self, defaults: SamplingParams) -> ChatRequest:
         request, last = super().request(defaults), self.messages[-1]
         decided = "continue_final_message" in self.model_fields_set or self.add_generation_prompt is not None
         if decided or last.get("role") != "assistant" or last.get("tool_calls") or last.get("function_call"):
@@ -100,7 +96,7 @@ class InfillBody(_NativeBody):
     prompt: str = ""  # the end of the prefix
     input_extra: Items[NearbyFile] = Field([], max_length=1024)
 
-    def requests(self, defaults: Sampling) -> list[ChatRequest]:
+    def requests(self, defaults: SamplingParams) -> list[ChatRequest]:
         files = [(file.filename, file.text) for file in self.input_extra]
         return self.requests_for([Infill(self.input_prefix + self.prompt, self.input_suffix, files)], defaults)
 
@@ -134,9 +130,8 @@ class DetokenizeBody(Schema):
         return {"content": _spelled(tokenizer, self.tokens).decode(errors="replace")}
 
 
-def settings(sampling: Sampling, max_tokens: int | None) -> Json:
-    names = ("temperature", "top_k", "top_p", "min_p", "frequency_penalty", "presence_penalty")
-    own = {name: getattr(sampling, name) for name in names} | {"repeat_penalty": sampling.repetition_penalty}
+def settings(sampling: SamplingParams, max_tokens: int | None) -> Json:
+    own = {name: value for name, value in sampling if name not in ("logit_bias", "repetition_penalty")}
     return own | {"seed": -1 if sampling.seed is None else sampling.seed, "n_predict": max_tokens or -1}
 
 
@@ -218,7 +213,7 @@ class _NativeReply:
         """A banned token's bias is null, since JSON has no minus infinity."""
         request = self._speaker.request
         banned = dict.fromkeys(sorted(self._speaker.tokenizer.end_tokens) if request.ignores_end else ())
-        biases = {**request.sampling.logit_bias, **banned}
+        biases: dict[Any, float | None] = {**request.sampling.logit_bias} | banned
         return settings(request.sampling, request.max_tokens) | {
             "stop": list(request.stop),
             "ignore_eos": request.ignores_end,

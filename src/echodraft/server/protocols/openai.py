@@ -14,8 +14,8 @@ from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.events import Event, Finish
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import content_text
+from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.generation import Outcome, Stats
-from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.options import SamplingBody, Stop, Stops, repeated
@@ -87,14 +87,14 @@ class OpenAiBody(SamplingBody):
     def response(self) -> _Response:
         return _Response()
 
-    def requests(self, defaults: Sampling) -> list[ChatRequest]:
+    def requests(self, defaults: SamplingParams) -> list[ChatRequest]:
         return repeated([self.request(defaults)], self.n)
 
     def gathered(self, wholes: list[Json]) -> Json:
         """The last has the usage of them all."""
         return wholes[-1] | {"choices": [choice for whole in wholes for choice in whole["choices"]]}
 
-    def request_for(self, defaults: Sampling, max_tokens: int | None, **more: Any) -> ChatRequest:
+    def request_for(self, defaults: SamplingParams, max_tokens: int | None, **more: Any) -> ChatRequest:
         prediction = content_text(self.prediction.content, "prediction.content", "") if self.prediction else None
         schema, strict = self.response_format.wanted()
         if self.json_schema is not None:
@@ -114,7 +114,7 @@ class OpenAiReply(ABC):
 
     def __init__(self, body: OpenAiBody, speaker: Speaker) -> None:
         self._speaker = speaker
-        self.shows_tokens = speaker.request.alternatives is not None
+        self.shows_tokens = speaker.request.top_logprobs is not None
         self._streams_usage = body.stream_options.include_usage
         self._outcomes, self._repeats = body.response.outcomes, body.n
         self._head = {

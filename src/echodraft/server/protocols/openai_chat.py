@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from echodraft.chat.request import ChatRequest, Tools, effort_variables
-from echodraft.decoding.sampling import Sampling
+from echodraft.config.sampling import SamplingParams
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.content import plain_text, without_billing_line
@@ -77,13 +77,12 @@ class ChatBody(OpenAiBody, ThinkingOptions):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
-    def request(self, defaults: Sampling) -> ChatRequest:
+    def request(self, defaults: SamplingParams) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         if self.continue_final_message and self.add_generation_prompt:
             raise ApiError(400, "continue_final_message rules out add_generation_prompt.", "add_generation_prompt")
         max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        alternatives = self.top_logprobs if self.logprobs else None
         variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
         variables |= {"add_generation_prompt": False} if self.add_generation_prompt is False else {}
         tools = self._functions() if self.functions or isinstance(self.function_call, Function) else self._tools()
@@ -97,7 +96,7 @@ class ChatBody(OpenAiBody, ThinkingOptions):
             thinking_budget=self.thinking_budget,
             continues=self.continue_final_message,
             parsed=True,
-            alternatives=alternatives,
+            top_logprobs=self.top_logprobs if self.logprobs else None,
         )
 
     def reply(self, speaker: Speaker) -> Reply:

@@ -8,7 +8,7 @@ from echodraft.chat.completion import text_of
 from echodraft.chat.events import Event
 from echodraft.chat.infill import Infill
 from echodraft.chat.request import ChatRequest, Spliced
-from echodraft.decoding.sampling import Sampling
+from echodraft.config.sampling import SamplingParams
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.openai import OpenAiBody, OpenAiReply
 from echodraft.server.protocols.options import Prompts, prompts_in, repeated
@@ -21,8 +21,8 @@ class CompletionBody(OpenAiBody):
     logprobs: int | None = Field(None, ge=0, le=20)
     suffix: str = ""
 
-    def requests(self, defaults: Sampling) -> list[ChatRequest]:
-        request = self.request_for(defaults, self.max_tokens, alternatives=self.logprobs)
+    def requests(self, defaults: SamplingParams) -> list[ChatRequest]:
+        request = self.request_for(defaults, self.max_tokens, top_logprobs=self.logprobs)
         return repeated([replace(request, prompt=self._ended(each)) for each in prompts_in(self.prompt)], self.n)
 
     def reply(self, speaker: Speaker) -> Reply:

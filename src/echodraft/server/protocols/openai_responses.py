@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from echodraft.chat.request import ChatRequest, effort_variables
-from echodraft.decoding.sampling import Sampling
+from echodraft.config.sampling import SamplingParams
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.content import plain_text, record_of, without_billing_line
@@ -127,7 +127,7 @@ class ResponsesBody(SamplingBody, ThinkingOptions):
                 raise ApiError(400, "An item of input has tools that are not in the form of the request's.", "input")
         return toolbox
 
-    def request(self, defaults: Sampling) -> ChatRequest:
+    def request(self, defaults: SamplingParams) -> ChatRequest:
         effort, form = self.reasoning.effort, self.text.format
         for update in (item for item in self.items if item.type == "configuration_update"):
             effort = update.reasoning.effort if update.reasoning else effort
@@ -143,7 +143,7 @@ class ResponsesBody(SamplingBody, ThinkingOptions):
             strict=bool(form.strict),
             variables=effort_variables(effort) | self.chat_template_kwargs,
             thinking_budget=self.thinking_budget,
-            alternatives=self.top_logprobs if wants_logprobs else None,
+            top_logprobs=self.top_logprobs if wants_logprobs else None,
             parsed=True,
         )
 

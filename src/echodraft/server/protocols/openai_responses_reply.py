@@ -22,7 +22,7 @@ class ResponsesReply:
     def __init__(self, speaker: Speaker, callees: Mapping[str, Callee], echoed: Json, *, prewarms: bool) -> None:
         self._speaker, self._callees, self._blocks, self._numbers = speaker, callees, Blocks(), count()
         self._prewarms = prewarms
-        self.shows_tokens = speaker.request.alternatives is not None
+        self.shows_tokens = speaker.request.top_logprobs is not None
         self._alignment = TokenAlignment(speaker.tokenizer.pieces)
         self._logprobs: defaultdict[int, list[list[Json]]] = defaultdict(list)  # by block, for each of its pieces
         identity = {"id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": int(time.time())}

@@ -2,63 +2,55 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from echodraft.chat.request import ChatRequest, Spliced
-from echodraft.decoding.sampling import Sampling
-from echodraft.defaults import REPEAT_LAST_N
+from echodraft.config.sampling import RANDOM_SEEDS, SamplingParams
 from echodraft.server.bodies import Items, Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.wire import Body
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1_024
-MAX_BIASED_CHARACTERS = 16_384
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 1_024
 MAX_ANSWERS = 32
-_BAN = -100.0  # the lowest bias
 Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 Stops = Annotated[Items[Stop], Field(max_length=MAX_STOPS)]
 _OnePrompt = str | Items[int | str] | dict[str, Any]
 Prompts = _OnePrompt | Items[_OnePrompt]
 
 
-class SamplingBody(Body):
+class SamplingBody(Body, SamplingParams):
     """What a request leaves out is taken from the server's defaults."""
 
+    model_config = Body.model_config
     biases_text: ClassVar[bool] = False  # OpenAI refuses a key that is no token id, and llama-server tokenises it
 
     model: str = ""  # one model is served, under whatever name a client knows it by
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    repeat_penalty: float = 1.0  # llama-server's, which looks only at the last tokens
-    repeat_last_n: int = Field(REPEAT_LAST_N, ge=-1)
-    logit_bias: dict[str, float | bool] | Items[Items[Any]] = Field({})  # llama-server's clients send pairs
     ignore_eos: bool = False
     grammar: str = ""
     draft: bool = True
     cache_prompt: bool = True
+    # llama-server's clients send these, for two samplers that we lack, even when those are off.
+    mirostat: Literal[0] = 0
+    mirostat_tau: float = 0
+    mirostat_eta: float = 0
+    adaptive_target: float = Field(-1, lt=0)
+    adaptive_decay: float = 0
 
     def request_with(
-        self, defaults: Sampling, max_tokens: int | None, stop: str | list[str], **more: Any
+        self, defaults: SamplingParams, max_tokens: int | None, stop: str | list[str], **more: Any
     ) -> ChatRequest:
-        stops = [each for each in ([stop] if isinstance(stop, str) else stop) if each]
-        limit = None if max_tokens == -1 else max_tokens
-        token_bias, text_bias = self._biases()
+        if not self.biases_text and any(isinstance(key, str) for key in self.logit_bias):
+            raise ApiError(400, "Each item of logit_bias must be a token id, and its bias.", "logit_bias")
+        sampling = SamplingParams.of(self).over(defaults)
         request = ChatRequest(
-            max_tokens=limit,
-            sampling=self._sampling(defaults, token_bias),
-            text_bias=text_bias,
-            stop=stops,
+            max_tokens=None if max_tokens == -1 else max_tokens,
+            sampling=sampling.but(seed=None) if self.seed in RANDOM_SEEDS else sampling,
+            stop=[each for each in ([stop] if isinstance(stop, str) else stop) if each],
             grammar=self.grammar,
             draft=self.draft,
             ignores_end=self.ignore_eos,
@@ -70,37 +62,6 @@ class SamplingBody(Body):
                 400, "ignore_eos cannot go with a schema, a grammar or a required call, which must end.", "ignore_eos"
             )
         return request
-
-    def _sampling(self, defaults: Sampling, bias: dict[int, float]) -> Sampling:
-        given: dict[str, Any] = {
-            "temperature": self.temperature,
-            "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's clients send -1 for off
-            "top_p": self.top_p,
-            "min_p": self.min_p,
-            "seed": None if self.seed == -1 else self.seed,  # and llama.cpp's for a random seed
-            "repetition_penalty": self.repeat_penalty if self.repetition_penalty is None else self.repetition_penalty,
-            "repetition_window": self.repeat_last_n if self.repetition_penalty is None else -1,
-            "frequency_penalty": self.frequency_penalty,
-            "presence_penalty": self.presence_penalty,
-            "logit_bias": bias,
-        }
-        return replace(defaults, **{name: value for name, value in given.items() if value is not None})
-
-    def _biases(self) -> tuple[dict[int, float], dict[str, float]]:
-        """Return those of token ids, and those of texts. A bias of false bans."""
-        if isinstance(self.logit_bias, dict):
-            pairs: list[list[Any]] = [[_id_or_text(key), value] for key, value in self.logit_bias.items()]
-        else:
-            pairs = self.logit_bias
-        kinds = (int, str) if self.biases_text else (int,)
-        if any(len(pair) != 2 or type(pair[0]) not in kinds for pair in pairs):
-            what = "a token id or a text" if self.biases_text else "a token id"
-            raise ApiError(400, f"Each item of logit_bias must be {what}, and its bias.", "logit_bias")
-        biases = {key: _BAN if value is False else value for key, value in pairs}
-        texts = {key: bias for key, bias in biases.items() if isinstance(key, str)}
-        if sum(map(len, texts)) > MAX_BIASED_CHARACTERS:
-            raise ApiError(400, f"logit_bias has more than {MAX_BIASED_CHARACTERS:,} characters.", "logit_bias")
-        return {key: bias for key, bias in biases.items() if key not in texts}, texts
 
 
 class ThinkingOptions(Schema):
@@ -116,13 +77,6 @@ class ThinkingOptions(Schema):
         """As in llama-server, -1 leaves it to the server."""
         given = (self.reasoning_budget_tokens, self.thinking_budget_tokens, self.thinking_token_budget)
         return next((budget for budget in given if budget >= 0), None)
-
-
-def _id_or_text(key: str) -> int | str:
-    try:
-        return int(key)
-    except ValueError:
-        return key
 
 
 def prompts_in(given: Prompts) -> list[str | Spliced]:
@@ -153,10 +107,6 @@ def repeated(requests: Sequence[ChatRequest], times: int) -> list[ChatRequest]:
 
     def reseeded(request: ChatRequest, step: int) -> ChatRequest:
         seed = request.sampling.seed
-        return (
-            request
-            if seed is None
-            else replace(request, sampling=replace(request.sampling, seed=(seed + step) % 2**64))
-        )
+        return request if seed is None else replace(request, sampling=request.sampling.but(seed=(seed + step) % 2**64))
 
     return [reseeded(request, step) if step else request for request in requests for step in range(times)]

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from echodraft.chat.events import Event, Finish
 from echodraft.chat.request import ChatRequest
+from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.generation import Stats, Step
-from echodraft.decoding.sampling import Sampling
 from echodraft.server.bodies import Schema
 from echodraft.server.errors import ApiError
 from echodraft.server.protocols.filters import CallGate, EventFilter
@@ -59,10 +59,10 @@ class Body(Schema):
         """Whether the oldest messages are dropped from a prompt that is too long."""
         return False
 
-    def request(self, defaults: Sampling) -> ChatRequest:
+    def request(self, defaults: SamplingParams) -> ChatRequest:
         raise NotImplementedError
 
-    def requests(self, defaults: Sampling) -> list[ChatRequest]:
+    def requests(self, defaults: SamplingParams) -> list[ChatRequest]:
         """Return one for each answer that is wanted."""
         return [self.request(defaults)]
 

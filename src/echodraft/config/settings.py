@@ -1,0 +1,98 @@
+"""How a setting is declared: as a field with a type, a range, a default and a `Flag`."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from typing_extensions import Self
+
+from echodraft.errors import EchodraftError
+from echodraft.files import as_utf8, read_filled
+
+INT32 = 2**31 - 1  # llama.cpp takes most numbers in 32 bits
+
+
+@dataclass(frozen=True)
+class Flag:
+    """One way to give a setting to a command. A field may have several, and the first has the setting's own help."""
+
+    names: str  # with spaces between them; a switch has those that turn it off after a slash
+    help: str
+    _: KW_ONLY
+    env: str = ""  # the variables that `serve` reads for it, of which the first that is set counts
+    parse: Callable[[str], Any] | None = None  # for text that pydantic cannot convert by itself
+    usual: bool = False  # whether --help lists it, and not only --help-all
+
+    @property
+    def spellings(self) -> list[str]:
+        return self.names.replace("/", " ").split()
+
+
+class Settings(BaseModel):
+    """A field that was not given is unset. It reads as its default, but gives way to any value in `over`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False, populate_by_name=True)
+
+    @classmethod
+    def checked(cls, **values: Any) -> Self:
+        """Make settings of a user's values."""
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            first = error.errors()[0]
+        if not first["loc"]:
+            raise EchodraftError(str(first["ctx"]["error"]))
+        name = str(first["loc"][0])
+        if first["type"] == "extra_forbidden":
+            raise TypeError(f"Unknown option {name!r}.")
+        label = next((f"{name} ({flag.spellings[0]})" for field, flag in cls.flags() if field == name), name)
+        if first["type"] == "value_error":
+            raise EchodraftError(f"{label}: {first['ctx']['error']}", param=name)
+        rule = first["msg"].split(", unable")[0].replace("Input should", "it must")
+        raise EchodraftError(f"{label}: {rule}, not {first['input']!r:.60}.", param=name)
+
+    @classmethod
+    def of(cls, other: "Settings") -> Self:
+        """Take the fields that this class has from settings that have more."""
+        return cls().but(**{name: value for name, value in other.given().items() if name in cls.model_fields})
+
+    @classmethod
+    def flags(cls) -> Iterator[tuple[str, Flag]]:
+        for name, field in cls.model_fields.items():
+            yield from ((name, flag) for flag in field.metadata if isinstance(flag, Flag))
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name in self.model_fields_set}
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def over(self, defaults: Self) -> Self:
+        return self.but(**defaults.given() | self.given())
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _automatic(value: Any) -> Any:
+    return None if str(value) in ("auto", "-1") else value
+
+
+ONE_OR_MORE = BeforeValidator(_listed)
+AUTOMATIC = BeforeValidator(_automatic)  # llama.cpp's ways to leave a number to the program
+
+
+def commas(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def json_object(text: str) -> Any:
+    """Parse JSON that is given whole, or in a file."""
+    whole = text.lstrip().startswith("{")
+    try:
+        return json.loads(as_utf8(text) if whole else read_filled(text))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise EchodraftError(f"{'it' if whole else text} is not valid JSON ({error}).") from None
