@@ -35,6 +35,8 @@ struct ggml::Buffer {
     void* setting_up[2];
     void (*set)(Buffer*, Tensor*, const void*, size_t offset, size_t bytes);
     void (*get)(Buffer*, const Tensor*, void*, size_t offset, size_t bytes);
+    void* copying[3];
+    void (*clear)(Buffer*, uint8_t value);
 };
 
 struct ggml::BufferType {
@@ -193,12 +195,26 @@ void set_tensor(Buffer* buffer, Tensor* tensor, const void* data, size_t offset,
     }
 }
 
+// llama.cpp clears a KV cache as it makes it, which would take all its memory at once. On Linux, pages that are given
+// back read as zeros, and take room only when they are written again.
+void clear(Buffer* buffer, uint8_t value) {
+#ifdef __linux__
+    auto* start = static_cast<uint8_t*>(api.backend_buffer_get_base(buffer));
+    const size_t bytes = api.backend_buffer_get_size(buffer), edge = std::min(bytes, page_bytes());
+    if (value == 0 && advise(start, bytes, MADV_DONTNEED)) {
+        std::memset(start, 0, edge), std::memset(start + bytes - edge, 0, edge);
+        return;
+    }
+#endif
+    stock_buffer.clear(buffer, value);
+}
+
 Buffer* allocate(BufferType* type, size_t bytes) {
     Buffer* buffer = stock_buffers.allocate(type, bytes);
     if (!buffer || !asked) return buffer;
     // Attention reads the KV cache in long strides, which on small pages would miss the TLB at nearly every cell.
     prefer_huge_pages(api.backend_buffer_get_base(buffer), bytes);
-    buffer->get = get_tensor, buffer->set = set_tensor;
+    buffer->get = get_tensor, buffer->set = set_tensor, buffer->clear = clear;
     return buffer;
 }
 
@@ -207,7 +223,9 @@ void check_buffers(BufferType* type) {
     Buffer* buffer = type->allocate(type, 64);
     require(buffer, "a buffer cannot be made");
     stock_buffer = *buffer;
-    const bool matches = buffer->base(buffer) == api.backend_buffer_get_base(buffer) && !buffer->setting_up[0];
+    bool matches =
+        buffer->base(buffer) == api.backend_buffer_get_base(buffer) && !buffer->setting_up[0] && buffer->clear;
+    if (matches) buffer->clear(buffer, 7), matches = static_cast<uint8_t*>(buffer->base(buffer))[63] == 7;
     api.backend_buffer_free(buffer);
     require(matches, "its buffers are laid out differently");
 }

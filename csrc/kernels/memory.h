@@ -11,11 +11,13 @@
 
 namespace echodraft::kernels {
 
-// Gives the system advice on the whole pages within a range.
-inline void advise(const void* start, size_t bytes, int advice) {
-    const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE)), address = reinterpret_cast<uintptr_t>(start);
+inline size_t page_bytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+
+// Gives the system advice on the whole pages within a range. Returns whether it took any.
+inline bool advise(const void* start, size_t bytes, int advice) {
+    const size_t page = page_bytes(), address = reinterpret_cast<uintptr_t>(start);
     const size_t first = ceil_div(address, page) * page, last = (address + bytes) / page * page;
-    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, advice);
+    return first < last && madvise(reinterpret_cast<void*>(first), last - first, advice) == 0;
 }
 
 inline void prefer_huge_pages([[maybe_unused]] const void* start, [[maybe_unused]] size_t bytes) {
