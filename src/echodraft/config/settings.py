@@ -47,7 +47,7 @@ class Settings(BaseModel):
         name = str(first["loc"][0])
         if first["type"] == "extra_forbidden":
             raise TypeError(f"Unknown option {name!r}.")
-        label = next((f"{name} ({flag.spellings[0]})" for field, flag in cls.flags() if field == name), name)
+        label = cls.label(name)
         if first["type"] == "value_error":
             raise EchodraftError(f"{label}: {first['ctx']['error']}", param=name)
         rule = first["msg"].split(", unable")[0].replace("Input should", "it must")
@@ -62,6 +62,10 @@ class Settings(BaseModel):
     def flags(cls) -> Iterator[tuple[str, Flag]]:
         for name, field in cls.model_fields.items():
             yield from ((name, flag) for flag in field.metadata if isinstance(flag, Flag))
+
+    @classmethod
+    def label(cls, name: str) -> str:
+        return next((f"{name} ({flag.spellings[0]})" for field, flag in cls.flags() if field == name), name)
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in self if name in self.model_fields_set}

@@ -1,0 +1,162 @@
+"""The settings that llama.cpp takes as it loads a model: where the weights go, and what is changed about the model."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from echodraft.config.settings import AUTOMATIC, INT32, ONE_OR_MORE, Flag, Settings, commas
+
+Count = Annotated[int, Field(ge=0, le=INT32)]
+Positive = Annotated[float, Field(gt=0, le=1e30)]
+MetadataValue = bool | Annotated[int, Field(ge=-(2**63), lt=2**63)] | float | str
+_METADATA_TYPES: dict[str, Any] = {
+    "int": int,
+    "float": float,
+    "bool": {"true": True, "false": False}.__getitem__,
+    "str": str,
+}
+_MOST_METADATA_BYTES = 127
+
+
+def _check_override(text: str) -> str:
+    pattern, equals, _ = text.rpartition("=")
+    if not equals:
+        raise ValueError(f"it must be PATTERN=BUFFER, as in exps=CPU, not {text!r}.")
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is no regular expression ({error}).") from None
+    return text
+
+
+def _scaled_adapters(text: str) -> list[tuple[str, float]]:
+    return [(name, float(scale)) for name, _, scale in (each.rpartition(":") for each in commas(text))]
+
+
+def _with_scale(adapter: Any) -> Any:
+    return adapter if isinstance(adapter, tuple | list) else (adapter, 1.0)
+
+
+def _metadata(text: str) -> list[tuple[str, Any]]:
+    try:
+        parts = (re.fullmatch(r"([^=]+)=(\w+):(.*)", each) or "" for each in commas(text))
+        return [(part[1], _METADATA_TYPES[part[2]](part[3])) for part in parts]
+    except LookupError:
+        raise ValueError("it must be KEY=TYPE:VALUE, with a type of int, float, bool or str.") from None
+
+
+def _check_metadata(values: dict[str, Any]) -> dict[str, Any]:
+    if any(not 0 < len(str(part).encode()) <= _MOST_METADATA_BYTES for pair in values.items() for part in pair):
+        raise ValueError(f"a key or a value must have 1 to {_MOST_METADATA_BYTES} bytes.")
+    return values
+
+
+class Placement(Settings):
+    """None of this matters without a GPU."""
+
+    gpu_layers: Annotated[
+        Count | None,
+        AUTOMATIC,
+        Flag(
+            "-ngl --n-gpu-layers --gpu-layers",
+            "Layers on the GPU. Default: all.",
+            env="LLAMA_ARG_N_GPU_LAYERS",
+            parse=lambda text: None if text in ("all", "-2") else text,
+            usual=True,
+        ),
+    ] = None
+    devices: Annotated[
+        list[str], ONE_OR_MORE, Flag("-dev --device", "The GPUs to use, or none.", env="LLAMA_ARG_DEVICE", parse=commas)
+    ] = []
+    split_mode: Annotated[
+        Literal["none", "layer", "row", "tensor"],
+        Flag("-sm --split-mode", "How GPUs share the model: none, layer, row or tensor.", env="LLAMA_ARG_SPLIT_MODE"),
+    ] = "layer"
+    tensor_split: Annotated[
+        list[Annotated[float, Field(ge=0)]],
+        Field(max_length=16),
+        Flag(
+            "-ts --tensor-split",
+            "Each GPU's share, as in 3,1.",
+            env="LLAMA_ARG_TENSOR_SPLIT",
+            parse=lambda text: commas(text.replace("/", ",")),
+        ),
+    ] = []
+    main_gpu: Annotated[Count, Flag("-mg --main-gpu", "The GPU for what is not shared.", env="LLAMA_ARG_MAIN_GPU")] = 0
+    override_tensor: Annotated[
+        list[Annotated[str, AfterValidator(_check_override)]],
+        ONE_OR_MORE,
+        Flag(
+            "-ot --override-tensor",
+            "PATTERN=BUFFER puts the tensors that match there, as in exps=CPU.",
+            env="LLAMA_ARG_OVERRIDE_TENSOR",
+            parse=commas,
+        ),
+    ] = []
+    cpu_moe: Annotated[bool, Flag("-cmoe --cpu-moe", "Keep all experts on the CPU.", env="LLAMA_ARG_CPU_MOE")] = False
+    n_cpu_moe: Annotated[
+        Count, Flag("-ncmoe --n-cpu-moe", "Keep the experts of so many layers there.", env="LLAMA_ARG_N_CPU_MOE")
+    ] = 0
+    n_cpu_ffn: Annotated[
+        Count, Flag("-ncffn --n-cpu-ffn", "The same for dense feed-forward weights.", env="LLAMA_ARG_N_CPU_FFN")
+    ] = 0
+    kv_offload: Annotated[
+        bool,
+        Flag("--kv-offload/--no-kv-offload -kvo/-nkvo", "Keep the KV cache on the GPU.", env="LLAMA_ARG_KV_OFFLOAD"),
+    ] = True
+
+
+class Rope(Settings):
+    """These have the names of llama.cpp's context parameters. The model's own value stands for one that is None."""
+
+    rope_scaling_type: Annotated[
+        Literal["none", "linear", "yarn"] | None,
+        Flag("--rope-scaling", "none, linear or yarn.", env="LLAMA_ARG_ROPE_SCALING_TYPE"),
+    ] = None
+    rope_freq_base: Annotated[
+        Annotated[float, Field(ge=0, le=1e30)] | None,
+        Flag("--rope-freq-base", "RoPE's base frequency.", env="LLAMA_ARG_ROPE_FREQ_BASE"),
+    ] = None
+    rope_freq_scale: Annotated[
+        Positive | None,
+        Flag("--rope-freq-scale", "The factor for RoPE's frequencies.", env="LLAMA_ARG_ROPE_FREQ_SCALE"),
+        Flag("--rope-scale", "Its inverse.", env="LLAMA_ARG_ROPE_SCALE", parse=lambda text: 1 / float(text)),
+    ] = None
+    yarn_orig_ctx: Annotated[
+        Count | None, Flag("--yarn-orig-ctx", "The context before YaRN.", env="LLAMA_ARG_YARN_ORIG_CTX")
+    ] = None
+    yarn_ext_factor: Annotated[
+        float | None, Flag("--yarn-ext-factor", "YaRN's share of extrapolation.", env="LLAMA_ARG_YARN_EXT_FACTOR")
+    ] = None
+    yarn_attn_factor: Annotated[
+        float | None, Flag("--yarn-attn-factor", "YaRN's scale of attention.", env="LLAMA_ARG_YARN_ATTN_FACTOR")
+    ] = None
+    yarn_beta_slow: Annotated[
+        float | None, Flag("--yarn-beta-slow", "YaRN's high correction.", env="LLAMA_ARG_YARN_BETA_SLOW")
+    ] = None
+    yarn_beta_fast: Annotated[
+        float | None, Flag("--yarn-beta-fast", "YaRN's low correction.", env="LLAMA_ARG_YARN_BETA_FAST")
+    ] = None
+
+
+class ModelChanges(Rope):
+    """Saved prompts are keyed by all of these, and none applies to a draft model."""
+
+    lora: Annotated[
+        list[Annotated[tuple[Path, float] | Path, BeforeValidator(_with_scale)]],
+        ONE_OR_MORE,
+        Flag("--lora", "LoRA adapters. In Python, each is a path, or a path and a scale.", parse=commas),
+        Flag("--lora-scaled", "Adapters with scales, as in style.gguf:0.5.", parse=_scaled_adapters),
+    ] = []
+    override_kv: Annotated[
+        dict[str, MetadataValue],
+        BeforeValidator(lambda given: dict(given) if isinstance(given, list) else given),
+        AfterValidator(_check_metadata),
+        Flag("--override-kv", "Values in place of the file's metadata. As a flag: KEY=TYPE:VALUE.", parse=_metadata),
+    ] = {}
+
+    @property
+    def adapters(self) -> list[tuple[Path, float]]:
+        return list(map(_with_scale, self.lora))

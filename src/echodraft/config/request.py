@@ -1,0 +1,122 @@
+"""What a request can ask for beside its prompt. A server's flags give defaults for the same."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, SkipValidation
+
+from echodraft.config.sampling import SamplingParams
+from echodraft.config.settings import INT32, ONE_OR_MORE, Flag, json_object
+from echodraft.files import as_utf8, read_filled, read_text
+
+
+class RequestParams(SamplingParams):
+    max_tokens: Annotated[
+        Annotated[int, Field(ge=1, le=INT32)] | None,
+        Flag(
+            "-n --n-predict --predict --max-tokens",
+            "The most tokens to generate; -1 or None runs to the end of the context.",
+            env="LLAMA_ARG_N_PREDICT",
+            parse=lambda text: None if text in ("-1", "-2") else text,
+            usual=True,
+        ),
+    ] = None
+    stop: Annotated[
+        SkipValidation[Sequence[str]],
+        ONE_OR_MORE,
+        Flag("--stop -r --reverse-prompt", "End before any of these texts.", parse=as_utf8),
+    ] = []
+    ignore_eos: Annotated[bool, Flag("--ignore-eos", "Never let the model end its answer.")] = False
+    json_schema: Annotated[
+        dict[str, Any] | type[BaseModel] | None,
+        Flag(
+            "--schema -j --json-schema -jf --json-schema-file",
+            "A JSON schema that the answer follows: whole or in a file or, in Python, a dict or a pydantic model.",
+            parse=json_object,
+            usual=True,
+        ),
+    ] = Field(default=None, alias="schema")
+    grammar: Annotated[
+        str,
+        Flag("--grammar", "A GBNF grammar that the answer follows.", parse=as_utf8),
+        Flag("--grammar-file", "The same from a file.", parse=read_filled),
+    ] = ""
+    draft: Annotated[bool, Flag("--draft/--no-draft", "Whether to draft.")] = True
+    cache_prompt: Annotated[
+        bool, Flag("--cache-prompt/--no-cache-prompt", "Use the prompt cache.", env="LLAMA_ARG_CACHE_PROMPT")
+    ] = True
+    chat_template_kwargs: Annotated[
+        dict[str, Any],
+        Flag(
+            "--chat-template-kwargs",
+            "Variables for the chat template, as a JSON object.",
+            env="LLAMA_ARG_CHAT_TEMPLATE_KWARGS",
+            parse=json_object,
+        ),
+    ] = {}
+    reasoning: Annotated[
+        bool | Literal["auto", "on", "off"],
+        Flag(
+            "-rea --reasoning",
+            "Whether the model thinks: on, off, or auto for as its template has it.",
+            env="LLAMA_ARG_REASONING",
+            usual=True,
+        ),
+    ] = "auto"
+    reasoning_effort: Annotated[
+        str, Flag("--reasoning-effort", "For templates that take one, such as low.", env="LLAMA_ARG_REASONING_EFFORT")
+    ] = "default"
+    reasoning_budget: Annotated[
+        int,
+        Field(ge=-1, le=INT32),
+        Flag("--reasoning-budget", "The most tokens of thinking; -1 is no limit.", env="LLAMA_ARG_THINK_BUDGET"),
+    ] = -1
+    reasoning_preserve: Annotated[
+        bool | None,
+        Flag(
+            "--reasoning-preserve/--no-reasoning-preserve",
+            "Whether earlier turns keep their thinking. Default: as the template has it.",
+            env="LLAMA_ARG_REASONING_PRESERVE",
+        ),
+    ] = None
+
+    @property
+    def answer_schema(self) -> dict[str, Any] | None:
+        return self.json_schema.model_json_schema() if isinstance(self.json_schema, type) else self.json_schema
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        variables = effort_variables(None if self.reasoning_effort == "default" else self.reasoning_effort)
+        if self.reasoning != "auto":
+            variables |= thinking_variables(self.reasoning in (True, "on"))
+        if (keeps := self.reasoning_preserve) is not None:
+            dropping = ("clear_thinking", "truncate_history_thinking", "drop_thinking")
+            variables |= {"preserve_thinking": keeps} | dict.fromkeys(dropping, not keeps)
+        return variables | self.chat_template_kwargs
+
+
+class GenerateOptions(RequestParams):
+    """The options of `Engine.generate`, and of the commands that answer prompts."""
+
+    chat: bool = Field(default=False, description="Take a string as a user's message, as system, tools and schema do.")
+    system: Annotated[str | None, Flag("-sys --system", "A system message.", parse=as_utf8, usual=True)] = None
+    tools: Sequence[Mapping[str, Any]] | None = Field(default=None, description="Functions to call, in OpenAI's form.")
+    tool_choice: str = Field(default="auto", description="auto, none, required, or the name of the function to call.")
+    prediction: Annotated[
+        SkipValidation[str | Sequence[int] | None],
+        Flag("--prediction", "Your guess at the output. As a flag, it names a file.", parse=read_text),
+    ] = None
+    logprobs: int | None = Field(
+        default=None, ge=0, le=100, description="Keep each token's log probability, and those of so many best ones."
+    )
+
+
+def thinking_variables(thinks: bool) -> dict[str, Any]:
+    """Say whether to think in each of the ways that templates ask."""
+    return {"enable_thinking": thinks, "thinking": thinks}
+
+
+def effort_variables(effort: str | None) -> dict[str, Any]:
+    if effort is None:
+        return {}
+    return thinking_variables(False) if effort == "none" else thinking_variables(True) | {"reasoning_effort": effort}

@@ -1,0 +1,156 @@
+"""The server's own settings."""
+
+import csv
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, model_validator
+from typing_extensions import Self
+
+from echodraft.config.settings import Flag, Settings, commas
+from echodraft.files import as_utf8, read_text
+
+
+def _checked_keys(keys: list[str]) -> list[str]:
+    """A source of keys that holds none is an error, since the server would otherwise answer anyone."""
+    keys = [key.strip() for key in keys if key.strip()]
+    if not keys:
+        raise ValueError("it is empty. Give it a key, or leave it out to answer anyone.")
+    if not all(key.isascii() and key.isprintable() for key in keys):
+        raise ValueError("a key must be printable ASCII.")
+    return keys
+
+
+def _listed_keys(text: str) -> list[str]:
+    """As in llama-server, a key that holds a comma is put in double quotes."""
+    return _checked_keys(next(csv.reader(_checked_keys([text]), skipinitialspace=True)))
+
+
+def _file_keys(file: str) -> list[str]:
+    return _checked_keys([line for line in (read_text(file) if file else "").splitlines() if not line.startswith("#")])
+
+
+class ServerConfig(Settings):
+    host: Annotated[
+        list[str],
+        Field(min_length=1),
+        Flag(
+            "--host",
+            "Addresses to listen on, or Unix sockets that end in .sock.",
+            env="LLAMA_ARG_HOST",
+            parse=commas,
+            usual=True,
+        ),
+    ] = ["127.0.0.1"]
+    port: Annotated[
+        int, Field(ge=0, le=65535), Flag("--port", "0 picks a free one.", env="LLAMA_ARG_PORT", usual=True)
+    ] = 8080
+    alias: Annotated[
+        list[str],
+        Flag(
+            "-a --alias",
+            "The model's names. Responses have the first.",
+            env="LLAMA_ARG_ALIAS",
+            parse=lambda text: commas(as_utf8(text)),
+            usual=True,
+        ),
+    ] = []
+    api_keys: Annotated[
+        list[str],
+        Flag("--api-key", "Accepted keys.", env="ECHODRAFT_API_KEY LLAMA_API_KEY", parse=_listed_keys, usual=True),
+        Flag("--api-key-file", "A file of them, one a line.", env="LLAMA_ARG_API_KEY_FILE", parse=_file_keys),
+    ] = []
+    ssl_key_file: Annotated[
+        Path | None, Flag("--ssl-key-file", "Serve HTTPS with this PEM key.", env="LLAMA_ARG_SSL_KEY_FILE")
+    ] = None
+    ssl_cert_file: Annotated[
+        Path | None, Flag("--ssl-cert-file", "And with this PEM certificate.", env="LLAMA_ARG_SSL_CERT_FILE")
+    ] = None
+    api_prefix: Annotated[
+        str,
+        Field(pattern=r"^(/[\w.~-]+)*$"),
+        Flag("--api-prefix", "A path before every route.", env="LLAMA_ARG_API_PREFIX"),
+    ] = ""
+    origins: Annotated[
+        list[Annotated[str, AfterValidator(lambda origin: origin.rstrip("/"))]],
+        Flag(
+            "--allow-origin --cors-origins",
+            "Web origins whose pages may call; localhost for any there, or * for all.",
+            env="LLAMA_ARG_CORS_ORIGINS",
+            parse=commas,
+        ),
+    ] = []
+    cors_methods: Annotated[
+        list[str], Flag("--cors-methods", "The methods that they may use.", env="LLAMA_ARG_CORS_METHODS", parse=commas)
+    ] = ["GET", "POST"]
+    cors_headers: Annotated[
+        list[str], Flag("--cors-headers", "The headers that they may send.", env="LLAMA_ARG_CORS_HEADERS", parse=commas)
+    ] = ["*"]
+    cors_credentials: Annotated[
+        bool,
+        Flag(
+            "--cors-credentials/--no-cors-credentials", "Let them send credentials.", env="LLAMA_ARG_CORS_CREDENTIALS"
+        ),
+    ] = True
+    queue: Annotated[int, Field(ge=0), Flag("--queue", "Requests that may wait; more are answered 429.")] = 64
+    pace: Annotated[
+        bool | None,
+        Flag(
+            "--pace/--no-pace",
+            "Stream equal pieces on a fixed clock, and withhold timings. Default: pace only what leaves this machine.",
+        ),
+    ] = None
+    pace_rate: Annotated[
+        Annotated[float, Field(gt=0)] | Literal["strict"] | None,
+        Flag("--pace-rate", "Pace, and hide the duration too: tokens a second, or strict to measure a safe rate."),
+    ] = None
+    reasoning_format: Annotated[
+        Literal["auto", "deepseek", "deepseek-legacy", "none"],
+        Flag(
+            "--reasoning-format",
+            "In chat completions, none puts thinking in the content, in <think> tags, and deepseek-legacy in both.",
+            env="LLAMA_ARG_THINK",
+        ),
+    ] = "auto"
+    skip_chat_parsing: Annotated[
+        bool,
+        Flag(
+            "--skip-chat-parsing/--no-skip-chat-parsing",
+            "Leave thinking and calls in the text.",
+            env="LLAMA_ARG_SKIP_CHAT_PARSING",
+        ),
+    ] = False
+    prefill_assistant: Annotated[
+        bool,
+        Flag(
+            "--prefill-assistant/--no-prefill-assistant",
+            "On llama-server's chat route, continue a last message from the assistant.",
+            env="LLAMA_ARG_PREFILL_ASSISTANT",
+        ),
+    ] = True
+    ui: Annotated[
+        bool, Flag("--ui/--no-ui --webui/--no-webui", "Serve the chat page.", env="LLAMA_ARG_UI LLAMA_ARG_WEBUI")
+    ] = True
+    slots_route: Annotated[bool, Flag("--slots/--no-slots", "Serve /slots.", env="LLAMA_ARG_ENDPOINT_SLOTS")] = True
+    log_file: Annotated[
+        Path | None, Flag("--log-file", "Add the log of requests to this file too.", env="LLAMA_ARG_LOG_FILE")
+    ] = None
+    log_disable: Annotated[bool, Flag("--log-disable", "Log no requests.")] = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pace is False and self.pace_rate is not None:
+            raise ValueError("--pace-rate cannot go with --no-pace.")
+        if bool(self.ssl_key_file) != bool(self.ssl_cert_file):
+            raise ValueError("TLS needs both --ssl-key-file and --ssl-cert-file.")
+        return self
+
+
+class HubConfig(Settings):
+    """llama-server's flags for Hugging Face. In Python, use name:quant, HF_TOKEN and HF_HUB_OFFLINE."""
+
+    hf_file: Annotated[
+        str | None, Flag("-hff --hf-file", "The GGUF file to take from that repository.", env="LLAMA_ARG_HF_FILE")
+    ] = None
+    hf_token: Annotated[str | None, Flag("-hft --hf-token", "A Hugging Face token. Default: HF_TOKEN.")] = None
+    offline: Annotated[bool, Flag("--offline", "Use only models that are on disk.", env="LLAMA_ARG_OFFLINE")] = False
