@@ -13,9 +13,9 @@ from prompts import prompts_for
 from tables import print_table, spread
 from turns import race
 
-from echodraft import defaults
 from echodraft.backends.machine import default_threads
 from echodraft.chat.templates import ChatTemplate
+from echodraft.config.engine import MODEL
 from echodraft.models.finding import find_gguf
 from echodraft.models.tokenizers import open_tokenizer
 
@@ -47,7 +47,7 @@ def in_transformers(limit: int, lengths: list[int]) -> Measure:
 
     from echodraft.integrations.transformers import generate
 
-    model = AutoModelForCausalLM.from_pretrained(defaults.MODEL, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     ways = {"plain": {}, "echodraft": {"custom_generate": generate}}
     ways |= {f"lookup {length}": {"prompt_lookup_num_tokens": length} for length in lengths}
 
@@ -67,7 +67,7 @@ def in_transformers(limit: int, lengths: list[int]) -> Measure:
 def in_llama_cpp_python(limit: int, data: Path) -> Measure:
     from echodraft.integrations.llama_cpp import DraftModel
 
-    model, threads = find_gguf(defaults.MODEL), default_threads()
+    model, threads = find_gguf(MODEL), default_threads()
     reader = Ours(model, draft=False)
     entrants = {
         "plain": Bindings(model, threads),
@@ -98,7 +98,7 @@ def main() -> None:
         measure = in_transformers(args.tokens, args.lookup_lengths)
     else:
         measure = in_llama_cpp_python(args.tokens, args.data)
-    template = ChatTemplate(open_tokenizer(defaults.MODEL))
+    template = ChatTemplate(open_tokenizer(MODEL))
     results = []
     for workload in WORKLOADS:
         prompts = [

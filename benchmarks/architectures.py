@@ -28,6 +28,7 @@ from architecture_settings import NOT_FOR_TEXT
 
 from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
+from echodraft.config.engine import EngineConfig
 from echodraft.errors import EchodraftError
 
 ROUNDING = 0.02  # of the logits' deviation
@@ -96,7 +97,7 @@ def examine(name: str, path: Path, result: Result) -> Iterator[str]:
 
     def opened(kernels: str, slots: int = 1, threads: int = 1, shared_kv: bool = True) -> closing[LlamaBackend]:
         chosen = Kernels(instruction_set=instruction_set() if kernels == "own" else None, shared_kv=shared_kv)
-        return closing(LlamaBackend(path, n_ctx=512, threads=threads, slots=slots, kernels=chosen))
+        return closing(LlamaBackend(EngineConfig(model=path, n_ctx=512, threads=threads, slots=slots), kernels=chosen))
 
     write_architecture(path, name)
     texts = {}

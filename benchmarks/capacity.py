@@ -10,7 +10,7 @@ from pathlib import Path
 from processes import ECHODRAFT, run
 
 import echodraft
-from echodraft import defaults
+from echodraft.config.engine import MODEL
 from echodraft.measure.workloads import read_samples
 
 MIX = {"rewrite": 6, "chat": 14}  # prompts on each side
@@ -20,7 +20,7 @@ TOKENS = 48
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that prepare_data.py made")
-    parser.add_argument("-m", "--model", default=defaults.MODEL)
+    parser.add_argument("-m", "--model", default=MODEL)
     args = parser.parse_args()
     choose, known, others = random.Random(0), [], []
     for name, count in MIX.items():

@@ -9,8 +9,8 @@ from pathlib import Path
 import llama_cpp
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from echodraft.backends.opening import Setup
 from echodraft.chat.request import ChatRequest
+from echodraft.config.engine import EngineConfig
 from echodraft.decoding.generation import Generation
 from echodraft.runtime import Runtime
 
@@ -29,7 +29,7 @@ def copy_kv(source: object, target: object) -> None:
 
 class Ours:
     def __init__(self, model: Path, draft: bool, kernels: str = "stock") -> None:
-        self.runtime = Runtime.open(Setup(model, n_ctx=N_CTX, kernels=kernels))
+        self.runtime = Runtime.open(EngineConfig(model=model, n_ctx=N_CTX, slots=1, kernels=kernels))
         self.context = self.runtime.decoder.backend._context.handle
         self.draft = draft
 

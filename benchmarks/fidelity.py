@@ -13,10 +13,11 @@ import numpy as np
 from shapes import requantise
 from tables import print_table
 
-from echodraft.backends.opening import Setup, open_backend
+from echodraft.backends.opening import open_backend
 from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import ChatTemplate
+from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import Feed
 from echodraft.models.tokenizers import open_tokenizer
 from echodraft.runtime import Runtime
@@ -28,7 +29,9 @@ BATCH = 4
 
 def losses(model: Path, kernels: str, tokens: list[int], vocabulary_size: int) -> np.ndarray:
     found = []
-    with closing(open_backend(Setup(model, n_ctx=WINDOW, kernels=kernels), vocabulary_size).backend) as backend:
+    with closing(
+        open_backend(EngineConfig(model=model, n_ctx=WINDOW, kernels=kernels), vocabulary_size).backend
+    ) as backend:
         for window in np.reshape(tokens, (-1, WINDOW)):
             backend.truncate(0, 0)
             (logits,) = backend.forward([Feed(0, window[:-1].tolist(), WINDOW - 1)])
@@ -39,11 +42,11 @@ def losses(model: Path, kernels: str, tokens: list[int], vocabulary_size: int) -
 
 def sameness(model: Path, prompts: list[list[int]], length: int) -> tuple[int, int]:
     """Count the prompts whose tokens and logprobs are bit-equal, plain and alone or drafted in a full batch."""
-    with closing(Runtime.open(Setup(model, n_ctx=LONGEST_PROMPT + length, slots=BATCH))) as runtime:
+    with closing(Runtime.open(EngineConfig(model=model, n_ctx=LONGEST_PROMPT + length, slots=BATCH))) as runtime:
 
         def decode(prompt: list[int], draft: bool) -> list:
             return steps_of(
-                runtime.complete(runtime.prepare(ChatRequest(prompt, length, draft=draft, top_logprobs=5, cold=True)))
+                runtime.submit(ChatRequest(prompt, length, draft=draft, top_logprobs=5, cold=True)).result()
             )
 
         with ThreadPoolExecutor(BATCH) as pool:

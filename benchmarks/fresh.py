@@ -8,7 +8,7 @@ from prompts import SPEC_BENCH, prompts_for
 from tables import print_table, spread
 from turns import race
 
-from echodraft.chat.completion import result_of
+from echodraft.chat.completion import outcome_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import ChatTemplate
 from echodraft.config.sampling import SamplingParams
@@ -51,7 +51,7 @@ def ablated(runtime: Runtime, requests: list[ChatRequest], without: str) -> str:
         completion = runtime.prompter.prepare(request, lookup.twin() if without == "earlier requests" else lookup)
         if without == "the noise":
             completion.generation.sampler.known_noise = lambda: None
-        stats = result_of(runtime.complete(completion)).stats
+        stats = outcome_of(runtime.submit(completion).result()).stats
         tokens, cost = tokens + stats.passes + stats.accepted - 1, cost + stats.passes - 1 + ROW_COST * stats.drafted
     return f"{tokens / cost:.3f}"
 

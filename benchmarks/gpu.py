@@ -10,9 +10,9 @@ from passes import local, measure
 from processes import ECHODRAFT, run
 from tables import print_table, spread
 
-from echodraft import defaults
 from echodraft.backends.machine import describe_machine
-from echodraft.backends.opening import Setup, open_backend
+from echodraft.backends.opening import open_backend
+from echodraft.config.engine import MODEL, EngineConfig
 from echodraft.decoding.backend import Feed
 from echodraft.models.llama_library import api
 
@@ -20,11 +20,11 @@ ROWS = (1, 2, 4, 8, 16, 32, 64)
 CONTEXT = 512
 
 
-def pass_costs(setup: Setup) -> list[list[str]]:
+def pass_costs(config: EngineConfig) -> list[list[str]]:
     def draw(count: int) -> list[int]:
         return random.choices(range(3, 256), k=count)
 
-    with closing(open_backend(setup, 256).backend) as backend:
+    with closing(open_backend(config, 256).backend) as backend:
         for _ in range(CONTEXT // 128):
             backend.forward([Feed(0, draw(128), 1)])
         timer, rows = local(backend, CONTEXT), []
@@ -37,14 +37,14 @@ def pass_costs(setup: Setup) -> list[list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-m", "--model", default=defaults.MODEL)
+    parser.add_argument("-m", "--model", default=MODEL)
     parser.add_argument("-ngl", type=int, default=-1, help="layers on the GPU; 0 tries this script without one")
     parser.add_argument("options", nargs="*", help="for verify and bench, after --, such as -f PROMPTS")
     args = parser.parse_args()
     if args.ngl and not api.llama_supports_gpu_offload():
         sys.exit("This llama.cpp was built for the CPU alone. docs/install.md says how to build it for a GPU.")
     print(describe_machine(), api.llama_print_system_info().decode(), sep="\n")
-    costs = pass_costs(Setup(args.model, n_ctx=2 * CONTEXT, gpu_layers=args.ngl))
+    costs = pass_costs(EngineConfig(model=args.model, n_ctx=2 * CONTEXT, slots=1, gpu_layers=args.ngl))
     print_table(f"A pass at {CONTEXT} tokens of context", ["Rows", "ms", "Over one row"], costs)
     for job in (["verify"], ["verify", "--exact"], ["bench"], ["bench", "--exact"]):
         print(f"\n{' '.join(job)}\n{run(*ECHODRAFT, *job, '-m', args.model, '-ngl', args.ngl, *args.options).output}")

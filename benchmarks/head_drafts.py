@@ -16,6 +16,7 @@ from tables import print_table
 
 from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
+from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import Feed
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
@@ -63,7 +64,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             model, head = with_head(Path(folder), kind)
             text, drafts = their_drafts(server, kind, model, head, prompt)
-            with closing(LlamaBackend(model, n_ctx=512, threads=1, kernels=kernels, head=head)) as backend:
+            with closing(
+                LlamaBackend(EngineConfig(model=model, n_ctx=512, threads=1), kernels=kernels, head=head)
+            ) as backend:
                 rows.append((kind, *count_agreement(backend, text, drafts)))
     print_table("Guesses that are llama-server's", ["Head", "Same", "Of"], rows)
 

@@ -21,9 +21,8 @@ from standings import OURS
 from tables import print_table, spread
 
 from echodraft.backends.machine import describe_machine
-from echodraft.backends.opening import Setup
 from echodraft.chat.request import ChatRequest
-from echodraft.decoding.prompt_cache import CacheSettings
+from echodraft.config.engine import EngineConfig
 from echodraft.measure.subjects import LocalModel
 from echodraft.measure.workloads import Sample
 from echodraft.runtime import Runtime
@@ -115,7 +114,7 @@ def race(args: argparse.Namespace, screening: Timings) -> dict:
 def alone(args: argparse.Namespace) -> Timings:
     """Time plain decoding, lookup, the head and both in one process, where each learns apart."""
     speeds: Timings = {kind: {} for kind in KINDS}
-    with closing(Runtime.open(Setup(args.model, n_ctx=N_CTX), cache=CacheSettings(0))) as runtime:
+    with closing(Runtime.open(EngineConfig(model=args.model, n_ctx=N_CTX, slots=1, cache_ram=0))) as runtime:
         subject = LocalModel(runtime, ChatRequest("", args.tokens), [])
         for kind in KINDS:
             for (prompt, _), _ in zip(questions(kind, args.tokens, 500), range(args.prompts), strict=False):

@@ -10,12 +10,12 @@ from pathlib import Path
 from processes import run
 from tables import print_table, spread
 
-from echodraft.backends import llama
-from echodraft.backends.opening import Setup
 from echodraft.chat.completion import outcome_of
 from echodraft.chat.request import ChatRequest
+from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
 from echodraft.measure.workloads import built_in
+from echodraft.models.llama_library import api
 from echodraft.runtime import Runtime
 
 SAMPLINGS = SamplingParams(), SamplingParams(temperature=0.7, top_k=20, top_p=0.95, seed=0)
@@ -24,7 +24,7 @@ _LOAD = """
 import sys, time, echodraft
 from echodraft import load
 started = time.perf_counter()
-engine = load(sys.argv[1], kernels=sys.argv[2])
+engine = load(sys.argv[1], 8192, slots=1, kernels=sys.argv[2])
 print(time.perf_counter() - started)
 engine.generate(list(range(300, 556)), max_tokens=16)
 """
@@ -41,7 +41,7 @@ def load_costs(model: Path, rounds: int) -> list[str]:
 
 
 def shares_outside(model: Path, tokens: int) -> list[str]:
-    decode, passes = llama.api.llama_decode, []
+    decode, passes = api.llama_decode, []
 
     def timed(*arguments: object) -> int:
         started = time.perf_counter()
@@ -49,20 +49,18 @@ def shares_outside(model: Path, tokens: int) -> list[str]:
         passes.append(time.perf_counter() - started)
         return status
 
-    llama.api.llama_decode = timed
+    api.llama_decode = timed
     samples = built_in("edit", "rewrite", "chat", "floor")
     random.Random(0).shuffle(samples)
     cells = []
-    with closing(Runtime.open(Setup(model, n_ctx=2048))) as runtime:
+    with closing(Runtime.open(EngineConfig(model=model, n_ctx=2048, slots=1))) as runtime:
         for sampling, group in zip(SAMPLINGS, (samples[:PROMPTS], samples[PROMPTS : 2 * PROMPTS]), strict=True):
             shares = []
             for sample in group:
-                stats = outcome_of(
-                    runtime.complete(runtime.prepare(ChatRequest(sample.prompt, tokens, sampling)))
-                ).stats
+                stats = outcome_of(runtime.submit(ChatRequest(sample.prompt, tokens, sampling)).result()).stats
                 shares.append(100 * (1 - sum(passes[len(passes) + 1 - stats.passes :]) / stats.decode_s))
             cells.append(spread(shares, 1))
-    llama.api.llama_decode = decode
+    api.llama_decode = decode
     return cells
 
 

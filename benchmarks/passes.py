@@ -16,6 +16,7 @@ from tables import print_table, spread
 from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.machine import default_threads
+from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import Feed
 
 LONGEST_PASS = 512
@@ -72,7 +73,9 @@ def report(model: Path, args: argparse.Namespace, stack: ExitStack) -> None:
         stack.enter_context(
             closing(
                 LlamaBackend(
-                    model, n_ctx=n_ctx, threads=threads, kernels=Kernels(instruction_set=isa), max_rows=LONGEST_PASS
+                    EngineConfig(model=model, n_ctx=n_ctx, threads=threads, slots=1),
+                    kernels=Kernels(instruction_set=isa),
+                    max_rows=LONGEST_PASS,
                 )
             )
         )

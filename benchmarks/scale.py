@@ -9,7 +9,8 @@ from pathlib import Path
 from processes import ECHODRAFT, run
 from tables import print_table
 
-from echodraft import Drafter, defaults
+from echodraft import Drafter
+from echodraft.config.engine import MODEL
 from echodraft.measure.replay import Score, cost_curve, replay_output
 from echodraft.models.tokenizers import open_tokenizer
 
@@ -43,7 +44,7 @@ def build(corpus: Path, copies: int) -> tuple[float, float]:
 
 def jobs(corpus: Path) -> Iterator[tuple[str, list[tuple[float, float]]]]:
     with corpus.open(encoding="utf-8") as file:
-        tokens = open_tokenizer(defaults.MODEL).encode(file.read(12_000_000))
+        tokens = open_tokenizer(MODEL).encode(file.read(12_000_000))
     yield "100,000 tokens in one request", [one_request(tokens[:size]) for size in (10**5, 10**6)]
     yield "One token 100,000 times", [one_request([7] * size) for size in (10**5, 10**6)]
     yield "10,000 requests", [many_requests(tokens, count) for count in (10**4, 10**5)]

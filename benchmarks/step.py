@@ -7,7 +7,8 @@ from pathlib import Path
 from peer_rules import SuffixDecoding
 from tables import print_table, spread
 
-from echodraft import Drafter, defaults
+from echodraft import Drafter
+from echodraft.config.engine import MODEL
 from echodraft.measure.replay import Drafting, cost_curve
 from echodraft.models.tokenizers import open_tokenizer
 
@@ -29,7 +30,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a text of at least 140,000 tokens")
     text = parser.parse_args().text.read_text("utf-8")
-    tokenizer = open_tokenizer(defaults.MODEL)
+    tokenizer = open_tokenizer(MODEL)
     tokens = tokenizer.encode(text)
     starters = {
         "echodraft, steep curve": lambda: Drafter(cost_curve("steep", 64)).start,

@@ -11,7 +11,8 @@ import numpy as np
 from peer_rules import Start, settings
 from tables import print_table
 
-from echodraft import _core, defaults
+from echodraft import _core
+from echodraft.config.engine import MODEL
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.rules import SOURCES
 from echodraft.measure.replay import SLOPES, Score, Trace, cost_curve, encode_traces, replay_output, replay_traces
@@ -25,7 +26,7 @@ CURVES = {name: cost_curve(name, 64) for name in SLOPES}
 
 @cache
 def tokenizer() -> Tokenizer:
-    return open_tokenizer(defaults.MODEL)
+    return open_tokenizer(MODEL)
 
 
 def ours(traces: Sequence[Trace], curve: str, without: str = "") -> Score:

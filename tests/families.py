@@ -7,8 +7,13 @@ from contextlib import contextmanager
 import numpy as np
 from scripted import END, SIZE, ScriptedBackend, runtime_on
 
-from echodraft.chat.prompter import ChatSettings
-from echodraft.server.running import Policy, Server, listen
+from echodraft.config.engine import EngineConfig
+from echodraft.config.request import RequestParams
+from echodraft.config.server import ServerConfig
+from echodraft.protocols.responder import Responder, served_defaults
+from echodraft.server.listening import bound
+from echodraft.server.running import Server
+from echodraft.server.tenants import Tenants
 
 SAVE = {
     "type": "object",
@@ -99,17 +104,20 @@ class Actor:
         return row
 
 
-def acting(format, actor, n_ctx=16384, thinking_budget=None):
-    chat = ChatSettings(template_for(format), format, thinking_budget)
-    return runtime_on(ScriptedBackend(actor, n_ctx=n_ctx, max_rows=16384), chat=chat)
+def acting(format, actor, n_ctx=16384):
+    backend = ScriptedBackend(actor, n_ctx=n_ctx, max_rows=16384)
+    return runtime_on(backend, chat_template=template_for(format), chat_format=format)
 
 
 @contextmanager
-def serving_in_process(runtime, **policy):
-    with listen("127.0.0.1", 0) as listener:
-        server = Server(runtime, "scripted", Policy(general=False, **policy))
+def serving_in_process(runtime, **settings):
+    """The settings are the server's own, and defaults for requests."""
+    config = ServerConfig(port=0, **{name: settings.pop(name) for name in ServerConfig.model_fields.keys() & settings})
+    responder = Responder(runtime, "scripted", served_defaults(runtime, RequestParams(**settings)), config)
+    with bound(config) as (listener,):
+        server = Server(responder, Tenants(config.api_keys, runtime.tokenizer, EngineConfig(general_corpus=False)))
         listener.listen()
-        thread = threading.Thread(target=server.serve_on, args=(listener,))
+        thread = threading.Thread(target=server.serve_on, args=([listener],))
         thread.start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"

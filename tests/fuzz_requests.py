@@ -19,13 +19,13 @@ import httpx
 from helpers import serving
 from tiny_models import write_gguf
 
-from echodraft.server.protocols.anthropic import MessagesBody
-from echodraft.server.protocols.llama_server import DetokenizeBody, TokenizeBody
-from echodraft.server.protocols.openai_chat import ChatBody
-from echodraft.server.routes import _GENERATING
+from echodraft.protocols.anthropic import MessagesBody
+from echodraft.protocols.llama_server import DetokenizeBody, TokenizeBody
+from echodraft.protocols.openai_chat import ChatBody
+from echodraft.protocols.responder import GENERATING
 
 MEMORY = 2 << 30
-BODIES = _GENERATING | {
+BODIES = GENERATING | {
     "/v1/messages/count_tokens": MessagesBody,
     "/apply-template": ChatBody,
     "/tokenize": TokenizeBody,

@@ -5,15 +5,16 @@ from unittest.mock import patch
 
 import numpy as np
 
-from echodraft.backends.opening import Opened
-from echodraft.chat.completion import chunk_of, result_of
-from echodraft.chat.prompter import ChatSettings
+from echodraft.backends.choosing import Opened
+from echodraft.chat.completion import text_of
 from echodraft.chat.request import ChatRequest
+from echodraft.chat.results import result_of
+from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import NoRoom, State
-from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.rules import Guess
+from echodraft.handle import Delivery
 from echodraft.runtime import Runtime
 from echodraft.tokenizer import Tokenizer
 
@@ -149,6 +150,9 @@ class Insisting:
     def extend(self, tokens):
         self.output += tokens
 
+    def save_if_due(self):
+        pass
+
     def set_noise(self, noise):
         pass
 
@@ -160,60 +164,36 @@ def knowing(answer, length=32):
     return Insisting(lambda output: list(answer[len(output) : len(output) + length]))
 
 
-def runtime_on(
-    backend,
-    *,
-    slope=0.02,
-    end_tokens=(END,),
-    exact_rows=None,
-    draft_model=None,
-    chat=ChatSettings(),
-    cache=CacheSettings(),
-    **lookup,
-):
+def runtime_on(backend, *, slope=0.02, end_tokens=(END,), exact_rows=None, draft_model=None, **settings):
     """The whole product on a given back end, with a cost curve that does not depend on the clock."""
-    opened = Opened(backend, "scripted", exact_rows, own_kernels=False, exact=True)
+    opened, config = Opened(backend, "scripted", exact_rows, own_kernels=False, exact=True), EngineConfig(**settings)
+    lookup = Lookup(config.static, config.dynamic, rule=config.rule)
     with patch("echodraft.runtime.load_costs", lambda each, _: FixedCosts(slope, getattr(each, "pass_s", 1.0))):
-        return Runtime(
-            opened, ByteTokenizer(end_tokens), Lookup(**lookup), draft_model=draft_model, chat=chat, cache=cache
-        )
+        return Runtime(config, opened, ByteTokenizer(end_tokens), lookup, draft_model)
 
 
 class Rig:
-    def __init__(
-        self,
-        logits,
-        *,
-        slope=0.02,
-        end_tokens=(END,),
-        exact_rows=None,
-        draft_model=None,
-        cache=CacheSettings(),
-        **backend,
-    ):
-        self.backend = ScriptedBackend(logits, **backend)
-        self.runtime = runtime_on(
-            self.backend,
-            slope=slope,
-            end_tokens=end_tokens,
-            exact_rows=exact_rows,
-            draft_model=draft_model,
-            cache=cache,
-        )
+    def __init__(self, logits, **options):
+        """The options are those of `ScriptedBackend` and of `runtime_on`."""
+        own = {name: options.pop(name) for name in ScriptedBackend.__init__.__kwdefaults__.keys() & options}
+        self.backend = ScriptedBackend(logits, **own)
+        self.runtime = runtime_on(self.backend, **options)
         self.admitted = []
 
     def prepare(self, prompt, drafter="own", owner=None, lark=None, **options):
+        options = {"max_tokens": 256} | options
         request = ChatRequest(list(prompt) if isinstance(prompt, bytes) else prompt, draft=bool(drafter), **options)
-        completion = self.runtime.prompter.prepare(request, self.runtime.lookup if drafter == "own" else drafter, owner)
+        lookup = self.runtime.lookup if drafter in ("own", None) else drafter
+        completion = self.runtime.prompter.prepare(request, lookup, owner)
         if lark:
             completion.generation.constraint = self.runtime.prompter._grammars.constraint(lark)
         return completion
 
     def run(self, prompt, drafter="own", **options):
-        passes = list(self.runtime.stream(self.prepare(prompt, drafter, **options)))
-        self.chunks = [chunk_of(events).text for events in passes]
+        passes = list(self.runtime.submit(self.prepare(prompt, drafter, **options), Delivery(stream=True)))
+        self.chunks = [text_of(events) for events in passes]
         self.events = [event for events in passes for event in events]
-        return result_of(self.events)
+        return result_of(self.events, self.runtime.tokenizer)
 
     def admit(self, prompt, drafter="own", **options):
         """With `step`, this drives the loop by hand, for tests that need each request in a given pass."""

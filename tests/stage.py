@@ -38,9 +38,9 @@ class Stage:
         return self.actor.prompts[-1]
 
 
-def staged(format, n_ctx=16384, thinking_budget=None, **policy):
-    runtime = acting(format, actor := Actor(), n_ctx, thinking_budget)
-    with serving_in_process(runtime, keys=["key"], **policy) as url:
+def staged(format, n_ctx=16384, **settings):
+    runtime = acting(format, actor := Actor(), n_ctx)
+    with serving_in_process(runtime, api_keys=["key"], **settings) as url:
         stage = Stage(format, actor, url)
         with stage.http:
             yield stage

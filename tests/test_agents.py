@@ -17,7 +17,6 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from stage import BODY, FLAT_TOOL, staged
 
 from echodraft.server import exchange
-from echodraft.server.pacing import Pace
 
 HELLO = [{"role": "user", "content": "Save it."}]
 WANTED = {"body": BODY, "copies": 2}
@@ -36,7 +35,7 @@ def hermes():
 
 @pytest.fixture(scope="module")
 def paced():
-    yield from staged("hermes", pace=Pace())
+    yield from staged("hermes", pace=True)
 
 
 def check_chat(stage):

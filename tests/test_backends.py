@@ -12,12 +12,12 @@ from echodraft import EchodraftError
 from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.transformers import TransformersBackend
+from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.backend import Feed, NoRoom
 from echodraft.decoding.generation import Generation
 from echodraft.decoding.loop import Decoder
 from echodraft.decoding.samplers.sampler import Sampler
-from echodraft.decoding.scheduler import Scheduler
 from echodraft.drafting.planner import Planner
 from echodraft.drafting.proposer import LookupProposer, Sources
 
@@ -30,9 +30,9 @@ def backend(request, tmp_path):
     if engine != "transformers":
         path = write_gguf(tmp_path / "tiny.gguf", kind)
         kernels = Kernels(instruction_set=instruction_set() if engine == "own" else None)
-        opened = LlamaBackend(path, n_ctx=1024, threads=1, slots=2, kernels=kernels, max_rows=32)
+        opened = LlamaBackend(EngineConfig(model=path, n_ctx=1024, threads=1, slots=2), kernels=kernels, max_rows=32)
     else:
-        opened = TransformersBackend(torch_model(kind), n_ctx=1024, slots=2, max_rows=32)
+        opened = TransformersBackend(torch_model(kind), EngineConfig(n_ctx=1024, slots=2), max_rows=32)
     yield opened
     opened.close()
 
@@ -90,8 +90,12 @@ def test_the_loop_gives_plain_output_and_a_token_every_pass(backend, monkeypatch
         generation = Generation(
             TOKENS[:12], 40, Sampler(SamplingParams(temperature=1.0, seed=3), []), (), drafter and Sources(drafter)
         )
-        updates = list(Scheduler(Decoder(backend, LookupProposer(), planner, VOCABULARY)).run(generation))
-        assert len(updates) == forward.call_count
+        (decoder := Decoder(backend, LookupProposer(), planner, VOCABULARY)).admit(generation)
+        steps = 0
+        while not generation.done:
+            decoder.step([generation])
+            steps += 1
+        assert steps == forward.call_count
         forward.reset_mock()
         return generation
 
@@ -102,7 +106,9 @@ def test_the_loop_gives_plain_output_and_a_token_every_pass(backend, monkeypatch
 
 
 def test_llama_cpp_is_kept_from_aborting(tmp_path):
-    backend = LlamaBackend(write_gguf(tmp_path / "tiny.gguf", "attention"), n_ctx=256, threads=1, max_rows=16)
+    backend = LlamaBackend(
+        EngineConfig(model=write_gguf(tmp_path / "tiny.gguf", "attention"), n_ctx=256, threads=1), max_rows=16
+    )
     with pytest.raises(EchodraftError, match="1 to 16"):
         backend.forward([Feed(0, TOKENS[:17], 1)])
     expected = feed(backend, 0, TOKENS[:250])

@@ -74,7 +74,7 @@ def reply_to(format, answer, **options):
     actor = Actor()
     actor.answers.append(answer)
     runtime = acting(format, actor)
-    events = runtime.complete(runtime.prepare(ChatRequest(HELLO, 600, parsed=True, **options)))
+    events = runtime.submit(ChatRequest(HELLO, 600, parsed=True, **options)).result()
     return reply_of(events), bytes(step.token for step in steps_of(events)).decode()
 
 

@@ -11,7 +11,6 @@ from scripted import END, SIZE, Rig, ScriptedBackend, runtime_on, says
 from echodraft import EchodraftError
 from echodraft.chat.completion import steps_of
 from echodraft.chat.formats import named_format
-from echodraft.chat.prompter import ChatSettings
 from echodraft.chat.reply import reply_of
 from echodraft.chat.request import ChatRequest, Tools
 
@@ -31,7 +30,7 @@ def wishing(wish):
     return logits
 
 
-def thinking_forever(format, answer, thought="hm", default=None, **options):
+def thinking_forever(format, answer, thought="hm", **options):
     """Ask a model that answers only once its thinking has been closed for it."""
     opener, closer = (marker.encode() for marker in named_format(format).reasoning[0])
 
@@ -39,9 +38,8 @@ def thinking_forever(format, answer, thought="hm", default=None, **options):
         _, closed, after = output.partition(closer)
         return answer.encode()[len(after) :] if closed else (opener + thought.encode() * 200)[len(output) :]
 
-    settings = ChatSettings(template_for(format), format, default)
-    runtime = runtime_on(ScriptedBackend(wishing(wish)), chat=settings)
-    return reply_of(runtime.complete(runtime.prepare(ChatRequest(HELLO, 300, parsed=True, **options))))
+    runtime = runtime_on(ScriptedBackend(wishing(wish)), chat_template=template_for(format), chat_format=format)
+    return reply_of(runtime.submit(ChatRequest(HELLO, 300, parsed=True, **options)).result())
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -55,13 +53,6 @@ def test_thinking_is_closed_when_its_budget_is_spent_and_the_answer_follows(form
     assert (reply.reasoning, json.loads(reply.tool_calls[0].arguments)["body"]) == ("", "a")
 
 
-@pytest.mark.parametrize(
-    ("given", "reasoning"), [(None, "hmhm"), (2, "hm"), (-1, ("hm" * 200)[: 300 - len("<think>")])]
-)
-def test_a_request_overrides_the_default_budget(given, reasoning):
-    assert thinking_forever("hermes", "Yes.", default=4, thinking_budget=given).reasoning == reasoning
-
-
 def test_a_budget_never_cuts_a_character_in_two():
     assert thinking_forever("hermes", "Yes.", thought="é", thinking_budget=3).reasoning == "éé"
 
@@ -69,7 +60,7 @@ def test_a_budget_never_cuts_a_character_in_two():
 def test_a_budget_leaves_a_model_alone_that_closes_its_thinking_in_time():
     runtime = acting("hermes", actor := Actor())
     actor.answers = [answer := "<think>ab</think>Write <think> first, and then much more."]
-    events = runtime.complete(runtime.prepare(ChatRequest(HELLO, thinking_budget=5)))
+    events = runtime.submit(ChatRequest(HELLO, thinking_budget=5)).result()
     assert bytes(step.token for step in steps_of(events)).decode() == answer
 
 
@@ -79,7 +70,7 @@ def test_under_tool_choice_none_the_prompt_keeps_its_tools_and_no_call_begins(fo
     opener = "<|python_tag|>" * (format == "llama")
     actor.answers = [thought_in(format, "Hm.") + opener + call_in(format, "a")] * 2
     for choice in ("auto", "none"):
-        events = runtime.complete(runtime.prepare(ChatRequest(HELLO, 400, parsed=True, tools=Tools([TOOL], choice))))
+        events = runtime.submit(ChatRequest(HELLO, 400, parsed=True, tools=Tools([TOOL], choice))).result()
         replies.append(reply_of(events))
     written, stats = bytes(step.token for step in steps_of(events)).decode(), events[-1].outcome.stats
     assert [len(reply.tool_calls) for reply in replies] == [1, 0]
@@ -91,8 +82,8 @@ def endless(beginning, digit, format="hermes", **options):
     def wish(output):
         return beginning.encode()[len(output) :] or digit.encode()
 
-    runtime = runtime_on(ScriptedBackend(wishing(wish)), chat=ChatSettings(template_for(format), format))
-    events = runtime.complete(runtime.prepare(ChatRequest(HELLO, 200, parsed=True, **options)))
+    runtime = runtime_on(ScriptedBackend(wishing(wish)), chat_template=template_for(format), chat_format=format)
+    events = runtime.submit(ChatRequest(HELLO, 200, parsed=True, **options)).result()
     assert events[-1].outcome.reason == "stop"
     return reply_of(events)
 

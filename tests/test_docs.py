@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import CODE, EDIT_CHAT, ROOT, SMALL_MODEL, serving
 
-from echodraft import defaults
+from echodraft.config.engine import MODEL
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -22,7 +22,7 @@ def examples(language):
 
 @pytest.mark.parametrize("code", examples("python"))
 def test_python_examples(code, model):
-    code = code.replace(defaults.MODEL, SMALL_MODEL).replace("model.gguf", str(model))
+    code = code.replace(MODEL, SMALL_MODEL).replace("model.gguf", str(model))
     if "base_url" in code:
         with serving("-m", model, "-c", 512, "--api-key", "secret") as process:
             exec(code.replace("http://127.0.0.1:8080", process.url), {})

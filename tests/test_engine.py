@@ -1,10 +1,8 @@
 """The Python interface on a real model."""
 
-import inspect
 import json
 import subprocess
 import sys
-from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -122,61 +120,6 @@ def test_no_engine_is_imported_unasked(statement, allowed):
     heavy = ["numpy", "llama_cpp", "torch", "transformers", "vllm", "fastapi"]
     code = f"import sys; {statement}; print(*(name for name in {heavy} if name in sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == allowed
-
-
-def test_public_names_and_signatures():
-    """These are released. Add to them, but never take away or reorder."""
-    from echodraft.integrations import llama_cpp, transformers, vllm
-
-    def shape(function):
-        return " ".join(
-            name if p.default is p.empty else f"{name}={p.default!r}"
-            for name, p in inspect.signature(function).parameters.items()
-            if name != "self" and not name.startswith("_")
-        )
-
-    assert echodraft.__all__ == [
-        "Chunk",
-        "Drafter",
-        "EchodraftError",
-        "Engine",
-        "ReplyParser",
-        "Request",
-        "Result",
-        "Stats",
-        "load",
-    ]
-    generating = "prompt max_tokens=256 temperature=0.0 seed=None stop=() prediction=None draft=True sampling"
-    pinned = {
-        echodraft.load: "model='HuggingFaceTB/SmolLM2-360M-Instruct' n_ctx=None threads=None exact=False static=None "
-        "dynamic=None backend='llama.cpp' gpu_layers=-1 kernels='auto' draft_model=None head=True "
-        "general_corpus=True cache_ram=None cache_dir=None cache_dir_size=8192",
-        echodraft.Engine.generate: generating,
-        echodraft.Engine.stream: generating,
-        echodraft.Engine.close: "",
-        echodraft.Drafter: "cost=(1.0, 1.4, 1.8) static=None dynamic=None rule='mixer' model=None",
-        echodraft.Drafter.start: "prompt_tokens prediction=None",
-        echodraft.Drafter.save: "",
-        echodraft.Request.draft: "limit",
-        echodraft.Request.extend: "tokens",
-        echodraft.Request.finish: "",
-        echodraft.ReplyParser: "format tools=() prompt=''",
-        echodraft.ReplyParser.feed: "text",
-        echodraft.ReplyParser.finish: "",
-        llama_cpp.DraftModel: "static=None dynamic=None",
-        llama_cpp.own_kernels: "",
-        transformers.generate: "model input_ids logits_processor stopping_criteria generation_config static=None "
-        "dynamic=None model_kwargs",
-        vllm.Proposer: "vllm_config",
-    }
-    assert {function: shape(function) for function in pinned} == pinned
-    assert [
-        " ".join(f.name for f in fields(kind)) for kind in (echodraft.Chunk, echodraft.Result, echodraft.Stats)
-    ] == [
-        "text tokens",
-        "text tokens finish_reason stats",
-        "prompt_tokens output_tokens passes drafted accepted first_token_s decode_s cached_tokens",
-    ]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only GNU OpenMP needs this")

@@ -8,8 +8,8 @@ from sdk_types import CHAT, MESSAGES, RESPONSES, streamed, whole
 from stage import ASKING, LIMIT, TOOLS, staged
 
 from echodraft.chat.completion import Completion
-from echodraft.server.protocols.blocks import Blocks
-from echodraft.server.protocols.openai_chat_reply import ChatReply
+from echodraft.protocols.blocks import Blocks
+from echodraft.protocols.openai_chat_reply import ChatReply
 
 GOOD = call_in("hermes", "a")
 BROKEN = ['{"body":oops}}</tool_call>', '{"body": "a", "copies": 2,,', '{"body": "a', "{", '{"copies": 12']
@@ -150,4 +150,4 @@ def test_thinking_is_closed_when_the_requests_budget_or_the_servers_is_spent(
 
 @pytest.fixture(scope="module")
 def budgeted():
-    yield from staged("hermes", thinking_budget=40)
+    yield from staged("hermes", reasoning_budget=40)

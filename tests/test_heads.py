@@ -20,12 +20,11 @@ from echodraft.backends.heads import short_list
 from echodraft.backends.heads.base import LlamaHead
 from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
-from echodraft.backends.opening import Setup
-from echodraft.chat.completion import result_of
 from echodraft.chat.request import ChatRequest
+from echodraft.chat.results import result_of
+from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.backend import Feed
-from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.drafting.likely_tokens import LikelyTokens
 from echodraft.runtime import Runtime
 
@@ -36,7 +35,9 @@ SMALL = standin.Shape(4, 256, 256, 1, 1, 16, 50_000)
 
 def open_model(model, head, slots=1, own=True):
     kernels = Kernels(instruction_set=instruction_set() if own else None)
-    return closing(LlamaBackend(model, n_ctx=256, threads=1, slots=slots, kernels=kernels, head=head))
+    return closing(
+        LlamaBackend(EngineConfig(model=model, n_ctx=256, threads=1, slots=slots), kernels=kernels, head=head)
+    )
 
 
 def guesses(backend, slot, length):
@@ -68,14 +69,21 @@ def opened(monkeypatch):
     monkeypatch.setattr("echodraft.runtime.load_costs", lambda *_: FixedCosts(0.1))
     monkeypatch.setattr("echodraft.runtime.save_costs", lambda *_: None)
     monkeypatch.setattr(LlamaHead, "step_seconds", 0.1)
-    return lambda model, head=True, slots=1, **more: closing(
-        Runtime.open(Setup(model, n_ctx=512, threads=1, slots=slots, head=head), general=False, **more)
-    )
+
+    def open_one(model, head=True, slots=1, **more):
+        more |= {"head": head} if isinstance(head, bool) else {"draft_model": head}
+        return closing(
+            Runtime.open(EngineConfig(model=model, n_ctx=512, threads=1, slots=slots, general_corpus=False, **more))
+        )
+
+    return open_one
 
 
 def answer(runtime, prompt, limit=40, lookup=None, **options):
     request = ChatRequest(prompt, limit, **options)
-    return result_of(runtime.complete(runtime.prompter.prepare(request, lookup or runtime.lookup)))
+    return result_of(
+        runtime.submit(runtime.prompter.prepare(request, lookup or runtime.lookup)).result(), runtime.tokenizer
+    )
 
 
 @pytest.mark.parametrize("own", [True, False])
@@ -159,9 +167,9 @@ def test_a_head_that_is_always_wrong_is_soon_left_alone(opened, standins):
 
 
 def test_a_head_drafts_under_a_grammar_and_after_a_cache_hit(opened, standins, tmp_path):
-    prompt, cache = standin.prompt(0, 0, 8, 200), CacheSettings(None, tmp_path)
+    prompt = standin.prompt(0, 0, 8, 200)
     for cached in (False, True):
-        with opened(standins[0.76], cache=cache) as runtime:
+        with opened(standins[0.76], cache_dir=tmp_path) as runtime:
             result = answer(runtime, prompt, grammar='root ::= (" w" [0-9]+)+')
         assert result.tokens == standin.chain()[1:41]
         assert (result.stats.cached_tokens > 150, result.stats.accepted > 15) == (cached, True)

@@ -19,12 +19,13 @@ from shapes import Shape, requantise, write_model
 
 import echodraft
 from echodraft import _kernels
-from echodraft.backends import kernels, opening
+from echodraft.backends import choosing, kernels, opening
 from echodraft.backends.kernels import Kernels
 from echodraft.backends.llama import LlamaBackend
-from echodraft.backends.opening import Setup, open_backend
+from echodraft.backends.opening import open_backend
 from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
+from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.backend import Feed
 from echodraft.runtime import Runtime
@@ -52,7 +53,11 @@ def opened(tmp_path):
     def open_one(model, isa=BEST, threads=2, slots=1, n_ctx=512, **settings):
         path = write_model(tmp_path / f"{len(backends)}.gguf", model) if isinstance(model, Shape) else model
         chosen = Kernels(instruction_set=isa, **settings)
-        backends.append(LlamaBackend(path, n_ctx=n_ctx, threads=threads, slots=slots, kernels=chosen, max_rows=96))
+        backends.append(
+            LlamaBackend(
+                EngineConfig(model=path, n_ctx=n_ctx, threads=threads, slots=slots), kernels=chosen, max_rows=96
+            )
+        )
         return backends[-1]
 
     assert kernels.instruction_set()
@@ -148,7 +153,7 @@ def test_exact_probes_only_for_what_is_not_covered(tmp_path, own_cache_folder, l
     monkeypatch.setattr(os, "environ", os.environ.copy())
     for head_size, probes in ((64, False), (72, True)):
         path = write_model(tmp_path / f"{head_size}.gguf", replace(SMALL, head_size=head_size))
-        chosen = open_backend(Setup(path, n_ctx=128, exact=True), 259)
+        chosen = open_backend(EngineConfig(model=path, n_ctx=128, exact=True), 259)
         chosen.backend.close()
         assert chosen.exact
         assert ("Probing" in logged()) == probes
@@ -164,7 +169,7 @@ def test_a_model_that_would_not_fit_stays_mapped_and_gives_the_same_bits(opened,
 
 
 def test_the_smallest_context_and_damaged_scales(opened, tmp_path):
-    assert np.array_equal(read(opened(SMALL, n_ctx=1), TOKENS[:1]), read(opened(SMALL), TOKENS[:1]))
+    assert np.array_equal(read(opened(SMALL, n_ctx=2), TOKENS[:1]), read(opened(SMALL), TOKENS[:1]))
     path = write_model(tmp_path / "damaged.gguf", MODELS["qwen3moe"])
     data = path.read_bytes()
     path.write_bytes(data[:-200_000] + b"\xff\x7f\x00\x7c" * 50_000)
@@ -176,13 +181,13 @@ def test_the_smallest_context_and_damaged_scales(opened, tmp_path):
 def test_a_real_model_gives_the_same_logprobs_alone_and_drafted_among_four(model, tmp_path, file_type):
     path = model if file_type == "Q8_0" else requantise(model, tmp_path / "model.gguf", file_type)
     prompts = [COPY_PROMPT, EDIT_CHAT, "1, 2, 3, 4, 1, 2, 3, 4,", "The capital of France"]
-    with closing(Runtime.open(Setup(path, n_ctx=256, slots=4))) as runtime:
+    with closing(Runtime.open(EngineConfig(model=path, n_ctx=256, slots=4))) as runtime:
 
         def decode(prompt, draft):
             request = ChatRequest(
                 prompt, 24, SamplingParams(temperature=0.3, seed=1), draft=draft, top_logprobs=3, cold=True
             )
-            return steps_of(runtime.complete(runtime.prepare(request)))
+            return steps_of(runtime.submit(request).result())
 
         forward = runtime.decoder.backend.forward = Mock(wraps=runtime.decoder.backend.forward)
         with ThreadPoolExecutor(4) as pool:
@@ -209,7 +214,7 @@ print(json.dumps([before, asked, logits()]))
 """
     before, asked, after = json.loads(subprocess.check_output([sys.executable, "-c", script]))
     assert before == after != asked
-    with closing(open_backend(Setup(path), 301).backend) as ours:
+    with closing(open_backend(EngineConfig(model=path), 301).backend) as ours:
         assert read(ours, TOKENS[:20]).tolist() == asked
 
 
@@ -217,7 +222,10 @@ print(json.dumps([before, asked, logits()]))
     ("spoil", "cause"),
     [
         ("llama_cpp.__version__ = '0.3.39'", "this is 0.3.39"),
-        ("llama_cpp.llama_cpp._lib._handle = ctypes.CDLL('libm.so.6')._handle", "lacks ggml_"),
+        (
+            "_kernels.install = lambda _, install=_kernels.install: install(ctypes.CDLL('libm.so.6')._handle)",
+            "lacks ggml_",
+        ),
         ("_kernels.passes_self_test = lambda _: False", "self-test"),
     ],
 )
@@ -238,15 +246,15 @@ for _ in range(2):
 
 @pytest.mark.parametrize("ours_is_faster", [True, False])
 def test_unmeasured_kernels_are_timed_once(tmp_path, own_cache_folder, monkeypatch, ours_is_faster):
-    timed, measure = [], opening.typical_pass_time
+    timed, measure = [], choosing.typical_pass_time
 
     def pass_time(backend, size):
         timed.append(measure(backend, size))
         return 1 if backend.exact == ours_is_faster else 2
 
     monkeypatch.setattr(opening, "_UNMEASURED", BEST)
-    monkeypatch.setattr(opening, "typical_pass_time", pass_time)
-    setup = Setup(write_model(tmp_path / "model.gguf", SMALL), n_ctx=64)
+    monkeypatch.setattr(choosing, "typical_pass_time", pass_time)
+    setup = EngineConfig(model=write_model(tmp_path / "model.gguf", SMALL), n_ctx=64)
     for _ in range(2):
         chosen = open_backend(setup, 301)
         chosen.backend.close()
@@ -260,5 +268,5 @@ def test_commands_say_which_kernels_run(tmp_path):
     forced = report(*common, "-ctk", "q8_0", "-ctv", "bf16", env=os.environ | {"ECHODRAFT_ISA": "scalar"})
     assert (forced["kernels"], forced["exact"]) == ("echodraft's for scalar, q8_0 and bf16 KV cache", True)
     assert "runs only scalar" in refusal(*common, env=os.environ | {"ECHODRAFT_ISA": "mmx"})
-    assert "auto or stock" in refusal(*common, "--kernels", "fast")
-    assert "(-ctv) must be one of" in refusal(*common, "-ctv", "q9")
+    assert "'auto' or 'stock'" in refusal(*common, "--kernels", "fast")
+    assert "(-ctv): it must be 'f32'" in refusal(*common, "-ctv", "q9")

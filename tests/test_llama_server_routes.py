@@ -9,9 +9,6 @@ import pytest
 from families import serving_in_process
 from scripted import END, ScriptedBackend, runtime_on, says
 
-from echodraft.chat.prompter import ChatSettings
-from echodraft.server.pacing import Pace
-
 PROMPT = "one, twö, three; one"
 ANSWER = ", twö, three; one, twö"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -151,7 +148,7 @@ def test_a_preflight_allows_nothing_unless_origins_are_named(post):
 )
 def test_a_template_is_told_the_date_and_whether_to_think(skips, reasoning, options, thinks):
     template = f"{{{{ date_string }}}} {{{{ messages[0].content }}}}<think>{{% if {skips} %}}</think>{{% endif %}}"
-    runtime = runtime_on(ScriptedBackend(says([], [])), chat=ChatSettings(template))
+    runtime = runtime_on(ScriptedBackend(says([], [])), chat_template=template)
     with serving_in_process(runtime, reasoning=reasoning) as url:
         reply = httpx.post(f"{url}/apply-template", json={"messages": HELLO} | options, trust_env=False)
     assert reply.json()["prompt"] == f"{date.today():%d %b %Y} Hello<think>" + "</think>" * (not thinks)
@@ -192,7 +189,7 @@ def test_each_chunk_has_timings_on_request(post):
 
 def test_a_paced_stream_tells_neither_progress_nor_timings():
     body = {"prompt": "a", "n_predict": 3, "stream": True, "return_progress": True, "timings_per_token": True}
-    with serving_in_process(runtime_on(ScriptedBackend(says(b"a", b"bcd"))), pace=Pace()) as url:
+    with serving_in_process(runtime_on(ScriptedBackend(says(b"a", b"bcd"))), pace=True) as url:
         chunks = chunks_of(httpx.post(f"{url}/completion", json=body, trust_env=False))
     assert chunks[-1]["stop"]
     assert not any("timings" in chunk or "prompt_progress" in chunk for chunk in chunks)

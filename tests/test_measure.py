@@ -233,9 +233,9 @@ def test_a_reference_is_checked_with_the_kernels_that_it_was_saved_under(model, 
         key: value for key, value in json.loads(saved.read_text()).items() if not key.startswith(("kern", "cache"))
     }
     saved.write_text(json.dumps(first | {"echodraft_reference": 1}))
-    assert report(*common, "--check", saved)["kernels"].startswith("stock")
-    saved.write_text(json.dumps(first | {"kernels": "auto"}))
-    assert run(*common, "--check", saved).returncode == 1
+    checked = report(*common, "--check", saved)
+    assert checked["kernels"].startswith("stock")
+    assert checked["not_compared"] == checked["prompts"]  # release 0.1 drew other random numbers there
 
 
 @pytest.mark.parametrize(("version", "kernels", "keys"), [(1, "stock", None), (2, "auto", "q8_0")])

@@ -15,8 +15,9 @@ from tiny_models import VOCABULARY, write_gguf
 import echodraft
 from echodraft import EchodraftError
 from echodraft.backends import kernels
-from echodraft.backends.opening import Setup, open_backend
+from echodraft.backends.opening import open_backend
 from echodraft.chat.templates import ChatTemplate
+from echodraft.config.engine import EngineConfig
 from echodraft.models.bulk_tokenizer import BulkTokenizer
 from echodraft.models.tokenizers import open_tokenizer
 
@@ -54,7 +55,7 @@ def test_only_weights_that_are_multiplied_must_fit_in_memory(tmp_path, monkeypat
     path = tiny_families.qwen35(tmp_path / "model.gguf", 20_000, mtp=False)  # nearly half is the table of embeddings
     for share, fits in ((0.7, True), (0.5, False)):
         monkeypatch.setattr(kernels, "free_memory", lambda share=share: share * path.stat().st_size)
-        open_backend(Setup(path, n_ctx=64), 20_000).backend.close()
+        open_backend(EngineConfig(model=path, n_ctx=64), 20_000).backend.close()
         assert ("stay mapped" not in logged()) == fits
 
 

@@ -19,6 +19,7 @@ from huggingface_hub import hf_hub_download, scan_cache_dir
 from echodraft import EchodraftError
 from echodraft.backends.llama import LlamaBackend
 from echodraft.chat.templates import ChatTemplate
+from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import Feed
 from echodraft.models.finding import _choose_gguf, find_gguf
 from echodraft.models.tokenizers import open_tokenizer
@@ -26,7 +27,7 @@ from echodraft.tokenizer import PROBE_TEXT
 
 
 def logits_of(path, reference, tokens):
-    ours = LlamaBackend(path, n_ctx=512, threads=1)
+    ours = LlamaBackend(EngineConfig(model=path, n_ctx=512, threads=1))
     with torch.inference_mode():
         theirs = reference(torch.tensor([tokens])).logits[0].numpy()
     return ours.forward([Feed(0, tokens, len(tokens))])[0].copy(), theirs

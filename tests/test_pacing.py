@@ -12,10 +12,10 @@ from scripted import END, ScriptedBackend, runtime_on, says
 
 from echodraft.chat.events import Finish, Text
 from echodraft.decoding.generation import Outcome, Stats
+from echodraft.protocols.wire import frame
 from echodraft.server import pacing
-from echodraft.server.exchange import Delivery
+from echodraft.server.exchange import Parcel
 from echodraft.server.peers import is_remote
-from echodraft.server.protocols.wire import frame
 
 PROMPT, ANSWER = "one, twö, three; one", ", twö, three; one" * 4
 PROXIED = {"X-Forwarded-For": "192.0.2.7"}
@@ -41,11 +41,11 @@ def test_another_machine_or_a_proxy_is_remote(client, headers, version, remote):
     assert is_remote(request) == remote
 
 
-def streams(route, body, **policy):
+def streams(route, body, **settings):
     """Return the events of a local stream, and of one through a proxy."""
     runtime = runtime_on(ScriptedBackend(says(PROMPT.encode(), [*ANSWER.encode(), END])))
     body = {"prompt": PROMPT, "max_tokens": 99, "temperature": 0, "stream": True, "cache_prompt": False} | body
-    with serving_in_process(runtime, **policy) as url, httpx.Client(base_url=url, trust_env=False) as client:
+    with serving_in_process(runtime, **settings) as url, httpx.Client(base_url=url, trust_env=False) as client:
         return [client.post(route, json=body, headers=each).text.split("\n\n")[:-1] for each in ({}, PROXIED)]
 
 
@@ -74,12 +74,12 @@ def test_llama_servers_stream_keeps_its_tokens_when_paced():
 
 
 def test_no_pace_turns_it_off():
-    assert len(set(map(len, streams("/v1/completions", {}, paces_remote=False)[1]))) > 1
+    assert len(set(map(len, streams("/v1/completions", {}, pace=False)[1]))) > 1
 
 
 @pytest.mark.parametrize("passes", [{2: "a" * 5000}, dict.fromkeys(range(1, 7), "a")])
 def test_one_piece_goes_each_tick_and_the_end_waits_for_nothing(monkeypatch, passes):
-    exchange, clock = SimpleNamespace(deliveries=asyncio.Queue()), SimpleNamespace(tick=0)
+    exchange, clock = SimpleNamespace(parcels=asyncio.Queue()), SimpleNamespace(tick=0)
     reply = SimpleNamespace(
         shows_tokens=False,
         opening=lambda: frame({}),
@@ -90,8 +90,8 @@ def test_one_piece_goes_each_tick_and_the_end_waits_for_nothing(monkeypatch, pas
     async def until(started, tick):
         if tick > clock.tick:
             clock.tick = tick
-            finish = [Finish(Outcome("stop", Stats(), None, 0, 0, None))] * (tick == 7)
-            exchange.deliveries.put_nowait(Delivery([Text(passes[tick])] if tick in passes else finish, {}))
+            finish = [Finish(Outcome("stop", Stats(), None, 0, 0, None, False))] * (tick == 7)
+            exchange.parcels.put_nowait(Parcel([Text(passes[tick])] if tick in passes else finish, {}))
 
     async def listen():
         return [(clock.tick, piece) async for piece in pacing.Pace(discreet=False).frames(exchange, reply, None)]

@@ -12,12 +12,11 @@ from scripted import Rig, repeats
 from tiny_models import KINDS, VOCABULARY, write_gguf
 
 import echodraft
-from echodraft.backends.opening import Setup
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.request import ChatRequest
+from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.loop import SHARED_PASS
-from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.runtime import Runtime
 
 TURN = 1  # a control token, as between messages
@@ -31,7 +30,7 @@ SYSTEM, DOCUMENT = [TURN, *words(0, 600)], [TURN, *words(1, 900)]
 
 
 def opened(path, slots=1, **cache):
-    runtime = Runtime.open(Setup(path, n_ctx=2048, threads=1, slots=slots), general=False, cache=CacheSettings(**cache))
+    runtime = Runtime.open(EngineConfig(model=path, n_ctx=2048, threads=1, slots=slots, general_corpus=False, **cache))
     runtime.decoder.planner.costs.seconds = lambda rows, context: 0.01 * rows  # or reading would beat copying
     return closing(runtime)
 
@@ -41,7 +40,7 @@ def ask(runtime, prompt, owner=None, *, cold=False):
     request = ChatRequest(
         prompt, 12, SamplingParams(temperature=1.0, seed=1), keeps_scores=True, ignores_end=True, cold=cold
     )
-    events = runtime.complete(runtime.prompter.prepare(request, runtime.lookup, owner))
+    events = runtime.submit(runtime.prompter.prepare(request, runtime.lookup, owner)).result()
     steps = steps_of(events)
     return outcome_of(events).stats.cached_tokens, [step.token for step in steps], [s.scores.tobytes() for s in steps]
 
@@ -98,16 +97,16 @@ def test_requests_that_arrive_together_read_their_shared_prefix_once(tiny):
             runtime.decoder.step(running)
     assert sorted(each.stats.cached_tokens for each in generations) == [0, len(DOCUMENT), len(DOCUMENT)]
     with opened(tiny) as fresh:
-        alone = steps_of(fresh.complete(fresh.prepare(ChatRequest(prompts[2], 6, ignores_end=True))))
+        alone = steps_of(fresh.submit(ChatRequest(prompts[2], 6, ignores_end=True)).result())
     assert generations[2].tokens[len(prompts[2]) :] == [step.token for step in alone]
 
 
 def test_prompts_outlive_a_restart_for_their_owner_alone(tiny, tmp_path):
-    with opened(tiny, folder=tmp_path / "kept") as runtime:
+    with opened(tiny, cache_dir=tmp_path / "kept") as runtime:
         prompt = [*SYSTEM, *ask(runtime, SYSTEM)[1], TURN, 7]
         ask(runtime, DOCUMENT, "ann")
     assert {path.stat().st_mode & 0o777 for path in (tmp_path / "kept").iterdir()} == {0o600}
-    with opened(tiny, folder=tmp_path / "kept") as runtime:
+    with opened(tiny, cache_dir=tmp_path / "kept") as runtime:
         assert ask(runtime, DOCUMENT, "bob")[0] == 0
         assert ask(runtime, DOCUMENT, "ann")[0] > 0.95 * len(DOCUMENT)
         check_reuse(runtime, tiny, prompt, len(prompt))
@@ -115,7 +114,7 @@ def test_prompts_outlive_a_restart_for_their_owner_alone(tiny, tmp_path):
 
 def test_a_damaged_or_foreign_file_is_ignored_with_a_message(tmp_path, logged):
     model, folder = write_gguf(tmp_path / "tiny.gguf", "hybrid"), tmp_path / "kept"
-    with opened(model, folder=folder) as runtime:
+    with opened(model, cache_dir=folder) as runtime:
         expected = ask(runtime, SYSTEM)[1:]
     (path,) = folder.iterdir()
     whole, dice, said = path.read_bytes(), random.Random(0), 0
@@ -126,13 +125,13 @@ def test_a_damaged_or_foreign_file_is_ignored_with_a_message(tmp_path, logged):
         for other in folder.iterdir():
             other.unlink()
         path.write_bytes(damaged)
-        with opened(model, folder=folder) as runtime:
+        with opened(model, cache_dir=folder) as runtime:
             reused, *answer = ask(runtime, SYSTEM)
         assert tuple(answer) == expected
         assert bool(reused) != ("damaged or cut off" in logged())
         said += not reused
     assert said > 12
-    with opened(write_gguf(tmp_path / "other.gguf", "attention"), folder=folder) as runtime:
+    with opened(write_gguf(tmp_path / "other.gguf", "attention"), cache_dir=folder) as runtime:
         assert ask(runtime, SYSTEM)[0] == 0
     assert "of another model" in logged()
 
@@ -140,7 +139,9 @@ def test_a_damaged_or_foreign_file_is_ignored_with_a_message(tmp_path, logged):
 def test_files_stay_within_their_limit_and_are_written_off_the_decoding_thread(tmp_path, monkeypatch):
     writers, fsync = set(), os.fsync
     monkeypatch.setattr("os.fsync", lambda file: writers.add(threading.current_thread().name) or fsync(file))
-    with opened(write_gguf(tmp_path / "tiny.gguf", "attention"), folder=tmp_path / "kept", folder_mib=1) as runtime:
+    with opened(
+        write_gguf(tmp_path / "tiny.gguf", "attention"), cache_dir=tmp_path / "kept", cache_dir_size=1
+    ) as runtime:
         for seed in range(6):
             ask(runtime, words(seed, 800))
     assert 400_000 < sum(path.stat().st_size for path in (tmp_path / "kept").iterdir()) <= 1 << 20
@@ -150,7 +151,7 @@ def test_files_stay_within_their_limit_and_are_written_off_the_decoding_thread(t
 
 @pytest.mark.parametrize("rewinds", [True, False])
 def test_ram_stays_within_its_limit_and_the_longest_unused_goes_first(rewinds):
-    rig = Rig(repeats, rewinds=rewinds, cache=CacheSettings(1))
+    rig = Rig(repeats, rewinds=rewinds, cache_ram=1)
     prompts = [words(seed, 300, 128) for seed in range(8)]
     for prompt in prompts:
         rig.run(prompt, max_tokens=2)
@@ -163,7 +164,7 @@ def test_nothing_is_kept_for_another_key_or_without_ram():
     rig, prompt = Rig(repeats, slots=2), words(0, 300, 128)
     reused = [rig.run(prompt, owner=owner, max_tokens=2).stats.cached_tokens for owner in "abcab"]
     assert reused == [0, 0, 0, 299, 299]
-    rig = Rig(repeats, cache=CacheSettings(0))
+    rig = Rig(repeats, cache_ram=0)
     assert [rig.run(each, max_tokens=2).stats.cached_tokens for each in (prompt, prompt[::-1], prompt)] == [0, 0, 0]
 
 
@@ -181,7 +182,7 @@ def test_a_long_prompt_slows_a_stream_beside_it_only_by_the_stated_bound():
 
 def test_prompt_file_1_still_opens(tmp_path):
     shutil.copy(ROOT / "tests/fixtures/prompt-1.prompt", tmp_path / f"{'0' * 24}.prompt")
-    rig = Rig(repeats, rewinds=False, cache=CacheSettings(folder=tmp_path))
+    rig = Rig(repeats, rewinds=False, cache_dir=tmp_path)
     assert rig.run([*words(0, 190, 128), 1, 2], max_tokens=1).stats.cached_tokens == 152  # its checkpoint
 
 

@@ -16,7 +16,6 @@ from test_prompt_cache import DOCUMENT, ask, opened, words
 from tiny_models import KINDS, write_gguf
 
 import echodraft
-from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.decoding.prompt_files import PromptFiles
 
 FIRST, SECOND = words(1, 100, 128), words(2, 120, 128)
@@ -36,7 +35,7 @@ def folder(tmp_path):
 
 
 def rig_on(folder, **options):
-    rig = Rig(repeats, cache=CacheSettings(folder=folder), **options)
+    rig = Rig(repeats, cache_dir=folder, **options)
     rig.cache = rig.runtime.decoder.prompts
     return rig
 
@@ -181,7 +180,7 @@ def test_a_former_file_is_read_again_when_idle_and_replaced(folder, former, cloc
 @pytest.mark.parametrize(("kind", "size", "kernels"), [("attention", 304_384, "stock"), ("hybrid", 305_568, "auto")])
 def test_a_file_that_release_0_1_wrote_is_read_again(tmp_path, monkeypatch, clock, kind, size, kernels):
     # That release knew a model by its path, size and time. These are the ones that it saw, and its kernels.
-    monkeypatch.setattr("echodraft.backends.llama._stamp", lambda path: ("/tmp/tiny.gguf", size, 0))
+    monkeypatch.setattr("echodraft.backends.identities._stamp", lambda path: ("/tmp/tiny.gguf", size, 0))
     monkeypatch.setenv("ECHODRAFT_ISA", "scalar")
     model, folder = write_gguf(tmp_path / "tiny.gguf", kind), tmp_path / "kept"
     folder.mkdir()
@@ -254,10 +253,10 @@ def test_prompts_that_were_read_again_keep_their_owners_and_give_the_bits_of_a_c
             files.write(cache._detached(cache.slots[0]))
     for file in files.stored:
         files.drop_state(file)
-    with opened(model, folder=folder) as runtime:
+    with opened(model, cache_dir=folder) as runtime:
         runtime.scheduler.close()
         idle(runtime.decoder.prompts, clock, 100)
-    with opened(model, folder=folder) as runtime:
+    with opened(model, cache_dir=folder) as runtime:
         assert ask(runtime, prompts["ann"], "bob")[0] == 0
         for owner, prompt in prompts.items():
             reused, *found = ask(runtime, prompt, owner)

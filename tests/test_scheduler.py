@@ -16,7 +16,6 @@ from scripted import ScriptedBackend, repeats, runtime_on
 
 from echodraft import EchodraftError, Engine
 from echodraft.caches.storage import open_cache
-from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.decoding.scheduler import UNREAD_TOKENS
 
 PROMPTS = [random.Random(seed).choices(range(33, 127), k=300) for seed in range(2)]
@@ -105,7 +104,7 @@ def test_another_processs_lock_on_the_dynamic_cache_holds_up_no_request(backend,
 
 @pytest.mark.parametrize("method", ["seconds_until_store", "store_one"])
 def test_a_failure_in_idle_work_leaves_no_request_waiting(backend, tmp_path, own_cache_folder, monkeypatch, method):
-    with Engine(runtime := runtime_on(backend, cache=CacheSettings(folder=tmp_path))) as engine:
+    with Engine(runtime := runtime_on(backend, cache_dir=tmp_path)) as engine:
         monkeypatch.setattr(runtime.decoder.prompts, method, lambda: 1 / 0)
         for prompt in PROMPTS:
             assert len(engine.generate(prompt, 5).tokens) == 5
@@ -114,7 +113,7 @@ def test_a_failure_in_idle_work_leaves_no_request_waiting(backend, tmp_path, own
 
 def test_an_idle_scheduler_wakes_for_a_save_that_is_due(backend, tmp_path, own_cache_folder, monkeypatch):
     monkeypatch.setattr("echodraft.decoding.prompt_cache._STORE_EVERY_S", 0.5)
-    with Engine(runtime_on(backend, cache=CacheSettings(folder=tmp_path / "kept"))) as engine:
+    with Engine(runtime_on(backend, cache_dir=tmp_path / "kept")) as engine:
         for count, prompt in enumerate(PROMPTS, 1):
             engine.generate(prompt, 5)
             wait_until(lambda count=count: len(list(tmp_path.glob("kept/*.prompt"))) == count)
@@ -124,7 +123,7 @@ def test_an_idle_scheduler_wakes_for_a_save_that_is_due(backend, tmp_path, own_c
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("saves", [False, True])
 def test_a_fork_just_after_an_answer_works(backend, tmp_path, own_cache_folder, monkeypatch, saves):
-    with Engine(runtime := runtime_on(backend, cache=CacheSettings(folder=tmp_path if saves else None))) as engine:
+    with Engine(runtime := runtime_on(backend, cache_dir=tmp_path if saves else None)) as engine:
         ask = runtime.decoder.prompts.seconds_until_store  # the scheduler's thread calls this after the last update
         monkeypatch.setattr(runtime.decoder.prompts, "seconds_until_store", lambda: time.sleep(0.02) or ask())
         for prompt in PROMPTS:

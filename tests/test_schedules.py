@@ -17,6 +17,7 @@ from tiny_models import write_gguf
 
 from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
+from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import Feed, NoRoom
 
 MODELS = {
@@ -35,7 +36,11 @@ N_CTX, STEPS = 512, 60
 
 def open_model(path, kernels, slots=1, max_rows=256, threads=1, **settings):
     chosen = Kernels(instruction_set=instruction_set() if kernels == "own" else None, **settings)
-    return closing(LlamaBackend(path, n_ctx=N_CTX, threads=threads, slots=slots, kernels=chosen, max_rows=max_rows))
+    return closing(
+        LlamaBackend(
+            EngineConfig(model=path, n_ctx=N_CTX, threads=threads, slots=slots), kernels=chosen, max_rows=max_rows
+        )
+    )
 
 
 class Checked:

@@ -15,11 +15,11 @@ from openai.types.responses.response_create_params import ResponseCreateParamsBa
 from sdk_types import CHAT, COMPLETIONS, MESSAGES, RESPONSES, checked, samples, streamed, whole
 from stage import ASKING, BODY, HELLO, LIMIT, TOOLS, staged
 
-from echodraft.config.sampling import SamplingParams
+from echodraft.config.request import RequestParams
 from echodraft.errors import EchodraftError
-from echodraft.server.bodies import parse_body
-from echodraft.server.errors import ApiError
-from echodraft.server.routes import _GENERATING
+from echodraft.protocols.bodies import parse_body
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.responder import GENERATING
 
 HEADERS = ("betas", "user_profile_id", "workspace_id")  # Anthropic's SDK does not send these in the body
 REFUSALS = re.compile(
@@ -43,7 +43,7 @@ def refusal_of(stage, route, body):
         body = body | {history: [*given, *HELLO]}
     if len(text := json.dumps(body)) > 140:
         try:
-            parse_body(text.encode(), _GENERATING[route], 512).requests(SamplingParams())
+            parse_body(text.encode(), GENERATING[route], 512).requests(RequestParams())
         except (ApiError, EchodraftError) as error:
             return str(error)
     elif (reply := stage.ask(route, "", **{LIMIT.get(route, "max_tokens"): 1} | body)).status_code == 400:

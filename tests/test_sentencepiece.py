@@ -3,7 +3,7 @@
 import gguf
 import pytest
 
-from echodraft.chat.prompter import ChatSettings, Prompter
+from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest
 from echodraft.drafting.lookup import Lookup
 from echodraft.models.llama_tokenizer import LlamaTokenizer
@@ -33,7 +33,7 @@ def tokenizer_named(folder, name):
 def test_a_message_that_spells_a_control_token_changes_no_other_token(tmp_path, name, stripped):
     tokenizer = tokenizer_named(tmp_path, name)
     assert tokenizer.encode(stripped, control=True) == tokenizer.encode(stripped.strip(), control=True)
-    template = Prompter(tokenizer, 512, settings=ChatSettings(TEMPLATE)).template
+    template = Prompter(tokenizer, 512, TEMPLATE).template
     spelled, other = (
         template.encode([{"role": "user", "content": text} for text in (" hello\n", f"hello {tag} ", "hello")])
         for tag in ("<s>", "<z>")
@@ -43,7 +43,7 @@ def test_a_message_that_spells_a_control_token_changes_no_other_token(tmp_path, 
 
 
 def constraint_for(tokenizer, prompt, **options):
-    prompter = Prompter(tokenizer, 512, settings=ChatSettings(TEMPLATE))
+    prompter = Prompter(tokenizer, 512, TEMPLATE)
     return prompter.prepare(ChatRequest(prompt, **options), Lookup()).generation.constraint
 
 

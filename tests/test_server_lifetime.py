@@ -18,13 +18,12 @@ from sdk_types import COMPLETIONS, streamed
 from stage import ASKING, staged
 from tiny_models import write_gguf
 
-from echodraft.decoding.prompt_cache import CacheSettings
 from echodraft.server import connections, running, uploads
 
 
 @pytest.fixture(scope="module")
 def stage():
-    yield from staged("hermes", queue_limit=1)
+    yield from staged("hermes", queue=1)
 
 
 def sending(url, text):
@@ -109,7 +108,7 @@ def test_a_signal_saves_and_exits_quietly_while_a_body_is_half_sent(tmp_path, mo
             assert "predicted_n" in reply.text and "  \n" not in reply.text
         server.send_signal(sign)
         assert (status_of(client), server.wait(60)) == (503, 0)
-        assert all(line.startswith(COMPLETIONS) for line in server.stderr)
+        assert all(f" 127.0.0.1 {COMPLETIONS}: " in line for line in server.stderr)
     assert len(list(folder.glob("*.prompt"))) == 2 and (tmp_path / "d.edc").exists()
 
 
@@ -118,6 +117,6 @@ def test_a_server_reads_an_old_prompt_file_again_before_any_request(tmp_path, mo
     backend = ScriptedBackend(repeats)
     backend.state_identity, backend.former_identities = "by content", ["scripted"]
     shutil.copy(ROOT / "tests/fixtures/prompt-1.prompt", old := tmp_path / f"{'0' * 24}.prompt")
-    with serving_in_process(runtime_on(backend, cache=CacheSettings(folder=tmp_path))):
+    with serving_in_process(runtime_on(backend, cache_dir=tmp_path)):
         wait_until(lambda: not old.exists())
     assert len(backend.held[0]) > 190 and len(list(tmp_path.glob("*.prompt"))) == 1

@@ -6,8 +6,6 @@ import pytest
 from families import serving_in_process
 from scripted import END, SIZE, ScriptedBackend, runtime_on
 
-from echodraft.server.pacing import Pace
-
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -20,11 +18,11 @@ def any_letter(history):
     return row
 
 
-@pytest.fixture(scope="module", params=[None, Pace()], ids=["at once", "paced"])
+@pytest.fixture(scope="module", params=[None, True], ids=["at once", "paced"])
 def client(request):
     runtime = runtime_on(ScriptedBackend(any_letter, slots=2))
     with (
-        serving_in_process(runtime, pace=request.param, queue_limit=4) as url,
+        serving_in_process(runtime, pace=request.param, queue=4) as url,
         openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
     ):
         yield client

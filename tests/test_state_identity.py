@@ -1,6 +1,5 @@
 """Saved state is keyed by all that shapes it, and a model that changes under us is noticed."""
 
-import dataclasses
 import os
 import random
 import shutil
@@ -14,7 +13,9 @@ import tiny_families as tiny
 
 import echodraft
 from echodraft.backends import kernels
-from echodraft.backends.opening import Setup, open_backend
+from echodraft.backends.opening import open_backend
+from echodraft.config.engine import EngineConfig
+from echodraft.config.model import Placement
 from echodraft.decoding.backend import Feed
 
 TOKENS = random.Random(0).choices(range(3, 259), k=100)
@@ -28,12 +29,38 @@ CHANGES = {
     "cache_type_k": "q8_0",
     "cache_type_v": "bf16",
     "head": False,
+    "batch_threads": 2,
+    "devices": ["none"],
+    "split_mode": "row",
+    "tensor_split": [1, 1],
+    "main_gpu": 1,
+    "override_tensor": ["ffn_.*=CPU"],
+    "cpu_moe": True,
+    "n_cpu_moe": 1,
+    "n_cpu_ffn": 1,
+    "kv_offload": False,
+    "rope_scaling_type": "yarn",
+    "rope_freq_base": 500,
+    "rope_freq_scale": 0.5,
+    "yarn_orig_ctx": 128,
+    "yarn_ext_factor": 0.5,
+    "yarn_attn_factor": 0.9,
+    "yarn_beta_slow": 2,
+    "yarn_beta_fast": 16,
+    "override_kv": {"general.name": "other"},
 }
+# These only decide which tokens a pass gets.
+ABOVE_THE_BACK_END = """draft_model rule max_draft general_corpus static dynamic cache_ram cache_dir cache_dir_size
+    chat_template chat_template_file chat_format"""
 MODELS = {"LongRoPE": tiny.long_rope, "sliding": tiny.gemma4, "hybrid": tiny.qwen35}
 
 
 def opened(path, **settings):
-    return closing(open_backend(Setup(path, **{"n_ctx": 256, "threads": 1} | settings), tiny.VOCABULARY).backend)
+    return closing(
+        open_backend(
+            EngineConfig(model=path, **{"n_ctx": 256, "threads": 1, "slots": 1} | settings), tiny.VOCABULARY
+        ).backend
+    )
 
 
 def cold_logits(backend):
@@ -55,7 +82,7 @@ def is_shared(writer, reader):
 
 
 def test_every_setting_is_tried():
-    assert {field.name for field in dataclasses.fields(Setup)} == {"model", "backend", *CHANGES}
+    assert EngineConfig.model_fields.keys() == {"model", "backend", "lora", *CHANGES, *ABOVE_THE_BACK_END.split()}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -64,7 +91,8 @@ def test_after_a_setting_changes_a_saved_state_gives_cold_bits_or_is_not_used(tm
     for setting, value in CHANGES.items():
         with opened(path) as writer, opened(path, **{setting: value}) as reader:
             shared |= {setting} if is_shared(writer, reader) else set()
-    assert shared == {"threads", "exact", "head", *(() if name == "LongRoPE" else ("n_ctx", "slots"))}
+    sizes = () if name == "LongRoPE" else ("n_ctx", "slots")
+    assert shared == {"threads", "batch_threads", "exact", "head", *Placement.model_fields, *sizes}
 
 
 def test_a_state_outlives_a_lack_of_memory_and_a_move_but_not_other_weights(tmp_path, monkeypatch):

@@ -11,7 +11,6 @@ from scripted import END, ByteTokenizer, ScriptedBackend, runtime_on, says
 
 from echodraft import EchodraftError
 from echodraft.chat.formats import format_of
-from echodraft.chat.prompter import ChatSettings
 from echodraft.chat.reply import reply_of
 from echodraft.chat.request import ChatRequest, Tools
 from echodraft.chat.templates import ChatTemplate, compile_template, read_template
@@ -105,10 +104,10 @@ def test_a_family_is_found_from_its_template_and_keeps_its_own_calls(templates, 
 
 def events_under(template, output, **options):
     backend = ScriptedBackend(None, n_ctx=8192, max_rows=8192)
-    runtime = runtime_on(backend, chat=ChatSettings(template))
+    runtime = runtime_on(backend, chat_template=template)
     completion = runtime.prepare(ChatRequest([said("user")], parsed=True, **options))
     backend.logits = says(completion.generation.tokens, [*output.encode(), END])
-    return runtime.complete(completion)
+    return runtime.submit(completion).result()
 
 
 @pytest.mark.parametrize(

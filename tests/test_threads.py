@@ -8,6 +8,7 @@ import tiny_families as tiny
 from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.threads import ThreadCount, Usage, idle_seconds
+from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import Feed
 
 
@@ -49,10 +50,11 @@ def test_all_threads_are_tried_again_now_and_then():
     assert 2 < counts.count(2) < 0.01 * len(counts)
 
 
-def test_a_change_of_threads_changes_no_bit(tmp_path):
+def test_a_change_of_threads_changes_no_bit(tmp_path, monkeypatch):
+    monkeypatch.setattr("echodraft.backends.context_opening.default_threads", lambda: 3)
     kernels, feed = Kernels(instruction_set=instruction_set()), Feed(0, range(3, 40), 5)
     path = tiny.qwen35(tmp_path / "model.gguf")
-    with closing(LlamaBackend(path, n_ctx=64, threads=3, kernels=kernels, head=True, yields_cores=True)) as backend:
+    with closing(LlamaBackend(EngineConfig(model=path, n_ctx=64), kernels=kernels, head=True)) as backend:
         expected = backend.forward([feed])[0].copy()
         backend.truncate(0, 0)
         backend._thread_count.threads = 1

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from echodraft.errors import EchodraftError
 
 if TYPE_CHECKING:
-    from echodraft.chat.completion import Chunk, Result
     from echodraft.chat.reply import ReplyParser
+    from echodraft.chat.results import Chunk, Result
     from echodraft.decoding.generation import Stats
     from echodraft.drafter import Drafter, Request
     from echodraft.engine import Engine, load
@@ -17,12 +17,12 @@ __all__ = ["Chunk", "Drafter", "EchodraftError", "Engine", "ReplyParser", "Reque
 
 # Imported on first use, so that the command line starts without numpy.
 _HOMES = {
-    "Chunk": "chat.completion",
+    "Chunk": "chat.results",
     "Drafter": "drafter",
     "Engine": "engine",
     "ReplyParser": "chat.reply",
     "Request": "drafter",
-    "Result": "chat.completion",
+    "Result": "chat.results",
     "Stats": "decoding.generation",
     "load": "engine",
 }

@@ -1,107 +1,172 @@
 """The Python interface."""
 
-from collections.abc import Iterator, Sequence
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from dataclasses import replace
 from types import TracebackType
-from typing import TypedDict
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from typing_extensions import Unpack
-
-from echodraft.backends.opening import Setup
-from echodraft.chat.completion import Chunk, Result, chunk_of, result_of
-from echodraft.chat.request import ChatRequest, Prompt
-from echodraft.config.sampling import SamplingParams
-from echodraft.decoding.prompt_cache import CacheSettings
-from echodraft.defaults import CACHE_DIR_MIB, MODEL
+from echodraft.chat.completion import Completion
+from echodraft.chat.events import Event
+from echodraft.chat.request import ChatRequest, Prompt, request_for
+from echodraft.chat.results import Chunk, Chunker, Result, result_of
+from echodraft.config.engine import MODEL, EngineConfig
+from echodraft.config.request import GenerateOptions
+from echodraft.errors import EchodraftError, naming
 from echodraft.files import PathLike
+from echodraft.handle import Delivery
 from echodraft.progress import warn_once
 from echodraft.runtime import Runtime
 
-
-class SamplingKeywords(TypedDict, total=False):
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    frequency_penalty: float
-    presence_penalty: float
+P = ParamSpec("P")
+R = TypeVar("R")
+First = TypeVar("First")
+_POSITIONAL = ("max_tokens", "temperature", "seed", "stop", "prediction", "draft")  # options after the prompt
 
 
-def load(
-    model: PathLike = MODEL,
-    n_ctx: int | None = None,
-    threads: int | None = None,
-    exact: bool = False,
-    static: PathLike | None = None,
-    dynamic: PathLike | None = None,
-    *,
-    backend: str = "llama.cpp",
-    gpu_layers: int = -1,
-    kernels: str = "auto",
-    draft_model: PathLike | None = None,
-    head: bool = True,
-    general_corpus: bool = True,
-    cache_ram: int | None = None,
-    cache_dir: PathLike | None = None,
-    cache_dir_size: int = CACHE_DIR_MIB,
-) -> "Engine":
-    """Load a GGUF file, a model folder or a Hugging Face name.
+def _show_keywords(function: Any, settings: Any) -> None:
+    """Make `help`, and completion in notebooks, list each setting in place of `**options`."""
+    own = inspect.signature(function)
+    first = {name: each for name, each in own.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD}
+    rest = [
+        inspect.Parameter(
+            field.alias or name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.annotation
+        )
+        for name, field in settings.model_fields.items()
+        if name not in first
+    ]
+    function.__signature__ = own.replace(parameters=[*first.values(), *rest])
 
-    `n_ctx` is 8,192 tokens unless the model was trained for fewer; 0 is all that it was trained for.
-    `kernels` is "auto" for our own on the CPU, under which drafting cannot change a single token, or "stock" for
-    llama.cpp's. `exact` finds settings that give the same promise where ours do not. `static` and `dynamic` are cache
-    files. The model's own draft `head` guesses where lookup cannot. `draft_model` takes its place: a head's file, or a
-    small model with the same vocabulary. Prompts that were read are kept in up to `cache_ram` MiB and, if there is a
-    `cache_dir`, in `cache_dir_size` MiB there for later runs.
+
+def _takes(settings: Callable[P, object]) -> Callable[[Callable[..., R]], Callable[P, R]]:
+    """Give a function the arguments of a class of settings, for editors and type checkers."""
+
+    def decorate(function: Callable[..., R]) -> Callable[P, R]:
+        _show_keywords(function, settings)
+        return function
+
+    return decorate
+
+
+def _then_takes(
+    settings: Callable[P, object],
+) -> "Callable[[Callable[Concatenate[Engine, First, ...], R]], Callable[Concatenate[Engine, First, P], R]]":
+    """The same for a method, after its first argument."""
+    decorate: Any = _takes(settings)
+    return decorate  # type: ignore[no-any-return]
+
+
+@_takes(EngineConfig)
+def load(model: PathLike = MODEL, n_ctx: int | None = None, **settings: Any) -> "Engine":
+    """Load a GGUF file, a model folder or a Hugging Face name. The settings are those of `echodraft serve`.
+
+    >>> engine = echodraft.load("HuggingFaceTB/SmolLM2-360M-Instruct", n_ctx=2048, slots=4)
     """
-    setup = Setup(model, backend, n_ctx, threads, gpu_layers, exact=exact, kernels=kernels, head=bool(head))
-    cache = CacheSettings(cache_ram, cache_dir, cache_dir_size)
-    runtime = Runtime.open(
-        setup, static=static, dynamic=dynamic, general=general_corpus, draft_model=draft_model, cache=cache
-    )
+    runtime = Runtime.open(EngineConfig.checked(model=model, n_ctx=n_ctx, **settings))
     if runtime.opened.backend.uncovered:
         warn_once(runtime.opened.summary())
     return Engine(runtime)
 
 
 class Engine:
-    """A loaded model. Get one from `echodraft.load`. Threads may share it, and take turns."""
+    """A loaded model. Get one from `echodraft.load`. Threads and tasks may share it, and then share its passes."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    def generate(
-        self,
-        prompt: Prompt,
-        max_tokens: int | None = 256,
-        temperature: float = 0.0,
-        seed: int | None = None,
-        stop: str | Sequence[str] | None = (),
-        prediction: str | Sequence[int] | None = None,
-        draft: bool = True,
-        **sampling: Unpack[SamplingKeywords],
-    ) -> Result:
-        """Complete a string as it is, or answer chat messages through the model's template."""
-        request = _request(prompt, max_tokens, temperature, seed, stop, prediction, draft, sampling)
-        return result_of(self._runtime.complete(self._runtime.prepare(request)))
+    @property
+    def n_ctx(self) -> int:
+        """The most tokens in a prompt and its answer together.
 
-    def stream(
-        self,
-        prompt: Prompt,
-        max_tokens: int | None = 256,
-        temperature: float = 0.0,
-        seed: int | None = None,
-        stop: str | Sequence[str] | None = (),
-        prediction: str | Sequence[int] | None = None,
-        draft: bool = True,
-        **sampling: Unpack[SamplingKeywords],
-    ) -> Iterator[Chunk]:
-        """Like `generate`, but yield a chunk for each pass. Bad arguments raise here, before the first is read."""
-        request = _request(prompt, max_tokens, temperature, seed, stop, prediction, draft, sampling)
-        passes = self._runtime.stream(self._runtime.prepare(request))
-        return (chunk for chunk in map(chunk_of, passes) if chunk.text or chunk.tokens)
+        >>> room = engine.n_ctx - engine.count_tokens("Hello", chat=True)
+        """
+        return self._runtime.prompter.n_ctx
+
+    @_then_takes(GenerateOptions)
+    def count_tokens(self, prompt: Prompt, **options: Any) -> int:
+        """Count the tokens that `generate` would give the model. They need not fit the context.
+
+        >>> engine.count_tokens("Hello", system="Be brief.")
+        """
+        return len(self._runtime.prompter.counter.encode(request_for(prompt, self._options((), options))).tokens)
+
+    @_then_takes(GenerateOptions)
+    def generate(self, prompt: Prompt, *ordered: Any, **options: Any) -> Result:
+        """Answer chat messages, or complete a string as it is. With `chat=True`, a string is a user's message.
+
+        >>> engine.generate("What is the capital of France?", chat=True, max_tokens=20).text
+        """
+        chosen = self._options(ordered, options)
+        request = request_for(prompt, chosen)
+        return self._result(self._runtime.submit(request).result(), request, chosen)
+
+    @_then_takes(GenerateOptions)
+    def stream(self, prompt: Prompt, *ordered: Any, **options: Any) -> Iterator[Chunk]:
+        """Like `generate`, but yield a chunk for each pass. Bad arguments raise here, before the first is read.
+
+        >>> for chunk in engine.stream("Count to five.", chat=True, max_tokens=20):
+        ...     print(chunk.text, end="")
+        """
+        request = request_for(prompt, self._options(ordered, options))
+
+        def chunks(completion: Completion, chunker: Chunker) -> Iterator[Chunk]:
+            yield from filter(_says_something, map(chunker, self._runtime.submit(completion, Delivery(stream=True))))
+            self._explain_silence(request, completion.generation.stats.output_tokens)
+
+        return chunks(self._runtime.prepare(request), Chunker(self._runtime.tokenizer))
+
+    @_then_takes(GenerateOptions)
+    def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Result]:
+        """Answer prompts in shared passes, and return their results in order. Each equals what it would be alone.
+
+        >>> results = engine.generate_many(["Name a rose.", "Name a tree."], chat=True, max_tokens=20)
+        """
+        if isinstance(prompts, str):
+            raise EchodraftError("generate_many takes a list of prompts, and this is one string. Use generate.")
+        chosen, requests = self._options((), options), []
+        for index, prompt in enumerate(prompts):  # a bad one is found before any work is done
+            with naming(f"prompts[{index}]"):
+                self._runtime.prepare(replace(request := request_for(prompt, chosen), draft=False))
+            requests.append(request)
+        handles = self._runtime.in_order((handle, [handle]) for handle in map(self._runtime.submit, requests))
+        return [self._result(handle.result(), each, chosen) for each, handle in zip(requests, handles, strict=True)]
+
+    @_then_takes(GenerateOptions)
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Result:
+        """Like `generate`, for asyncio. Cancelling the task frees its slot.
+
+        >>> result = asyncio.run(engine.agenerate("Name a rose.", chat=True, max_tokens=20))
+        """
+        chosen = self._options((), options)
+        completion = await asyncio.to_thread(self._runtime.prepare, request := request_for(prompt, chosen))
+        return self._result(await self._runtime.submit(completion), request, chosen)
+
+    @_then_takes(GenerateOptions)
+    async def astream(self, prompt: Prompt, **options: Any) -> AsyncIterator[Chunk]:
+        """Like `stream`, for asyncio. Cancelling the task, or leaving the loop, frees its slot.
+
+        >>> async def show():
+        ...     async for chunk in engine.astream("Name a rose.", chat=True, max_tokens=20):
+        ...         print(chunk.text, end="")
+        >>> asyncio.run(show())
+        """
+        request, chunker = request_for(prompt, self._options((), options)), Chunker(self._runtime.tokenizer)
+        completion = await asyncio.to_thread(self._runtime.prepare, request)
+        handle = self._runtime.submit(completion, Delivery(stream=True))
+        try:
+            async for events in handle:
+                if _says_something(chunk := chunker(events)):
+                    yield chunk
+        finally:
+            handle.cancel()
+        self._explain_silence(request, completion.generation.stats.output_tokens)
 
     def close(self) -> None:
-        """Free the model and save the dynamic cache and any prompts."""
+        """Free the model, and save the history file and the prompt cache. A `with` block does so at its end.
+
+        >>> engine.close()
+        """
         self._runtime.close()
 
     def __enter__(self) -> "Engine":
@@ -110,25 +175,19 @@ class Engine:
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
         self.close()
 
+    def _options(self, ordered: tuple[Any, ...], options: dict[str, Any]) -> GenerateOptions:
+        named = dict(zip(_POSITIONAL[: len(ordered)], ordered, strict=True))
+        return self._runtime.with_model_sampling(GenerateOptions.checked(**named, **options))
 
-def _request(
-    prompt: Prompt,
-    max_tokens: int | None,
-    temperature: float,
-    seed: int | None,
-    stop: str | Sequence[str] | None,
-    prediction: str | Sequence[int] | None,
-    draft: bool,
-    keywords: SamplingKeywords,
-) -> ChatRequest:
-    if unknown := keywords.keys() - SamplingKeywords.__annotations__.keys():
-        raise TypeError(f"Unknown option {min(unknown)!r}.")
-    stops = [stop] if isinstance(stop, str) else stop or ()
-    return ChatRequest(
-        prompt,
-        max_tokens,
-        SamplingParams.checked(temperature=temperature, seed=seed, **keywords),
-        stops,
-        prediction,
-        draft,
-    )
+    def _result(self, events: list[Event], request: ChatRequest, options: GenerateOptions) -> Result:
+        result = result_of(events, self._runtime.tokenizer, options.json_schema)
+        self._explain_silence(request, len(result.tokens))
+        return result
+
+    def _explain_silence(self, request: ChatRequest, output_tokens: int) -> None:
+        if not output_tokens and isinstance(request.prompt, str) and self._runtime.tokenizer.chat_template:
+            warn_once("The answer is empty, since a string is completed as it is. To ask a question, add chat=True.")
+
+
+def _says_something(chunk: Chunk) -> bool:
+    return bool(chunk.text or chunk.tokens or chunk.reasoning or chunk.tool_calls)

@@ -1,6 +1,8 @@
 """The one error type for bad input, and the checks that several layers share."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 
 
@@ -10,6 +12,20 @@ class EchodraftError(ValueError):
     def __init__(self, *args: object, param: str | None = None) -> None:
         super().__init__(*args)
         self.param = param  # the request's field that is at fault, if that is known
+
+
+class Closed(EchodraftError):
+    def __init__(self, message: str = "This engine is closed. Load the model again.") -> None:
+        super().__init__(message)
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Say in an error which of several inputs it is about."""
+    try:
+        yield
+    except EchodraftError as error:
+        raise EchodraftError(f"{place}: {error}") from None
 
 
 def check_integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> None:

@@ -3,26 +3,33 @@
 import codecs
 import math
 import threading
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from pathlib import Path
+from typing import TypeVar
 
+from echodraft.backends.choosing import Opened
 from echodraft.backends.machine import dismiss_workers, free_memory
-from echodraft.backends.opening import Opened, Setup, open_backend
+from echodraft.backends.opening import open_backend
 from echodraft.chat.completion import Completion
-from echodraft.chat.events import Event
-from echodraft.chat.prompter import ChatSettings, Prompter
+from echodraft.chat.formats import format_of
+from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest
+from echodraft.chat.templates import given_template
+from echodraft.config.engine import CACHE_RAM_MIB, EngineConfig
+from echodraft.config.model import ModelChanges
+from echodraft.config.request import GenerateOptions
+from echodraft.config.sampling import from_model_file
 from echodraft.decoding.backend import Backend
 from echodraft.decoding.calibration import load_costs, save_costs, warm_up
 from echodraft.decoding.draft_head import DraftHead
 from echodraft.decoding.draft_model import DraftModel
 from echodraft.decoding.generation import Step
 from echodraft.decoding.loop import Decoder
-from echodraft.decoding.prompt_cache import CacheSettings, PromptCache
+from echodraft.decoding.prompt_cache import PromptCache
 from echodraft.decoding.prompt_files import PromptFiles
 from echodraft.decoding.scheduler import Scheduler
-from echodraft.defaults import CACHE_RAM_MIB, LONGEST_DRAFT, longest_draft
 from echodraft.drafting.advised import AdvisedProposer, Adviser
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.likely_tokens import LikelyTokens
@@ -31,32 +38,33 @@ from echodraft.drafting.planner import Planner
 from echodraft.drafting.proposer import LookupProposer, Proposer
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
+from echodraft.handle import Delivery, Handle
 from echodraft.models.finding import find_gguf
 from echodraft.models.tokenizers import open_tokenizer
 from echodraft.tokenizer import Tokenizer
+
+T = TypeVar("T")
+_MOST_AHEAD = 256  # answers that may wait for an earlier one to end
 
 
 class Runtime:
     def __init__(
         self,
+        config: EngineConfig,
         opened: Opened,
         tokenizer: Tokenizer,
         lookup: Lookup,
-        longest: int = LONGEST_DRAFT,
         draft_model: Backend | None = None,
-        chat: ChatSettings = ChatSettings(),
-        cache: CacheSettings = CacheSettings(),
     ) -> None:
         backend = opened.backend
-        planner = Planner(load_costs(backend, tokenizer.size), longest, rewinds=backend.rewinds)
-        self.tokenizer = tokenizer
-        self.lookup = lookup
-        self.opened = opened
-        self.prompter = Prompter(tokenizer, backend.n_ctx, chat)
+        planner = Planner(load_costs(backend, tokenizer.size), config.longest_draft, rewinds=backend.rewinds)
+        self.config, self.opened, self.tokenizer, self.lookup = config, opened, tokenizer, lookup
+        self.model_sampling = from_model_file(tokenizer.advised_sampling)
+        self.prompter = Prompter(tokenizer, backend.n_ctx, config.chat_template, config.chat_format)
         self.draft_model = (
             DraftModel(draft_model, load_costs(draft_model, draft_model.vocabulary_size)) if draft_model else None
         )
-        prompts = _prompt_cache(opened, planner.costs, cache)
+        prompts = _prompt_cache(opened, planner.costs, config)
         self.adviser: Adviser | None = self.draft_model
         if backend.head:
             self.adviser = DraftHead(backend.head, LikelyTokens(tokenizer))
@@ -71,51 +79,55 @@ class Runtime:
         dismiss_workers()  # from here on, the scheduler's thread runs the model
 
     @classmethod
-    def open(
-        cls,
-        setup: Setup,
-        *,
-        static: PathLike | None = None,
-        dynamic: PathLike | None = None,
-        rule: str = "mixer",
-        longest: int | None = None,
-        general: bool = True,
-        draft_model: PathLike | None = None,
-        chat: ChatSettings = ChatSettings(),
-        cache: CacheSettings = CacheSettings(),
-        saves: bool = True,
-    ) -> "Runtime":
-        tokenizer = open_tokenizer(setup.model, setup.backend, alone=False)
-        lookup = Lookup(static, dynamic, rule=rule, tokenizer=tokenizer, general=general, saves=saves)
-        if draft_model is not None and rule != "mixer":
-            raise EchodraftError("A draft model (-md) votes in the mixer, so it cannot go with the classic rule.")
-        if draft_model is not None and (head := _head_file(draft_model, setup)):
-            setup, draft_model = replace(setup, head=head), None
-        elif draft_model is not None or rule != "mixer" or longest == 0:
-            setup = replace(setup, head=False)
-        small_size = 0 if draft_model is None else _check_draft_model(draft_model, setup, tokenizer)
-        opened, small = open_backend(setup, tokenizer.size), None
-        if draft_model is not None:  # its rounding cannot change the output
-            small = open_backend(
-                replace(setup, model=draft_model, n_ctx=opened.backend.n_ctx, exact=False), small_size
-            ).backend
-        return cls(opened, tokenizer, lookup, longest_draft(rule, longest), small, chat, cache)
+    def open(cls, config: EngineConfig, *, saves: bool = True) -> "Runtime":
+        """Unless it `saves`, the history file is only read."""
+        config = config.but(chat_template=given_template(config.chat_template, config.chat_template_file))
+        format_of("", config.chat_format)
+        tokenizer = open_tokenizer(config.model, config.backend, alone=False, override_kv=config.override_kv)
+        general, small_model = config.general_corpus, config.draft_model
+        lookup = Lookup(
+            config.static, config.dynamic, rule=config.rule, tokenizer=tokenizer, general=general, saves=saves
+        )
+        if head := small_model and _head_file(small_model, config):
+            small_model = None
+        small_size = _check_draft_model(small_model, config, tokenizer) if small_model else 0
+        if config.draft_model is not None or config.rule != "mixer" or config.max_draft == 0:
+            config = config.but(head=False)
+        opened, small = open_backend(config, tokenizer.size, head or None), None
+        if small_model:  # its rounding cannot change the output
+            size = {"n_ctx": opened.backend.n_ctx, "slots": opened.backend.slots}
+            small = open_backend(config.but(model=small_model, exact=False, **size, **dict(ModelChanges())), small_size)
+        return cls(config, opened, tokenizer, lookup, small.backend if small else None)
+
+    def with_model_sampling(self, options: GenerateOptions) -> GenerateOptions:
+        """Fill in what the model's file advises, except its temperature: only the server samples unasked."""
+        return options.over(GenerateOptions.of(self.model_sampling).but(temperature=0.0))
 
     def prepare(self, request: ChatRequest) -> Completion:
         return self.prompter.prepare(request, self.lookup)
 
-    def stream(self, completion: Completion, *, live: bool = True, prefill: bool = False) -> Iterator[list[Event]]:
-        """Yield the events of each pass: with `prefill`, of those that only read the prompt too."""
-        for update in self.scheduler.run(completion.generation, live=live, follows_prefill=prefill):
-            if update.outcome:
-                if update.outcome.error:
-                    raise update.outcome.error
-                self.lookup.save_if_due()
-            yield completion.read(update)
+    def submit(self, request: ChatRequest | Completion, delivery: Delivery = Delivery()) -> Handle:
+        """Preparing a request checks it and is slow, so a caller may do that first, or on another thread."""
+        return Handle(self.scheduler, self.prepare(request) if isinstance(request, ChatRequest) else request, delivery)
 
-    def complete(self, completion: Completion) -> list[Event]:
-        (events,) = self.stream(completion, live=False)
-        return events
+    def in_order(self, submitted: Iterable[tuple[T, Sequence[Handle]]]) -> Iterator[T]:
+        """Yield each item once its requests have ended. Items are drawn just early enough to keep every slot busy."""
+        items, pending = iter(submitted), deque[tuple[T, Sequence[Handle]]]()
+        try:
+            while True:
+                running = [handle.ended for _, handles in pending for handle in handles if not handle.ended.done()]
+                has_room = len(running) < 2 * self.scheduler.slots and len(pending) < _MOST_AHEAD
+                if pending and all(handle.ended.done() for handle in pending[0][1]):
+                    yield pending.popleft()[0]
+                elif has_room and (item := next(items, None)):
+                    pending.append(item)
+                elif pending:
+                    wait(running, return_when=FIRST_COMPLETED)
+                else:
+                    return
+        finally:
+            for handle in (handle for _, handles in pending for handle in handles):
+                handle.cancel()
 
     def spans(self, steps: Iterable[Step]) -> Iterator[tuple[str, str]]:
         """Yield each token's text and source. A character that spans tokens goes with the last of them."""
@@ -136,19 +148,19 @@ class Runtime:
                 self.lookup.save()
 
 
-def _prompt_cache(opened: Opened, costs: CostModel, settings: CacheSettings) -> PromptCache:
-    ram = min(CACHE_RAM_MIB << 20, free_memory() // 2) if settings.ram_mib is None else settings.ram_mib << 20
+def _prompt_cache(opened: Opened, costs: CostModel, config: EngineConfig) -> PromptCache:
+    ram = min(CACHE_RAM_MIB << 20, free_memory() // 2) if config.cache_ram is None else config.cache_ram << 20
     files = None
-    if settings.folder is not None:
+    if config.cache_dir is not None:
         if not opened.backend.state_identity or opened.exact_rows:
             cause = "--exact here reads every prompt afresh" if opened.exact_rows else "it is for llama.cpp only"
             raise EchodraftError(f"A folder for the prompt cache (--cache-dir) cannot be used: {cause}.")
         identities = opened.backend.state_identity, opened.backend.former_identities
-        files = PromptFiles(settings.folder, settings.folder_mib << 20, *identities)
+        files = PromptFiles(config.cache_dir, config.cache_dir_size << 20, *identities)
     return PromptCache(opened.backend, costs, math.inf if ram < 0 else ram, files)
 
 
-def _head_file(draft_model: PathLike, target: Setup) -> Path | None:
+def _head_file(draft_model: PathLike, target: EngineConfig) -> Path | None:
     """Return the file that -md names, if it is a draft head's."""
     if target.backend != "llama.cpp":
         return None
@@ -159,7 +171,7 @@ def _head_file(draft_model: PathLike, target: Setup) -> Path | None:
     return path if is_head(read_header(path)) else None
 
 
-def _check_draft_model(model: PathLike, target: Setup, tokenizer: Tokenizer) -> int:
+def _check_draft_model(model: PathLike, target: EngineConfig, tokenizer: Tokenizer) -> int:
     """Return the size of its vocabulary."""
     own = open_tokenizer(model, target.backend, alone=False)
     if own.fingerprint != tokenizer.fingerprint:

@@ -30,6 +30,7 @@ class Tokenizer(ABC):
     tool_template: str | None = None  # some models keep a second template for requests with tools
     infill_tokens: Mapping[str, int] = MappingProxyType({})  # "prefix", "suffix", "middle", "repository", "separator"
     suppressed: Sequence[int] = ()  # tokens that the model must never write
+    advised_sampling: Mapping[str, str] = MappingProxyType({})  # the file's general.sampling.*, by the keys' ends
     bos_text: str
     eos_text: str
 

@@ -6,13 +6,12 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from queue import SimpleQueue
 
-from echodraft.chat.completion import Completion, text_of
+from echodraft.chat.completion import outcome_of, text_of
+from echodraft.chat.events import Event
 from echodraft.chat.request import ChatRequest
-from echodraft.decoding.generation import Update
-from echodraft.decoding.scheduler import Job
 from echodraft.errors import EchodraftError
+from echodraft.handle import Handle
 from echodraft.measure.subjects import check_prompts
 from echodraft.measure.workloads import Sample
 from echodraft.progress import progress
@@ -48,37 +47,25 @@ class AnswerFile:
         """Return an output for each sample, and generate those that the file lacks."""
         missing = [sample for sample in samples if _key(sample) not in self._outputs]
         check_prompts(runtime, asked, missing)
-        ended: SimpleQueue[tuple[Sample, Completion, Update]] = SimpleQueue()
-        jobs: list[Job] = []
 
-        def submit(sample: Sample) -> None:
+        def submit(sample: Sample) -> tuple[tuple[Sample, Handle], list[Handle]]:
             sampling = asked.sampling.but(seed=zlib.crc32(_key(sample).encode()))  # so a resumed run is the same
-            completion = runtime.prepare(sample.request(replace(asked, sampling=sampling)))
-            jobs.append(Job(completion.generation, lambda update: ended.put((sample, completion, update)), live=False))
-            runtime.scheduler.submit(jobs[-1])
+            handle = runtime.submit(sample.request(replace(asked, sampling=sampling)))
+            return (sample, handle), [handle]
 
-        try:
-            with progress(f"Answering {len(missing):,} of {len(samples):,} prompts", len(missing)) as advance:
-                for done in range(len(missing)):
-                    for sample in missing[len(jobs) : done + 2 * runtime.scheduler.slots]:
-                        submit(sample)
-                    self._append(*ended.get())
-                    advance(1)
-        finally:
-            for job in jobs:
-                job.cancelled = True
+        with progress(f"Answering {len(missing):,} of {len(samples):,} prompts", len(missing)) as advance:
+            for sample, handle in runtime.in_order(map(submit, missing)):
+                self._append(sample, handle.result())
+                advance(1)
         return [self._outputs[_key(sample)] for sample in samples]
 
-    def _append(self, sample: Sample, completion: Completion, update: Update) -> None:
-        assert update.outcome
-        if update.outcome.error:
-            raise update.outcome.error
-        output = self._outputs[_key(sample)] = text_of(completion.read(update))
+    def _append(self, sample: Sample, events: list[Event]) -> None:
+        output = self._outputs[_key(sample)] = text_of(events)
         row = {
             "model": self._model,
             "prompt" if isinstance(sample.prompt, str) else "messages": sample.prompt,
             "output": output,
-            "finish_reason": update.outcome.reason,
+            "finish_reason": outcome_of(events).reason,
             **({"settings": sample.options} if sample.options else {}),
         }
         try:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from echodraft.backends.machine import free_memory
-from echodraft.defaults import KV_TYPE
+from echodraft.config.engine import KV_TYPE
 from echodraft.errors import EchodraftError
 from echodraft.models.llama_library import LLAMA_CPP_VERSION, api
 from echodraft.progress import warn_once

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from echodraft.backends import quirks
 from echodraft.backends.kernels import Kernels, asking
 from echodraft.backends.llama_model import LlamaModel
+from echodraft.config.engine import KV_TYPE, EngineConfig
+from echodraft.config.model import Rope
 from echodraft.decoding.backend import Feed, NoRoom, PassFailed
-from echodraft.defaults import KV_TYPE
 from echodraft.errors import EchodraftError
 from echodraft.models.llama_library import api, first_cause, logged_errors
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # The types that llama.cpp offers for the KV cache, and ggml's numbers for them.
 KV_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2, "q4_1": 3, "iq4_nl": 20, "q5_0": 6, "q5_1": 7}
+_ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}
 CELL_STEP = 256  # llama.cpp rounds a KV cache up to a multiple of this
 _PARTIAL_STATE = 1  # only the part of a sequence that cannot be rewound
 # llama.cpp's classes for a memory in two parts, as the linker names them.
@@ -30,12 +32,18 @@ _HYBRID_MEMORIES = ("19llama_memory_hybrid", "24llama_memory_hybrid_iswa")
 
 @dataclass(frozen=True)
 class ContextConfig:
+    engine: EngineConfig
     n_ctx: int  # tokens a slot
     slots: int
     threads: int
     max_rows: int
     kernels: Kernels
     weights: "PackedWeights | None"  # the store that our kernels pack into; None if they read the file's own rows
+    adapters: Sequence[tuple[Any, float]] = ()  # with their scales
+
+
+class NoContext(EchodraftError):
+    """llama.cpp could not make one, most often for lack of memory."""
 
 
 class Context:
@@ -60,16 +68,24 @@ class Context:
         params.kv_unified, params.swa_full, params.no_perf = kernels.shared_kv, False, True
         params.ctx_other = target.handle if target else None
         params.ctx_type = api.LLAMA_CONTEXT_TYPE_MTP if mtp else api.LLAMA_CONTEXT_TYPE_DEFAULT
+        params.offload_kqv = config.engine.kv_offload
+        for name, value in Rope.of(config.engine):
+            if value is not None:
+                setattr(params, name, _ROPE_SCALINGS.get(value, value))
         own, packs = kernels.instruction_set, config.weights is not None
         ours = asking(own, packs=packs, weights=config.weights) if own else nullcontext()
         with ours as self.request, logged_errors() as errors:
             self.handle: Any = api.llama_init_from_model(model.handle, params)
         if not self.handle:
             advice = "a smaller -c" if set(kernels.kv_types) == {KV_TYPE} else "a smaller -c, or another -ctk and -ctv"
-            raise EchodraftError(
+            raise NoContext(
                 f"Cannot set up a context of {config.n_ctx * config.slots:,} tokens for {model.path} "
                 f"({first_cause(errors)}). Try {advice}."
             )
+        if (count := len(config.adapters)) and not target:
+            handles, scales = zip(*config.adapters, strict=True)
+            handles = (api.llama_adapter_lora_p_ctypes * count)(*handles)
+            api.llama_set_adapters_lora(self.handle, handles, count, (ctypes.c_float * count)(*scales))
         self.memory = api.llama_get_memory(self.handle)
         self.max_rows: int = min(config.max_rows, api.llama_n_batch(self.handle))
         self.lengths = [0] * config.slots
@@ -203,3 +219,7 @@ def matrix_at(pointer: Any, rows: int, width: int) -> NDArray[np.float32]:
 
 def _pointer(buffer: Any) -> Any:
     return np.frombuffer(buffer, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+
+
+def cells_for(tokens: int) -> int:
+    return -(-tokens // CELL_STEP) * CELL_STEP

@@ -1,21 +1,26 @@
 """A model's weights in llama.cpp, apart from the contexts that run them."""
 
-import ctypes
+import math
 from pathlib import Path
+from typing import Any
 
 from echodraft.backends.model_watch import ModelWatch
+from echodraft.config.engine import EngineConfig
+from echodraft.errors import EchodraftError
 from echodraft.models.gguf_header import Header
-from echodraft.models.llama_library import api, load_model, uses_gpu
+from echodraft.models.llama_library import api, first_cause, load_model, logged_errors, metadata
+from echodraft.models.load_params import load_params, uses_gpu
 
 
 class LlamaModel:
-    def __init__(self, path: Path, header: Header, *, gpu_layers: int, repack: bool, mtp: bool = False) -> None:
+    def __init__(self, path: Path, header: Header, config: EngineConfig, *, repack: bool, mtp: bool = False) -> None:
         """`mtp` loads the layers of the draft head too."""
-        self.path, self.header, self.on_gpu = path, header, uses_gpu(gpu_layers)
+        self.path, self.header, self.on_gpu = path, header, uses_gpu(config)
+        self._params, self._overrides = load_params(config, repack=repack, mtp=mtp), config.override_kv
         self.watch = ModelWatch(path)
         earlier = self.watch.mappings()
         try:
-            self.handle = load_model(path, gpu_layers=gpu_layers, repack=repack, mtp=mtp)
+            self.handle = load_model(path, self._params)
         except BaseException:
             self.watch.close()
             raise
@@ -25,6 +30,7 @@ class LlamaModel:
         self.mask_token: int = api.llama_vocab_mask(self._vocabulary)
         self.width: int = api.llama_model_n_embd(self.handle)
         self.output_width: int = api.llama_model_n_embd_out(self.handle)
+        self.trained_context: int = api.llama_model_n_ctx_train(self.handle)
         self.layers: int = api.llama_model_n_layer(self.handle)
         self.window: int = api.llama_model_n_swa(self.handle)
         self.hybrid: bool = api.llama_model_is_hybrid(self.handle)
@@ -32,9 +38,15 @@ class LlamaModel:
 
     def setting(self, key: str) -> str | None:
         """Return a value of the file's metadata. The key leaves out the architecture's prefix."""
-        value, name = ctypes.create_string_buffer(64), f"{self.header.architecture}.{key}".encode()
-        found = api.llama_model_meta_val_str(self.handle, name, value, len(value)) >= 0
-        return value.value.decode(errors="replace") if found else None
+        name = f"{self.header.architecture}.{key}"
+        return str(self._overrides[name]).lower() if name in self._overrides else metadata(self.handle, name)
+
+    def load_adapter(self, path: Path) -> Any:
+        """It is freed with the model."""
+        with logged_errors() as errors:
+            if adapter := api.llama_adapter_lora_init(self.handle, bytes(path)):
+                return adapter
+        raise EchodraftError(f"The LoRA adapter {path} cannot be used with {self.path} ({first_cause(errors)}).")
 
     def token_text(self, token: int) -> bytes:
         return bytes(api.llama_vocab_get_text(self._vocabulary, token))
@@ -45,10 +57,11 @@ class LlamaModel:
         tables = ["per_layer_token_embd.weight", *(["token_embd.weight"] if "output.weight" in tensors else [])]
         return int(api.llama_model_size(self.handle)) - sum(tensors.get(name, 0) for name in tables)
 
-    def uses_long_rope(self, cells: int) -> bool:
-        """Phi and its kin have two sets of RoPE factors, and llama.cpp picks one by the size of the KV cache."""
-        original = self.setting("rope.scaling.original_context_length") or self.setting("context_length")
-        return self.header.has("rope_factors_long.weight") and cells > int(original or 0)
+    @property
+    def short_rope_limit(self) -> float:
+        """Phi and its kin have two sets of RoPE factors. llama.cpp takes the second if the KV cache has more cells."""
+        original = self.setting("rope.scaling.original_context_length") or self.trained_context
+        return int(original) if self.header.has("rope_factors_long.weight") else math.inf
 
     def close(self) -> None:
         self.watch.close()

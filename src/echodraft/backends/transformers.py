@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from echodraft.backends.context import context_length
 from echodraft.backends.machine import processor_name
+from echodraft.backends.sizing import asked_length
+from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import Feed, Logits, State
 from echodraft.files import PathLike
 from echodraft.models.transformers_tokenizer import from_pretrained
@@ -76,15 +77,15 @@ class TransformersBackend:
     former_identities: Sequence[str] = ()
     threads = 0  # PyTorch chooses
 
-    def __init__(self, model: Any, *, n_ctx: int | None, slots: int = 1, max_rows: int = 512) -> None:
-        self._model = model
+    def __init__(self, model: Any, config: EngineConfig, max_rows: int = 512) -> None:
+        self._model, n_ctx, slots = model, config.n_ctx, config.slots or 1
         self._slots = [_Slot() for _ in range(slots)]
         self.vocabulary_size: int = model.config.get_text_config().vocab_size
         self.slots = slots
         trained = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
         if n_ctx and n_ctx > trained > 0:
             warn_once(f"The context is cut to the {trained:,} tokens that this model was trained for.")
-        self.n_ctx = context_length(n_ctx and min(n_ctx, trained or n_ctx), trained, slots, lambda: False)
+        self.n_ctx = asked_length(config.but(n_ctx=n_ctx and min(n_ctx, trained or n_ctx)), trained)
         self.max_rows = self.max_draft = max_rows
         self.identity = describe(model)
         with torch.inference_mode():

@@ -4,14 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from echodraft.decoding.generation import Outcome, Step
+from echodraft.decoding.generation import Outcome, Stats, Step
 
 
 @dataclass(frozen=True)
-class Prefill:
-    """Only those who ask hear of this."""
+class Progress:
+    """It begins the events of each pass, for those who ask."""
 
-    read: int  # tokens of the prompt so far
+    prefilled: int  # tokens of the prompt so far
+    stats: Stats
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class ToolCall:
 
 
 Content = Text | Reasoning | CallStart | CallArguments | CallEnd
-Event = Prefill | Tokens | Content | Finish
+Event = Progress | Tokens | Content | Finish
 
 
 def calls_in(events: Iterable[Event]) -> list[ToolCall]:

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from copy import copy
 from functools import cached_property, lru_cache, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, NamedTuple
 
-import jinja2
 import numpy as np
 
 from echodraft.chat.breakers import breaker_tokens
@@ -20,10 +19,11 @@ from echodraft.chat.formats.table import Format
 from echodraft.chat.infill import Infill, encode_infill
 from echodraft.chat.limits import Limits, strings_in
 from echodraft.chat.parsing.parser import Parser, open_reasoning
+from echodraft.chat.presets import preset_variables
 from echodraft.chat.reply import reply_of
 from echodraft.chat.request import ChatRequest, Spliced
 from echodraft.chat.respellings import respellings
-from echodraft.chat.templates import ChatTemplate, Rendered, compile_template, plain_messages
+from echodraft.chat.templates import ChatTemplate, Rendered, plain_messages
 from echodraft.chat.text import TextStream
 from echodraft.decoding.generation import Cold, Constraint, Generation
 from echodraft.decoding.samplers.sampler import Sampler
@@ -36,25 +36,8 @@ from echodraft.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from echodraft.chat.grammar import Grammars
 
+_COUNTING_CONTEXT = 1 << 18  # a prompt is counted up to four times this many tokens
 _PROMPT_TAIL = 200  # characters, enough to show the parser what the template left open
-
-
-@dataclass(frozen=True)
-class ChatSettings:
-    template: str | None = None  # in place of the model's own
-    format: str | None = None  # in place of the one that the template shows
-    thinking_budget: int | None = None  # for requests that give none; None or -1 for no limit
-
-    def __post_init__(self) -> None:
-        if self.thinking_budget is not None:
-            check_integer("The thinking budget", self.thinking_budget, -1)
-        format_of("", self.format)
-        try:
-            compile_template(self.template or "")
-        except jinja2.TemplateSyntaxError as error:
-            raise EchodraftError(
-                f"The chat template is not valid Jinja (line {error.lineno}: {error.message})."
-            ) from None
 
 
 class Encoded(NamedTuple):
@@ -65,13 +48,15 @@ class Encoded(NamedTuple):
 
 
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, n_ctx: int, settings: ChatSettings = ChatSettings()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, n_ctx: int, template: str | None = None, format: str | None = None
+    ) -> None:
+        """`template` and `format` take the place of the model's own."""
         self.tokenizer = tokenizer
         self.n_ctx = n_ctx
-        self.template = ChatTemplate(tokenizer, settings.template)
-        self.format = format_of(self.template.tool_source, settings.format)
-        self._forces_format = settings.format is not None
-        self._thinking_budget = settings.thinking_budget
+        self.template = ChatTemplate(tokenizer, template)
+        self.format = format_of(self.template.tool_source, format)
+        self._forces_format = format is not None
         self._call_openings: dict[Format, CallOpenings] = {}
         self._limits = Limits(tokenizer, n_ctx)
         self._breakers = lru_cache(8)(partial(breaker_tokens, tokenizer))
@@ -105,7 +90,7 @@ class Prompter:
             boundaries=[at for at, token in enumerate(tokens) if not self.tokenizer.pieces[token]],
         )
         return Completion(
-            generation, TextStream(pieces, request.stop, request.least_indent), parser, request.tools.parallel
+            generation, lookup, TextStream(pieces, request.stop, request.least_indent), parser, request.tools.parallel
         )
 
     def encode(self, request: ChatRequest) -> Encoded:
@@ -134,11 +119,21 @@ class Prompter:
             texts = [message["content"] for message in messages]
             calls = [message.get("tool_calls") for message in messages]
             self._limits.check_text("".join([*texts, *strings_in([calls, tools])]))
-            rendered = self.template.render(messages, tools, request.variables, request.continues)
+            source = self.template.tool_source if tools else self.template.source
+            variables = {**(preset_variables(source) if request.presets else {}), **request.variables}
+            rendered = self.template.render(messages, tools, variables, request.continues)
             encoded = Encoded(rendered.tokens if any(texts) or any(calls) or tools else [], texts, rendered)
         if not encoded.tokens:
             raise EchodraftError("The prompt is empty.")
         return encoded
+
+    @cached_property
+    def counter(self) -> "Prompter":
+        """A twin for counting tokens. That is done to learn how much of a prompt must go, so it need not fit."""
+        counter = copy(self)
+        counter.n_ctx = max(self.n_ctx, _COUNTING_CONTEXT)
+        counter._limits = Limits(self.tokenizer, counter.n_ctx)
+        return counter
 
     def _splice(self, parts: Sequence[int | str]) -> Encoded:
         self._limits.check_count(len(parts))
@@ -174,8 +169,7 @@ class Prompter:
             if format not in self._call_openings:
                 self._call_openings[format] = CallOpenings(self._vocabulary, format)
             constraint = NoCalls(self._call_openings[format])
-        budget = self._thinking_budget if request.thinking_budget is None else request.thinking_budget
-        if budget is not None and budget >= 0 and tail:
+        if (budget := request.thinking_budget) >= 0 and tail:
             constraint = ThinkingBudget(constraint, self._vocabulary, format, opener, budget)
         return constraint
 

@@ -1,15 +1,19 @@
 """The one request type, whichever protocol, command or function it came from."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from echodraft.chat.infill import Infill
-from echodraft.chat.templates import Message, Tool
+from echodraft.chat.templates import Message, Tool, plain_messages
+from echodraft.config.request import GenerateOptions
 from echodraft.config.sampling import SamplingParams
 from echodraft.errors import EchodraftError, check_integer, check_text
 
 Prompt = str | Sequence[Message] | Sequence[int]
+ToolChoice = Literal["auto", "required", "none"]
+_CHOICES: dict[str, ToolChoice] = {choice: choice for choice in get_args(ToolChoice)}
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Spliced:
 @dataclass(frozen=True)
 class Tools:
     offered: Sequence[Tool] = ()  # in OpenAI's form, which templates expect
-    choice: Literal["auto", "required", "none"] = "auto"  # under "none" the tools stay in the prompt
+    choice: ToolChoice = "auto"  # under "none" the tools stay in the prompt
     only: str | None = None  # the one function that may be called
     parallel: bool = True
     found: Sequence[Tool] = ()  # these may be called too, and the messages describe them
@@ -43,7 +47,7 @@ class Tools:
 @dataclass(frozen=True)
 class ChatRequest:
     prompt: Prompt | Infill | Spliced = ""  # a string is completed as it is; messages go through the template
-    max_tokens: int | None = 256  # None runs to the end of the context
+    max_tokens: int | None = None  # None runs to the end of the context
     sampling: SamplingParams = field(default_factory=SamplingParams)
     stop: Sequence[str] = ()
     prediction: str | Sequence[int] | None = None
@@ -54,6 +58,7 @@ class ChatRequest:
     strict: bool = False  # whether a keyword of it that cannot be enforced is an error
     grammar: str = ""  # in GBNF, for the whole output
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    presets: bool = True  # whether the template is also told today's date, and to think if it waits for that
     continues: bool = False  # whether the last message is the beginning of the answer
     ignores_end: bool = False  # whether the model is kept from ending the output
     least_indent: int = 0  # the output ends before a line that is indented less
@@ -62,30 +67,65 @@ class ChatRequest:
     top_logprobs: int | None = None  # None for no logprobs
     after_sampling: bool = False  # whether they are of the distribution that is sampled from, not the model's own
     keeps_scores: bool = False  # of every token at every step
-    thinking_budget: int | None = None  # tokens of reasoning, after which it is closed; None for the default
+    thinking_budget: int = -1  # tokens of reasoning, after which it is closed; -1 for no limit
     cold: bool = False  # whether the whole prompt is read, even if the prompt cache holds it
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             check_integer("max_tokens", self.max_tokens, 1)
-        if self.thinking_budget is not None:
-            check_integer("The thinking budget", self.thinking_budget, -1)  # -1 lifts the default
+        check_integer("The thinking budget", self.thinking_budget, -1)
+        if self.ignores_end and (self.schema is not None or self.grammar or self.tools.choice == "required"):
+            cause = "ignore_eos cannot go with a schema, a grammar or a required call, which must end."
+            raise EchodraftError(cause, param="ignore_eos")
         if self.grammar and (self.schema is not None or self.tools.callable()):
             raise EchodraftError("A grammar cannot go with a JSON schema or with tools.", param="grammar")
-        if not isinstance(self.stop, list | tuple):
-            raise EchodraftError(f"stop must be a string or a list of strings, not {type(self.stop).__name__}.")
         for stop in self.stop:
             check_text("stop", stop)
             if not stop:
                 raise EchodraftError("stop holds an empty string, which would end every output at once.")
 
 
-def thinking_variables(thinks: bool) -> dict[str, Any]:
-    """Say whether to think in each of the ways that templates ask."""
-    return {"enable_thinking": thinks, "thinking": thinks}
+def request_for(prompt: Prompt, options: GenerateOptions) -> ChatRequest:
+    """A schema is shown to the model too, in the system message, which prompts share and so prefill once."""
+    schema, choice = options.answer_schema, options.tool_choice
+    if isinstance(prompt, str) and prompt and (options.chat or options.system or options.tools or schema is not None):
+        prompt = [{"role": "user", "content": prompt}]
+    is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+    instructions = [options.system] if options.system else []
+    if is_chat and schema is not None:
+        instructions.append(f"Answer with JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}")
+    if is_chat and instructions:
+        prompt = _with_system(prompt, instructions)
+    elif not isinstance(prompt, str) and (instructions or options.tools):
+        raise EchodraftError("system and tools need the chat template, so the prompt must be a string or messages.")
+    offered = [_function_tool(tool) for tool in options.tools or ()]
+    return ChatRequest(
+        prompt,
+        options.max_tokens,
+        SamplingParams.of(options),
+        stop=options.stop,
+        prediction=options.prediction,
+        draft=options.draft,
+        tools=Tools(offered, _CHOICES.get(choice, "required"), None if choice in _CHOICES else choice),
+        schema=schema,
+        grammar=options.grammar,
+        variables=options.template_variables,
+        ignores_end=options.ignore_eos,
+        parsed=is_chat,
+        top_logprobs=options.logprobs,
+        thinking_budget=options.reasoning_budget,
+        cold=not options.cache_prompt,
+    )
 
 
-def effort_variables(effort: str | None) -> dict[str, Any]:
-    if effort is None:
-        return {}
-    return thinking_variables(False) if effort == "none" else thinking_variables(True) | {"reasoning_effort": effort}
+def _with_system(messages: Any, instructions: list[str]) -> list[Message]:
+    messages = plain_messages(messages)
+    own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+    return [{"role": "system", "content": "\n\n".join([*own, *instructions])}, *messages]
+
+
+def _function_tool(tool: Tool) -> Tool:
+    function = tool.get("function", tool)
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise EchodraftError("tools must list objects, each with a function that has a name.")
+    return {"type": "function", "function": function}

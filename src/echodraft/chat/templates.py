@@ -99,6 +99,20 @@ class ChatTemplate:
         return compile_template(source).render({**ours, **settings, **given})
 
 
+def given_template(text: str | None, file: PathLike | None) -> str | None:
+    """Return the template that is to take the place of the model's own, if one is given."""
+    source = read_template(file) if file else CHATML if text == "chatml" else text
+    if source and not file and "{" not in source:
+        raise EchodraftError(
+            f"--chat-template takes Jinja or chatml, and not the name {source!r:.40}. Leave it out for the model's own."
+        )
+    try:
+        compile_template(source or "")
+    except jinja2.TemplateSyntaxError as error:
+        raise EchodraftError(f"The chat template is not valid Jinja (line {error.lineno}: {error.message}).") from None
+    return source
+
+
 def read_template(path: PathLike) -> str:
     """Read a Jinja file, or the `chat_template` of a JSON file such as tokenizer_config.json."""
     text = read_text(path)

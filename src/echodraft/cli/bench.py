@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from echodraft import defaults
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table, printable
 from echodraft.errors import EchodraftError, check_positive
@@ -15,49 +14,32 @@ from echodraft.progress import logger, progress
 
 
 def bench(
+    engine: o.OneAtATime,
+    params: o.Measured,
     files: o.Prompts = None,
-    model: Annotated[str | None, Option("-m", "--model", "-hf", help="The model; with --url, its name there.")] = None,
-    url: Annotated[str | None, Option(help="Measure this OpenAI-compatible server in place of a local model.")] = None,
+    url: Annotated[
+        str | None, Option(help="Measure this OpenAI-compatible server. -m then names a model there.")
+    ] = None,
     api_key: Annotated[str | None, Option(help="The key for --url.")] = None,
     limit: o.Limit = None,
-    max_tokens: o.MaxTokens = 128,
-    temperature: o.Temperature = 0.0,
-    seed: o.Seed = 0,
     mix: Annotated[str | None, Option(help="Shares of requests to predict capacity for: edit=0.3,chat=0.7.")] = None,
     price: Annotated[float | None, Option("--price", "--price-per-hour", help="The machine's price per hour.")] = None,
     page: Annotated[Path | None, Option("--report", help="Write a self-contained web page too.")] = None,
     quotes: Annotated[
         bool, Option("--report-text", help="Let the page quote one answer, and name the prompts' files and the server.")
     ] = False,
-    exact: o.Exact = False,
-    kernels: o.Kernels = "auto",
-    cache_type_k: o.CacheTypeK = None,
-    cache_type_v: o.CacheTypeV = None,
-    draft_model: o.DraftModel = None,
-    head: o.Head = True,
-    general: o.General = True,
-    static: o.Static = None,
-    dynamic: o.ReadOnlyDynamic = None,
-    n_ctx: o.Context = None,
-    threads: o.Threads = None,
-    gpu_layers: o.GpuLayers = -1,
-    backend: o.Backend = "llama.cpp",
     as_json: o.Json = False,
 ) -> None:
     """Time your own prompts plain and drafted, beside prompts with nothing to reuse."""
     from contextlib import ExitStack
 
     from echodraft.backends.machine import describe_machine
-    from echodraft.backends.opening import Setup
-    from echodraft.chat.request import ChatRequest
-    from echodraft.config.sampling import SamplingParams
     from echodraft.measure import bench as timing
     from echodraft.measure.capacity import capacity, parse_mix
     from echodraft.measure.report import render_report
     from echodraft.measure.subjects import LocalModel, RemoteModel, Subject
     from echodraft.measure.tables import bench_tables, setting
     from echodraft.measure.workloads import built_in, by_workload, load_samples
-    from echodraft.runtime import Runtime
 
     samples = load_samples(files, limit)
     counts = {name: len(group) for name, group in by_workload(samples).items()}
@@ -71,13 +53,11 @@ def bench(
         check_writable(page)
     elif quotes:
         raise EchodraftError("--report-text is for the page that --report writes. Give that too.")
-    changes_drafts = static or dynamic or draft_model or not head or not general
-    if url and (exact or kernels != "auto" or cache_type_k or cache_type_v or changes_drafts):
+    if url and (local := sorted(engine.given().keys() - {"model", "slots", "n_ctx", "threads", "gpu_layers"})):
         raise EchodraftError(
-            "--exact, --kernels, -ctk, -ctv, -md, -lcs, -lcd, --no-head and --no-general-corpus are settings of the "
-            "server, so they cannot go with --url."
+            f"{engine.label(local[0])} is one of the settings of the server, so it cannot go with --url."
         )
-    asked = ChatRequest(max_tokens=max_tokens, sampling=SamplingParams.checked(temperature=temperature, seed=seed))
+    asked = o.promptless(params)
 
     rows: list[timing.Measured] = []
     stopped: BaseException | None = None
@@ -85,19 +65,11 @@ def bench(
     with ExitStack() as stack:
         subject: Subject
         if url:
-            subject = remote = RemoteModel(url, model, api_key, asked)
+            subject = remote = RemoteModel(url, engine.given().get("model"), api_key, asked)
             model = remote.name
             logger.warning("A server may remember answers. If it has met these prompts, it will look too fast.")
         else:
-            model = model or defaults.MODEL
-            setup = Setup(
-                model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v, head
-            )
-            runtime = Runtime.open(
-                setup, static=static, dynamic=dynamic, general=general, draft_model=draft_model, saves=False
-            )
-            stack.callback(runtime.close)
-            logger.info(runtime.opened.summary())
+            model, runtime = str(engine.model), stack.enter_context(o.running(engine, saves=False))
             subject = LocalModel(runtime, asked, samples)
         try:
             with progress(f"Timing {len(samples)} prompts", len(samples)) as advance:
@@ -112,11 +84,11 @@ def bench(
         report: dict[str, Any] = {
             "model": model,
             "url": url,
-            "max_tokens": max_tokens,
-            "temperature": temperature,
+            "max_tokens": params.max_tokens,
+            "temperature": params.temperature,
             "complete": not stopped,
         }
-        report |= {} if url else runtime.opened.report() | {"machine": describe_machine(threads)}
+        report |= {} if url else runtime.opened.report() | {"machine": describe_machine(engine.threads)}
         report |= timing.summarise(rows)
         if shares and shares.keys() <= report["workloads"].keys():
             report["capacity"] = capacity(report["workloads"], shares, price)

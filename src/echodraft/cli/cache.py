@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from echodraft import defaults
 from echodraft.cli import options as o
-from echodraft.cli.flags import Command
+from echodraft.cli.command import add_command
 from echodraft.cli.output import print_json, print_table, printable
+from echodraft.cli.settings import Flags
+from echodraft.config.engine import EngineConfig
+from echodraft.config.request import RequestParams
 from echodraft.errors import EchodraftError, check_integer
 from echodraft.files import check_writable, mode_like
 from echodraft.progress import logger, progress
@@ -21,13 +23,11 @@ app = Typer(help="Build, generate, merge, inspect and export cache files.", no_a
 CacheFile = Annotated[Path, Argument(help="A cache file of echodraft or llama.cpp.")]
 
 
-@app.command(cls=Command)
 def build(
+    engine: Annotated[EngineConfig, Flags(only="model threads")],
     inputs: Annotated[list[str], Argument(help="Files, folders, globs, or - for standard input; gzip and JSONL too.")],
     output: o.Output,
-    model: o.Model = defaults.MODEL,
     ngram_max: Annotated[int, Option(help="The longest context: 2, 4 or 8. Longer drafts better and is larger.")] = 2,
-    threads: o.Threads = None,
     as_json: o.Json = False,
 ) -> None:
     """Count a corpus into a static cache. Only the model's tokenizer is needed."""
@@ -58,7 +58,7 @@ def build(
         if STANDARD_INPUT in files or any(path.is_fifo() for path in files)
         else sum(path.stat().st_size for path in files)
     )
-    tokenizer = LlamaTokenizer(find_gguf(model, vocabulary_only=True))
+    tokenizer = LlamaTokenizer(find_gguf(engine.model, vocabulary_only=True))
     bulk = BulkTokenizer(tokenizer, size or 0)  # a pipe cannot be read again if the fast way goes wrong
 
     def count() -> "tuple[Cache, int]":
@@ -66,7 +66,7 @@ def build(
         with progress("Counting", size) as advance:
             documents = (document for path in files for document in read_documents(path, advance, skip))
             orders = [order for order in CORPUS_ORDERS if order <= ngram_max]
-            return build_cache(documents, tokenizer, bulk.encode, orders, threads or usable_cores())
+            return build_cache(documents, tokenizer, bulk.encode, orders, engine.threads or usable_cores())
 
     try:
         cache, tokens = count()
@@ -77,38 +77,28 @@ def build(
     _wrote(output, as_json, files=len(files), tokens=tokens, tokenised_by=bulk.library, skipped=skipped)
 
 
-@app.command(cls=Command)
 def generate(
+    engine: Annotated[EngineConfig, Flags(defaults={"slots": 16, "n_ctx": 1024})],
+    params: Annotated[
+        RequestParams, Flags(only="max_tokens temperature", defaults={"max_tokens": 256, "temperature": 0.5})
+    ],
     output: o.Output,
-    model: o.Model = defaults.MODEL,
     files: o.Prompts = None,
     limit: Annotated[
         int | None, Option(help="Use only this many prompts. Default: 1,000 built-in ones.", min=1)
     ] = None,
-    max_tokens: o.MaxTokens = 256,
-    temperature: o.Temperature = 0.5,
-    slots: Annotated[int, Option("-np", "--parallel", help="Prompts answered together.")] = 16,
-    n_ctx: o.Context = 1024,
-    threads: o.Threads = None,
-    gpu_layers: o.GpuLayers = -1,
-    backend: o.Backend = "llama.cpp",
     as_json: o.Json = False,
 ) -> None:
     """Have the model answer prompts, and count its answers into a static cache. Run it again to go on."""
-    from contextlib import closing
 
     import numpy as np
 
     from echodraft.answering.answers import AnswerFile
     from echodraft.answering.prompts import MOST_PROMPTS, built_in_prompts, follow_ups
-    from echodraft.backends.opening import Setup
     from echodraft.caches.build import build_cache
     from echodraft.caches.cache import CORPUS_ORDERS
     from echodraft.caches.storage import save_cache
-    from echodraft.chat.request import ChatRequest
-    from echodraft.config.sampling import SamplingParams
     from echodraft.measure.workloads import load_samples
-    from echodraft.runtime import Runtime
 
     check_writable(output)
     if output.resolve() in (file.resolve() for file in files or ()):
@@ -116,10 +106,10 @@ def generate(
     if not files:
         check_integer("--limit, for the built-in prompts,", limit := limit or 1000, 1, MOST_PROMPTS)
     samples = load_samples(files)[:limit] if files else built_in_prompts(limit or 0)
-    asked = ChatRequest(max_tokens=max_tokens, sampling=SamplingParams.checked(temperature=temperature))
+    asked = o.promptless(params)
     kept = output.with_name(f"{output.name}.answers.jsonl")
-    answers = AnswerFile(kept, Path(model).name)
-    with closing(Runtime.open(Setup(model, backend, n_ctx, threads, gpu_layers, slots))) as runtime:
+    answers = AnswerFile(kept, Path(engine.model).name)
+    with o.running(engine) as runtime:
         texts = answers.answer(runtime, samples, asked)
         texts += [] if files else answers.answer(runtime, follow_ups(texts), asked)
     tokenizer = runtime.tokenizer
@@ -131,7 +121,6 @@ def generate(
     _wrote(output, as_json, answers=len(texts), answers_path=str(kept), tokens=tokens)
 
 
-@app.command(cls=Command)
 def merge(
     inputs: Annotated[list[Path], Argument(help="Cache files of echodraft or llama.cpp.")],
     output: o.Output,
@@ -147,7 +136,6 @@ def merge(
     _wrote(output, as_json, files=len(inputs))
 
 
-@app.command(cls=Command)
 def info(
     file: CacheFile,
     model: o.OptionalModel = None,
@@ -171,7 +159,6 @@ def info(
     print_table("", ("commonest", "count"), ([repr(row["text"]), f"{row['count']:,}"] for row in summary["commonest"]))
 
 
-@app.command(cls=Command)
 def export(file: CacheFile, output: o.Output, as_json: o.Json = False) -> None:
     """Write a cache in llama.cpp's format."""
     from echodraft.caches.storage import export_cache, open_cache
@@ -199,3 +186,7 @@ def _wrote(path: Path, as_json: bool, **facts: object) -> None:
     )
     if as_json:
         print_json({"path": str(path), "bytes": size, **facts})
+
+
+for command in (build, generate, merge, info, export):
+    add_command(app, command)

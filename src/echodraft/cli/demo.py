@@ -5,38 +5,33 @@ from typing import Annotated
 
 from typer import Option
 
-from echodraft import defaults
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, printable
+from echodraft.cli.settings import Flags
+from echodraft.config.request import RequestParams
 from echodraft.files import as_utf8, read_filled
 
 
 def demo(
-    model: o.Model = defaults.MODEL,
+    engine: o.OneAtATime,
+    params: Annotated[RequestParams, Flags(only="max_tokens", defaults={"max_tokens": 1024})],
     file: Annotated[Path | None, Option("-f", "--file", help="The file to edit. Default: one of our own.")] = None,
     instruction: Annotated[str | None, Option("-p", "--prompt", help="The edit to make. Default: a small one.")] = None,
-    max_tokens: o.MaxTokens = 1024,
-    exact: o.Exact = False,
-    kernels: o.Kernels = "auto",
-    n_ctx: o.Context = None,
-    threads: o.Threads = None,
-    gpu_layers: o.GpuLayers = -1,
-    backend: o.Backend = "llama.cpp",
     as_json: o.Json = False,
 ) -> None:
     """Edit a source file plain, drafted and on llama.cpp's kernels, and show the speeds. The file is not changed."""
     from collections.abc import Iterator
-    from contextlib import closing
     from dataclasses import asdict, replace
 
     from rich.console import Console
     from rich.text import Text
 
-    from echodraft.backends.opening import Setup
-    from echodraft.chat.completion import Result, result_of, steps_of
+    from echodraft.chat.completion import steps_of
     from echodraft.chat.events import Event
     from echodraft.chat.request import ChatRequest
+    from echodraft.chat.results import Result, result_of
     from echodraft.decoding.generation import Step
+    from echodraft.handle import Delivery
     from echodraft.runtime import Runtime
 
     path = file or Path("remembered.py")
@@ -45,7 +40,7 @@ def demo(
     what, language = ("Python code", "python") if path.suffix == ".py" else ("file", path.suffix[1:])
     task = f"Rewrite this {what}. {as_utf8(instruction)}\n\n```{language}\n{original}```"
     stop = [] if file else ["\n```\n"]  # the default model goes on to explain itself
-    request = ChatRequest([{"role": "user", "content": task}], max_tokens, stop=stop)
+    request = ChatRequest([{"role": "user", "content": task}], params.max_tokens, stop=stop)
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
 
     def edit(runtime: Runtime, title: str, drafted: bool = False) -> Result:
@@ -53,27 +48,25 @@ def demo(
         events: list[Event] = []
 
         def steps() -> Iterator[Step]:
-            for new in runtime.stream(runtime.prepare(replace(request, draft=drafted, cold=True))):
+            for new in runtime.submit(replace(request, draft=drafted, cold=True), Delivery(stream=True)):
                 events.extend(new)
                 yield from steps_of(new)
 
         for text, source in runtime.spans(steps()):
             console.print(Text(printable(text), "" if source == "model" else "green"), end="")
         console.print()
-        return result_of(events)
+        return result_of(events, runtime.tokenizer)
 
-    setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels)
-    with closing(Runtime.open(setup)) as runtime:
+    with o.running(engine) as runtime:
         runs = {"plain": edit(runtime, "Plain"), "drafted": edit(runtime, "Drafted (accepted guesses in green)", True)}
         opened = runtime.opened
     if opened.own_kernels:
-        with closing(Runtime.open(replace(setup, kernels="stock", exact=False))) as runtime:
+        with o.running(engine.but(kernels="stock", exact=False), saves=False) as runtime:
             runs = {"stock": edit(runtime, "Plain, on llama.cpp's kernels")} | runs
     speeds = {name: run.stats.tokens_per_second for name, run in runs.items()}
     slowest, stats = next(iter(speeds.values())), runs["drafted"].stats
     same = runs["plain"].text == runs["drafted"].text
     console.rule()
-    console.print(Text(opened.summary()))
     labels = {"stock": "stock plain", "plain": "our plain" if opened.own_kernels else "plain", "drafted": "drafted"}
     for index, (name, speed) in enumerate(speeds.items()):
         gain = f": {speed / slowest:.2f} times as fast" if index and slowest else ""

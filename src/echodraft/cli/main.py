@@ -4,13 +4,12 @@ import io
 import os
 import signal
 import sys
-from typing import Annotated
 
 import typer
 
-from echodraft import __version__
 from echodraft.cli import audit, bench, cache, demo, generate, replay, serve, verify
-from echodraft.cli.flags import Command
+from echodraft.cli.command import Command, ServeCommand, add_command
+from echodraft.cli.options import Version
 from echodraft.cli.output import printable, show_log
 from echodraft.errors import EchodraftError
 
@@ -23,20 +22,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 for command in (demo.demo, generate.generate, serve.serve, replay.replay, bench.bench, verify.verify, audit.audit):
-    app.command(cls=Command)(command)
-app.add_typer(cache.app, name="cache")
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"echodraft {__version__}")
-        raise typer.Exit
+    add_command(app, command, ServeCommand if command is serve.serve else Command)
+app.add_typer(cache.app, name="cache", short_help=cache.app.info.help)
 
 
 @app.callback()
-def _common(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
+def _common(version: Version = False) -> None:
     show_log()
 
 

@@ -4,10 +4,17 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 from echodraft.files import as_utf8
-from echodraft.progress import logger
+from echodraft.progress import logger, progress
+
+if TYPE_CHECKING:
+    from echodraft.chat.events import Event
+
+_LONG_PROMPT = 1000  # tokens; on a processor, seconds pass before any text shows
 
 
 class _StandardError(logging.Handler):
@@ -43,3 +50,19 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
         table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
     (console if console.is_terminal else Console(width=140)).print(table)
+
+
+def after_prefill(passes: "Iterator[list[Event]]", size: int) -> "Iterator[list[Event]]":
+    """Show the prefill of a long prompt, and yield the passes that follow. Each begins with a `Progress`."""
+    from echodraft.chat.events import Progress
+
+    shown, events = 0, []
+    with progress(f"Reading {size:,} tokens of prompt", size) if size > _LONG_PROMPT else nullcontext() as advance:
+        for events in passes:
+            if len(events) > 1 or not isinstance(step := events[0], Progress):
+                break
+            if advance:
+                advance(step.prefilled - shown)
+            shown = step.prefilled
+    yield events
+    yield from passes

@@ -6,25 +6,20 @@ from typing import Annotated
 
 from typer import Option
 
-from echodraft import defaults
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table
+from echodraft.cli.settings import Flags
+from echodraft.config.engine import EngineConfig
 from echodraft.files import read_filled
 
 
 def replay(
+    engine: Annotated[EngineConfig, Flags(only="model rule max_draft general_corpus static dynamic threads")],
     file: Annotated[Path, Option("-f", "--file", help='Text, or JSONL traces with "messages" and "output".')],
-    model: o.Model = defaults.MODEL,
-    rule: o.Rule = "mixer",
     cost: Annotated[
         str, Option(help="The cost curve: steep (1 + 0.4 k), flat (1 + 0.02 k), a slope, or times such as 1,1.4,1.8.")
     ] = "steep",
-    longest: o.Longest = None,
     n_ctx: Annotated[int, Option("-c", "--ctx-size", help="Tokens in a chunk of text.", min=2, max=2**23)] = 4096,
-    general: o.General = True,
-    static: o.Static = None,
-    dynamic: o.ReadOnlyDynamic = None,
-    threads: o.Threads = None,
     as_json: o.Json = False,
 ) -> None:
     """Score a drafter on recorded text or traces, without running the model."""
@@ -38,11 +33,13 @@ def replay(
     from echodraft.models.tokenizers import open_tokenizer
 
     text = read_filled(file)
-    curve = checked_curve(replaying.cost_curve(cost, defaults.longest_draft(rule, longest)))
-    tokenizer = open_tokenizer(model)
+    curve = checked_curve(replaying.cost_curve(cost, engine.longest_draft))
+    tokenizer = open_tokenizer(engine.model)
     _ = tokenizer.fingerprint, tokenizer.kinds  # part of loading the model, not the caches
     started = time.perf_counter()
-    lookup = Lookup(static, dynamic, rule=rule, tokenizer=tokenizer, general=general, saves=False)
+    lookup = Lookup(
+        engine.static, engine.dynamic, rule=engine.rule, tokenizer=tokenizer, general=engine.general_corpus, saves=False
+    )
     load_ms = 1000 * (time.perf_counter() - started)
     if holds_rows(file, text):
         score = replaying.replay_traces(lookup, curve, replaying.encode_traces(samples_in(text, file, ""), tokenizer))
@@ -50,11 +47,11 @@ def replay(
         text = text.replace("\r\n", "\n").removesuffix("\n")  # llama.cpp's tools drop the last newline too
         blocks = (text[at : at + 2**18] for at in range(0, len(text), 2**18))
         parts = tokenise(
-            [blocks], tokenizer, lambda t: np.array(tokenizer.encode(t, control=True), np.int32), threads or 2
+            [blocks], tokenizer, lambda t: np.array(tokenizer.encode(t, control=True), np.int32), engine.threads or 2
         )
         tokens = np.concatenate([np.array(tokenizer.encode("", start=True), np.int32), *(part for part, _ in parts)])
         score = replaying.replay_text(lookup, curve, tokens, n_ctx)
-    report = {"rule": rule, **score.report(curve.times), "load_ms": load_ms}
+    report = {"rule": engine.rule, **score.report(curve.times), "load_ms": load_ms}
     if as_json:
         print_json(report)
     else:

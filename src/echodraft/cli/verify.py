@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from echodraft import defaults
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table
 from echodraft.errors import EchodraftError
@@ -14,57 +13,33 @@ from echodraft.progress import logger, progress
 
 
 def verify(
+    engine: o.OneAtATime,
+    params: o.Measured,
     files: o.Prompts = None,
-    model: o.Model = defaults.MODEL,
-    exact: o.Exact = False,
-    kernels: o.Kernels = "auto",
-    cache_type_k: o.CacheTypeK = None,
-    cache_type_v: o.CacheTypeV = None,
     save: Annotated[Path | None, Option(help="Save the prompts, settings and outputs as a reference.")] = None,
     check: Annotated[Path | None, Option(help="Run a reference's prompts with its settings, and compare.")] = None,
     limit: o.Limit = None,
-    max_tokens: o.MaxTokens = 128,
-    temperature: o.Temperature = 0.0,
-    seed: o.Seed = 0,
-    draft_model: o.DraftModel = None,
-    head: o.Head = True,
-    general: o.General = True,
-    static: o.Static = None,
-    dynamic: o.ReadOnlyDynamic = None,
-    n_ctx: o.Context = None,
-    threads: o.Threads = None,
-    gpu_layers: o.GpuLayers = -1,
-    backend: o.Backend = "llama.cpp",
     as_json: o.Json = False,
 ) -> None:
     """Run prompts plain and drafted, and fail on any difference that rounding does not explain."""
-    from contextlib import closing
 
-    from echodraft.backends.opening import Setup
-    from echodraft.chat.request import ChatRequest
-    from echodraft.config.sampling import SamplingParams
     from echodraft.measure.reference import Case, Reference
     from echodraft.measure.subjects import check_prompts
     from echodraft.measure.verify import Verifier, describe_difference
     from echodraft.measure.workloads import Sample, load_samples
-    from echodraft.runtime import Runtime
 
     reference = Reference.load(check) if check else None
     if reference:
         samples = [Sample(case.place, "", case.prompt, None, case.prediction, case.options) for case in reference.cases]
         if files and [sample.prompt for sample in load_samples(files, limit)] != [sample.prompt for sample in samples]:
             raise EchodraftError(f"{check} was saved from other prompts. Leave out -f to run its own.")
-        max_tokens, temperature, seed = reference.max_tokens, reference.temperature, reference.seed
-        exact |= reference.exact
-        kernels, cache_type_k, cache_type_v = reference.kernels, reference.cache_type_k, reference.cache_type_v
+        params, engine = reference.request_params(), reference.engine_config(engine)
     else:
         samples = load_samples(files, limit)
     if save:
         check_writable(save)
-    asked = ChatRequest(max_tokens=max_tokens, sampling=SamplingParams.checked(temperature=temperature, seed=seed))
-    setup = Setup(model, backend, n_ctx, threads, gpu_layers, 1, exact, kernels, cache_type_k, cache_type_v, head)
-    runtime = Runtime.open(setup, static=static, dynamic=dynamic, general=general, draft_model=draft_model, saves=False)
-    with closing(runtime):
+    asked = o.promptless(params)
+    with o.running(engine, saves=False) as runtime:
         if reference and reference.tokenizer != runtime.tokenizer.fingerprint:
             raise EchodraftError(f"{check} was saved with another tokenizer. Give the same model with -m.")
         check_prompts(runtime, asked, samples)
@@ -72,16 +47,22 @@ def verify(
         with progress(f"Verifying {len(samples)} prompts", len(samples)) as advance:
             for index, sample in enumerate(samples):
                 results.append(result := verifier.check(sample))
-                if reference:
+                if reference and reference.is_comparable(reference.cases[index]):
                     result["change"] = describe_difference(runtime, reference.cases[index].tokens, result["tokens"])
                 advance(1)
         opened, fingerprint = runtime.opened, runtime.tokenizer.fingerprint
 
+    if reference and (skipped := sum("change" not in result for result in results)):
+        logger.warning(
+            f"{skipped} of the outputs in {check} are not compared: they were sampled with other random numbers, as "
+            "release 0.1 did under llama.cpp's kernels. Save the reference again."
+        )
     report = {
         "prompts": len(results),
         "same": sum(result["same"] for result in results),
         "unexplained": sum(not result["sound"] for result in results),
-        "changed_from_reference": sum(bool(result["change"]) for result in results) if reference else None,
+        "changed_from_reference": sum(bool(result.get("change")) for result in results) if reference else None,
+        "not_compared": skipped if reference else None,
         "accepted": sum(result["accepted"] for result in results),
         **opened.report(),
     }
@@ -105,11 +86,11 @@ def verify(
             )
             for sample, result in zip(samples, results, strict=True)
         ]
-        settings = {"exact": exact, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+        settings = {"exact": engine.exact, **params.model_dump(include={"max_tokens", "temperature", "seed"})}
         rounding = {
             "kernels": "auto" if opened.own_kernels else "stock",
-            "cache_type_k": cache_type_k,
-            "cache_type_v": cache_type_v,
+            "cache_type_k": engine.cache_type_k,
+            "cache_type_v": engine.cache_type_v,
         }
         Reference.model_validate({"tokenizer": fingerprint, "cases": cases, **settings, **rounding}).save(save)
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from echodraft.errors import EchodraftError
 
 Logits = NDArray[np.float32]
+STOCK_TILE = 4  # llama.cpp's own kernels take rows four at a time, and the rest one by one
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -49,6 +50,7 @@ class Outcome(NamedTuple):
     prediction_accepted: int
     prediction_rejected: int
     error: Exception | None
+    cancelled: bool
 
 
 class Update(NamedTuple):
@@ -56,7 +58,8 @@ class Update(NamedTuple):
 
     steps: list[Step]
     outcome: Outcome | None
-    prompt_read: int = 0  # how many of its tokens the model has
+    stats: Stats
+    prompt_read: int  # how many of its tokens the model has
 
 
 class Cold:
@@ -143,14 +146,11 @@ class Generation:
             self.check(self.tokens[self.stats.prompt_tokens :])
         return chosen
 
-    def take_update(self) -> Update:
-        steps, self._new_steps = self._new_steps, []
-        if not self.done:
-            return Update(steps, None, self.prompt_read)
+    def take_update(self, *, cancelled: bool = False) -> Update:
+        steps, self._new_steps, stats = self._new_steps, [], copy(self.stats)
         counts = (self._prediction_accepted, self._prediction_rejected)
-        return Update(
-            steps, Outcome(self.finish_reason or "length", replace(self.stats), self._end, *counts, self.error)
-        )
+        outcome = Outcome(self.finish_reason or "length", stats, self._end, *counts, self.error, cancelled)
+        return Update(steps, outcome if self.done else None, stats, self.prompt_read)
 
     def _keep(self, step: Step) -> None:
         self.tokens.append(step.token)

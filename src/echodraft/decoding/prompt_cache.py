@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from echodraft.decoding.backend import Backend, PassFailed, State
@@ -13,10 +13,7 @@ from echodraft.decoding.conversation import WORTH_KEEPING, Conversation, plan_ch
 from echodraft.decoding.generation import Cold, Generation
 from echodraft.decoding.prompt_files import PromptFiles, Stored
 from echodraft.decoding.rereading import Rereader
-from echodraft.defaults import CACHE_DIR_MIB
 from echodraft.drafting.cost import CostModel
-from echodraft.errors import check_integer
-from echodraft.files import PathLike
 
 MOST_CHECKPOINTS = 10  # for each conversation
 _STORE_EVERY_S = 60  # while it is in use; a state can take gigabytes
@@ -24,18 +21,6 @@ _WRITER_POLL_S = 0.1
 _TOKEN_BYTES = 40  # in a list
 # Bytes a second, on the low side.
 _COPY_SPEED, _FILE_SPEED = 2e9, 3e8
-
-
-@dataclass(frozen=True)
-class CacheSettings:
-    ram_mib: int | None = None  # -1 for no limit, and None for the default
-    folder: PathLike | None = None
-    folder_mib: int = CACHE_DIR_MIB
-
-    def __post_init__(self) -> None:
-        if self.ram_mib is not None:
-            check_integer("The prompt cache's MiB of RAM (--cache-ram)", self.ram_mib, -1)
-        check_integer("The prompt cache's MiB on disk (--cache-dir-size)", self.folder_mib, 1)
 
 
 class Offer(NamedTuple):
@@ -56,6 +41,10 @@ class PromptCache:
         self._next_store = -math.inf
         self._storing: list[Conversation] = []  # what is left of a round of saves
         self._rereader = Rereader(self, files, backend, costs) if files else None
+
+    def summary(self) -> str:
+        in_ram = "no limit in RAM" if self._ram == math.inf else f"up to {int(self._ram) >> 20:,} MiB of RAM"
+        return f"{in_ram}, and {self._files.summary()}" if self._files else in_ram
 
     def choose_slot(self, generation: Generation, free: Sequence[int]) -> int:
         """Prefer the slot with its last turn, then an empty one, then the first."""

@@ -80,6 +80,9 @@ class PromptFiles:
                 f"{len(self.stateless)} saved prompts in {folder} will be read again, when asked for or when idle."
             )
 
+    def summary(self) -> str:
+        return f"{len(self.stored) + len(self.stateless)} saved prompts in {self._folder}"
+
     @property
     def busy(self) -> bool:
         return bool(self._writer and self._writer.is_alive())

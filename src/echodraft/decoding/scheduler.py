@@ -13,22 +13,16 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from queue import SimpleQueue
 from weakref import WeakSet
 
 from echodraft.decoding.generation import Generation, Update
 from echodraft.decoding.loop import Decoder
-from echodraft.errors import EchodraftError
+from echodraft.errors import Closed, EchodraftError
 from echodraft.progress import warn_once
 
 # A stream that is this far ahead of its reader pauses. If another job then takes its slot, it waits until all is read.
 UNREAD_TOKENS = 256
 _STORE_RETRY_S = 60.0  # after the prompt cache has raised an exception
-
-
-class Closed(EchodraftError):
-    def __init__(self, message: str = "This engine is closed. Load the model again.") -> None:
-        super().__init__(message)
 
 
 @dataclass(eq=False)
@@ -72,20 +66,10 @@ class Scheduler:
             self._wake()
             self._lock.notify_all()
 
-    def run(self, generation: Generation, *, live: bool = True, follows_prefill: bool = False) -> Iterator[Update]:
-        """Submit a generation at the first read, and wait for each update. Closing the iterator cancels it."""
-        updates: SimpleQueue[Update] = SimpleQueue()
-        job = Job(generation, updates.put, live, 0 if live else math.inf, follows_prefill)
-        try:
-            self.submit(job)
-            while not (update := updates.get()).outcome:
-                job.tokens_read += len(update.steps)
-                self._wake()
-                yield update
-        except BaseException:
-            job.cancelled = True
-            raise
-        yield update
+    def note_read(self, job: Job, tokens: int) -> None:
+        """A job that paused for its reader goes on."""
+        job.tokens_read += tokens
+        self._wake()
 
     def start_idle_work(self) -> None:
         """Let the prompt cache use the back end before the first job, to read old prompt files again."""
@@ -226,7 +210,7 @@ class Scheduler:
         with _failing(job):
             self._decoder.release(job.generation, finished=finished)
         with _failing(job):
-            job.deliver(job.generation.take_update())
+            job.deliver(job.generation.take_update(cancelled=job.cancelled))
 
     def _hold_for_fork(self) -> None:
         """A caller has its answer a moment before the thread ends, so a thread with no jobs left is waited for."""

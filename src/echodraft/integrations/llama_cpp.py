@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.defaults import LONGEST_DRAFT, STOCK_TILE
+from echodraft.config.engine import LONGEST_DRAFT
+from echodraft.decoding.backend import STOCK_TILE
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import LookupRequest
 from echodraft.drafting.planner import Planner

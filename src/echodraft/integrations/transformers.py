@@ -11,7 +11,7 @@ import transformers
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from echodraft.backends.transformers import probe_cache
-from echodraft.defaults import LONGEST_DRAFT
+from echodraft.config.engine import LONGEST_DRAFT
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner

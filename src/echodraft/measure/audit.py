@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 
 from echodraft.errors import EchodraftError
 from echodraft.measure.workloads import Sample
-from echodraft.server.access import TLS_VARIABLES
 from echodraft.tokenizer import Tokenizer
 
 
@@ -127,7 +126,7 @@ def _listen(client: httpx.Client, body: dict[str, Any]) -> Capture:
 def _own_server(arguments: Sequence[str]) -> Iterator[httpx.Client]:
     key = secrets.token_hex(16)
     command = [sys.executable, "-m", "echodraft", "serve", "--host", "127.0.0.1", "--port", "0", *arguments]
-    environment = {name: value for name, value in os.environ.items() if name not in TLS_VARIABLES}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     environment["ECHODRAFT_API_KEY"] = key
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace", env=environment) as process:
         try:

@@ -6,10 +6,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
+from echodraft.config.engine import EngineConfig, KvType
+from echodraft.config.request import RequestParams
 from echodraft.errors import EchodraftError
 from echodraft.files import read_text, write_text
 
-VERSION = 2
+VERSION = 3
+_EARLIER_SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]  # their order in formats 1 and 2
 
 
 class Case(BaseModel):
@@ -26,14 +29,27 @@ class Reference(BaseModel):
     echodraft_reference: int = VERSION
     tokenizer: str
     exact: bool
-    max_tokens: int
+    max_tokens: int | None
     temperature: float
-    seed: int
+    seed: int | None
     cases: list[Case]
     # Format 1 lacks these, and was saved under their defaults.
     kernels: Literal["auto", "stock"] = "stock"
-    cache_type_k: str | None = None
-    cache_type_v: str | None = None
+    cache_type_k: KvType | None = None
+    cache_type_v: KvType | None = None
+
+    def request_params(self) -> RequestParams:
+        params = RequestParams.checked(max_tokens=self.max_tokens, temperature=self.temperature, seed=self.seed)
+        return params.but(samplers=_EARLIER_SAMPLERS) if self.echodraft_reference < 3 else params
+
+    def engine_config(self, given: EngineConfig) -> EngineConfig:
+        rounding = self.model_dump(include={"kernels", "cache_type_k", "cache_type_v"})
+        return given.but(exact=given.exact or self.exact, **rounding)
+
+    def is_comparable(self, case: Case) -> bool:
+        """Before format 3, sampling under llama.cpp's kernels drew other random numbers."""
+        sampled = case.options.get("temperature", self.temperature)
+        return not (sampled and self.kernels == "stock" and self.echodraft_reference < 3)
 
     def save(self, path: Path) -> None:
         write_text(path, self.model_dump_json())

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import httpx
+from httpx_sse import EventSource
 
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.drafting.rules import SOURCES
-from echodraft.errors import EchodraftError
-from echodraft.measure.workloads import Sample, naming
+from echodraft.errors import EchodraftError, naming
+from echodraft.measure.workloads import Sample
 from echodraft.runtime import Runtime
 
 
@@ -53,7 +54,7 @@ class LocalModel:
             sample.request(self._asked), draft=mode != "plain", draft_model=mode != "lookup-only", cold=True
         )
         request = replace(request, prediction=None) if mode == "model-only" else request
-        events = self._runtime.complete(self._runtime.prompter.prepare(request, self._lookups[mode]))
+        events = self._runtime.submit(self._runtime.prompter.prepare(request, self._lookups[mode])).result()
         stats, spans = outcome_of(events).stats, list(self._runtime.spans(steps_of(events)))
         return Timing(stats.output_tokens, stats.first_token_s, stats.decode_s, spans, stats.drafted, stats.accepted)
 
@@ -102,9 +103,9 @@ class RemoteModel:
                     raise EchodraftError(
                         f"{sample.place}: {self._url} answered {response.status_code}: {response.read()!r:.300}"
                     )
-                for line in response.iter_lines():
-                    if line.startswith("data:") and "[DONE]" not in line[:13]:
-                        text, count = _read_chunk(chunk := json.loads(line[5:]))
+                for event in EventSource(response).iter_sse():
+                    if event.data not in ("", "[DONE]"):
+                        text, count = _read_chunk(chunk := event.json())
                         tokens, counts = count or tokens, dict(chunk.get("timings") or counts)
                         if text:
                             texts.append(text)

@@ -13,6 +13,7 @@ from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.events import Finish
 from echodraft.chat.request import ChatRequest
 from echodraft.decoding.backend import Feed, Logits
+from echodraft.handle import Delivery
 from echodraft.measure.workloads import Sample
 from echodraft.runtime import Runtime
 
@@ -79,13 +80,16 @@ class Verifier:
             "tokens": drafted,
         }
 
+    def _request(self, sample: Sample) -> ChatRequest:
+        """A reference must give the same prompt on another day."""
+        return replace(sample.request(self._asked), presets=False)
+
     def _allowance(self) -> float:
         return 0.0 if self._exact else _HEADROOM * max(self._rounding, _LEAST_ROUNDING)
 
     def _run(self, sample: Sample, watch: Callable[[int, Logits], None], draft: bool) -> int:
-        request = replace(sample.request(self._asked), draft=draft, keeps_scores=True, cold=True)
-        completion = self._runtime.prepare(request)
-        for events in self._runtime.stream(completion):
+        request = replace(self._request(sample), draft=draft, keeps_scores=True, cold=True)
+        for events in self._runtime.submit(request, Delivery(stream=True)):
             ends = [event.outcome.end for event in events if isinstance(event, Finish) and event.outcome.end]
             for step in steps_of(events) + ends:
                 assert step.scores is not None
@@ -96,7 +100,7 @@ class Verifier:
         """Feed the plain output in batches, with nothing ever rolled back: what moves then is rounding alone."""
         backend = self._runtime.decoder.backend
         self._runtime.decoder.prompts.truncate(0, 0)
-        generation, drifts = self._runtime.prepare(sample.request(self._asked)).generation, [0.0]
+        generation, drifts = self._runtime.prepare(self._request(sample)).generation, [0.0]
         prompt, sampler, constraint = generation.tokens, generation.sampler, generation.constraint
         try:
             for at in range(0, len(prompt), backend.max_rows):

@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import resources
@@ -13,7 +12,8 @@ from typing import Any, Protocol, TypeVar
 
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import Message, content_text, plain_messages
-from echodraft.errors import EchodraftError, check_text
+from echodraft.config.request import RequestParams
+from echodraft.errors import EchodraftError, check_text, naming
 from echodraft.files import as_text, read_text
 from echodraft.measure.prompt_tables import find_header, is_table, table_rows
 from echodraft.progress import warn_once
@@ -47,14 +47,15 @@ class Sample:
     def request(self, asked: ChatRequest) -> ChatRequest:
         """The row's own settings go before the limit and the sampling that the command `asked` for."""
         if self.options:
-            from echodraft.server.bodies import parse_body
-            from echodraft.server.errors import ApiError
-            from echodraft.server.protocols.openai_chat import ChatBody
+            from echodraft.protocols.bodies import parse_body
+            from echodraft.protocols.errors import ApiError
+            from echodraft.protocols.openai_chat import ChatBody
 
             body = {"messages": [{}], "max_tokens": asked.max_tokens, **self.options}
             try:
                 asked = replace(
-                    parse_body(json.dumps(body).encode(), ChatBody, 0).request(asked.sampling), parsed=False
+                    parse_body(json.dumps(body).encode(), ChatBody, 0).request(RequestParams.of(asked.sampling)),
+                    parsed=False,
                 )
             except ApiError as error:
                 raise EchodraftError(str(error)) from None
@@ -63,15 +64,6 @@ class Sample:
     @property
     def texts(self) -> list[str]:
         return [self.prompt] if isinstance(self.prompt, str) else [message["content"] for message in self.prompt]
-
-
-@contextmanager
-def naming(place: str) -> Iterator[None]:
-    """Add the file and line to an error about one row."""
-    try:
-        yield
-    except EchodraftError as error:
-        raise EchodraftError(f"{place}: {error}") from None
 
 
 def load_samples(paths: Sequence[Path] | None, limit: int | None = None) -> list[Sample]:
@@ -209,6 +201,6 @@ def _plain(value: object) -> object:
 @cache
 def _settings() -> frozenset[str]:
     """Name what a row may set: whatever a request to the server's chat route may."""
-    from echodraft.server.protocols.openai_chat import ChatBody
+    from echodraft.protocols.openai_chat import ChatBody
 
     return frozenset(ChatBody.model_fields) - _NOT_SETTINGS - _SET_BY_COMMANDS

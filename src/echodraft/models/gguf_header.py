@@ -4,11 +4,10 @@ import ctypes
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
-from echodraft.models.llama_library import api, logged_errors
+from echodraft.models.llama_library import logged_errors, native_call
 from echodraft.models.splits import parts_of
 
 _INT32, _STRING, _ARRAY = 5, 8, 9  # GGUF's numbers for the types of values
@@ -69,11 +68,4 @@ def _value(file: ctypes.c_void_p, name: str) -> Any:
 
 
 def _call(name: str, result: Any, *arguments: object) -> Any:
-    return _function(name, result)(*arguments)
-
-
-@cache
-def _function(name: str, result: Any) -> Any:
-    function = api.llama_cpp._lib[f"gguf_{name}"]
-    function.restype = result
-    return function
+    return native_call(f"gguf_{name}", result, *arguments)

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ api: Any = llama_cpp  # ctypes all the way down, so its annotations say little
 
 LLAMA_CPP_VERSION = "0.3.38"  # of llama-cpp-python; csrc/kernels/hook.cpp mirrors its private structs
 _LOG_LEVEL_ERROR = 4
-_NO_DEVICES = (ctypes.c_void_p * 1)()
 
 
 @contextmanager
@@ -38,9 +38,7 @@ def logged_errors() -> Iterator[deque[str]]:
             api.llama_log_set(_DISCARD, None)
 
 
-def load_model(
-    path: Path, *, gpu_layers: int = -1, repack: bool = True, mtp: bool = False, vocabulary_only: bool = False
-) -> Any:
+def load_model(path: Path, params: Any) -> Any:
     try:
         with path.open("rb") as file:
             magic = file.read(4)
@@ -48,15 +46,7 @@ def load_model(
         raise EchodraftError(f"Cannot read the model {path}: {error.strerror}.") from None
     if magic != b"GGUF":
         raise EchodraftError(f"{path} is not a GGUF model. Give a .gguf file, a model folder or a Hugging Face name.")
-    params = api.llama_model_default_params()
-    params.n_gpu_layers = gpu_layers
-    if gpu_layers == 0:  # or llama.cpp would still send large passes to a GPU, which rounds differently
-        params.devices = ctypes.addressof(_NO_DEVICES)
-    params.use_extra_bufts = repack
-    params.load_mtp = mtp
-    params.vocab_only = vocabulary_only
     with logged_errors() as errors:
-        api.llama_backend_init()
         model = api.llama_model_load_from_file(bytes(path), params)
     if not model:
         raise EchodraftError(
@@ -66,8 +56,22 @@ def load_model(
     return model
 
 
-def uses_gpu(gpu_layers: int) -> bool:
-    return gpu_layers != 0 and bool(api.llama_supports_gpu_offload())
+def native_call(name: str, result: Any, *arguments: object) -> Any:
+    """Call a function of ggml, for which the bindings have no wrapper."""
+    return _function(name, result)(*arguments)
+
+
+@cache
+def _function(name: str, result: Any) -> Any:
+    function = api.llama_cpp._lib[name]
+    function.restype = result
+    return function
+
+
+def metadata(model: Any, key: str) -> str | None:
+    value = ctypes.create_string_buffer(512)
+    found = api.llama_model_meta_val_str(model, key.encode(), value, len(value)) >= 0
+    return value.value.decode(errors="replace") if found else None
 
 
 def first_cause(errors: deque[str]) -> str:

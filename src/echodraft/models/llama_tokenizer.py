@@ -2,24 +2,31 @@
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.config.engine import EngineConfig
+from echodraft.config.sampling import FILE_KEYS
 from echodraft.errors import EchodraftError
-from echodraft.models.llama_library import api, load_model
+from echodraft.models.llama_library import api, load_model, metadata
+from echodraft.models.load_params import load_params
 from echodraft.tokenizer import Tokenizer
 
 
 class LlamaTokenizer(Tokenizer):
     """Loads the vocabulary alone, so it outlives any engine and needs no weights."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._model = load_model(path, vocabulary_only=True)
+    def __init__(self, path: Path, override_kv: Mapping[str, Any] = {}) -> None:
+        self.path, self._params = path, load_params(EngineConfig(gpu_layers=0, override_kv=dict(override_kv)))
+        self._params.vocab_only = True
+        self._model = load_model(path, self._params)
+        advised = {key: metadata(self._model, f"general.sampling.{key}") for key in FILE_KEYS}
+        self.advised_sampling = {key: value for key, value in advised.items() if value}
         weakref.finalize(self, api.llama_model_free, self._model).atexit = False
         self._vocab = api.llama_model_get_vocab(self._model)
         if api.llama_vocab_type(self._vocab) == api.LLAMA_VOCAB_TYPE_NONE:

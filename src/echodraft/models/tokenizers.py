@@ -1,11 +1,16 @@
 """Opening the tokenizer that goes with a model and a back end."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from echodraft.files import PathLike
 from echodraft.models.finding import find_gguf
 from echodraft.tokenizer import Tokenizer
 
 
-def open_tokenizer(model: PathLike, backend: str = "llama.cpp", *, alone: bool = True) -> Tokenizer:
+def open_tokenizer(
+    model: PathLike, backend: str = "llama.cpp", *, alone: bool = True, override_kv: Mapping[str, Any] = {}
+) -> Tokenizer:
     """Open a model's tokenizer; if it is wanted `alone`, without fetching any weights."""
     if backend == "transformers":
         from echodraft.models.transformers_tokenizer import TransformersTokenizer
@@ -14,4 +19,4 @@ def open_tokenizer(model: PathLike, backend: str = "llama.cpp", *, alone: bool =
     path = find_gguf(model, vocabulary_only=alone)
     from echodraft.models.llama_tokenizer import LlamaTokenizer
 
-    return LlamaTokenizer(path)
+    return LlamaTokenizer(path, override_kv)

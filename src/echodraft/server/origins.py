@@ -3,13 +3,16 @@
 Any page can post a form to a port on its visitor's machine, and can point its own name there to read the answers.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fastapi import Request
 
-from echodraft.server.errors import ApiError
+from echodraft.protocols.errors import ApiError
 from echodraft.server.peers import host_name, ip_address, is_local_name, is_loopback
+
+LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
 
 
 @dataclass(eq=False)
@@ -22,7 +25,8 @@ class OriginCheck:
             return
         name = host_name(f"//{host}")
         local = ip_address(name) or is_local_name(name)
-        if origin is not None and origin not in self.allowed and not (local and origin == f"http://{host}"):
+        listed = origin in self.allowed or ("localhost" in self.allowed and re.fullmatch(LOCAL_ORIGIN, origin or ""))
+        if origin is not None and not listed and not (local and origin == f"{request.url.scheme}://{host}"):
             raise _refusal(f"pages from {origin[:200]!r}")
         if origin is None and request.headers.get("sec-fetch-site") == "cross-site":  # an image's or a script's address
             raise _refusal("links from other sites", "--allow-origin '*'")

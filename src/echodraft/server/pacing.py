@@ -6,12 +6,13 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from echodraft.chat.completion import steps_of
 from echodraft.chat.events import CallArguments, Content, Event, Finish, Reasoning, Text, Tokens, joined
 from echodraft.decoding.generation import Stats
-from echodraft.server.exchange import Delivery, Exchange, last_frames
-from echodraft.server.protocols.wire import Json, Reply, encode
+from echodraft.protocols.wire import Reply, encode
+from echodraft.server.exchange import Exchange, Parcel, last_frames
 
 TICK_S = 0.05
 BOUNDARY_TICKS = 10  # a discreet response ends only after a multiple of this many
@@ -59,8 +60,8 @@ class Pace:
         pieces, tick = deque[bytes](), 1
         while True:
             await _until(started, tick)
-            while not exchange.deliveries.empty():
-                backlog.add(exchange.deliveries.get_nowait())
+            while not exchange.parcels.empty():
+                backlog.add(exchange.parcels.get_nowait())
             finish = backlog.finish
             if finish and not self.discreet:
                 break
@@ -82,7 +83,7 @@ class _Unit:
     """What must go out in one frame."""
 
     events: list[Event]
-    notes: dict[str, Json]
+    notes: dict[str, Any]
     size: int  # in bytes, about
 
 
@@ -95,14 +96,16 @@ class _Backlog:
         self.waiting: deque[_Unit] = deque()
         self.finish: Finish | None = None
 
-    def add(self, delivery: Delivery) -> None:
-        events, notes = delivery
+    def add(self, parcel: Parcel) -> None:
+        events, notes = parcel
         content = joined(event for event in events if isinstance(event, Content))
         if self._token_bytes and (steps := steps_of(events)):  # tokens stay with their text
             size = self._token_bytes * len(steps) + sum(map(self._size, content))
             self.waiting.append(_Unit([Tokens(steps), *content], notes, size))
         elif content:
-            self.waiting += (_Unit([part], notes, self._size(part)) for each in content for part in self._split(each))
+            first, *rest = (part for each in content for part in self._split(each))
+            self.waiting.append(_Unit([first], notes, self._size(first)))
+            self.waiting += (_Unit([part], {}, self._size(part)) for part in rest)
         elif notes:  # each report of progress has a frame to itself, or only the last would be seen
             self.waiting.append(_Unit([], notes, self._room if "prompt_progress" in notes else 0))
         self.finish = next((event for event in events if isinstance(event, Finish)), self.finish)
@@ -115,7 +118,10 @@ class _Backlog:
         events = [event for unit in units for event in unit.events]
         said: list[Event] = [Tokens(steps)] if (steps := steps_of(events)) else []
         said += joined(event for event in events if isinstance(event, Content))
-        return reply.chunk(said, **{name: note for unit in units for name, note in unit.notes.items()})
+        notes = {name: note for unit in units for name, note in unit.notes.items()}
+        if "sources" in notes:
+            notes["sources"] = [run for unit in units for run in unit.notes.get("sources", ())]
+        return reply.chunk(said, **notes)
 
     def _size(self, event: Content) -> int:
         """The start or the end of a call has a frame to itself."""

@@ -1,7 +1,7 @@
 """The HTTP routes."""
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -9,42 +9,44 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from echodraft import __version__
-from echodraft.server.errors import ApiError
-from echodraft.server.origins import OriginCheck
-from echodraft.server.protocols import anthropic, anthropic_reply, llama_server
-from echodraft.server.protocols.openai_chat import ChatBody
-from echodraft.server.protocols.openai_completions import CompletionBody
-from echodraft.server.protocols.openai_responses import ResponsesBody
-from echodraft.server.protocols.wire import Body, Json
+from echodraft.config.sampling import SamplingParams
+from echodraft.protocols import anthropic, anthropic_reply, llama_server
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.openai_chat import ChatBody
+from echodraft.protocols.openai_responses import ResponsesBody
+from echodraft.protocols.responder import GENERATING
+from echodraft.protocols.wire import Body, Json
+from echodraft.server.origins import LOCAL_ORIGIN, OriginCheck
+from echodraft.server.page import page_routes
 from echodraft.server.service import Service, json_response
 
 Handler = Callable[[Request], Awaitable[Response]]
 
-_GENERATING: dict[str, type[Body]] = {
-    "/v1/chat/completions": ChatBody,
-    "/chat/completions": llama_server.NativeChatBody,
-    "/v1/completions": CompletionBody,
-    "/v1/responses": ResponsesBody,
-    "/responses": ResponsesBody,
-    "/v1/messages": anthropic.MessagesBody,
-    "/completion": llama_server.NativeCompletionBody,
-    "/completions": llama_server.NativeCompletionBody,
-    "/infill": llama_server.InfillBody,
-}
-_LLAMA_SERVERS = ("/completion", "/completions", "/infill", "/tokenize", "/detokenize", "/apply-template", "/props")
+_LLAMA_SERVERS = (
+    "/completion",
+    "/completions",
+    "/infill",
+    "/tokenize",
+    "/detokenize",
+    "/apply-template",
+    "/props",
+    "/slots",
+)
 _LEFT_OUT = ("embedding", "rerank", "images", "audio")
 
 
-def create_app(service: Service, origins: Sequence[str] = ()) -> FastAPI:
+def create_app(service: Service) -> FastAPI:
+    config = service.responder.config
+    origins, prefix = config.origins, config.api_prefix
     app = FastAPI(openapi_url=None, dependencies=[] if service.tenants.keyed else [Depends(OriginCheck(origins))])
     routes = {("POST", path): handler for path, handler in _posts(service).items()}
     routes |= {("GET", path): handler for path, handler in _gets(service).items()}
     for (method, path), handler in routes.items():
-        app.add_api_route(path, _guarded(handler), methods=[method])
-    known = ", ".join(f"{method} {path}" for method, path in routes if "{" not in path)
+        app.add_api_route(prefix + path, _guarded(handler), methods=[method])
+    known = ", ".join(f"{method} {prefix}{path}" for method, path in routes if "{" not in path)
 
     async def refuse(request: Request, error: Exception) -> Response:
-        path = request.url.path
+        path = request.url.path.removeprefix(prefix)
         if request.method == "OPTIONS" and isinstance(error, HTTPException) and error.status_code == 405:
             return Response(headers=error.headers)  # a preflight that allows nothing
         refusal = ApiError(error.status_code, error.detail) if isinstance(error, HTTPException) else ApiError.of(error)
@@ -54,9 +56,8 @@ def create_app(service: Service, origins: Sequence[str] = ()) -> FastAPI:
                 "There is no such route.",
             )
             refusal = ApiError(404, f"{missing} Its routes are: {known}.")
-        if path in _GENERATING:
-            service.log.say(f"{path}: refused with {refusal.status}")
-        return json_response(_error_body(request, refusal), refusal.status, refusal.headers)
+        service.log.refused(request, refusal)
+        return json_response(_error_body(request, path, refusal), refusal.status, refusal.headers)
 
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
@@ -64,9 +65,10 @@ def create_app(service: Service, origins: Sequence[str] = ()) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-            allow_credentials=True,
+            allow_origin_regex=LOCAL_ORIGIN if "localhost" in origins else None,
+            allow_methods=config.cors_methods,
+            allow_headers=config.cors_headers,
+            allow_credentials=config.cors_credentials,
         )
     return app
 
@@ -83,8 +85,7 @@ def _guarded(handler: Handler) -> Handler:
     return handle
 
 
-def _error_body(request: Request, error: ApiError) -> Json:
-    path = request.url.path
+def _error_body(request: Request, path: str, error: ApiError) -> Json:
     if path.startswith("/v1/messages") or (path.startswith("/v1/models") and "anthropic-version" in request.headers):
         return anthropic_reply.error_body(error)
     if path.startswith("/chat/"):
@@ -93,7 +94,7 @@ def _error_body(request: Request, error: ApiError) -> Json:
 
 
 def _posts(service: Service) -> dict[str, Handler]:
-    prompter = service.prompter
+    responder, prompter = service.responder, service.responder.runtime.prompter
 
     def generating(kind: type[Body]) -> Handler:
         async def handle(request: Request) -> Response:
@@ -102,16 +103,16 @@ def _posts(service: Service) -> dict[str, Handler]:
         return handle
 
     def counted(body: Body) -> Json:
-        return {"input_tokens": len(service.encoded(body).tokens)}
+        return {"input_tokens": len(responder.encoded(body).tokens)}
 
     def counted_for_openai(body: Body) -> Json:
         return {"object": "response.input_tokens"} | counted(body)
 
     def templated(body: Body) -> Json:
-        rendered = service.encoded(body).rendered
+        rendered = responder.encoded(body).rendered
         return {"prompt": rendered and rendered.text}
 
-    return {path: generating(kind) for path, kind in _GENERATING.items()} | {
+    return {path: generating(kind) for path, kind in GENERATING.items()} | {
         "/v1/messages/count_tokens": service.answering(anthropic.MessagesBody, counted),
         "/v1/chat/completions/input_tokens": service.answering(ChatBody, counted_for_openai),
         "/chat/completions/input_tokens": service.answering(llama_server.NativeChatBody, counted_for_openai),
@@ -124,19 +125,21 @@ def _posts(service: Service) -> dict[str, Handler]:
 
 
 def _gets(service: Service) -> dict[str, Handler]:
-    prompter = service.prompter
-    card: Json = {"id": service.model, "object": "model", "created": int(time.time()), "owned_by": "echodraft"}
+    responder, runtime = service.responder, service.responder.runtime
+    prompter, scheduler = runtime.prompter, runtime.scheduler
+    card: Json = {"id": responder.model, "object": "model", "created": int(time.time()), "owned_by": "echodraft"}
     # Clients look for the context length under OpenRouter's name, vLLM's or llama-server's.
     card |= {"context_length": prompter.n_ctx, "max_model_len": prompter.n_ctx, "meta": {"n_ctx": prompter.n_ctx}}
-    card |= anthropic_reply.model_card(service.model, card["created"], prompter.n_ctx)
+    card |= {"aliases": responder.config.alias}
+    card |= anthropic_reply.model_card(responder.model, card["created"], prompter.n_ctx)
     properties = {
         "default_generation_settings": {
             "n_ctx": prompter.n_ctx,
-            "params": llama_server.settings(service.sampling, None),
+            "params": llama_server.settings(SamplingParams.of(responder.defaults), responder.defaults.max_tokens),
         },
-        "total_slots": service.scheduler.slots,
-        "model_alias": service.model,
-        "model_path": service.model,
+        "total_slots": scheduler.slots,
+        "model_alias": responder.model,
+        "model_path": responder.model,
         "chat_template": prompter.template.source,
         "chat_format": prompter.format.name,
         "bos_token": prompter.tokenizer.bos_text,
@@ -153,12 +156,23 @@ def _gets(service: Service) -> dict[str, Handler]:
         return handle
 
     async def health(request: Request) -> Response:
-        accepting = service.scheduler.accepting
+        accepting = scheduler.accepting
         return json_response({"status": "ok" if accepting else "stopping"}, 200 if accepting else 503)
 
     async def metrics(request: Request) -> Response:
         service.authorise(request)
         return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    async def slots(request: Request) -> Response:
+        service.authorise(request)
+        if not responder.config.slots_route:
+            raise ApiError(501, "This server was started with --no-slots.")
+        busy = len(scheduler.running)
+        if busy == scheduler.slots and request.query_params.get("fail_on_no_slot"):
+            raise ApiError(503, "No slot is free.")
+        return json_response(
+            [{"id": at, "n_ctx": prompter.n_ctx, "is_processing": at < busy} for at in range(scheduler.slots)]
+        )
 
     models = showing(
         {"object": "list", "data": [card], "has_more": False, "first_id": card["id"], "last_id": card["id"]}
@@ -171,4 +185,5 @@ def _gets(service: Service) -> dict[str, Handler]:
         "/health": health,
         "/v1/health": health,
         "/metrics": metrics,
-    }
+        "/slots": slots,
+    } | (page_routes() if responder.config.ui else {})

@@ -1,25 +1,20 @@
 """Starting and stopping the server."""
 
 import asyncio
-import os
 import signal
 import socket
 import statistics
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 from types import FrameType
 
 import uvicorn
 
 from echodraft.backends.machine import dismiss_workers
-from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.backend import Backend, Feed
-from echodraft.errors import EchodraftError
-from echodraft.runtime import Runtime
+from echodraft.protocols.responder import Responder
 from echodraft.server.connections import Connection
 from echodraft.server.log import RequestLog
 from echodraft.server.metrics import Metrics
@@ -35,51 +30,34 @@ _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if
 _STRICT_SHARE = 0.5  # of plain speed with every slot busy, leaving room for long contexts and noise
 
 
-@dataclass(frozen=True)
-class Policy:
-    keys: Sequence[str] = ()
-    static: Path | None = None
-    dynamic: Path | None = None
-    queue_limit: int = 64
-    draft: bool = True
-    pace: Pace | None = None  # for every response
-    general: bool = True
-    sampling: SamplingParams = field(default_factory=lambda: SamplingParams(temperature=1.0))
-    origins: Sequence[str] = ()
-    reasoning: str = "auto"
-    paces_remote: bool = True  # whether streams that leave this machine are paced even without `pace`
-
-
 class Server(uvicorn.Server):
-    def __init__(self, runtime: Runtime, name: str, policy: Policy) -> None:
-        self._tenants = Tenants(policy.keys, runtime.tokenizer, policy.static, policy.dynamic, policy.general)
-        self._scheduler = scheduler = runtime.scheduler
-        self._prompts = runtime.decoder.prompts
-        self._log = RequestLog(discreet=bool(policy.pace))
-        metrics = Metrics(scheduler, shows_drafts=not policy.pace)
+    def __init__(self, responder: Responder, tenants: Tenants) -> None:
+        runtime, config, discreet = responder.runtime, responder.config, responder.discreet
+        self._tenants, self._scheduler, self._prompts = tenants, runtime.scheduler, runtime.decoder.prompts
+        self._log = RequestLog(config, discreet=discreet)
+        rate = _strict_rate(runtime.decoder.backend) if config.pace_rate == "strict" else config.pace_rate
+        self.pace = Pace(rate) if discreet else None
         self._service = Service(
-            model=name,
-            prompter=runtime.prompter,
-            scheduler=scheduler,
-            tenants=self._tenants,
-            metrics=metrics,
-            log=self._log,
-            sampling=policy.sampling,
-            queue_limit=policy.queue_limit,
-            draft=policy.draft,
-            pace=policy.pace,
-            paces_remote=policy.paces_remote,
-            reasoning=policy.reasoning,
+            responder, tenants, Metrics(self._scheduler, shows_drafts=not discreet), self._log, self.pace
         )
-        app = create_app(self._service, policy.origins)
-        super().__init__(uvicorn.Config(app, http=Connection, log_level="error", access_log=False, proxy_headers=False))
+        super().__init__(
+            uvicorn.Config(
+                create_app(self._service),
+                http=Connection,
+                log_level="error",
+                access_log=False,
+                proxy_headers=False,
+                ssl_keyfile=config.ssl_key_file,
+                ssl_certfile=config.ssl_cert_file,
+            )
+        )
 
-    def serve_on(self, listener: socket.socket) -> None:
+    def serve_on(self, listeners: list[socket.socket]) -> None:
         """Serve until a signal or `should_exit`, and then save the caches."""
         with self._handling_signals():
             try:
                 self._scheduler.start_idle_work()
-                self.run([listener])
+                self.run(listeners)
             finally:
                 self._log.close()
                 self._save()
@@ -130,20 +108,7 @@ class Server(uvicorn.Server):
             tenant.lookup.save()
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """Take the port before the model is loaded, so that a clash shows at once. Connections are refused until then."""
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
-        listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise EchodraftError(f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port.") from None
-    return listener
-
-
-def strict_rate(backend: Backend) -> float:
+def _strict_rate(backend: Backend) -> float:
     """Return a speed that even output with nothing to reuse should beat. Call it before any request."""
     times = []
     for _ in range(min(9, backend.n_ctx)):

@@ -3,11 +3,11 @@
 import hashlib
 import hmac
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
+from echodraft.config.engine import EngineConfig
 from echodraft.drafting.lookup import Lookup
-from echodraft.server.errors import ApiError
+from echodraft.protocols.errors import ApiError
 from echodraft.tokenizer import Tokenizer
 
 
@@ -17,16 +17,16 @@ class Tenant(NamedTuple):
 
 
 class Tenants:
-    def __init__(
-        self, keys: Sequence[str], tokenizer: Tokenizer, static: Path | None, dynamic: Path | None, general: bool
-    ) -> None:
+    def __init__(self, keys: Sequence[str], tokenizer: Tokenizer, config: EngineConfig) -> None:
+        dynamic = config.dynamic
         keys = list(dict.fromkeys(keys))
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
         self.keyed = bool(keys)
         self.all = []
         for tag in map(_tag, keys) if keys else [None]:
             file = dynamic.with_name(f"{dynamic.stem}.{tag}{dynamic.suffix}") if dynamic and len(keys) > 1 else dynamic
-            self.all.append(Tenant(tag, Lookup(static, file, tokenizer=tokenizer, general=general)))
+            lookup = Lookup(config.static, file, rule=config.rule, tokenizer=tokenizer, general=config.general_corpus)
+            self.all.append(Tenant(tag, lookup))
 
     def find(self, authorization: str, api_key: str) -> Tenant:
         """Check the Authorization and x-api-key headers, in time that depends on neither the keys nor which matches."""

@@ -12,6 +12,7 @@ from echodraft.backends.heads.stepping import Assistant, Eagle3, Mtp
 from echodraft.backends.llama_context import Context
 from echodraft.backends.llama_model import LlamaModel
 from echodraft.backends.rollback import Rollback
+from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import Feed
 from echodraft.errors import EchodraftError
 from echodraft.models.finding import find_head
@@ -38,17 +39,15 @@ def is_head(header: Header) -> bool:
     return header.architecture in _KINDS or (header.has(_MTP_TENSOR) and not has_layers)
 
 
-def load_target(path: Path, choice: HeadChoice, *, gpu_layers: int, repack: bool) -> LlamaModel:
+def load_target(path: Path, choice: HeadChoice, config: EngineConfig, *, repack: bool) -> LlamaModel:
     """Load a model, with the head inside it if that is wanted."""
     header = read_header(path)
     if is_head(header):
         raise EchodraftError(f"{path} is a draft head, and cannot run alone. Give it to -md, and its model to -m.")
-    return LlamaModel(path, header, gpu_layers=gpu_layers, repack=repack, mtp=choice is True and _has_mtp(header))
+    return LlamaModel(path, header, config, repack=repack, mtp=choice is True and _has_mtp(header))
 
 
-def open_head(
-    target: Rollback, choice: HeadChoice, resources: ExitStack, *, gpu_layers: int, repack: bool
-) -> LlamaHead | None:
+def open_head(target: Rollback, choice: HeadChoice, resources: ExitStack, *, repack: bool) -> LlamaHead | None:
     """A head that was named must work. One that was only found is left out, with a message, if it does not."""
     model = target.context.model
     inside = choice is True and _has_mtp(model.header)
@@ -58,7 +57,8 @@ def open_head(
     try:
         with ExitStack() as own:
             if not inside:
-                model = LlamaModel(path, read_header(path), gpu_layers=gpu_layers, repack=repack, mtp=True)
+                config = target.context.config.engine.but(override_kv={})
+                model = LlamaModel(path, read_header(path), config, repack=repack, mtp=True)
                 own.callback(model.close)
             kind, layers = _KINDS.get(model.header.architecture, Mtp), _target_layers(model)
             if cause := None if inside else _misfit(model, kind, layers, target.context.model):

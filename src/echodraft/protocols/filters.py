@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Finish
+from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Finish, Reasoning, Text, Tokens
 
 EventFilter = Callable[[list[Event]], list[Event]]
 
@@ -39,3 +39,20 @@ def prefill_only(events: list[Event]) -> list[Event]:
     """For a request that only wants its prompt cached. The prompt's last pass gives one token, which is dropped."""
     outcomes = (event.outcome for event in events if isinstance(event, Finish))
     return [Finish(each._replace(reason="length", stats=replace(each.stats, output_tokens=0))) for each in outcomes]
+
+
+class ThinkTags:
+    """Shows reasoning in the text, between tags, for clients that look for it there."""
+
+    def __init__(self, inner: EventFilter, *, keeps_reasoning: bool) -> None:
+        self._inner, self._keeps_reasoning, self._open = inner, keeps_reasoning, False
+
+    def __call__(self, events: list[Event]) -> list[Event]:
+        passed: list[Event] = []
+        for event in self._inner(events):
+            thinks = isinstance(event, Reasoning)
+            if thinks != self._open and not isinstance(event, Tokens):
+                passed.append(Text("<think>" if thinks else "</think>"))
+                self._open = thinks
+            passed += [Text(event.text), *[event] * self._keeps_reasoning] if isinstance(event, Reasoning) else [event]
+        return passed

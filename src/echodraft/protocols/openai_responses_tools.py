@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field
 
 from echodraft.chat.request import Tools
-from echodraft.server.bodies import Items, Schema
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.options import MAX_TOOLS
-from echodraft.server.protocols.tools import AllowedTools, free_text_tool, function_tool
-from echodraft.server.protocols.wire import Json
+from echodraft.protocols.bodies import Items, Schema
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.options import MAX_TOOLS
+from echodraft.protocols.tools import AllowedTools, free_text_tool, function_tool
+from echodraft.protocols.wire import Json
 
 
 class Callee(NamedTuple):

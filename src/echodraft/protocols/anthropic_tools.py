@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import Field
 
-from echodraft.server.bodies import Schema
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.options import MAX_TOOLS
-from echodraft.server.protocols.tools import function_tool
-from echodraft.server.protocols.wire import Json
+from echodraft.protocols.bodies import Schema
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.options import MAX_TOOLS
+from echodraft.protocols.tools import function_tool
+from echodraft.protocols.wire import Json
 
 
 def _object(required: list[str], **properties: Json) -> Json:

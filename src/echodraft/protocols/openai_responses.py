@@ -6,16 +6,16 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from echodraft.chat.request import ChatRequest, effort_variables
-from echodraft.config.sampling import SamplingParams
-from echodraft.server.bodies import Items, Schema
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.content import plain_text, record_of, without_billing_line
-from echodraft.server.protocols.filters import CallGate, EventFilter, prefill_only
-from echodraft.server.protocols.openai_responses_reply import ResponsesReply
-from echodraft.server.protocols.openai_responses_tools import Callee, Toolbox, ToolChoice, ToolSpec, ToolUpdate
-from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody, ThinkingOptions
-from echodraft.server.protocols.wire import Json, Reply, Speaker
+from echodraft.chat.request import ChatRequest
+from echodraft.config.request import RequestParams, effort_variables
+from echodraft.protocols.bodies import Items, Schema
+from echodraft.protocols.content import plain_text, record_of, without_billing_line
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.filters import CallGate, EventFilter, prefill_only
+from echodraft.protocols.openai_responses_reply import ResponsesReply
+from echodraft.protocols.openai_responses_tools import Callee, Toolbox, ToolChoice, ToolSpec, ToolUpdate
+from echodraft.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody, ThinkingOptions
+from echodraft.protocols.wire import Json, Reply, Speaker
 
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
@@ -127,7 +127,7 @@ class ResponsesBody(SamplingBody, ThinkingOptions):
                 raise ApiError(400, "An item of input has tools that are not in the form of the request's.", "input")
         return toolbox
 
-    def request(self, defaults: SamplingParams) -> ChatRequest:
+    def request(self, defaults: RequestParams) -> ChatRequest:
         effort, form = self.reasoning.effort, self.text.format
         for update in (item for item in self.items if item.type == "configuration_update"):
             effort = update.reasoning.effort if update.reasoning else effort

@@ -8,12 +8,12 @@ from itertools import count
 
 from echodraft.chat.completion import steps_of
 from echodraft.chat.events import Event, Finish
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.blocks import Block, Blocks, Change
-from echodraft.server.protocols.openai_responses_tools import Callee
-from echodraft.server.protocols.token_alignment import TokenAlignment
-from echodraft.server.protocols.tools import free_text_in
-from echodraft.server.protocols.wire import Json, Speaker, logprob_entry, named_frame, timings
+from echodraft.protocols.blocks import Block, Blocks, Change
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.openai_responses_tools import Callee
+from echodraft.protocols.token_alignment import TokenAlignment
+from echodraft.protocols.tools import free_text_in
+from echodraft.protocols.wire import Json, Speaker, logprob_entry, named_frame, timings
 
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 

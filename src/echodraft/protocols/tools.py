@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from echodraft.chat.request import Tools
-from echodraft.server.protocols.wire import Json
+from echodraft.protocols.wire import Json
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 

@@ -11,19 +11,26 @@ from echodraft.chat.completion import steps_of, text_of
 from echodraft.chat.events import Event, Finish
 from echodraft.chat.infill import Infill
 from echodraft.chat.request import ChatRequest, Spliced
+from echodraft.config.request import RequestParams
 from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.generation import Step
 from echodraft.errors import check_integer, check_text
-from echodraft.server.bodies import Items, Schema
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.openai_chat import ChatBody
-from echodraft.server.protocols.options import Prompts, SamplingBody, Stop, Stops, prompts_in, repeated
-from echodraft.server.protocols.wire import Json, Reply, Speaker, frame, logprob_entry, timings
+from echodraft.protocols.bodies import Items, Schema
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.openai_chat import ChatBody
+from echodraft.protocols.options import Prompts, SamplingBody, Stop, Stops, prompts_in, repeated
+from echodraft.protocols.wire import Json, Reply, Speaker, frame, logprob_entry, timings
 from echodraft.tokenizer import Tokenizer
 
 MAX_TOKENISED_CHARACTERS = 1 << 20
 _COMMENT = b":\n\n"
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "unavailable_error", 503: "unavailable_error"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    429: "unavailable_error",
+    501: "not_supported_error",
+    503: "unavailable_error",
+}
 
 
 class _NativeBody(SamplingBody):
@@ -43,7 +50,7 @@ class _NativeBody(SamplingBody):
     return_tokens: bool = False
     response_fields: Items[str] = Field([], max_length=64)
 
-    def requests_for(self, prompts: Sequence[str | Spliced | Infill], defaults: SamplingParams) -> list[ChatRequest]:
+    def requests_for(self, prompts: Sequence[str | Spliced | Infill], defaults: RequestParams) -> list[ChatRequest]:
         """Editors ask for no tokens to have a prompt cached, and get one."""
         limit = self.max_tokens if self.n_predict is None else self.n_predict
         request = self.request_with(
@@ -65,7 +72,7 @@ class _NativeBody(SamplingBody):
 class NativeCompletionBody(_NativeBody):
     prompt: Prompts
 
-    def requests(self, defaults: SamplingParams) -> list[ChatRequest]:
+    def requests(self, defaults: RequestParams) -> list[ChatRequest]:
         return self.requests_for(prompts_in(self.prompt), defaults)
 
 
@@ -75,7 +82,7 @@ class NativeChatBody(ChatBody):
     biases_text = True
     first_content = None
 
-    def request(self, defaults: SamplingParams) -> ChatRequest:
+    def request(self, defaults: RequestParams) -> ChatRequest:
         request, last = super().request(defaults), self.messages[-1]
         decided = "continue_final_message" in self.model_fields_set or self.add_generation_prompt is not None
         if decided or last.get("role") != "assistant" or last.get("tool_calls") or last.get("function_call"):
@@ -96,7 +103,7 @@ class InfillBody(_NativeBody):
     prompt: str = ""  # the end of the prefix
     input_extra: Items[NearbyFile] = Field([], max_length=1024)
 
-    def requests(self, defaults: SamplingParams) -> list[ChatRequest]:
+    def requests(self, defaults: RequestParams) -> list[ChatRequest]:
         files = [(file.filename, file.text) for file in self.input_extra]
         return self.requests_for([Infill(self.input_prefix + self.prompt, self.input_suffix, files)], defaults)
 

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from echodraft.chat.completion import text_of
 from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Finish, Reasoning
 from echodraft.chat.reply import reply_of
-from echodraft.server.protocols.openai import OpenAiBody, OpenAiReply
-from echodraft.server.protocols.tools import free_text_in
-from echodraft.server.protocols.wire import Json, Speaker, frame
+from echodraft.protocols.openai import OpenAiBody, OpenAiReply
+from echodraft.protocols.tools import free_text_in
+from echodraft.protocols.wire import Json, Speaker, frame
 
 
 class ChatReply(OpenAiReply):

@@ -4,18 +4,18 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from echodraft.chat.request import ChatRequest, Tools, effort_variables
-from echodraft.config.sampling import SamplingParams
-from echodraft.server.bodies import Items, Schema
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.content import plain_text, without_billing_line
-from echodraft.server.protocols.deferred_tools import Catalogue
-from echodraft.server.protocols.filters import CallGate, EventFilter
-from echodraft.server.protocols.openai import OpenAiBody
-from echodraft.server.protocols.openai_chat_reply import ChatReply, FunctionsReply
-from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS, ThinkingOptions
-from echodraft.server.protocols.tools import AllowedTools, free_text_tool
-from echodraft.server.protocols.wire import Json, Reply, Speaker
+from echodraft.chat.request import ChatRequest, Tools
+from echodraft.config.request import RequestParams, effort_variables
+from echodraft.protocols.bodies import Items, Schema
+from echodraft.protocols.content import plain_text, without_billing_line
+from echodraft.protocols.deferred_tools import Catalogue
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.filters import CallGate, EventFilter
+from echodraft.protocols.openai import OpenAiBody
+from echodraft.protocols.openai_chat_reply import ChatReply, FunctionsReply
+from echodraft.protocols.options import MAX_MESSAGES, MAX_TOOLS, ThinkingOptions
+from echodraft.protocols.tools import AllowedTools, free_text_tool
+from echodraft.protocols.wire import Json, Reply, Speaker
 
 
 class Function(Schema):
@@ -77,7 +77,7 @@ class ChatBody(OpenAiBody, ThinkingOptions):
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
 
-    def request(self, defaults: SamplingParams) -> ChatRequest:
+    def request(self, defaults: RequestParams) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         if self.continue_final_message and self.add_generation_prompt:

@@ -7,10 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from echodraft.chat.request import ChatRequest, Spliced
+from echodraft.config.request import RequestParams
 from echodraft.config.sampling import RANDOM_SEEDS, SamplingParams
-from echodraft.server.bodies import Items, Schema
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.wire import Body
+from echodraft.protocols.bodies import Items, Schema
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.wire import Body
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1_024
@@ -30,10 +31,10 @@ class SamplingBody(Body, SamplingParams):
     biases_text: ClassVar[bool] = False  # OpenAI refuses a key that is no token id, and llama-server tokenises it
 
     model: str = ""  # one model is served, under whatever name a client knows it by
-    ignore_eos: bool = False
+    ignore_eos: bool | None = None
     grammar: str = ""
     draft: bool = True
-    cache_prompt: bool = True
+    cache_prompt: bool | None = None
     # llama-server's clients send these, for two samplers that we lack, even when those are off.
     mirostat: Literal[0] = 0
     mirostat_tau: float = 0
@@ -42,26 +43,32 @@ class SamplingBody(Body, SamplingParams):
     adaptive_decay: float = 0
 
     def request_with(
-        self, defaults: SamplingParams, max_tokens: int | None, stop: str | list[str], **more: Any
+        self, defaults: RequestParams, max_tokens: int | None, stop: str | list[str], **more: Any
     ) -> ChatRequest:
         if not self.biases_text and any(isinstance(key, str) for key in self.logit_bias):
             raise ApiError(400, "Each item of logit_bias must be a token id, and its bias.", "logit_bias")
-        sampling = SamplingParams.of(self).over(defaults)
+        sampling, stops = (
+            SamplingParams.of(self),
+            [each for each in ([stop] if isinstance(stop, str) else stop) if each],
+        )
+        budget, variables = more.pop("thinking_budget", None), more.pop("variables", {})
         request = ChatRequest(
-            max_tokens=None if max_tokens == -1 else max_tokens,
-            sampling=sampling.but(seed=None) if self.seed in RANDOM_SEEDS else sampling,
-            stop=[each for each in ([stop] if isinstance(stop, str) else stop) if each],
+            max_tokens=defaults.max_tokens if max_tokens in (None, -1) else max_tokens,
+            sampling=(sampling.but(seed=None) if self.seed in RANDOM_SEEDS else sampling).over(
+                SamplingParams.of(defaults)
+            ),
+            stop=stops or defaults.stop,
             grammar=self.grammar,
-            draft=self.draft,
-            ignores_end=self.ignore_eos,
-            cold=not self.cache_prompt,
+            draft=self.draft and defaults.draft,
+            ignores_end=defaults.ignore_eos if self.ignore_eos is None else self.ignore_eos,
+            cold=not (defaults.cache_prompt if self.cache_prompt is None else self.cache_prompt),
+            variables=defaults.template_variables | variables,
+            thinking_budget=defaults.reasoning_budget if budget is None else budget,
             **more,
         )
-        if self.ignore_eos and (request.schema is not None or self.grammar or request.tools.choice == "required"):
-            raise ApiError(
-                400, "ignore_eos cannot go with a schema, a grammar or a required call, which must end.", "ignore_eos"
-            )
-        return request
+        if request.grammar or request.schema is not None or request.tools.callable():
+            return request
+        return replace(request, grammar=defaults.grammar, schema=defaults.answer_schema)
 
 
 class ThinkingOptions(Schema):

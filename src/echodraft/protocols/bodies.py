@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from echodraft.server.errors import ApiError
+from echodraft.protocols.errors import ApiError
 
 MAX_VALUES = 1 << 18  # beside one for each token of the context
 MAX_NESTING = 128

@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 from echodraft.chat.events import Event, Finish
 from echodraft.chat.request import ChatRequest
-from echodraft.config.sampling import SamplingParams
+from echodraft.config.request import RequestParams
 from echodraft.decoding.generation import Stats, Step
-from echodraft.server.bodies import Schema
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.filters import CallGate, EventFilter
+from echodraft.protocols.bodies import Schema
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.filters import CallGate, EventFilter
 from echodraft.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -53,16 +53,17 @@ class Body(Schema):
     stream: bool = False
     return_progress: bool = False
     timings_per_token: bool = False
+    return_sources: bool = False  # ours: where the guess for each piece of a stream's text came from
 
     @property
     def truncates(self) -> bool:
         """Whether the oldest messages are dropped from a prompt that is too long."""
         return False
 
-    def request(self, defaults: SamplingParams) -> ChatRequest:
+    def request(self, defaults: RequestParams) -> ChatRequest:
         raise NotImplementedError
 
-    def requests(self, defaults: SamplingParams) -> list[ChatRequest]:
+    def requests(self, defaults: RequestParams) -> list[ChatRequest]:
         """Return one for each answer that is wanted."""
         return [self.request(defaults)]
 

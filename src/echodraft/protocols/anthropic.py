@@ -5,16 +5,16 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from echodraft.chat.request import ChatRequest, Tools, effort_variables, thinking_variables
-from echodraft.config.sampling import SamplingParams
-from echodraft.server.bodies import Items, Schema
-from echodraft.server.protocols.anthropic_reply import MessagesReply
-from echodraft.server.protocols.anthropic_tools import ToolChange, ToolSpec, after_changes, functions_of
-from echodraft.server.protocols.content import plain_text, record_of, without_billing_line
-from echodraft.server.protocols.deferred_tools import Catalogue
-from echodraft.server.protocols.filters import CallGate, EventFilter, prefill_only
-from echodraft.server.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody, Stops, ThinkingOptions
-from echodraft.server.protocols.wire import Json, Reply, Speaker
+from echodraft.chat.request import ChatRequest, Tools
+from echodraft.config.request import RequestParams, effort_variables, thinking_variables
+from echodraft.protocols.anthropic_reply import MessagesReply
+from echodraft.protocols.anthropic_tools import ToolChange, ToolSpec, after_changes, functions_of
+from echodraft.protocols.bodies import Items, Schema
+from echodraft.protocols.content import plain_text, record_of, without_billing_line
+from echodraft.protocols.deferred_tools import Catalogue
+from echodraft.protocols.filters import CallGate, EventFilter, prefill_only
+from echodraft.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody, Stops, ThinkingOptions
+from echodraft.protocols.wire import Json, Reply, Speaker
 
 _UNREADABLE = ("redacted_thinking", "fallback")  # blocks that only Anthropic's servers can use
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
@@ -124,7 +124,7 @@ class MessagesBody(SamplingBody, ThinkingOptions):
         changes = (each for part in parts for each in part.tool_changes or [part] if each.type in _TOOL_CHANGES)
         return after_changes(self.tools, changes)
 
-    def request(self, defaults: SamplingParams) -> ChatRequest:
+    def request(self, defaults: RequestParams) -> ChatRequest:
         system = without_billing_line(plain_text(self.system, "system"))
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         catalogue = Catalogue(offered := functions_of(self.current_tools))

@@ -1,17 +1,15 @@
-"""What the server tells a chat template, unless the request says otherwise."""
+"""What a chat template is told, unless the request says otherwise."""
 
 import re
 from datetime import date
 from typing import Any
 
-from echodraft.chat.request import thinking_variables
+from echodraft.config.request import thinking_variables
 
 
-def template_variables(template: str, reasoning: str) -> dict[str, Any]:
+def preset_variables(template: str) -> dict[str, Any]:
     variables = {"date_string": date.today().strftime("%d %b %Y")}  # or Llama 3's would claim that it is July 2024
-    if reasoning == "auto" and not _expects_to_be_told(template):
-        return variables
-    return variables | thinking_variables(reasoning != "off")
+    return variables | (thinking_variables(True) if _expects_to_be_told(template) else {})
 
 
 def _expects_to_be_told(template: str) -> bool:

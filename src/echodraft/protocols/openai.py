@@ -14,12 +14,12 @@ from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.events import Event, Finish
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import content_text
-from echodraft.config.sampling import SamplingParams
+from echodraft.config.request import RequestParams
 from echodraft.decoding.generation import Outcome, Stats
-from echodraft.server.bodies import Schema
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.options import SamplingBody, Stop, Stops, repeated
-from echodraft.server.protocols.wire import Json, Speaker, frame, logprob_entry, timings
+from echodraft.protocols.bodies import Schema
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.options import SamplingBody, Stop, Stops, repeated
+from echodraft.protocols.wire import Json, Speaker, frame, logprob_entry, timings
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -87,14 +87,14 @@ class OpenAiBody(SamplingBody):
     def response(self) -> _Response:
         return _Response()
 
-    def requests(self, defaults: SamplingParams) -> list[ChatRequest]:
+    def requests(self, defaults: RequestParams) -> list[ChatRequest]:
         return repeated([self.request(defaults)], self.n)
 
     def gathered(self, wholes: list[Json]) -> Json:
         """The last has the usage of them all."""
         return wholes[-1] | {"choices": [choice for whole in wholes for choice in whole["choices"]]}
 
-    def request_for(self, defaults: SamplingParams, max_tokens: int | None, **more: Any) -> ChatRequest:
+    def request_for(self, defaults: RequestParams, max_tokens: int | None, **more: Any) -> ChatRequest:
         prediction = content_text(self.prediction.content, "prediction.content", "") if self.prediction else None
         schema, strict = self.response_format.wanted()
         if self.json_schema is not None:

@@ -4,8 +4,7 @@ from typing import Any
 
 from echodraft.chat.limits import ContextOverflow
 from echodraft.decoding.backend import PassFailed
-from echodraft.decoding.scheduler import Closed
-from echodraft.errors import EchodraftError
+from echodraft.errors import Closed, EchodraftError
 from echodraft.progress import logger
 
 

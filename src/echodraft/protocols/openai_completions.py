@@ -8,21 +8,23 @@ from echodraft.chat.completion import text_of
 from echodraft.chat.events import Event
 from echodraft.chat.infill import Infill
 from echodraft.chat.request import ChatRequest, Spliced
-from echodraft.config.sampling import SamplingParams
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.openai import OpenAiBody, OpenAiReply
-from echodraft.server.protocols.options import Prompts, prompts_in, repeated
-from echodraft.server.protocols.wire import Json, Reply, Speaker
+from echodraft.config.request import RequestParams
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.openai import OpenAiBody, OpenAiReply
+from echodraft.protocols.options import Prompts, prompts_in, repeated
+from echodraft.protocols.wire import Json, Reply, Speaker
+
+_OPENAIS_LIMIT = 16  # tokens, by default
 
 
 class CompletionBody(OpenAiBody):
     prompt: Prompts
-    max_tokens: int | None = 16
     logprobs: int | None = Field(None, ge=0, le=20)
     suffix: str = ""
 
-    def requests(self, defaults: SamplingParams) -> list[ChatRequest]:
-        request = self.request_for(defaults, self.max_tokens, top_logprobs=self.logprobs)
+    def requests(self, defaults: RequestParams) -> list[ChatRequest]:
+        limit = (defaults.max_tokens or _OPENAIS_LIMIT) if self.max_tokens is None else self.max_tokens
+        request = self.request_for(defaults, limit, top_logprobs=self.logprobs)
         return repeated([replace(request, prompt=self._ended(each)) for each in prompts_in(self.prompt)], self.n)
 
     def reply(self, speaker: Speaker) -> Reply:

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 from echodraft.chat.request import Tools
 from echodraft.chat.templates import Tool
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.wire import Json
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.wire import Json
 
 
 class Catalogue:

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 
 from echodraft.chat.events import Event, Finish
-from echodraft.server.errors import ApiError
-from echodraft.server.protocols.blocks import Block, Blocks, Change
-from echodraft.server.protocols.tools import parsed_arguments
-from echodraft.server.protocols.wire import Json, Speaker, named_frame
+from echodraft.protocols.blocks import Block, Blocks, Change
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.tools import parsed_arguments
+from echodraft.protocols.wire import Json, Speaker, named_frame
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
 

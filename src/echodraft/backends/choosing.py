@@ -1,0 +1,118 @@
+"""Choosing among ways to run a model, by timing them or by probing them for exactness. Verdicts are remembered."""
+
+import random
+import statistics
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+from echodraft.decoding.backend import Backend, Feed
+from echodraft.decoding.exactness import exact_rows
+from echodraft.errors import EchodraftError
+from echodraft.progress import logger
+from echodraft.remembered import recall, remember
+
+_KIND, _TIMED_KIND = "exact-2", "kernels-1"
+
+
+class Opened(NamedTuple):
+    backend: Backend
+    kernels: str
+    exact_rows: int | None
+    own_kernels: bool
+    exact: bool  # by construction, or as far as the probe can tell
+
+    def report(self) -> dict[str, object]:
+        return {"kernels": self.kernels, "exact": self.exact, "head": self.backend.head and self.backend.head.name}
+
+    def summary(self) -> str:
+        """Say in one line which kernels run, whether drafting can change the output, and which head is in use."""
+        gaps = f" (left to llama.cpp: {', '.join(self.backend.uncovered)})" if self.backend.uncovered else ""
+        verdict = "exact" if self.exact else "not exact: at a near tie, drafting can change it. --exact prevents that"
+        head = f" Draft head: {self.backend.head.name}." if self.backend.head else ""
+        return f"Kernels: {self.kernels}{gaps}. Output is {verdict}.{head}"
+
+
+class Candidate(NamedTuple):
+    name: str
+    open: Callable[[], Backend]
+    own: bool = False
+
+
+def first_exact(candidates: Sequence[Candidate], identity: str, vocabulary_size: int) -> Opened:
+    """A remembered verdict holds only if a pass still gives the bits that it gave then."""
+    if known := recall(_KIND, identity):
+        index, rows, bits = known
+        opened = open_candidate(candidates[index], rows, probed=True)
+        if bits != _bits(opened.backend, vocabulary_size):
+            opened.backend.close()
+            known = None
+    if not known:
+        index, rows = _probe(candidates, vocabulary_size)
+        opened = open_candidate(candidates[index], rows, probed=True)
+        remember(_KIND, identity, [index, rows, _bits(opened.backend, vocabulary_size)])
+    if rows == 1:
+        logger.warning(
+            "No settings give bit-equal logits for this model on this machine, so exact mode will not draft."
+        )
+    return opened
+
+
+def _bits(backend: Backend, vocabulary_size: int) -> int:
+    tokens = random.Random(0).choices(range(vocabulary_size), k=min(16, backend.n_ctx))
+    checksum = zlib.crc32(backend.forward([Feed(0, tokens, len(tokens))])[0].tobytes())
+    backend.truncate(0, 0)
+    return checksum
+
+
+def open_candidate(candidate: Candidate, rows: int | None, *, probed: bool) -> Opened:
+    backend = candidate.open()
+    return Opened(backend, candidate.name, rows, candidate.own, probed or backend.exact)
+
+
+def fastest(candidates: Sequence[Candidate], identity: str, vocabulary_size: int) -> int:
+    if len(candidates) == 1:
+        return 0
+    if (index := recall(_TIMED_KIND, identity)) not in range(len(candidates)):
+        logger.info("Timing echodraft's kernels beside llama.cpp's (once for each model and machine)...")
+        times = []
+        for candidate in candidates:
+            with closing(candidate.open()) as backend:
+                times.append(typical_pass_time(backend, vocabulary_size))
+        remember(_TIMED_KIND, identity, index := times.index(min(times)))
+    return int(index)
+
+
+def typical_pass_time(backend: Backend, vocabulary_size: int) -> float:
+    """Return the geometric mean of the times of a plain pass, a drafted one and a short prompt, each at its best."""
+    choose, times = random.Random(0), dict[int, float]()
+    for rows in (1, 8, 32) * 3:
+        tokens = choose.choices(range(vocabulary_size), k=min(rows, backend.n_ctx))
+        started = time.perf_counter()
+        backend.forward([Feed(0, tokens, len(tokens))])
+        times[rows] = min(times.get(rows, float("inf")), time.perf_counter() - started)
+        backend.truncate(0, 0)
+    return statistics.geometric_mean(times.values())
+
+
+def _probe(candidates: Sequence[Candidate], vocabulary_size: int) -> tuple[int, int | None]:
+    """Candidates come fastest first. Take the first that allows useful drafts, or else the one that allows most."""
+    logger.info("Probing for bit-equal logits (once for each model and machine)...")
+    best = (0, 1)
+    for index, candidate in enumerate(candidates):
+        try:
+            backend = candidate.open()
+        except EchodraftError:
+            if index == 0:
+                raise
+            continue  # not every model and device has every kind of KV cache
+        try:
+            rows = exact_rows(backend, vocabulary_size)
+        finally:
+            backend.close()
+        if rows is None or rows >= 16:
+            return index, rows
+        best = max(best, (index, rows), key=lambda pair: pair[1])
+    return best

@@ -1,0 +1,89 @@
+"""Making a model's context: of a size that fits, and with the cheapest rollback that works for it."""
+
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import replace
+
+from echodraft.backends import quirks
+from echodraft.backends.kernels import Kernels, packed_weights
+from echodraft.backends.llama_context import CELL_STEP, Context, ContextConfig, NoContext, cells_for
+from echodraft.backends.llama_model import LlamaModel
+from echodraft.backends.machine import default_threads
+from echodraft.backends.rollback import SNAPSHOTS, Replay, Rollback, Snapshots
+from echodraft.backends.sizing import LEAST_CONTEXT, Footprint, asked_length, fitted_size
+from echodraft.config.engine import EngineConfig
+from echodraft.decoding.backend import Feed
+from echodraft.errors import EchodraftError
+from echodraft.models.llama_library import api
+
+
+def open_context(model: LlamaModel, engine: EngineConfig, kernels: Kernels, max_rows: int | None) -> Rollback:
+    _check_causal(model)
+    # GPT-2 and its kin look positions up in a table, and llama.cpp aborts the process at its end.
+    longest = asked_length(engine, model.trained_context, has_position_table=model.header.has("position_embd.weight"))
+    # The short factors suit short texts better, so the default keeps to them if they reach far enough. Otherwise it is
+    # always past them. Either way, the free memory has no say in which are used.
+    if engine.n_ctx is None and model.short_rope_limit >= LEAST_CONTEXT:
+        longest = int(min(longest, model.short_rope_limit))
+    weights = packed_weights(model.multiplied_bytes()) if kernels.instruction_set else None
+    adapters = [(model.load_adapter(path), scale) for path, scale in engine.adapters]
+    # A processor gains nothing from larger passes, and Ctrl-C and cancellation wait for the one that is running.
+    max_rows = max_rows or (512 if model.on_gpu else 256)
+    small = ContextConfig(
+        engine, CELL_STEP, 1, engine.threads or default_threads(), max_rows, kernels, weights, adapters
+    )
+    lazy = bool(kernels.instruction_set) and not model.on_gpu and sys.platform == "linux"  # see hook.cpp
+    n_ctx, slots = fitted_size(engine, longest, lambda: _footprint(model, small), lazy=lazy)
+    while True:
+        shared_kv = kernels.shared_kv and model.header.architecture not in quirks.NEEDS_A_CACHE_FOR_EACH_SLOT
+        shared_kv &= not cells_for(n_ctx) <= model.short_rope_limit < cells_for(n_ctx * slots)
+        try:
+            return _with_rollback(
+                model, replace(small, n_ctx=n_ctx, slots=slots, kernels=replace(kernels, shared_kv=shared_kv))
+            )
+        except NoContext:  # a GPU may have less memory than the machine
+            if engine.n_ctx is not None or n_ctx <= LEAST_CONTEXT:
+                raise
+            n_ctx = max(n_ctx // 2, LEAST_CONTEXT)
+
+
+def _footprint(model: LlamaModel, config: ContextConfig) -> Footprint:
+    """Run two tokens in a context of their own. That also packs the weights, so that the free memory is known."""
+    rollback, sizes = _with_rollback(model, config), []
+    with closing(rollback.context) as context:
+        for _ in range(2):
+            rollback.run([Feed(0, [0], 1)])
+            sizes.append(context.state_bytes(0) - (context.state_bytes(0, checkpoint=True) if model.window else 0))
+        return Footprint(sizes[1] - sizes[0], bool(context.request and not context.request.uncovered))
+
+
+def _check_causal(model: LlamaModel) -> None:
+    if (architecture := model.header.architecture) in quirks.ABORTS:
+        raise EchodraftError(f"{model.path} is a {architecture} model, which this llama.cpp cannot run.")
+    sees_ahead = architecture in quirks.EMBEDS or model.setting("attention.causal") == "false"
+    if sees_ahead or api.llama_model_has_encoder(model.handle) or api.llama_model_is_diffusion(model.handle):
+        raise EchodraftError(f"{model.path} is not a causal language model.")
+
+
+def _with_rollback(model: LlamaModel, config: ContextConfig) -> Rollback:
+    if model.recurrent and config.kernels.instruction_set and not model.on_gpu:
+        with ExitStack() as resources:
+            context = _causal_context(model, config)
+            resources.callback(context.close)
+            if context.request and context.recurrent_memory:
+                (replay := Replay(context)).run([Feed(0, [0], 1)])
+                replay.rewind(0, 0)
+                if context.request.holds_recurrent_state:
+                    resources.pop_all()
+                    return replay
+    if not model.recurrent:
+        return Rollback(_causal_context(model, config))
+    return Snapshots(_causal_context(model, config, SNAPSHOTS * (config.max_rows > (SNAPSHOTS + 1) * config.slots)))
+
+
+def _causal_context(model: LlamaModel, config: ContextConfig, snapshots: int = 0) -> Context:
+    context = Context(model, config, snapshots=snapshots)
+    if not context.memory or api.llama_pooling_type(context.handle) > api.LLAMA_POOLING_TYPE_NONE:
+        context.close()
+        raise EchodraftError(f"{model.path} is not a causal language model: it makes embeddings or ranks texts.")
+    return context

@@ -1,0 +1,112 @@
+"""A request that has been submitted. The library, the commands and the server all hold theirs by one of these."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Generator, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
+
+from echodraft.chat.completion import Completion
+from echodraft.chat.events import Event, Progress
+from echodraft.decoding.generation import Outcome, Update
+from echodraft.decoding.scheduler import Job, Scheduler
+
+T = TypeVar("T")
+
+
+class Delivery(NamedTuple):
+    """How the events of a request come. By default they all come together, at its end."""
+
+    stream: bool = False  # after each pass
+    pauses: bool = True  # whether a stream waits for a reader that falls far behind
+    progress: bool = False  # whether each pass, prefill included, begins with a `Progress`
+    by_token: bool = False  # whether the tokens of a pass come one by one
+
+
+class _Link(NamedTuple):
+    update: Update
+    next: "Future[_Link]"
+
+
+class _Updates:
+    """A chain of futures, which threads and coroutines can both wait on. Links that have been read are freed."""
+
+    def __init__(self) -> None:
+        self.last: Future[_Link] = _running()
+        self.ended: Future[Outcome] = _running()
+
+    def put(self, update: Update) -> None:
+        filled, self.last = self.last, _running()
+        filled.set_result(_Link(update, self.last))
+        if update.outcome:
+            self.ended.set_result(update.outcome)
+
+
+class Handle:
+    """Iterate it, with `for` or `async for`, to get lists of events. Or get them all, by `result()` or `await`.
+
+    A request that fails raises there. It is cancelled by `cancel`, by leaving the loop, and by dropping the handle.
+    """
+
+    def __init__(self, scheduler: Scheduler, completion: Completion, delivery: Delivery) -> None:
+        self._scheduler, self._completion, self._delivery, updates = scheduler, completion, delivery, _Updates()
+        self._next: Future[_Link] | None = updates.last
+        self.ended = updates.ended
+        tokens_read = 0 if delivery.stream and delivery.pauses else math.inf
+        self._job = Job(completion.generation, updates.put, delivery.stream, tokens_read, delivery.progress)
+        scheduler.submit(self._job)
+
+    def __iter__(self) -> Iterator[list[Event]]:
+        try:
+            while self._next:
+                passed = self._read(self._next.result())
+                if not self._next:
+                    self._completion.lookup.save_if_due()
+                yield from passed
+        finally:
+            self.cancel()
+
+    async def __aiter__(self) -> AsyncIterator[list[Event]]:
+        try:
+            while self._next:
+                passed = self._read(await asyncio.wrap_future(self._next))
+                if not self._next:
+                    asyncio.get_running_loop().run_in_executor(None, self._completion.lookup.save_if_due)
+                for events in passed:
+                    yield events
+        finally:
+            self.cancel()
+
+    def result(self) -> list[Event]:
+        return [event for events in self for event in events]
+
+    def __await__(self) -> Generator[Any, None, list[Event]]:
+        async def gather() -> list[Event]:
+            return [event async for events in self for event in events]
+
+        return gather().__await__()
+
+    def cancel(self) -> None:
+        """Free its slot at the end of the running pass. Any thread may call this."""
+        self._job.cancelled = True
+
+    __del__ = cancel
+
+    def _read(self, link: _Link) -> list[list[Event]]:
+        steps, outcome, stats, prefilled = link.update
+        self._next = None if outcome else link.next
+        if outcome and outcome.error:
+            raise outcome.error
+        if not outcome and self._delivery.pauses:
+            self._scheduler.note_read(self._job, len(steps))
+        alone = steps[:-1] if self._delivery.by_token else []
+        parts = [*(([step], None) for step in alone), (steps[len(alone) :], outcome)]
+        progress = [Progress(prefilled, stats)] * self._delivery.progress
+        return [[*progress, *self._completion.read(*part)] for part in parts]
+
+
+def _running() -> "Future[T]":
+    """Such a future cannot be cancelled, so a coroutine that stops waiting takes nothing from the others."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    return future

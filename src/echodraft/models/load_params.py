@@ -1,0 +1,76 @@
+"""Spelling a configuration as llama.cpp's parameters for loading a model."""
+
+import ctypes
+from typing import Any
+
+from echodraft.config.engine import EngineConfig
+from echodraft.config.model import Placement
+from echodraft.errors import EchodraftError
+from echodraft.models.llama_library import api, logged_errors, native_call
+
+_SPLIT_MODES = ("none", "layer", "row", "tensor")
+_EXPERTS, _DENSE = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps", r"\.ffn_(up|down|gate)\."
+_MOST_LAYERS = 1024
+_METADATA_FIELDS = {int: "val_i64", float: "val_f64", bool: "val_bool", str: "val_str"}  # in the order of their tags
+
+
+class _TensorOverride(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def uses_gpu(placement: Placement) -> bool:
+    return placement.gpu_layers != 0 and placement.devices != ["none"] and bool(api.llama_supports_gpu_offload())
+
+
+def load_params(config: EngineConfig, *, repack: bool = True, mtp: bool = False) -> Any:
+    """llama.cpp keeps pointers into the result, which must therefore outlive the model."""
+    with logged_errors():
+        api.llama_backend_init()
+    params = api.llama_model_default_params()
+    params.use_extra_bufts, params.load_mtp, params.kv_overrides = repack, mtp, _metadata(config)
+    params.arrays = devices, overrides = _devices(config), _tensor_overrides(config)
+    params.tensor_buft_overrides = ctypes.addressof(overrides)
+    if on_gpu := uses_gpu(config):
+        params.n_gpu_layers = -1 if config.gpu_layers is None else config.gpu_layers
+        params.split_mode, params.main_gpu = _SPLIT_MODES.index(config.split_mode), config.main_gpu
+        params.tensor_split = (ctypes.c_float * api.llama_max_devices())(*config.tensor_split)
+    if config.devices or not on_gpu:  # with no list, llama.cpp would send large passes to a GPU even at -ngl 0
+        params.devices = ctypes.addressof(devices)
+    return params
+
+
+def _all_devices() -> list[ctypes.c_void_p]:
+    places = map(ctypes.c_size_t, range(native_call("ggml_backend_dev_count", ctypes.c_size_t)))
+    return [ctypes.c_void_p(native_call("ggml_backend_dev_get", ctypes.c_void_p, place)) for place in places]
+
+
+def _named(kind: str, handles: list[ctypes.c_void_p], name: str, flag: str) -> int | None:
+    known = {native_call(f"ggml_backend_{kind}_name", ctypes.c_char_p, each).decode(): each for each in handles}
+    if name not in known:
+        raise EchodraftError(f"{flag} names {name!r}, and this build of llama.cpp has only {', '.join(known)}.")
+    return known[name].value
+
+
+def _devices(placement: Placement) -> Any:
+    named = [_named("dev", _all_devices(), name, "--device") for name in placement.devices if name != "none"]
+    return (ctypes.c_void_p * (len(named) + 1))(*(named if uses_gpu(placement) else ()))
+
+
+def _tensor_overrides(placement: Placement) -> Any:
+    pairs = [each.rpartition("=")[::2] for each in placement.override_tensor]
+    for layers, weights in ((placement.n_cpu_moe, _EXPERTS), (placement.n_cpu_ffn, _DENSE)):
+        pairs += [(rf"blk\.{layer}{weights}", "CPU") for layer in range(min(layers, _MOST_LAYERS))]
+    pairs += [(_EXPERTS, "CPU")] * placement.cpu_moe
+    types = [ctypes.c_void_p(native_call("ggml_backend_dev_buffer_type", ctypes.c_void_p, d)) for d in _all_devices()]
+    overrides = [
+        _TensorOverride(pattern.encode(), _named("buft", types, name, "--override-tensor")) for pattern, name in pairs
+    ]
+    return (_TensorOverride * (len(overrides) + 1))(*overrides)
+
+
+def _metadata(config: EngineConfig) -> Any:
+    entries = (api.llama_model_kv_override * (len(config.override_kv) + 1))()
+    for entry, (key, value) in zip(entries, config.override_kv.items(), strict=False):
+        entry.tag, entry.key = list(_METADATA_FIELDS).index(type(value)), key.encode()
+        setattr(entry.value, _METADATA_FIELDS[type(value)], value.encode() if isinstance(value, str) else value)
+    return entries
