@@ -28,8 +28,8 @@ def tiled(rows):
 def test_a_tile_is_filled_up_and_no_more():
     """Eight rows cost less than seven, and twelve about the same as seven."""
     planner = planner_for(tiled)
-    planner.curve(64, 200, sequences=7)
-    assert len(planner.cut([expecting(0.5, 8, saving=0.1)])[0].tokens) == 1
+    plan = planner.plan(64, 200, sequences=7)
+    assert len(plan.cut([expecting(0.5, 8, saving=0.1)])[0].tokens) == 1
 
 
 def test_more_rows_are_never_taken_to_be_cheaper_than_one():
@@ -39,30 +39,31 @@ def test_more_rows_are_never_taken_to_be_cheaper_than_one():
 @pytest.mark.parametrize(("chance", "lead", "drafts"), [(0.47, 0, False), (0.47, 5, True), (0.8, 0, True)])
 def test_a_narrow_bet_is_taken_only_with_a_lead_to_lose(chance, lead, drafts):
     planner = Planner(FixedCosts(0.4), 15)
-    planner.curve(64, 200)
-    (guess,) = planner.cut([expecting(chance, 1)], lead)
+    plan = planner.plan(64, 200)
+    (guess,) = plan.cut([expecting(chance, 1)], lead)
     assert bool(guess.tokens) == drafts
 
 
 def test_a_token_saves_a_batch_more_than_its_row_and_less_than_its_share_of_the_pass():
     planner = Planner(FixedCosts(0.1), 15)
-    guess = Lookup().start([1, 2, 3]).guess(planner.curve(64, 200, sequences=4), 1, forced=[9])
-    assert 1.1 * planner.price(1) < guess.savings[0] < 0.9 / 4
+    plan = planner.plan(64, 200, sequences=4)
+    guess = Lookup().start([1, 2, 3]).guess(plan.curve, 1, forced=[9])
+    assert 1.1 * plan.price(1) < guess.savings[0] < 0.9 / 4
 
 
 def test_each_request_bears_its_own_risk_of_a_rollback():
     """One token gains 0.6 * 0.26 - 0.1 - 0.4 * 0.1, however many others share the pass."""
     planner = Planner(FixedCosts(0.1), 15, rewinds=False)
-    planner.curve(64, 200)
-    assert [len(guess.tokens) for guess in planner.cut([expecting(0.6, 1, saving=0.26)] * 4)] == [1] * 4
-    assert [len(guess.tokens) for guess in planner.cut([expecting(0.6, 1, saving=0.22)] * 4)] == [0] * 4
+    plan = planner.plan(64, 200)
+    assert [len(guess.tokens) for guess in plan.cut([expecting(0.6, 1, saving=0.26)] * 4)] == [1] * 4
+    assert [len(guess.tokens) for guess in plan.cut([expecting(0.6, 1, saving=0.22)] * 4)] == [0] * 4
 
 
 def test_a_token_saves_less_the_more_prompts_wait_to_be_read():
     def saving(readers):
         planner = Planner(FixedCosts(0.1), 15)
-        curve = planner.curve(64, 200, sequences=2, prefill_rows=30 * bool(readers), readers=readers)
-        return Lookup().start([1, 2, 3]).guess(curve, 1, forced=[9]).savings[0] / planner.price(1)
+        plan = planner.plan(64, 200, sequences=2, prefill_rows=30 * bool(readers), readers=readers)
+        return Lookup().start([1, 2, 3]).guess(plan.curve, 1, forced=[9]).savings[0] / plan.price(1)
 
     assert saving(0) > saving(1) > saving(6) > 1
 
@@ -73,8 +74,8 @@ def test_a_close_choice_keeps_the_shape_of_the_last_pass(last_rows, drafted):
     costs = FixedCosts(0.05)
     costs.reshaping, costs.last_rows = 0.1, last_rows
     planner = Planner(costs, 15)
-    planner.curve(64, 200)
-    assert len(planner.cut([expecting(0.3, 2, saving=0.3)])[0].tokens) == drafted
+    plan = planner.plan(64, 200)
+    assert len(plan.cut([expecting(0.3, 2, saving=0.3)])[0].tokens) == drafted
 
 
 def test_the_cost_of_a_new_shape_is_told_apart_from_that_of_a_row():

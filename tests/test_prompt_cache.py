@@ -16,7 +16,7 @@ from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
-from echodraft.decoding.loop import SHARED_PASS
+from echodraft.decoding.batching import SHARED_PASS
 from echodraft.runtime import Runtime
 
 TURN = 1  # a control token, as between messages

@@ -2,68 +2,20 @@
 
 import math
 import time
-from bisect import bisect
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import partial
 
-from echodraft.decoding.backend import Backend, Feed, Logits, NoRoom
-from echodraft.decoding.conversation import WORTH_KEEPING, Conversation, common_prefix
+from echodraft.decoding.backend import Backend, Logits, NoRoom
+from echodraft.decoding.batching import Active, Batcher, Part, Slot
+from echodraft.decoding.conversation import WORTH_KEEPING, common_prefix
 from echodraft.decoding.generation import Cold, Generation
 from echodraft.decoding.prompt_cache import PromptCache
 from echodraft.drafting.planner import Planner
 from echodraft.drafting.proposer import Proposer
-from echodraft.drafting.rules import NO_GUESS, Guess
-
-# How long a pass that reads prompts may take, in passes that only decode.
-SHARED_PASS = 4  # if others are waiting on it for their next token
-LONE_PASS = 16  # if a newcomer could take a free slot
-_FEWEST_PREFILL_ROWS = 4
-
-
-@dataclass
-class _Slot:
-    index: int
-    conversation: Conversation
-    generation: Generation | None = None
-    started: bool = False  # whether it has been given what the prompt cache has of its generation
-    proposing: bool = False  # whether the proposer knows of its generation
-    checkpoints: set[int] = field(default_factory=set)  # still to be taken
-    last_pass: int = 0
-
-    @property
-    def held(self) -> list[int]:
-        return self.conversation.tokens
-
-
-@dataclass
-class _Part:
-    """One generation's part of a pass."""
-
-    slot: _Slot
-    generation: Generation
-    tokens: list[int]  # known tokens that the back end lacks
-    yields: bool  # whether they reach the end of what is known
-    guess: Guess = NO_GUESS
-
-    @property
-    def decoding(self) -> bool:
-        return self.yields and len(self.tokens) == 1 and self.generation.stats.output_tokens > 0
-
-    def feed(self) -> Feed:
-        return Feed(self.slot.index, self.tokens + self.guess.tokens, self.yields + len(self.guess.tokens))
-
-
-_Active = list[tuple[_Slot, Generation]]
 
 
 class Decoder:
-    """Runs up to `backend.slots` generations together, for the scheduler.
-
-    `exact_rows` is for kernels that round alike only up to that many rows. Passes then stay within it, and each prompt
-    is read alone, from its start and in fixed steps, so that nothing around it can change its rounding.
-    """
+    """Runs up to `backend.slots` generations together, for the scheduler."""
 
     def __init__(
         self,
@@ -80,7 +32,8 @@ class Decoder:
         self.exact_rows = exact_rows
         self.prompts = prompts or PromptCache(backend, planner.costs)
         self._vocabulary_size = vocabulary_size
-        self._slots = [_Slot(index, conversation) for index, conversation in enumerate(self.prompts.slots)]
+        self._batcher = Batcher(planner.costs, backend.max_rows, exact_rows)
+        self._slots = [Slot(index, conversation) for index, conversation in enumerate(self.prompts.slots)]
         self._passes = 0
         self._timed_threads = backend.threads
 
@@ -108,12 +61,13 @@ class Decoder:
             if not slot.started:
                 with _failing_alone(generation):
                     self._start(slot, generation, active)
-        parts = self._schedule([(slot, each) for slot, each in active if slot.started and not each.done])
+        ready = [(slot, each) for slot, each in active if slot.started and not each.done]
+        parts = self._batcher.schedule(ready, has_free_slot=not all(slot.generation for slot in self._slots))
         self._draft(parts, len(active))
         for part, logits in zip(parts, self._run(parts), strict=False):
             self._record(part, logits)
 
-    def _start(self, slot: _Slot, generation: Generation, active: _Active) -> None:
+    def _start(self, slot: Slot, generation: Generation, active: Active) -> None:
         """Fill the slot from the prompt cache, unless another is about to read much more of the same prompt."""
         offer = self.prompts.best_offer(slot.index, generation)
         for other, reader in active:
@@ -127,40 +81,7 @@ class Decoder:
         if not generation.stats.output_tokens:
             generation.stats.cached_tokens = generation.prompt_read = len(slot.held)
 
-    def _schedule(self, active: _Active) -> list[_Part]:
-        def lacking(slot: _Slot, generation: Generation, room: int) -> _Part:
-            known, held = generation.tokens, len(slot.held)
-            reading_prompt = self.exact_rows and held < generation.stats.prompt_tokens
-            end = min(held + room, generation.stats.prompt_tokens if reading_prompt else len(known))
-            end = min([end, *(place for place in slot.checkpoints if place > held)])
-            return _Part(slot, generation, known[held:end], end == len(known))
-
-        prompts = [(slot, each) for slot, each in active if len(slot.held) < each.stats.prompt_tokens]
-        if prompts and self.exact_rows:
-            return [lacking(*prompts[0], self.backend.max_rows)]
-        # Those that have waited longest go first, and prompts in the order of how little they have left.
-        decoding = sorted((pair for pair in active if pair not in prompts), key=lambda pair: pair[0].last_pass)
-        prompts.sort(key=lambda pair: len(pair[1].tokens) - len(pair[0].held))
-        room = self._row_limit()
-        if prompts and (decoding or not all(slot.generation for slot in self._slots)):
-            room = min(room, self._prefill_limit(len(decoding), len(prompts[0][0].held)))
-        parts = []
-        for slot, generation in decoding + prompts:
-            if room > 0:
-                parts.append(lacking(slot, generation, room))
-                room -= len(parts[-1].tokens)
-        return sorted(parts, key=lambda part: part.slot.index)
-
-    def _prefill_limit(self, decoding: int, context: int) -> int:
-        seconds = partial(self.planner.costs.seconds, context=context)
-        longest = seconds(max(decoding, 1)) * (SHARED_PASS if decoding else LONE_PASS)
-        rows = bisect(range(1, self.backend.max_rows + 1), longest, key=seconds)
-        return max(rows, decoding + _FEWEST_PREFILL_ROWS)
-
-    def _row_limit(self) -> int:
-        return min(self.backend.max_rows, self.exact_rows or self.backend.max_rows)
-
-    def _draft(self, parts: list[_Part], running: int) -> None:
+    def _draft(self, parts: list[Part], running: int) -> None:
         decoding = [part for part in parts if part.decoding]
         asking, asks = [], []
         for part in decoding:
@@ -171,21 +92,21 @@ class Decoder:
         if not asks:
             return
         rows = sum(len(part.tokens) for part in parts)
-        curve = self.planner.curve(
-            self._row_limit() - rows,
+        plan = self.planner.plan(
+            self._batcher.row_limit - rows,
             _context(parts),
             sequences=len(decoding),
             prefill_rows=rows - len(decoding),
             readers=running - len(decoding),
         )
-        guesses, cost = self.proposer.propose(asks, curve)
-        drafts = self.planner.cut(guesses, asking[0].generation.lead if len(parts) == 1 else math.inf)
+        guesses, cost = self.proposer.propose(asks, plan.curve)
+        drafts = plan.cut(guesses, asking[0].generation.lead if len(parts) == 1 else math.inf)
         for part, draft in zip(asking, drafts, strict=True):
             with _failing_alone(part.generation):
                 part.guess = part.generation.usable(draft, self._vocabulary_size) if draft.tokens else draft
-            part.generation.lead -= self.planner.price(len(part.guess.tokens)) + cost
+            part.generation.lead -= plan.price(len(part.guess.tokens)) + cost
 
-    def _run(self, parts: list[_Part]) -> list[Logits]:
+    def _run(self, parts: list[Part]) -> list[Logits]:
         """Run the pass, making it smaller until it fits. `parts` is left as what was run."""
         while parts:
             feeds = [part.feed() for part in parts]
@@ -195,7 +116,7 @@ class Decoder:
             except BaseException as error:
                 before = [len(part.slot.held) for part in parts]
                 for part in parts:
-                    self._truncate(part.slot, len(part.slot.held))
+                    self.prompts.truncate(part.slot.index, len(part.slot.held))
                 if not isinstance(error, NoRoom):
                     raise
                 self._shrink(parts)
@@ -212,20 +133,20 @@ class Decoder:
             return logits
         return []
 
-    def _shrink(self, parts: list[_Part]) -> None:
+    def _shrink(self, parts: list[Part]) -> None:
         drafted = max(parts, key=lambda part: len(part.guess.tokens))
         longest = max(parts, key=lambda part: len(part.tokens))
         if drafted.guess.tokens:
             drafted.guess = drafted.guess.first(len(drafted.guess.tokens) // 2)
         elif idle := [slot for slot in self._slots if slot.held and not slot.generation]:
             for slot in idle:
-                self._truncate(slot, 0)
+                self.prompts.truncate(slot.index, 0)
         elif len(longest.tokens) > 1:
             longest.tokens, longest.yields = longest.tokens[: len(longest.tokens) // 2], False
         else:
             parts.pop().generation.finish_reason = "length"
 
-    def _record(self, part: _Part, logits: Logits) -> None:
+    def _record(self, part: Part, logits: Logits) -> None:
         slot, generation = part.slot, part.generation
         known = len(slot.held) + len(part.tokens)
         accepted_before = generation.stats.accepted
@@ -236,14 +157,14 @@ class Decoder:
                 with _failing_alone(generation):
                     self._verify(part, logits)
         finally:
-            self._truncate(slot, known + generation.stats.accepted - accepted_before)
+            self.prompts.truncate(slot.index, known + generation.stats.accepted - accepted_before)
         generation.prompt_read = min(known, generation.stats.prompt_tokens)
         if known in slot.checkpoints:
             slot.checkpoints.remove(known)
             with _failing_alone(generation):
                 self.prompts.take_checkpoint(slot.index)
 
-    def _verify(self, part: _Part, logits: Logits) -> None:
+    def _verify(self, part: Part, logits: Logits) -> None:
         slot, generation = part.slot, part.generation
         if generation.sources and not slot.proposing:
             self.proposer.prefilled(slot.index, generation.tokens, generation.sources, generation.sampler.known_noise())
@@ -252,11 +173,8 @@ class Decoder:
         if slot.proposing:
             self.proposer.verified(slot.index, chosen)
 
-    def _truncate(self, slot: _Slot, length: int) -> None:
-        self.prompts.truncate(slot.index, length)
 
-
-def _context(parts: list[_Part]) -> int:
+def _context(parts: list[Part]) -> int:
     return sum(len(part.slot.held) for part in parts) // len(parts)
 
 

@@ -18,9 +18,9 @@ class Lockstep:
 
     def draft(self, limit: int, context: int) -> list[list[int]]:
         """Return one draft for each row, all of one length. Rows that have ended get filler."""
-        curve = self._planner.curve(limit, context)
-        guesses = {row: request.guess(curve, limit) for row, request in self._requests.items()}
-        length = len(self._planner.cut([self._joined(list(guesses.values()))])[0].tokens)
+        plan = self._planner.plan(limit, context)
+        guesses = {row: request.guess(plan.curve, limit) for row, request in self._requests.items()}
+        length = len(plan.cut([self._joined(list(guesses.values()))])[0].tokens)
         return [guesses[row].tokens[:length] if row in guesses else [0] * length for row in range(self._rows)]
 
     def extend(self, steps: Sequence[tuple[list[int], list[bool]]]) -> None:

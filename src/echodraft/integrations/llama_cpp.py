@@ -66,7 +66,7 @@ class _Follower:
         self._request: LookupRequest | None = None
         self._history = b""
         self._sent = 0
-        self._sent_at = self._lead = 0.0
+        self._sent_at = self._lead = self._price = 0.0
         self._highest = tokenizer.size - 1 if tokenizer else 0  # one id beyond the vocabulary would fail the request
 
     def draft(self, tokens: NDArray[np.int32]) -> list[int]:
@@ -76,7 +76,7 @@ class _Follower:
         history, known = tokens.tobytes(), len(self._history) // tokens.itemsize
         if self._request and 0 < len(tokens) - known <= self._sent + 1 and history.startswith(self._history):
             self._planner.costs.observe(1 + self._sent, known, elapsed)
-            self._lead += len(tokens) - known - 1 - self._planner.price(self._sent)
+            self._lead += len(tokens) - known - 1 - self._price
         else:  # the first call of a request comes after its first token
             self.finish()
             known, self._lead = len(tokens) - 1, 0.0
@@ -85,10 +85,11 @@ class _Follower:
         produced = tokens[known:].tolist()
         self._request.extend(produced)
         self._highest = max(self._highest, *produced)
-        curve = self._planner.curve(LONGEST_DRAFT, len(tokens))
-        (guess,) = self._planner.cut([self._request.guess(curve, LONGEST_DRAFT)], self._lead)
+        plan = self._planner.plan(LONGEST_DRAFT, len(tokens))
+        (guess,) = plan.cut([self._request.guess(plan.curve, LONGEST_DRAFT)], self._lead)
         draft = known_prefix(guess.tokens, self._highest + 1)
         self._history, self._sent, self._sent_at = history, len(draft), time.perf_counter()
+        self._price = plan.price(len(draft))
         return draft
 
     def finish(self) -> None:

@@ -1,0 +1,97 @@
+"""Choosing the rows of a pass: a token for each sequence that decodes, and chunks of the prompts in prefill."""
+
+from bisect import bisect
+from dataclasses import dataclass, field
+from functools import partial
+
+from echodraft.decoding.backend import Feed
+from echodraft.decoding.conversation import Conversation
+from echodraft.decoding.generation import Generation
+from echodraft.drafting.cost import CostModel
+from echodraft.drafting.rules import NO_GUESS, Guess
+
+# How long a pass with prefill may take, in passes that only decode.
+SHARED_PASS = 4  # if others are waiting on it for their next token
+LONE_PASS = 16  # if a newcomer could take a free slot
+_FEWEST_PREFILL_ROWS = 4
+
+
+@dataclass
+class Slot:
+    index: int
+    conversation: Conversation
+    generation: Generation | None = None
+    started: bool = False  # whether it has been given what the prompt cache has of its generation
+    proposing: bool = False  # whether the proposer knows of its generation
+    checkpoints: set[int] = field(default_factory=set)  # still to be taken
+    last_pass: int = 0
+
+    @property
+    def held(self) -> list[int]:
+        return self.conversation.tokens
+
+
+@dataclass
+class Part:
+    """One generation's part of a pass."""
+
+    slot: Slot
+    generation: Generation
+    tokens: list[int]  # known tokens that the back end lacks
+    yields: bool  # whether they reach the end of what is known
+    guess: Guess = NO_GUESS
+
+    @property
+    def decoding(self) -> bool:
+        return self.yields and len(self.tokens) == 1 and self.generation.stats.output_tokens > 0
+
+    def feed(self) -> Feed:
+        return Feed(self.slot.index, self.tokens + self.guess.tokens, self.yields + len(self.guess.tokens))
+
+
+Active = list[tuple[Slot, Generation]]
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """`exact_rows` is for kernels that round alike only up to that many rows. Passes then stay within it, and each
+    prompt is prefilled alone, from its start and in fixed steps, so that nothing around it can change its rounding.
+    """
+
+    costs: CostModel
+    max_rows: int
+    exact_rows: int | None
+
+    @property
+    def row_limit(self) -> int:
+        return min(self.max_rows, self.exact_rows or self.max_rows)
+
+    def schedule(self, active: Active, *, has_free_slot: bool) -> list[Part]:
+        def lacking(slot: Slot, generation: Generation, room: int) -> Part:
+            known, held = generation.tokens, len(slot.held)
+            reading_prompt = self.exact_rows and held < generation.stats.prompt_tokens
+            end = min(held + room, generation.stats.prompt_tokens if reading_prompt else len(known))
+            end = min([end, *(place for place in slot.checkpoints if place > held)])
+            return Part(slot, generation, known[held:end], end == len(known))
+
+        prompts = [(slot, each) for slot, each in active if len(slot.held) < each.stats.prompt_tokens]
+        if prompts and self.exact_rows:
+            return [lacking(*prompts[0], self.max_rows)]
+        # Those that have waited longest go first, and prompts in the order of how little they have left.
+        decoding = sorted((pair for pair in active if pair not in prompts), key=lambda pair: pair[0].last_pass)
+        prompts.sort(key=lambda pair: len(pair[1].tokens) - len(pair[0].held))
+        room = self.row_limit
+        if prompts and (decoding or has_free_slot):
+            room = min(room, self._prefill_limit(len(decoding), len(prompts[0][0].held)))
+        parts = []
+        for slot, generation in decoding + prompts:
+            if room > 0:
+                parts.append(lacking(slot, generation, room))
+                room -= len(parts[-1].tokens)
+        return sorted(parts, key=lambda part: part.slot.index)
+
+    def _prefill_limit(self, decoding: int, context: int) -> int:
+        seconds = partial(self.costs.seconds, context=context)
+        longest = seconds(max(decoding, 1)) * (SHARED_PASS if decoding else LONE_PASS)
+        rows = bisect(range(1, self.max_rows + 1), longest, key=seconds)
+        return max(rows, decoding + _FEWEST_PREFILL_ROWS)
