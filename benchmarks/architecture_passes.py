@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from echodraft.backends.llama import LlamaBackend
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 
 LENGTH = 290  # past the first 256 cells of a cache, where llama.cpp's graphs grow and a sliding window wraps
 SLOTS = 3
@@ -19,16 +19,16 @@ class Text:
     tokens: list[int]
     logits: np.ndarray
 
-    def feed(self, slot: int, start: int, end: int, wrong: int = 0) -> Feed:
+    def feed(self, slot: int, start: int, end: int, wrong: int = 0) -> BatchEntry:
         """With `wrong` tokens after them, all the tokens but the first are drafts. Otherwise half get logits."""
         tokens = self.tokens[start:end] + [token + 1 for token in self.tokens[end : end + wrong]]
-        return Feed(slot, tokens, len(tokens)) if wrong else Feed(slot, tokens, (len(tokens) + 1) // 2, 0)
+        return BatchEntry(slot, tokens, len(tokens)) if wrong else BatchEntry(slot, tokens, (len(tokens) + 1) // 2, 0)
 
 
 def whole(backend: LlamaBackend, tokens: list[int]) -> np.ndarray:
     backend.truncate(0, 0)
     pieces = [tokens[start : start + backend.max_rows] for start in range(0, len(tokens), backend.max_rows)]
-    return np.concatenate([backend.forward([Feed(0, piece, len(piece), 0)])[0].copy() for piece in pieces])
+    return np.concatenate([backend.forward([BatchEntry(0, piece, len(piece), 0)])[0].copy() for piece in pieces])
 
 
 def _run(backend: LlamaBackend, *parts: tuple[Text, int, int, int, int]) -> Rows:
@@ -46,7 +46,7 @@ def _run(backend: LlamaBackend, *parts: tuple[Text, int, int, int, int]) -> Rows
 
 def _read(backend: LlamaBackend, text: Text, slot: int, start: int, end: int) -> None:
     for first in range(start, end, backend.max_rows):
-        backend.forward([Feed(slot, text.tokens[first : min(first + backend.max_rows, end)], 0)])
+        backend.forward([BatchEntry(slot, text.tokens[first : min(first + backend.max_rows, end)], 0)])
 
 
 def unsplit(backend: LlamaBackend, texts: Sequence[Text]) -> Rows:

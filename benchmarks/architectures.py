@@ -45,7 +45,7 @@ class Result:
     stage: str = BUILDING  # what was last begun
     unbuilt: str = ""
     refusal: str = ""
-    uncovered: list[str] = field(default_factory=list)
+    fallback_ops: list[str] = field(default_factory=list)
     rollback: str = ""
     one_slot: bool = False
     faults: list[str] = field(default_factory=list)
@@ -62,8 +62,8 @@ class Result:
             yield f"NOT BUILT ({self.unbuilt})"
         elif self.refusal:
             yield f"Refused ({self.refusal})"
-        elif self.uncovered:
-            yield f"Not exact ({', '.join(self.uncovered)})"
+        elif self.fallback_ops:
+            yield f"Not exact ({', '.join(self.fallback_ops)})"
         elif not self.faults:
             yield "Exact"
         if self.one_slot:
@@ -106,7 +106,7 @@ def examine(name: str, path: Path, result: Result) -> Iterator[str]:
         with opened(kernels) as backend:
             tokens = np.random.default_rng(0).integers(3, 259, (2, LENGTH)).tolist()
             texts[kernels] = [Text(each, whole(backend, each)) for each in tokens]
-            result.uncovered, result.rollback = list(backend.uncovered), type(backend._rollback).__name__
+            result.fallback_ops, result.rollback = list(backend.fallback_ops), type(backend._rollback).__name__
     if cause := difference([(texts["own"][0].logits, texts["stock"][0].logits)], exact=False):
         result.fail(f"against stock, {cause}")
     for kernels, slots, threads, shared_kv in SETTINGS:
@@ -114,7 +114,7 @@ def examine(name: str, path: Path, result: Result) -> Iterator[str]:
         yield f"loading on {setting}"
         with opened(kernels, slots, threads, shared_kv) as backend:
             if kernels == "own" and shared_kv:  # as by default
-                result.uncovered = sorted({*result.uncovered, *backend.uncovered})
+                result.fallback_ops = sorted({*result.fallback_ops, *backend.fallback_ops})
             for schedule in SCHEDULES:
                 yield f"{schedule.__name__} passes on {setting}"
                 if cause := _follow(schedule, backend, texts[kernels]):
@@ -124,7 +124,7 @@ def examine(name: str, path: Path, result: Result) -> Iterator[str]:
                 result.one_slot, backend.slots = True, slots
                 if not _follow(shared, backend, texts[kernels]):
                     result.fail("they are right, so it gave up its slots for nothing")
-            if backend.exact and (late := backend._context.request.uncovered):
+            if backend.exact and (late := backend._context.request.fallback_ops):
                 result.fail(f"called exact, but ran {', '.join(sorted(late))}")
 
 

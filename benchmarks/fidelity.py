@@ -18,7 +18,7 @@ from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import ChatTemplate
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 from echodraft.models.tokenizers import open_tokenizer
 from echodraft.runtime import Runtime
 
@@ -34,7 +34,7 @@ def losses(model: Path, kernels: str, tokens: list[int], vocabulary_size: int) -
     ) as backend:
         for window in np.reshape(tokens, (-1, WINDOW)):
             backend.truncate(0, 0)
-            (logits,) = backend.forward([Feed(0, window[:-1].tolist(), WINDOW - 1)])
+            (logits,) = backend.forward([BatchEntry(0, window[:-1].tolist(), WINDOW - 1)])
             shifted = logits - logits.max(axis=1, keepdims=True)
             found.append(np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(WINDOW - 1), window[1:]])
     return np.concatenate(found).astype(float)

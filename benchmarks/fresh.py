@@ -31,7 +31,7 @@ class _FixedCosts(CostModel):
 
 def on_the_clock(plain: Ours, drafted: Ours, requests: list[ChatRequest]) -> list[str]:
     """The drafter starts empty. Each prompt is read once, and then both ways take turns, pass by pass."""
-    drafted.runtime.lookup, ratios = drafted.runtime.lookup.twin(), []
+    drafted.runtime.lookup, ratios = drafted.runtime.lookup.fork(), []
     for request in requests:
         plain.read(request.prompt)
         drafted.take_prompt(plain, request.prompt)
@@ -48,7 +48,7 @@ def ablated(runtime: Runtime, requests: list[ChatRequest], without: str) -> str:
         return ""
     lookup, tokens, cost = Lookup(tokenizer=runtime.tokenizer, general=without != "the general corpus"), 0, 0.0
     for request in requests:
-        completion = runtime.prompter.prepare(request, lookup.twin() if without == "earlier requests" else lookup)
+        completion = runtime.prompter.prepare(request, lookup.fork() if without == "earlier requests" else lookup)
         if without == "the noise":
             completion.generation.sampler.known_noise = lambda: None
         stats = outcome_of(runtime.submit(completion).result()).stats

@@ -13,7 +13,7 @@ from tables import print_table, spread
 from echodraft.backends.machine import describe_machine
 from echodraft.backends.opening import open_backend
 from echodraft.config.engine import MODEL, EngineConfig
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 from echodraft.models.llama_library import api
 
 ROWS = (1, 2, 4, 8, 16, 32, 64)
@@ -26,7 +26,7 @@ def pass_costs(config: EngineConfig) -> list[list[str]]:
 
     with closing(open_backend(config, 256).backend) as backend:
         for _ in range(CONTEXT // 128):
-            backend.forward([Feed(0, draw(128), 1)])
+            backend.forward([BatchEntry(0, draw(128), 1)])
         timer, rows = local(backend, CONTEXT), []
         for count in ROWS:
             times = measure({"all": timer, "one": lambda tokens: timer(tokens[:1])}, count, 9, draw)

@@ -17,7 +17,7 @@ from tables import print_table
 from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from tiny_families import HEADS, with_head
@@ -48,7 +48,7 @@ def their_drafts(server: Path, kind: str, model: Path, head: Path | bool, prompt
 def count_agreement(backend: LlamaBackend, text: list[int], drafts: dict[int, list[int]]) -> tuple[int, int]:
     same, held = [], 0
     for position, draft in drafts.items():
-        backend.forward([Feed(0, text[held:position], 1)])
+        backend.forward([BatchEntry(0, text[held:position], 1)])
         held = position
         for place, (before, theirs) in enumerate(zip([text[position], *draft], draft, strict=False)):
             same.append(backend.head.step({0: (place, before)})[0].logits.argmax() == theirs)

@@ -122,7 +122,7 @@ void fill(Random& random, Type type, uint8_t* memory, bool packed) {
     for (size_t at = 0; at + panel.size() <= kBytes; at += panel.size()) std::ranges::copy(panel, memory + at);
 }
 
-void print_product(const Kernels& kernels, Type type, const uint8_t* memory, size_t rows) {
+void print_matmul(const Kernels& kernels, Type type, const uint8_t* memory, size_t rows) {
     Random random(0);
     const size_t panel_bytes = format(type).row_bytes(kColumns) * kPanel;
     const size_t panels = kBytes / panel_bytes / ceil_div(rows, 16);
@@ -130,9 +130,9 @@ void print_product(const Kernels& kernels, Type type, const uint8_t* memory, siz
     std::vector<float> result(rows * panels * kPanel);
     const auto time = [&] {
         const auto* data = reinterpret_cast<const uint8_t*>(inputs.data());
-        Product product(kernels, {data, kColumns, {rows, 1, 1}, {kColumns * sizeof(float)}}, {}, threads);
-        product.add({memory, true, type, panels * kPanel, panel_bytes, 0, result.data()});
-        return time_job(product);
+        Matmul matmul(kernels, {data, kColumns, {rows, 1, 1}, {kColumns * sizeof(float)}}, {}, threads);
+        matmul.add({memory, true, type, panels * kPanel, panel_bytes, 0, result.data()});
+        return time_job(matmul);
     };
     print_share(kernels, type, memory, {double(panels * panel_bytes), double(result.size() * kColumns), time});
 }
@@ -205,7 +205,7 @@ int main(int count, char** arguments) {
         std::printf("| %s |", name);
         for (const size_t rows : {1u, 4u, 8u, 16u, 256u}) {
             attention ? print_attention(*kernels, memory.data(), rows)
-                      : print_product(*kernels, type, memory.data(), rows);
+                      : print_matmul(*kernels, type, memory.data(), rows);
         }
         std::printf("\n");
     }

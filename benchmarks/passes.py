@@ -17,7 +17,7 @@ from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.machine import default_threads
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 
 LONGEST_PASS = 512
 LONGEST_DRAFT = 64  # larger passes are prompts, which want logits for their last row alone
@@ -29,7 +29,7 @@ Timer = Callable[[list[int]], float]
 def local(backend: LlamaBackend, context: int) -> Timer:
     def time_pass(tokens: list[int]) -> float:
         started = time.perf_counter()
-        backend.forward([Feed(0, tokens, len(tokens) if len(tokens) <= LONGEST_DRAFT else 1)])
+        backend.forward([BatchEntry(0, tokens, len(tokens) if len(tokens) <= LONGEST_DRAFT else 1)])
         seconds = time.perf_counter() - started
         if backend.truncate(0, context) != context:
             raise RuntimeError("The context was lost.")
@@ -95,10 +95,10 @@ def report(model: Path, args: argparse.Namespace, stack: ExitStack) -> None:
     for context in sorted(args.contexts):
         while len(prompt) < context:
             prompt += (piece := draw(min(LONGEST_PASS, context - len(prompt))))
-            ours.forward([Feed(0, piece, 1)])
+            ours.forward([BatchEntry(0, piece, 1)])
         copy_kv(ours._context.handle, stock._context.handle)
         stock._context.lengths[0] = context
-        probe = [Feed(0, draw(8), 8)]
+        probe = [BatchEntry(0, draw(8), 8)]
         found, expected = (backend.forward(probe)[0] for backend in (ours, stock))
         gap = abs(found - expected).mean() / expected.std()
         timers = {"ours": local(ours, context), "stock": local(stock, context)}

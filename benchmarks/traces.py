@@ -36,7 +36,7 @@ def ours(traces: Sequence[Trace], curve: str, without: str = "") -> Score:
     if without == "respellings":
         traces = [replace(trace, references=()) for trace in traces]
     elif without in SOURCES:
-        lookup = lookup.twin(without=[without])
+        lookup = lookup.fork(without=[without])
     return replay_traces(lookup, _core.CostCurve(CURVES[curve]), traces)
 
 
@@ -56,7 +56,7 @@ def calibration_error(traces: Sequence[Trace]) -> float:
         request.extend(trace.output[:1])
         at = 1
         while at < len(trace.output):
-            guess, before, produced = request.guess(curve, 64), 1.0, 1
+            guess, before, produced = request.propose(curve, 64), 1.0, 1
             for token, survival, actual in zip(guess.tokens, guess.survival, trace.output[at:], strict=False):
                 chances.append(survival / before)
                 hits.append(token == actual)

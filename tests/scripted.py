@@ -13,7 +13,7 @@ from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import NoRoom, State
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import Lookup
-from echodraft.drafting.rules import Guess
+from echodraft.drafting.rules import Draft
 from echodraft.handle import Delivery
 from echodraft.runtime import Runtime
 from echodraft.tokenizer import Tokenizer
@@ -72,25 +72,25 @@ class ScriptedBackend:
         self.room = room or (lambda rows: True)
         self.held = [[] for _ in range(slots)]
         self.snapshots, self.drafting = [0] * slots, [False] * slots
-        self.remembers = n_ctx if rewinds else 0
+        self.window = n_ctx if rewinds else 0
         self.passes = []
 
-    def forward(self, feeds):
-        rows = sum(len(feed.tokens) for feed in feeds)
+    def forward(self, entries):
+        rows = sum(len(entry.tokens) for entry in entries)
         assert 0 < rows <= self.max_rows
         if not self.room(rows):
             raise NoRoom
-        self.passes.append(feeds)
+        self.passes.append(entries)
         results = []
-        for feed in feeds:
-            held = self.held[feed.slot]
-            if feed.drafted and (feed.drafted < len(feed.tokens) or not self.drafting[feed.slot]):
-                self.snapshots[feed.slot] = len(held)
-            self.drafting[feed.slot] = feed.drafted > 0
-            held += feed.tokens
+        for entry in entries:
+            held = self.held[entry.slot]
+            if entry.drafted and (entry.drafted < len(entry.tokens) or not self.drafting[entry.slot]):
+                self.snapshots[entry.slot] = len(held)
+            self.drafting[entry.slot] = entry.drafted > 0
+            held += entry.tokens
             assert len(held) <= self.n_ctx
-            assert all(0 <= token < SIZE for token in feed.tokens)
-            results.append(np.array([self.logits(held[: len(held) - back]) for back in reversed(range(feed.outputs))]))
+            assert all(0 <= token < SIZE for token in entry.tokens)
+            results.append(np.array([self.logits(held[: len(held) - back]) for back in reversed(range(entry.outputs))]))
         return results
 
     def truncate(self, slot, length):
@@ -143,9 +143,9 @@ class Insisting:
     def start(self, *args, **kwargs):
         return self
 
-    def guess(self, curve, limit, forced=()):
+    def propose(self, curve, limit, forced=()):
         tokens = self.rule(self.output)[:limit]
-        return Guess(tokens, [1.0] * len(tokens), [1e9] * len(tokens), [0] * len(tokens))
+        return Draft(tokens, [1.0] * len(tokens), [1e9] * len(tokens), [0] * len(tokens))
 
     def extend(self, tokens):
         self.output += tokens

@@ -36,13 +36,13 @@ def test_an_architecture(results, name):
     assert (result.unbuilt, result.faults) == ("", [])
     assert bool(result.refusal) == (name in REFUSED)
     assert result.one_slot == (name in MIXED_UP)
-    assert not (name in EXACT and result.uncovered)
+    assert not (name in EXACT and result.fallback_ops)
     assert name not in STATE_NOT_HELD or result.rollback == "Snapshots"
 
 
 def test_the_docs_name_what_is_not_exact(results):
     page = (ROOT / "docs" / "exactness.md").read_text("utf-8")
-    assert [name for name, result in results.items() if result.uncovered and f"`{name}`" not in page] == []
+    assert [name for name, result in results.items() if result.fallback_ops and f"`{name}`" not in page] == []
 
 
 def test_a_model_whose_tokens_see_later_ones_is_refused(tmp_path):

@@ -14,7 +14,7 @@ from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.transformers import TransformersBackend
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
-from echodraft.decoding.backend import Feed, NoRoom
+from echodraft.decoding.backend import BatchEntry, NoRoom
 from echodraft.decoding.generation import Generation
 from echodraft.decoding.loop import Decoder
 from echodraft.decoding.samplers.sampler import Sampler
@@ -37,15 +37,15 @@ def backend(request, tmp_path):
     opened.close()
 
 
-def feed(backend, slot, tokens, held=0):
-    """Feed what the slot lacks of `tokens`, and return the last logits."""
+def run_pass(backend, slot, tokens, held=0):
+    """BatchEntry what the slot lacks of `tokens`, and return the last logits."""
     for at in range(held, len(tokens), backend.max_rows):
-        (logits,) = backend.forward([Feed(slot, tokens[at : at + backend.max_rows], 1)])
+        (logits,) = backend.forward([BatchEntry(slot, tokens[at : at + backend.max_rows], 1)])
     return logits[0].copy()
 
 
 def fresh(backend, tokens):
-    return feed(backend, 1, tokens, backend.truncate(1, 0))
+    return run_pass(backend, 1, tokens, backend.truncate(1, 0))
 
 
 def close(a, b):
@@ -54,29 +54,31 @@ def close(a, b):
 
 def test_logits_after_any_rollback_are_those_of_a_fresh_run(backend):
     history = TOKENS[:20]
-    feed(backend, 0, history)
+    run_pass(backend, 0, history)
     for drafted in range(1, 6):
         for accepted in range(drafted + 1):
             rows = TOKENS[len(history) :][: 1 + accepted] + [7] * (drafted - accepted)
-            logits = backend.forward([Feed(0, rows, len(rows))])[0].copy()
+            logits = backend.forward([BatchEntry(0, rows, len(rows))])[0].copy()
             history = history + rows[: 1 + accepted]
             held = backend.truncate(0, len(history))
             assert close(logits[accepted], fresh(backend, history))
             assert held >= len(history) - (0 if backend.rewinds else 1 + accepted)
             history = TOKENS[: len(history) + 1]
-            assert close(feed(backend, 0, history, held), fresh(backend, history))
+            assert close(run_pass(backend, 0, history, held), fresh(backend, history))
     assert not close(fresh(backend, [*history[:-2], 9, history[-1]]), fresh(backend, history))  # history does matter
 
 
 @pytest.mark.parametrize("shared", [30, 400, 697])
 def test_an_old_prefix_is_reused_rightly_or_not_at_all(backend, shared):
-    feed(backend, 0, TOKENS)
+    run_pass(backend, 0, TOKENS)
     other = [*TOKENS[:shared], 5, 6]
-    assert close(feed(backend, 0, other, backend.truncate(0, shared)), fresh(backend, other))
+    assert close(run_pass(backend, 0, other, backend.truncate(0, shared)), fresh(backend, other))
 
 
 def test_sequences_share_a_pass(backend):
-    first, second = (rows.copy() for rows in backend.forward([Feed(0, TOKENS[:9], 2), Feed(1, TOKENS[9:13], 1)]))
+    first, second = (
+        rows.copy() for rows in backend.forward([BatchEntry(0, TOKENS[:9], 2), BatchEntry(1, TOKENS[9:13], 1)])
+    )
     assert close(first[0], fresh(backend, TOKENS[:8]))
     assert close(second[0], fresh(backend, TOKENS[9:13]))
 
@@ -110,8 +112,8 @@ def test_llama_cpp_is_kept_from_aborting(tmp_path):
         EngineConfig(model=write_gguf(tmp_path / "tiny.gguf", "attention"), n_ctx=256, threads=1), max_rows=16
     )
     with pytest.raises(EchodraftError, match="1 to 16"):
-        backend.forward([Feed(0, TOKENS[:17], 1)])
-    expected = feed(backend, 0, TOKENS[:250])
+        backend.forward([BatchEntry(0, TOKENS[:17], 1)])
+    expected = run_pass(backend, 0, TOKENS[:250])
     with pytest.raises(NoRoom):
-        backend.forward([Feed(0, TOKENS[:10], 10)])
-    assert close(feed(backend, 0, TOKENS[:250], backend.truncate(0, 249)), expected)
+        backend.forward([BatchEntry(0, TOKENS[:10], 10)])
+    assert close(run_pass(backend, 0, TOKENS[:250], backend.truncate(0, 249)), expected)

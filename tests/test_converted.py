@@ -12,7 +12,7 @@ from llama_sources import llama_sources
 from test_schedules import open_model
 
 from echodraft.backends.rollback import Replay
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 
 DRAFTS = 9  # more than llama.cpp can take back
 
@@ -35,7 +35,7 @@ def converted(request, folder):
     with np.load(folder / f"{request.param}.npz") as saved:
         tokens, logits = saved["tokens"].tolist(), saved["logits"]
     with open_model(folder / f"{request.param}.gguf", "own") as backend:
-        plain = np.concatenate([backend.forward([Feed(0, [token], 1)])[0].copy() for token in tokens])
+        plain = np.concatenate([backend.forward([BatchEntry(0, [token], 1)])[0].copy() for token in tokens])
         yield backend, tokens, plain, logits
 
 
@@ -46,7 +46,7 @@ def test_logits_agree_with_transformers(converted):
 
 def test_our_kernels_hold_the_state_and_are_exact(converted):
     backend = converted[0]
-    assert backend.exact, backend.uncovered
+    assert backend.exact, backend.fallback_ops
     assert isinstance(backend._rollback, Replay)
 
 
@@ -56,9 +56,9 @@ def test_drafted_rows_equal_plain_ones_with_a_rejection_at_every_position(conver
     for accepted in range(DRAFTS + 1):
         end = start + 1 + accepted
         wrong = [token - 1 for token in tokens[end : start + 1 + DRAFTS]]
-        (logits,) = backend.forward([Feed(0, tokens[start:end] + wrong, 1 + DRAFTS)])
+        (logits,) = backend.forward([BatchEntry(0, tokens[start:end] + wrong, 1 + DRAFTS)])
         assert np.array_equal(logits[: 1 + accepted], plain[start:end])
         assert backend.truncate(0, end) == end
         start = end
-    (logits,) = backend.forward([Feed(0, tokens[start:], 1)])
+    (logits,) = backend.forward([BatchEntry(0, tokens[start:], 1)])
     assert np.array_equal(logits[0], plain[-1])

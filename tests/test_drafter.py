@@ -50,7 +50,7 @@ def test_a_draft_is_not_put_off_for_a_length_that_the_limit_forbids(limit):
 
 @pytest.mark.parametrize("length", [3, 20, 40])
 def test_a_sure_run_that_ends_soon_is_worth_one_pass(length):
-    savings = Lookup().start([1]).guess(_core.CostCurve(CONCAVE), 64, TEXT[:length]).savings
+    savings = Lookup().start([1]).propose(_core.CostCurve(CONCAVE), 64, TEXT[:length]).savings
     gains = np.cumsum(savings) - CONCAVE[1 : length + 1] + CONCAVE[0]
     assert gains.argmax() == length - 1
     assert gains.max() > 0
@@ -85,7 +85,7 @@ def test_what_is_learned_about_a_kind_of_token_carries_over_to_new_ones():
         source = [*range(49_001, 49_005), token]
         request = drafter.start(source)
         request.extend(source[:-1])
-        return request.guess(_core.CostCurve([1, 1]), 1).survival[0]
+        return request.propose(_core.CostCurve([1, 1]), 1).survival[0]
 
     choose, drafter = random.Random(2), Lookup(tokenizer=tokenizer, general=False)
     for _ in range(5):  # copies in which every token of one kind is changed
@@ -114,7 +114,7 @@ def test_probabilities_are_calibrated():
         request = drafter.start(source := choose.sample(range(50_000), 400))
         for token in source:
             actual = token if choose.random() < 0.8 else choose.randrange(60_000, 10**6)
-            if (guess := request.guess(curve, 1)).tokens:
+            if (guess := request.propose(curve, 1)).tokens:
                 chances.append(guess.survival[0])
                 hits.append(guess.tokens[0] == actual)
             request.extend([actual])

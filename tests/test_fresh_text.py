@@ -33,8 +33,8 @@ def test_the_general_corpus_drafts_ordinary_english_unless_it_is_off(model, toke
 def test_a_pattern_is_followed_past_the_token_that_changes():
     rows = [token for number in range(100, 104) for token in (1, 2, 3, number, 4, 5)]
     request = Lookup().start([*rows, 1, 2, 3, 104])
-    assert request.guess(FLAT, 2).tokens == [4, 5]
-    assert len(request._state.ballot()[0]) == 1  # no match and no cursor could have voted
+    assert request.propose(FLAT, 2).tokens == [4, 5]
+    assert len(request._state.candidates()[0]) == 1  # no match and no cursor could have voted
 
 
 def test_the_drafter_works_out_the_samplers_own_noise():
@@ -43,8 +43,8 @@ def test_the_drafter_works_out_the_samplers_own_noise():
     for position in range(200):
         request = Lookup().start([1])
         request.set_noise(KnownNoise(sampler.key, 0.7, position))
-        request.advise(0, logits)
-        assert request.guess(FLAT, 1).tokens == [sampler.winner(position, logits / 0.7)]
+        request.add_draft_logits(0, logits)
+        assert request.propose(FLAT, 1).tokens == [sampler.winner(position, logits / 0.7)]
 
 
 def test_known_noise_picks_among_candidates_and_changes_no_token():

@@ -24,7 +24,7 @@ from echodraft.chat.request import ChatRequest
 from echodraft.chat.results import result_of
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 from echodraft.drafting.likely_tokens import LikelyTokens
 from echodraft.runtime import Runtime
 
@@ -48,7 +48,7 @@ def guesses(backend, slot, length):
 
 def cold_guesses(backend, length):
     backend.truncate(0, 0)
-    backend.forward([Feed(0, TOKENS[: length - 1], 1)])
+    backend.forward([BatchEntry(0, TOKENS[: length - 1], 1)])
     return guesses(backend, 0, length)
 
 
@@ -90,25 +90,25 @@ def answer(runtime, prompt, limit=40, lookup=None, **options):
 def test_a_head_guesses_alike_after_drafts_rejections_and_shared_passes(files, own):
     choose, length = random.Random(0), 9
     with open_model(*files, slots=3, own=own) as backend, open_model(*files, own=own) as cold:
-        backend.forward([Feed(1, TOKENS[: length - 1], 1)])
+        backend.forward([BatchEntry(1, TOKENS[: length - 1], 1)])
         while length < 100:
             if choose.random() < 0.4:
                 found, expected = guesses(backend, 1, length), cold_guesses(cold, length)
                 assert np.abs(found - expected).max() <= (0 if own else 0.05)
             right, wrong = choose.randint(1, 5), choose.randint(0, 2)
             tokens = TOKENS[length - 1 :][:right] + [7] * wrong
-            others = [Feed(slot, [9] * choose.randint(1, 4), 1) for slot in (0, 2) if choose.random() < 0.5]
-            backend.forward(sorted([*others, Feed(1, tokens, len(tokens))], key=lambda feed: feed.slot))
+            others = [BatchEntry(slot, [9] * choose.randint(1, 4), 1) for slot in (0, 2) if choose.random() < 0.5]
+            backend.forward(sorted([*others, BatchEntry(1, tokens, len(tokens))], key=lambda entry: entry.slot))
             length += right
             if missing := TOKENS[backend.truncate(1, length - 1) : length - 1]:
-                backend.forward([Feed(1, missing, 1)])
+                backend.forward([BatchEntry(1, missing, 1)])
 
 
 def test_a_head_sees_more_than_the_last_token(files):
     with open_model(*files) as backend:
         expected = cold_guesses(backend, 40)
         backend.truncate(0, 0)
-        backend.forward([Feed(0, [*TOKENS[:30], 5, *TOKENS[31:39]], 1)])
+        backend.forward([BatchEntry(0, [*TOKENS[:30], 5, *TOKENS[31:39]], 1)])
         assert not np.array_equal(guesses(backend, 0, 40), expected)
 
 
@@ -116,7 +116,7 @@ def test_a_saved_state_or_checkpoint_does_not_leave_a_head_blind(files):
     with open_model(*files, slots=2) as backend:
         expected = cold_guesses(backend, 50)
         whole, checkpoint = backend.save(0), backend.save(0, checkpoint=True)
-        backend.forward([Feed(0, [8] * 70, 1)])
+        backend.forward([BatchEntry(0, [8] * 70, 1)])
         for slot, state in ((0, checkpoint), (1, whole)):
             assert backend.restore(slot, state) == 49
             assert np.array_equal(guesses(backend, slot, 50), expected)
@@ -127,9 +127,9 @@ def test_a_state_saved_with_or_without_a_head_serves_the_other(files):
         assert with_head.state_identity == without.state_identity
         for writer, reader in ((with_head, without), (without, with_head)):
             writer.truncate(0, 0)
-            writer.forward([Feed(0, TOKENS[:30], 1)])
+            writer.forward([BatchEntry(0, TOKENS[:30], 1)])
             assert reader.restore(0, writer.save(0)) == 30
-            assert np.array_equal(*(each.forward([Feed(0, TOKENS[30:33], 3, 0)])[0] for each in (reader, writer)))
+            assert np.array_equal(*(each.forward([BatchEntry(0, TOKENS[30:33], 3, 0)])[0] for each in (reader, writer)))
         assert np.isfinite(guesses(with_head, 0, 34)).all()
 
 
@@ -256,6 +256,6 @@ def test_a_hybrid_draft_model_is_rolled_back_and_reads_nothing_twice(opened, sta
         runtime.draft_model.costs.pass_s, backend = 0.05, runtime.draft_model.backend
         forward = backend.forward = Mock(wraps=backend.forward)
         result = answer(runtime, standin.prompt(0, 0, 8, 200), 40, sampling=SamplingParams(temperature=2.2, seed=1))
-    rows = sum(len(feed.tokens) for call in forward.call_args_list for feed in call.args[0])
+    rows = sum(len(entry.tokens) for call in forward.call_args_list for entry in call.args[0])
     assert result.stats.accepted < result.stats.drafted
     assert rows < result.stats.prompt_tokens + 40 + 2 * result.stats.drafted

@@ -27,7 +27,7 @@ from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 from echodraft.runtime import Runtime
 
 BEST = _kernels.instruction_sets()[-1]
@@ -69,18 +69,21 @@ def opened(tmp_path):
 def read(backend, tokens=TOKENS, step=96):
     backend.truncate(0, 0)
     pieces = (tokens[at : at + step] for at in range(0, len(tokens), step))
-    return np.concatenate([backend.forward([Feed(0, piece, len(piece))])[0].copy() for piece in pieces])
+    return np.concatenate([backend.forward([BatchEntry(0, piece, len(piece))])[0].copy() for piece in pieces])
 
 
 def read_among_others(backend, seed):
-    """Feed TOKENS in uneven drafts with wrong ends, while other sequences come and go and scatter its cells."""
+    """BatchEntry TOKENS in uneven drafts with wrong ends, while other sequences come and go and scatter its cells."""
     choose, rows, held = random.Random(seed), [], [0] * backend.slots
     while (done := len(rows)) < len(TOKENS):
         right = TOKENS[done : done + choose.choice([1, 1, 2, 3, 5])]
         own = right + [7] * choose.choice([0, 0, 1, 3])
         sizes = {slot: choose.choice([1, len(own), 6]) for slot in range(1, backend.slots) if choose.random() < 0.8}
-        feeds = [Feed(0, own, len(own)), *(Feed(slot, choose.sample(TOKENS, n), 1) for slot, n in sizes.items())]
-        rows += list(backend.forward(feeds)[0][: len(right)].copy())
+        entries = [
+            BatchEntry(0, own, len(own)),
+            *(BatchEntry(slot, choose.sample(TOKENS, n), 1) for slot, n in sizes.items()),
+        ]
+        rows += list(backend.forward(entries)[0][: len(right)].copy())
         assert backend.truncate(0, len(rows)) == len(rows)
         for slot, size in sizes.items():
             held[slot] = backend.truncate(slot, held[slot] + size if choose.random() < 0.9 else 0)
@@ -145,7 +148,7 @@ def test_a_hybrid_runs_in_the_smallest_contexts(opened, tmp_path):
 )
 def test_what_is_not_covered_is_named_and_left_to_llama_cpp(opened, shape, settings, gap):
     ours = opened(shape, **settings)
-    assert (ours.exact, ours.uncovered) == (False, [gap])
+    assert (ours.exact, ours.fallback_ops) == (False, [gap])
     assert error(read(ours), read(opened(shape, isa=None, **settings))) < 0.1
 
 

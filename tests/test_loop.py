@@ -192,7 +192,7 @@ def test_drafts_shrink_to_nothing_and_resume_with_copying():
     fresh = bytes(random.Random(2).choices(range(33, 127), k=300))
     rig = Rig(says(TEXT, fresh + TEXT), slope=0.4)
     rig.run(TEXT, max_tokens=600)
-    drafted = [len(feeds[0].tokens) - 1 for feeds in rig.backend.passes]
+    drafted = [len(entries[0].tokens) - 1 for entries in rig.backend.passes]
     assert sum(drafted[100:300]) <= 2
     assert len(drafted) < 300 + 70
 
@@ -219,7 +219,7 @@ def test_text_is_drafted_as_the_model_will_write_it(shown, share):
     def gain(prompt):
         rig = Rig(says(prompt.encode(), answer.encode()), slope=0.2)
         assert rig.run(prompt, max_tokens=len(answer)).text == answer  # so the model saw the prompt as given
-        return len(answer) / sum(0.8 + 0.2 * len(feeds[0].tokens) for feeds in rig.backend.passes[1:]) - 1
+        return len(answer) / sum(0.8 + 0.2 * len(entries[0].tokens) for entries in rig.backend.passes[1:]) - 1
 
     assert gain(shown) >= share * gain(answer)
 
@@ -252,7 +252,7 @@ def test_batched_requests_match_lone_ones_and_fail_alone(backend):
     assert isinstance(running[1].error, ZeroDivisionError)
     for index in (0, 2, 3):
         assert running[index].tokens[40:] == Rig(repeats).run(prompts[index], None, max_tokens=40).tokens
-    assert max(len(feeds) for feeds in rig.backend.passes) >= 3
+    assert max(len(entries) for entries in rig.backend.passes) >= 3
 
 
 def test_the_budget_goes_to_the_likeliest_and_shrinks_as_the_batch_fills():

@@ -270,9 +270,11 @@ def test_the_probe_finds_where_kernels_switch(rounds_otherwise, rows):
     backend = ScriptedBackend(lambda history: noise(history[-3:]), slots=2)
     forward = backend.forward
 
-    def rounding(feeds):
-        total = sum(len(feed.tokens) for feed in feeds)
-        return [logits + np.float32(1e-6) * rounds_otherwise(total, len(backend.held[0])) for logits in forward(feeds)]
+    def rounding(entries):
+        total = sum(len(entry.tokens) for entry in entries)
+        return [
+            logits + np.float32(1e-6) * rounds_otherwise(total, len(backend.held[0])) for logits in forward(entries)
+        ]
 
     backend.forward = rounding
     assert exact_rows(backend, SIZE) == rows

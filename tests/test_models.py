@@ -20,7 +20,7 @@ from echodraft import EchodraftError
 from echodraft.backends.llama import LlamaBackend
 from echodraft.chat.templates import ChatTemplate
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 from echodraft.models.finding import _choose_gguf, find_gguf
 from echodraft.models.tokenizers import open_tokenizer
 from echodraft.tokenizer import PROBE_TEXT
@@ -30,7 +30,7 @@ def logits_of(path, reference, tokens):
     ours = LlamaBackend(EngineConfig(model=path, n_ctx=512, threads=1))
     with torch.inference_mode():
         theirs = reference(torch.tensor([tokens])).logits[0].numpy()
-    return ours.forward([Feed(0, tokens, len(tokens))])[0].copy(), theirs
+    return ours.forward([BatchEntry(0, tokens, len(tokens))])[0].copy(), theirs
 
 
 def test_the_conversion_matches_transformers(model, tokenizer):

@@ -5,13 +5,13 @@ from scripted import FixedCosts
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner
-from echodraft.drafting.rules import Guess
+from echodraft.drafting.rules import Draft
 
 
 def expecting(probability, length, saving=1.0):
     """Guess tokens that each have this probability, and each save `saving` passes if they are right."""
     survival = (probability ** np.arange(1, length + 1)).tolist()
-    return Guess([1] * length, survival, [saving * each for each in survival], [0] * length)
+    return Draft([1] * length, survival, [saving * each for each in survival], [0] * length)
 
 
 def planner_for(pass_time):
@@ -47,7 +47,7 @@ def test_a_narrow_bet_is_taken_only_with_a_lead_to_lose(chance, lead, drafts):
 def test_a_token_saves_a_batch_more_than_its_row_and_less_than_its_share_of_the_pass():
     planner = Planner(FixedCosts(0.1), 15)
     plan = planner.plan(64, 200, sequences=4)
-    guess = Lookup().start([1, 2, 3]).guess(plan.curve, 1, forced=[9])
+    guess = Lookup().start([1, 2, 3]).propose(plan.curve, 1, forced=[9])
     assert 1.1 * plan.price(1) < guess.savings[0] < 0.9 / 4
 
 
@@ -62,8 +62,8 @@ def test_each_request_bears_its_own_risk_of_a_rollback():
 def test_a_token_saves_less_the_more_prompts_wait_to_be_read():
     def saving(readers):
         planner = Planner(FixedCosts(0.1), 15)
-        plan = planner.plan(64, 200, sequences=2, prefill_rows=30 * bool(readers), readers=readers)
-        return Lookup().start([1, 2, 3]).guess(plan.curve, 1, forced=[9]).savings[0] / plan.price(1)
+        plan = planner.plan(64, 200, sequences=2, prefill_rows=30 * bool(readers), prefilling=readers)
+        return Lookup().start([1, 2, 3]).propose(plan.curve, 1, forced=[9]).savings[0] / plan.price(1)
 
     assert saving(0) > saving(1) > saving(6) > 1
 

@@ -175,7 +175,7 @@ def test_a_long_prompt_slows_a_stream_beside_it_only_by_the_stated_bound():
     rig.admit(words(1, 3000, 128), None, max_tokens=1)
     while not short.done:
         rig.step()
-    rows = [sum(len(feed.tokens) for feed in feeds) for feeds in rig.backend.passes[1:]]
+    rows = [sum(len(entry.tokens) for entry in entries) for entries in rig.backend.passes[1:]]
     assert len(rows) == 19
     assert all(0.9 * SHARED_PASS < 1 + 0.1 * (count - 1) <= SHARED_PASS for count in rows)
 

@@ -133,7 +133,7 @@ def test_a_cold_request_neither_reads_the_cache_nor_stays_in_it(folder, clock, r
     rig.runtime.decoder.release(cold, finished=not cancelled)
     assert cold.stats.cached_tokens == 0
     assert rig.backend.held == [[]] == [each.tokens for each in rig.cache.slots]
-    assert [each.tokens for each in rig.cache._parked] == [warm]
+    assert [each.tokens for each in rig.cache._offloaded] == [warm]
     rig.cache.close()
     assert saved(folder) == [warm]
 
@@ -169,7 +169,7 @@ def test_a_former_file_is_read_again_when_idle_and_replaced(folder, former, cloc
     rig = rig_on(folder, rewinds=False, slope=0.1)
     rig.backend.restore = None
     idle(rig.cache, clock, 5)
-    assert max(len(feed.tokens) for (feed,) in rig.backend.passes) == 11  # the time of two tokens
+    assert max(len(entry.tokens) for (entry,) in rig.backend.passes) == 11  # the time of two tokens
     (after,) = headers(folder)
     assert after["identity"] != before["identity"] and after | {"identity": 0} == before | {"identity": 0}
     assert rig.cache.seconds_until_store() is None
@@ -219,7 +219,7 @@ def test_reading_again_gives_way_to_requests_and_keeps_their_conversations(folde
     waiting = rig.admit(FIRST, None, max_tokens=3)
     rig.step()
     idle(rig.cache, clock, 100)  # as for a stream whose reader is slow
-    assert rig.backend.held == [FIRST] and not rig.cache._parked
+    assert rig.backend.held == [FIRST] and not rig.cache._offloaded
     while rig.step():
         pass
     rig.runtime.decoder.release(waiting, finished=True)

@@ -33,7 +33,7 @@ def scripted(backend, own_cache_folder):
 
 
 def rows_of(backend):
-    return sum(len(feed.tokens) for feeds in backend.passes for feed in feeds)
+    return sum(len(entry.tokens) for entries in backend.passes for entry in entries)
 
 
 def tokens_of(chunks):

@@ -18,7 +18,7 @@ from tiny_models import write_gguf
 from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import Feed, NoRoom
+from echodraft.decoding.backend import BatchEntry, NoRoom
 
 MODELS = {
     "attention": tiny.llama,
@@ -50,16 +50,16 @@ class Checked:
         self.backend, self.cold, self.rows = backend, cold, 0
         self.held = [[] for _ in range(backend.slots)]
 
-    def forward(self, feeds):
-        for feed, found in zip(feeds, self.backend.forward(feeds), strict=True):
-            tokens = self.held[feed.slot] = [*self.held[feed.slot], *feed.tokens]
-            if feed.outputs:
+    def forward(self, entries):
+        for entry, found in zip(entries, self.backend.forward(entries), strict=True):
+            tokens = self.held[entry.slot] = [*self.held[entry.slot], *entry.tokens]
+            if entry.outputs:
                 self.cold.truncate(0, 0)
-                for start in range(0, known := len(tokens) - feed.outputs, 256):
-                    self.cold.forward([Feed(0, tokens[start : min(start + 256, known)], 0)])
-                (expected,) = self.cold.forward([Feed(0, tokens[known:], feed.outputs, 0)])
+                for start in range(0, known := len(tokens) - entry.outputs, 256):
+                    self.cold.forward([BatchEntry(0, tokens[start : min(start + 256, known)], 0)])
+                (expected,) = self.cold.forward([BatchEntry(0, tokens[known:], entry.outputs, 0)])
                 assert np.abs(found - expected).max() <= (0 if self.backend.exact else 0.03 * expected.std())
-                self.rows += feed.outputs
+                self.rows += entry.outputs
 
     def truncate(self, slot, length):
         del self.held[slot][self.backend.truncate(slot, length) :]
@@ -82,31 +82,31 @@ class Schedule:
         self.choose.choices(steps, (12, 1, 2, 2))[0](self.choose.randrange(self.model.backend.slots))
 
     def run_pass(self, surely):
-        backend, choose, feeds = self.model.backend, self.choose, []
+        backend, choose, entries = self.model.backend, self.choose, []
         for slot in (each for each in range(backend.slots) if each == surely or choose.random() < 0.7):
             if len(self.model.held[slot]) > N_CTX - 2:
                 self.model.truncate(slot, 0)
-            room = min(backend.max_rows - sum(len(each.tokens) for each in feeds), N_CTX - len(self.model.held[slot]))
+            room = min(backend.max_rows - sum(len(each.tokens) for each in entries), N_CTX - len(self.model.held[slot]))
             known = min(choose.choice([1, 1, 1, 1, 2, 9, 60, 200]), room)
             drafted = min(choose.choice([0, 1, 2, 3, 7, 20]) * (known < 3), room - known, backend.max_draft)
             if known:
                 outputs = drafted + 1 if known < 3 else choose.randrange(2)
-                feeds.append(Feed(slot, choose.choices(range(3, 259), k=known + drafted), outputs))
+                entries.append(BatchEntry(slot, choose.choices(range(3, 259), k=known + drafted), outputs))
         before = list(map(len, self.model.held))
         try:
-            self.model.forward(feeds)
+            self.model.forward(entries)
         except NoRoom:
-            for feed in feeds:
-                self.model.truncate(feed.slot, before[feed.slot])
+            for entry in entries:
+                self.model.truncate(entry.slot, before[entry.slot])
             return
-        for feed in feeds:
-            length = len(self.model.held[feed.slot]) - choose.randint(0, feed.drafted)
-            kept = self.model.truncate(feed.slot, length)
-            if backend.exact and backend.rewinds and not self._may_lose_its_window(feeds):
+        for entry in entries:
+            length = len(self.model.held[entry.slot]) - choose.randint(0, entry.drafted)
+            kept = self.model.truncate(entry.slot, length)
+            if backend.exact and backend.rewinds and not self._may_lose_its_window(entries):
                 assert kept == length
 
-    def _may_lose_its_window(self, feeds):
-        return self.model.backend._context.model.window and len(feeds) > 1
+    def _may_lose_its_window(self, entries):
+        return self.model.backend._context.model.window and len(entries) > 1
 
     def cut(self, slot):
         self.model.truncate(slot, self.choose.randint(0, len(self.model.held[slot])))
@@ -151,12 +151,12 @@ def test_a_rollback_in_a_pass_of_three_uneven_slots(tmp_path, name, kernels):
     path = MODELS[name](tmp_path / "model.gguf")
     with open_model(path, kernels, slots=3) as backend, open_model(path, kernels) as cold:
         model = Checked(backend, cold)
-        model.forward([Feed(2, [5], 1)])
-        model.forward([Feed(0, [6], 1), Feed(1, [7, 8, 9], 3)])
+        model.forward([BatchEntry(2, [5], 1)])
+        model.forward([BatchEntry(0, [6], 1), BatchEntry(1, [7, 8, 9], 3)])
         assert model.truncate(1, 2) == 2 or kernels == "stock"
-        model.forward([Feed(0, [10, 11, 12], 3), Feed(1, [13], 1), Feed(2, [14], 1)])
+        model.forward([BatchEntry(0, [10, 11, 12], 3), BatchEntry(1, [13], 1), BatchEntry(2, [14], 1)])
         assert model.truncate(0, 2) == 2 or kernels == "stock"
-        model.forward([Feed(0, [15], 1)])
+        model.forward([BatchEntry(0, [15], 1)])
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -164,8 +164,8 @@ def test_another_slots_prompt_does_not_take_the_window_that_a_rejection_needs(tm
     path, tokens = tiny.lfm2(tmp_path / "model.gguf"), random.Random(0).choices(range(3, 259), k=600)
     with open_model(path, kernels, slots=2) as backend, open_model(path, kernels) as cold:
         model = Checked(backend, cold)
-        for feed in (Feed(0, tokens[:60], 1), Feed(1, tokens[:150], 0), Feed(1, tokens[150:300], 0)):
-            model.forward([feed])
-        model.forward([Feed(0, tokens[60:68], 8), Feed(1, tokens[400:600], 0)])
+        for entry in (BatchEntry(0, tokens[:60], 1), BatchEntry(1, tokens[:150], 0), BatchEntry(1, tokens[150:300], 0)):
+            model.forward([entry])
+        model.forward([BatchEntry(0, tokens[60:68], 8), BatchEntry(1, tokens[400:600], 0)])
         assert model.truncate(0, 61) == 61 or kernels == "stock"
-        model.forward([Feed(0, [9], 1)])
+        model.forward([BatchEntry(0, [9], 1)])

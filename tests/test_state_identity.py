@@ -16,7 +16,7 @@ from echodraft.backends import kernels
 from echodraft.backends.opening import open_backend
 from echodraft.config.engine import EngineConfig
 from echodraft.config.model import Placement
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 
 TOKENS = random.Random(0).choices(range(3, 259), k=100)
 CHANGES = {
@@ -65,19 +65,19 @@ def opened(path, **settings):
 
 def cold_logits(backend):
     backend.truncate(0, 0)
-    backend.forward([Feed(0, TOKENS[:-1], 0)])
-    return backend.forward([Feed(0, TOKENS[-1:], 1)])[0].copy()
+    backend.forward([BatchEntry(0, TOKENS[:-1], 0)])
+    return backend.forward([BatchEntry(0, TOKENS[-1:], 1)])[0].copy()
 
 
 def is_shared(writer, reader):
     """Tell whether the reader would use the writer's state, and check the logits if so."""
     if writer.state_identity != reader.state_identity:
         return False
-    writer.forward([Feed(0, TOKENS[:-1], 0)])
+    writer.forward([BatchEntry(0, TOKENS[:-1], 0)])
     expected = cold_logits(reader)
     if not reader.restore(0, writer.save(0)):
         return False
-    assert np.array_equal(reader.forward([Feed(0, TOKENS[-1:], 1)])[0], expected)
+    assert np.array_equal(reader.forward([BatchEntry(0, TOKENS[-1:], 1)])[0], expected)
     return True
 
 

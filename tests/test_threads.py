@@ -9,7 +9,7 @@ from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.threads import ThreadCount, Usage, idle_seconds
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 
 
 class Machine:
@@ -52,12 +52,12 @@ def test_all_threads_are_tried_again_now_and_then():
 
 def test_a_change_of_threads_changes_no_bit(tmp_path, monkeypatch):
     monkeypatch.setattr("echodraft.backends.context_opening.default_threads", lambda: 3)
-    kernels, feed = Kernels(instruction_set=instruction_set()), Feed(0, range(3, 40), 5)
+    kernels, entry = Kernels(instruction_set=instruction_set()), BatchEntry(0, range(3, 40), 5)
     path = tiny.qwen35(tmp_path / "model.gguf")
     with closing(LlamaBackend(EngineConfig(model=path, n_ctx=64), kernels=kernels, head=True)) as backend:
-        expected = backend.forward([feed])[0].copy()
+        expected = backend.forward([entry])[0].copy()
         backend.truncate(0, 0)
         backend._thread_count.threads = 1
-        assert np.array_equal(backend.forward([feed])[0], expected)
+        assert np.array_equal(backend.forward([entry])[0], expected)
         assert backend.threads == 1
     assert idle_seconds() > 0

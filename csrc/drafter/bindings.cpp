@@ -87,14 +87,14 @@ std::vector<std::size_t> lengths(const std::vector<std::tuple<Numbers, Numbers>>
     return chosen;
 }
 
-auto ballot(const Request& request) {
-    Ballot taken = request.ballot();
+auto candidates(const Request& request) {
+    Candidates taken = request.candidates();
     std::vector<std::tuple<int, Token, unsigned, float>> votes;
     std::vector<std::tuple<Token, float, int, int>> candidates;
-    for (const Ballot::Vote& vote : taken.cast_votes()) {
-        votes.emplace_back(vote.predictor, taken.candidates[vote.candidate].token, vote.bucket, vote.prior);
+    for (const Candidates::Vote& vote : taken.cast_votes()) {
+        votes.emplace_back(vote.predictor, taken.list[vote.candidate].token, vote.bucket, vote.prior);
     }
-    for (const Ballot::Candidate& each : taken.running()) {
+    for (const Candidates::Candidate& each : taken.running()) {
         candidates.emplace_back(each.token, each.probability, each.familiarity, each.nearness);
     }
     return std::tuple{votes, candidates, std::tuple{taken.recent_hits, taken.expected, taken.adrift, taken.strength}};
@@ -136,27 +136,28 @@ void bind_default_rule(nb::module_& module) {
              })
         .def("draft", [](Request& request, const CostCurve& cost,
                          std::int64_t limit) { return request.draft(cost, length_limit(limit)); })
-        .def("guess",
+        .def("propose",
              [](Request& request, const CostCurve& cost, std::int64_t limit, nb::handle forced) {
-                 const Guess guess = request.guess(cost, length_limit(limit), token_list(forced));
+                 const Draft proposal = request.propose(cost, length_limit(limit), token_list(forced));
                  std::vector<int> sources;
-                 for (const Source source : guess.sources) sources.push_back(static_cast<int>(source));
-                 return std::tuple{guess.tokens, guess.survival, guess.savings, sources, guess.next_probability};
+                 for (const Source source : proposal.sources) sources.push_back(static_cast<int>(source));
+                 return std::tuple{proposal.tokens, proposal.survival, proposal.savings, sources,
+                                   proposal.next_probability};
              })
         .def("extend", extend<Request>, nb::arg().none())
         .def("set_noise", [](Request& request, std::uint64_t key, float temperature,
                              std::uint64_t position) { request.set_noise({key, temperature, position}); })
         .def(
-            "advise",
+            "add_draft_logits",
             [](Request& request, std::size_t place, Array<float, nb::ndim<1>> logits,
                std::optional<Array<Token, nb::ndim<1>>> tokens) {
-                request.advise(place, view(logits), tokens ? view(*tokens) : Tokens{});
+                request.add_draft_logits(place, view(logits), tokens ? view(*tokens) : Tokens{});
             },
             nb::arg(), nb::arg(), nb::arg().none())
         .def("replay", [](Request& request, const CostCurve& cost,
                           nb::handle chunk) { return request.replay(cost, token_list(chunk)); })
         .def("contexts", &Request::contexts)
-        .def("ballot", ballot)
+        .def("candidates", candidates)
         .def("index_bytes", &Request::index_bytes);
 }
 

@@ -1,4 +1,4 @@
-// Turns a ballot into probabilities, and learns online from the tokens that really came.
+// Turns a candidates into probabilities, and learns online from the tokens that really came.
 //
 // Each bucket of votes has a tally of how often such votes were right. A candidate's score adds up its votes'
 // log-odds under learned weights, plus learned offsets for the tokens involved. A softmax over the candidates and
@@ -10,7 +10,7 @@
 #include <cmath>
 #include <vector>
 
-#include "ballot.h"
+#include "candidates.h"
 
 namespace echodraft {
 
@@ -40,62 +40,62 @@ public:
         base_.value = -3.4f;
         for (Weight& weight : scales_) weight.value = 0.03f;
         scales_[kDraftModel].value = kDraftScale;
-        luck_.value = 0.7f;
+        gumbel_.value = 0.7f;
     }
 
     // Sets each candidate's probability.
-    void weigh(Ballot& ballot, const RequestBias& bias) const {
-        std::array<float, Ballot::kMostVotes> scores;
-        std::fill_n(scores.begin(), ballot.candidate_count, 0.0f);
-        for (Ballot::Vote& vote : ballot.cast_votes()) {
+    void weigh(Candidates& candidates, const RequestBias& bias) const {
+        std::array<float, Candidates::kMostVotes> scores;
+        std::fill_n(scores.begin(), candidates.candidate_count, 0.0f);
+        for (Candidates::Vote& vote : candidates.cast_votes()) {
             const Tally& tally = tallies_[tally_index(vote)];
             const float right = tally.right + kPriorVotes * vote.prior + 1e-3f;
             const float wrong = tally.wrong + kPriorVotes * (1 - vote.prior) + 1e-3f;
             vote.evidence = std::max(quick_log(right / wrong) + kBaseLogOdds, 0.0f);
             scores[vote.candidate] += scales_[vote.predictor].value * vote.evidence + bias.offsets[vote.predictor];
-            Ballot::Candidate& candidate = ballot.candidates[vote.candidate];
+            Candidates::Candidate& candidate = candidates.list[vote.candidate];
             if (vote.evidence > candidate.best_evidence) {
                 candidate.best_evidence = vote.evidence;
                 candidate.best_voter = vote.predictor;
             }
         }
         float shared = base_.value;
-        for (const std::size_t offset : shared_offsets(ballot)) shared += offsets_[offset].value;
+        for (const std::size_t offset : shared_offsets(candidates)) shared += offsets_[offset].value;
         float sum = 1;
-        for (unsigned i = 0; i < ballot.candidate_count; ++i) {
-            Ballot::Candidate& candidate = ballot.candidates[i];
-            float score = scores[i] + shared + best_.value * candidate.best_evidence + luck_.value * candidate.luck;
-            for (const std::size_t offset : own_offsets(ballot, candidate)) score += offsets_[offset].value;
+        for (unsigned i = 0; i < candidates.candidate_count; ++i) {
+            Candidates::Candidate& candidate = candidates.list[i];
+            float score = scores[i] + shared + best_.value * candidate.best_evidence + gumbel_.value * candidate.gumbel;
+            for (const std::size_t offset : own_offsets(candidates, candidate)) score += offsets_[offset].value;
             sum += candidate.probability = quick_exp(score);
         }
-        for (Ballot::Candidate& candidate : ballot.running()) candidate.probability /= sum;
+        for (Candidates::Candidate& candidate : candidates.running()) candidate.probability /= sum;
     }
 
-    // Learns from a ballot that has been weighed.
-    void learn(Ballot& ballot, Token actual, RequestBias& bias) {
-        const auto error = [actual](const Ballot::Candidate& candidate) {
+    // Learns from a candidates that has been weighed.
+    void learn(Candidates& candidates, Token actual, RequestBias& bias) {
+        const auto error = [actual](const Candidates::Candidate& candidate) {
             return (candidate.token == actual ? 1.0f : 0.0f) - candidate.probability;
         };
-        for (const Ballot::Vote& vote : ballot.cast_votes()) {
-            const Ballot::Candidate& candidate = ballot.candidates[vote.candidate];
+        for (const Candidates::Vote& vote : candidates.cast_votes()) {
+            const Candidates::Candidate& candidate = candidates.list[vote.candidate];
             tallies_[tally_index(vote)].add(candidate.token == actual);
             scales_[vote.predictor].step(error(candidate) * vote.evidence, kScaleRate);
             float& offset = bias.offsets[vote.predictor];
             offset = offset * kBiasFading + kBiasRate * error(candidate);
         }
-        float shared_error = 0, best_error = 0, luck_error = 0;
-        for (const Ballot::Candidate& candidate : ballot.running()) {
+        float shared_error = 0, best_error = 0, gumbel_error = 0;
+        for (const Candidates::Candidate& candidate : candidates.running()) {
             shared_error += error(candidate);
             best_error += error(candidate) * candidate.best_evidence;
-            luck_error += error(candidate) * candidate.luck;
-            for (const std::size_t offset : own_offsets(ballot, candidate)) {
+            gumbel_error += error(candidate) * candidate.gumbel;
+            for (const std::size_t offset : own_offsets(candidates, candidate)) {
                 offsets_[offset].step(error(candidate), kOffsetRate);
             }
         }
-        for (const std::size_t offset : shared_offsets(ballot)) offsets_[offset].step(shared_error, kOffsetRate);
+        for (const std::size_t offset : shared_offsets(candidates)) offsets_[offset].step(shared_error, kOffsetRate);
         base_.step(shared_error, kBaseRate);
         best_.step(best_error, kScaleRate);
-        luck_.step(luck_error, kScaleRate);
+        gumbel_.step(gumbel_error, kScaleRate);
     }
 
     // Ends practice. What was learned stays as a first guess, and gives way quickly where real traffic differs.
@@ -142,37 +142,41 @@ private:
         }
     };
 
-    static std::size_t tally_index(const Ballot::Vote& vote) { return vote.predictor * Ballot::kBuckets + vote.bucket; }
+    static std::size_t tally_index(const Candidates::Vote& vote) {
+        return vote.predictor * Candidates::kBuckets + vote.bucket;
+    }
 
     static std::size_t offset_index(std::uint64_t feature, std::uint32_t a, std::uint32_t b = 0) {
         const std::uint64_t key = (std::uint64_t{a} << 32 | b) + feature * 0x51ED270B7F4A7C15;
         return static_cast<std::size_t>((key * 0x9E3779B97F4A7C15) >> (64 - kOffsetBits));
     }
 
-    static std::array<std::size_t, 2> shared_offsets(const Ballot& ballot) {
-        return {offset_index(1, static_cast<std::uint32_t>(ballot.previous)),
-                offset_index(2, ballot.recent_hits & 15, ballot.advised)};
+    static std::array<std::size_t, 2> shared_offsets(const Candidates& candidates) {
+        return {offset_index(1, static_cast<std::uint32_t>(candidates.previous)),
+                offset_index(2, candidates.recent_hits & 15, candidates.has_draft_logits)};
     }
 
-    static std::array<std::size_t, 10> own_offsets(const Ballot& ballot, const Ballot::Candidate& candidate) {
+    static std::array<std::size_t, 10> own_offsets(const Candidates& candidates,
+                                                   const Candidates::Candidate& candidate) {
         const auto token = static_cast<std::uint32_t>(candidate.token);
         const unsigned families = candidate.voter_families(), kind = candidate.kind, nearness = candidate.nearness;
         const std::uint32_t practised = candidate.voters & kPractised;
         return {offset_index(3, token, candidate.familiarity > 0),
-                offset_index(4, token, static_cast<std::uint32_t>(ballot.previous)),
-                offset_index(5, token, static_cast<std::uint32_t>(ballot.expected)),  // what edits put for what
+                offset_index(4, token, static_cast<std::uint32_t>(candidates.previous)),
+                offset_index(5, token, static_cast<std::uint32_t>(candidates.expected)),  // what edits put for what
                 offset_index(6, practised), offset_index(7, candidate.voters != practised, practised != 0),
-                offset_index(8, nearness << 8 | ballot.adrift, families),
+                offset_index(8, nearness << 8 | candidates.adrift, families),
                 // Kinds are few, so what is learned about them carries over to tokens never met before.
-                offset_index(9, kind, ballot.previous_kind),
-                offset_index(10, kind << 8 | ballot.previous_kind, families),
-                offset_index(11, kind, candidate.familiarity), offset_index(12, kind, nearness << 8 | ballot.strength)};
+                offset_index(9, kind, candidates.previous_kind),
+                offset_index(10, kind << 8 | candidates.previous_kind, families),
+                offset_index(11, kind, candidate.familiarity),
+                offset_index(12, kind, nearness << 8 | candidates.strength)};
     }
 
-    std::vector<Tally> tallies_ = std::vector<Tally>(kPredictors * Ballot::kBuckets);
+    std::vector<Tally> tallies_ = std::vector<Tally>(kPredictors * Candidates::kBuckets);
     std::vector<Weight> offsets_ = std::vector<Weight>(1 << kOffsetBits);
     std::array<Weight, kPredictors> scales_;
-    Weight best_, base_, luck_;
+    Weight best_, base_, gumbel_;
 };
 
 }  // namespace echodraft

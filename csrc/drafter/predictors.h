@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "ballot.h"
+#include "candidates.h"
 #include "count_table.h"
 #include "cursor.h"
 #include "leaders.h"
@@ -53,7 +53,7 @@ struct Match {
 
 // Votes for the followers of the longest known contexts, and returns the latest longest match. `longest` is the
 // first of this index's predictors; positions from `own_from` on are the request's own output.
-inline Match vote_matches(Ballot& ballot, const TextIndex& index, const ContextHashes& hashes, const Token* end,
+inline Match vote_matches(Candidates& candidates, const TextIndex& index, const ContextHashes& hashes, const Token* end,
                           Predictor longest, std::uint32_t own_from) {
     std::array<TextIndex::Context, kContextsAsked> found;
     const unsigned count = index.lookup(hashes, found);
@@ -68,7 +68,7 @@ inline Match vote_matches(Ballot& ballot, const TextIndex& index, const ContextH
             if (follower.count * 12 < context.total) break;
             const Feature<9> share{follower.count == context.total ? 8
                                                                    : std::min(8 * follower.count / context.total, 7u)};
-            ballot.cast(
+            candidates.cast(
                 static_cast<Predictor>(longest + i), follower.token,
                 bucket_of(match_length(matched), sightings, in_output, share),
                 repeat_probability(static_cast<float>(follower.count), static_cast<float>(context.total), matched));
@@ -77,45 +77,45 @@ inline Match vote_matches(Ballot& ballot, const TextIndex& index, const ContextH
     if (found[0].second.count != 0) {
         const Feature<4> sightings{std::min(coarse(found[0].total, 8) / 2, 3u)};
         const Feature<16> age{doublings(index.size() - match.position, 15)};
-        ballot.cast(static_cast<Predictor>(longest + kContextsAsked), index.at(match.position),
-                    bucket_of(match_length(match.length), sightings, age), repeat_probability(1, 2, match.length));
+        candidates.cast(static_cast<Predictor>(longest + kContextsAsked), index.at(match.position),
+                        bucket_of(match_length(match.length), sightings, age), repeat_probability(1, 2, match.length));
     }
     return match;
 }
 
 // `region` tells apart a prediction, a prompt and an output, which are copied with different faithfulness.
-inline void vote_cursor(Ballot& ballot, Predictor predictor, const Cursor& cursor, const TextIndex& source,
+inline void vote_cursor(Candidates& candidates, Predictor predictor, const Cursor& cursor, const TextIndex& source,
                         unsigned region) {
     if (cursor.position == 0 || (cursor.run == 0 && cursor.adrift > 0)) return;
     const Feature<15> matched{coarse(cursor.run, 14)};
     const Feature<4> adrift{doublings(cursor.adrift / 2, 3)};
     const auto run = static_cast<float>(std::min(cursor.run, 48u));
     const float odds = run + 0.03f * run * run + 0.1f * cursor.strength;
-    ballot.cast(predictor, source.at(cursor.position),
-                bucket_of(matched, strength_of(cursor), adrift, Feature<3>{region}), (odds + 0.1f) / (odds + 3.0f));
+    candidates.cast(predictor, source.at(cursor.position),
+                    bucket_of(matched, strength_of(cursor), adrift, Feature<3>{region}), (odds + 0.1f) / (odds + 3.0f));
 }
 
 // After a departure: the copy may go on where it stopped (an insertion), or just past that (a replacement).
-inline void vote_resume(Ballot& ballot, const Cursor& cursor, const TextIndex& source) {
+inline void vote_resume(Candidates& candidates, const Cursor& cursor, const TextIndex& source) {
     if (cursor.adrift == 0 || cursor.strength < 1) return;
     const Feature<11> adrift{coarse(cursor.adrift, 10)};
     const Feature<2> matching{cursor.run > 0};
     const float prior = 0.2f / static_cast<float>(cursor.adrift);
     for (unsigned skipped = 0; skipped < (cursor.adrift <= 4 ? 2u : 1u); ++skipped) {
-        ballot.cast(kResume, source.at(cursor.anchor + skipped),
-                    bucket_of(adrift, strength_of(cursor), matching, Feature<2>{skipped}), prior);
+        candidates.cast(kResume, source.at(cursor.anchor + skipped),
+                        bucket_of(adrift, strength_of(cursor), matching, Feature<2>{skipped}), prior);
     }
 }
 
 // What the output put in place of each token of its source, since a rename or a reformatting keeps recurring.
 class Renames {
 public:
-    void vote(Ballot& ballot, Token expected) const {
+    void vote(Candidates& candidates, Token expected) const {
         const Entry& entry = entries_[index(expected)];
         if (entry.expected != expected) return;
         const auto replaced = static_cast<float>(entry.replaced);
-        ballot.cast(kRename, entry.actual, bucket_of(Feature<8>{entry.replaced}, Feature<8>{entry.kept}),
-                    replaced / (replaced + 1.5f + 3 * static_cast<float>(entry.kept)));
+        candidates.cast(kRename, entry.actual, bucket_of(Feature<8>{entry.replaced}, Feature<8>{entry.kept}),
+                        replaced / (replaced + 1.5f + 3 * static_cast<float>(entry.kept)));
     }
 
     void learn(Token expected, Token actual) {
@@ -140,7 +140,7 @@ private:
 };
 
 // Votes from the two longest contexts that the tables know. `tables` run from the longest order to the shortest.
-inline void vote_corpus(Ballot& ballot, std::span<const CountTable> tables, const Token* end) {
+inline void vote_corpus(Candidates& candidates, std::span<const CountTable> tables, const Token* end) {
     for (const CountTable& table : tables) table.prefetch_home(table.hash(end));
     Predictor predictor = kCorpusLongest;
     for (const CountTable& table : tables) {
@@ -152,8 +152,8 @@ inline void vote_corpus(Ballot& ballot, std::span<const CountTable> tables, cons
         const float count = 0.5f * total * static_cast<float>(context.share + 1) / (CountTable::kWholeShare + 1);
         const Feature<8> order{table.order() - 1}, sightings{bits - 1};
         const Feature<9> share{context.share / 4};
-        ballot.cast(predictor, context.top, bucket_of(order, sightings, share),
-                    repeat_probability(count, total, table.order()));
+        candidates.cast(predictor, context.top, bucket_of(order, sightings, share),
+                        repeat_probability(count, total, table.order()));
         if (std::exchange(predictor, kCorpusShorter) == kCorpusShorter) break;
     }
 }
@@ -161,17 +161,17 @@ inline void vote_corpus(Ballot& ballot, std::span<const CountTable> tables, cons
 // Lists and tables repeat a pattern with one token changed, which breaks every exact match. So this votes for what
 // followed the latest nearby context that differs only in its last token, if that token is of the same kind.
 template <class KindOf>
-void vote_past_gap(Ballot& ballot, const TextIndex& index, KindOf kind_of) {
+void vote_past_gap(Candidates& candidates, const TextIndex& index, KindOf kind_of) {
     constexpr std::uint32_t kReach = 64;
     constexpr unsigned kMostMatched = 8;
     const Token* end = index.end();
     const Token* first = end - std::min(kReach, index.size() - kLongestMatch);
     for (const Token* at = end - 2; at > first; --at) {
-        if (at[-2] != end[-2] || at[-1] == end[-1] || kind_of(at[-1]) != ballot.previous_kind) continue;
+        if (at[-2] != end[-2] || at[-1] == end[-1] || kind_of(at[-1]) != candidates.previous_kind) continue;
         const unsigned matched = shared_suffix(at - 1, end - 1, kMostMatched);
-        const Feature<15> gap{ballot.previous_kind % 15u}, follower{kind_of(*at) % 15u};
-        return ballot.cast(kPastGap, *at, bucket_of(Feature<kMostMatched + 1>{matched}, gap, follower),
-                           0.03f * static_cast<float>(matched));
+        const Feature<15> gap{candidates.previous_kind % 15u}, follower{kind_of(*at) % 15u};
+        return candidates.cast(kPastGap, *at, bucket_of(Feature<kMostMatched + 1>{matched}, gap, follower),
+                               0.03f * static_cast<float>(matched));
     }
 }
 
@@ -180,13 +180,13 @@ inline Feature<12> tenths(float probability) {
 }
 
 // A head is less often right at later places, where it works from its own hidden states and not from the model's.
-inline void vote_draft_model(Ballot& ballot, const Leaders& advice, std::size_t place) {
-    ballot.advised = true;
+inline void vote_draft_model(Candidates& candidates, const Leaders& leaders, std::size_t place) {
+    candidates.has_draft_logits = true;
     for (unsigned rank = 0; rank < 2; ++rank) {
-        const auto [token, probability] = advice[rank];
+        const auto [token, probability] = leaders[rank];
         if (token == kNoToken) break;
-        ballot.cast(kDraftModel, token, bucket_of(Feature<2>{rank}, Feature<2>{place > 0}, tenths(probability)),
-                    0.95f * probability);
+        candidates.cast(kDraftModel, token, bucket_of(Feature<2>{rank}, Feature<2>{place > 0}, tenths(probability)),
+                        0.95f * probability);
     }
 }
 

@@ -12,7 +12,7 @@
 
 namespace echodraft {
 
-struct Guess {
+struct Draft {
     std::vector<Token> tokens;
     std::vector<double> survival;  // the probability that each token and all before it are accepted
     std::vector<double> savings;   // the time that sending each is expected to save, before the cost of its row
@@ -41,34 +41,34 @@ public:
     }
 
     // Guesses up to `limit` tokens, the first of them `forced`, and stops once more could not pay under `cost`.
-    Guess guess(const CostCurve& cost, std::size_t limit, Tokens forced = {}) {
+    Draft propose(const CostCurve& cost, std::size_t limit, Tokens forced = {}) {
         check_tokens(forced);
         const std::scoped_lock lock(memory_->mutex_);
-        Guess guess;
+        Draft proposal;
         State state = state_;
         valuation_.restart(cost, limit);
         for (;;) {
-            const std::size_t length = guess.tokens.size();
+            const std::size_t length = proposal.tokens.size();
             // One token past the end is looked at too, since it sets what the last is worth.
             if (length == trail_.size()) trail_.emplace_back();
             poll(trail_[length], state, length);
-            const Ballot::Candidate* favourite = trail_[length].ballot.favourite();
+            const Candidates::Candidate* favourite = trail_[length].candidates.favourite();
             const bool is_forced = length < forced.size();
             const double probability = is_forced ? 1 : favourite ? static_cast<double>(favourite->probability) : 0;
-            guess.next_probability = probability;
+            proposal.next_probability = probability;
             if (!valuation_.add(probability) || !(is_forced || favourite)) break;
-            if (length == 0) guess.reserve(std::min(limit, cost.longest()));
-            guess.tokens.push_back(is_forced ? forced[length] : favourite->token);
-            guess.survival.push_back(valuation_.survival());
-            guess.sources.push_back(is_forced ? Source::context : source_of(*favourite, state));
-            context_.push_unindexed(guess.tokens.back());
+            if (length == 0) proposal.reserve(std::min(limit, cost.longest()));
+            proposal.tokens.push_back(is_forced ? forced[length] : favourite->token);
+            proposal.survival.push_back(valuation_.survival());
+            proposal.sources.push_back(is_forced ? Source::context : source_of(*favourite, state));
+            context_.push_unindexed(proposal.tokens.back());
             advance(state, true);
         }
-        context_.pop_unindexed(guess.tokens.size());
-        valuation_.list_savings(guess.savings);
-        guessed_ = guess.tokens.size();
-        trail_length_ = forced.empty() ? guess.tokens.size() + 1 : 1;
-        return guess;
+        context_.pop_unindexed(proposal.tokens.size());
+        valuation_.list_savings(proposal.savings);
+        proposed_ = proposal.tokens.size();
+        trail_length_ = forced.empty() ? proposal.tokens.size() + 1 : 1;
+        return proposal;
     }
 
     // Learns from every real token, drafted or not, so that the probabilities stay true while nothing is drafted.
@@ -77,16 +77,16 @@ public:
         check_tokens(tokens, context_.size());
         // For as long as the tokens are the guessed ones, the polls that were taken for the guess still hold.
         std::size_t still_true = std::exchange(trail_length_, 0);
-        advice_.clear();
-        guessed_ = 0;
+        draft_logits_.clear();
+        proposed_ = 0;
         for (std::size_t i = 0; i < tokens.size(); ++i) {
             Poll& taken = trail_[i < still_true ? i : 0];
             if (i < still_true) state_ = taken.state;
             else poll(taken, state_, 0);
-            const Ballot::Candidate* favourite = taken.ballot.favourite();
+            const Candidates::Candidate* favourite = taken.candidates.favourite();
             const bool hit = favourite && favourite->token == tokens[i];
             if (!hit) still_true = 0;
-            memory_->mixer_.learn(taken.ballot, tokens[i], bias_);
+            memory_->mixer_.learn(taken.candidates, tokens[i], bias_);
             if (on_track(state_.context)) renames_.learn(context_.at(state_.context.position), tokens[i]);
             context_.push(tokens[i], taken.hashes);
             advance(state_, hit);
@@ -97,16 +97,16 @@ public:
     void set_noise(Noise noise) { noise_ = noise; }
 
     // Takes a draft model's logits for a place in the latest guess, or just after it. They hold until `extend`.
-    void advise(std::size_t place, std::span<const float> logits, Tokens tokens = {}) {
+    void add_draft_logits(std::size_t place, std::span<const float> logits, Tokens tokens = {}) {
         if (!tokens.empty() && tokens.size() != logits.size()) throw std::invalid_argument("Each logit needs a token.");
         check_tokens(tokens);
-        if (place > guessed_) throw std::invalid_argument("That place is past the guess.");
-        advice_.resize(place + 1);
-        advice_[place] = leaders_of(logits, tokens, noise_.later(place));
+        if (place > proposed_) throw std::invalid_argument("That place is past the guess.");
+        draft_logits_.resize(place + 1);
+        draft_logits_[place] = leaders_of(logits, tokens, noise_.later(place));
     }
 
     std::vector<Token> draft(const CostCurve& cost, std::size_t limit) {
-        Guess best = guess(cost, limit);
+        Draft best = propose(cost, limit);
         Offer offer{best.survival, best.savings};
         choose_lengths({&offer, 1}, cost, true, kNoCaution);
         best.tokens.resize(offer.length);
@@ -131,13 +131,13 @@ public:
         return facts;
     }
 
-    // The weighed ballot on the next token, for the mixer's twin to check.
-    Ballot ballot() const {
+    // The weighed candidates on the next token, for the mixer's twin to check.
+    Candidates candidates() const {
         const std::scoped_lock lock(memory_->mutex_);
         Poll taken;
         State state = state_;
         poll(taken, state, 0);
-        return taken.ballot;
+        return taken.candidates;
     }
 
     std::size_t index_bytes() const {
@@ -157,13 +157,13 @@ private:
     struct Poll {
         ContextHashes hashes;
         State state;
-        Ballot ballot;
+        Candidates candidates;
     };
 
     static bool on_track(const Cursor& cursor) { return cursor.run >= 2 && cursor.adrift == 0; }
 
-    // The colder the sampler, the less the noise decides. A draft model's advice has the noise in it already.
-    static float luck(const Noise& noise, Token token) {
+    // The colder the sampler, the less the noise decides. A draft model's logits have the noise in them already.
+    static float gumbel(const Noise& noise, Token token) {
         constexpr float kMean = 0.577f;
         return std::min(noise.temperature, 1.5f) * (noise.gumbel(token) - kMean);
     }
@@ -183,41 +183,42 @@ private:
         const Memory& memory = *memory_;
         const Token* end = context_.end();
         const ContextHashes& hashes = record.hashes = context_hashes(end);
-        Ballot& ballot = record.ballot;
-        ballot.vote_count = ballot.candidate_count = 0;
+        Candidates& candidates = record.candidates;
+        candidates.vote_count = candidates.candidate_count = 0;
         context_.prefetch_homes(hashes);
         memory.history_.prefetch_homes(hashes);
         if (memory.general_) memory.general_->index.prefetch_homes(hashes);
-        ballot.advised = false;
-        if (ahead < advice_.size() && advice_[ahead][0].token != kNoToken)
-            vote_draft_model(ballot, advice_[ahead], ahead);
-        ballot.previous = end[-1];
-        ballot.previous_kind = memory.kind(end[-1]);
-        ballot.recent_hits = state.recent_hits;
+        candidates.has_draft_logits = false;
+        if (ahead < draft_logits_.size() && draft_logits_[ahead][0].token != kNoToken)
+            vote_draft_model(candidates, draft_logits_[ahead], ahead);
+        candidates.previous = end[-1];
+        candidates.previous_kind = memory.kind(end[-1]);
+        candidates.recent_hits = state.recent_hits;
         Match here, earlier;
         if (memory.uses(Source::context))
-            here = vote_matches(ballot, context_, hashes, end, kContextLongest, output_from_);
+            here = vote_matches(candidates, context_, hashes, end, kContextLongest, output_from_);
         if (memory.uses(Source::history))
-            earlier = vote_matches(ballot, memory.history_, hashes, end, kHistoryLongest, 0);
+            earlier = vote_matches(candidates, memory.history_, hashes, end, kHistoryLongest, 0);
         if (memory.uses(Source::cursor)) {
             state.context.take_up(here.position, here.length);
             state.history.take_up(earlier.position, earlier.length);
-            vote_cursor(ballot, kContextCursor, state.context, context_, region(state.context));
-            vote_cursor(ballot, kHistoryCursor, state.history, memory.history_, 0);
-            vote_resume(ballot, state.context, context_);
-            if (on_track(state.context)) renames_.vote(ballot, context_.at(state.context.position));
+            vote_cursor(candidates, kContextCursor, state.context, context_, region(state.context));
+            vote_cursor(candidates, kHistoryCursor, state.history, memory.history_, 0);
+            vote_resume(candidates, state.context, context_);
+            if (on_track(state.context)) renames_.vote(candidates, context_.at(state.context.position));
         }
-        if (memory.uses(Source::corpus)) vote_corpus(ballot, memory.tables_, end);
+        if (memory.uses(Source::corpus)) vote_corpus(candidates, memory.tables_, end);
         if (memory.general_ && memory.uses(Source::corpus))
-            vote_matches(ballot, memory.general_->index, hashes, end, kGeneralLongest, 0);
+            vote_matches(candidates, memory.general_->index, hashes, end, kGeneralLongest, 0);
         if (memory.uses(Source::context))
-            vote_past_gap(ballot, context_, [&](Token token) { return memory.kind(token); });
-        note_traits(ballot, context_, state.context, output_from_);
-        for (Ballot::Candidate& candidate : ballot.running()) {
+            vote_past_gap(candidates, context_, [&](Token token) { return memory.kind(token); });
+        note_traits(candidates, context_, state.context, output_from_);
+        for (Candidates::Candidate& candidate : candidates.running()) {
             candidate.kind = memory.kind(candidate.token);
-            if (noise_.temperature > 0 && !ballot.advised) candidate.luck = luck(noise_.later(ahead), candidate.token);
+            if (noise_.temperature > 0 && !candidates.has_draft_logits)
+                candidate.gumbel = gumbel(noise_.later(ahead), candidate.token);
         }
-        memory.mixer_.weigh(ballot, bias_);
+        memory.mixer_.weigh(candidates, bias_);
         record.state = state;
     }
 
@@ -227,7 +228,7 @@ private:
         state.recent_hits = state.recent_hits << 1 | (hit ? 1 : 0);
     }
 
-    Source source_of(const Ballot::Candidate& candidate, const State& state) const {
+    Source source_of(const Candidates::Candidate& candidate, const State& state) const {
         if ((candidate.voters >> kContextCursor & 1) != 0 && region(state.context) == 0) return Source::prediction;
         const Predictor voter = candidate.best_voter;
         if (voter == kDraftModel) return Source::draft_model;
@@ -242,9 +243,9 @@ private:
     std::uint32_t prediction_end_ = 0, output_from_ = 0;
     State state_;
     Renames renames_;
-    Noise noise_;                  // at the next real token
-    std::size_t guessed_ = 0;      // the length of the latest guess
-    std::vector<Leaders> advice_;  // by its places
+    Noise noise_;                        // at the next real token
+    std::size_t proposed_ = 0;           // the length of the latest guess
+    std::vector<Leaders> draft_logits_;  // by its places
     Mixer::RequestBias bias_;
     Valuation valuation_;                             // kept for its buffers
     std::vector<Poll> trail_ = std::vector<Poll>(1);  // the latest guess's polls, of which `trail_length_` are current

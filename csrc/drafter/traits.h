@@ -21,11 +21,12 @@ inline unsigned nearness(Token token, const TextIndex& context, const Cursor& cu
     return found == ahead.end() ? 1 : 2 + doublings(static_cast<unsigned>(found - ahead.begin()), 5);
 }
 
-inline void note_traits(Ballot& ballot, const TextIndex& context, const Cursor& cursor, std::uint32_t output_from) {
-    ballot.expected = context.at(cursor.position);
-    ballot.adrift = doublings(cursor.adrift, 4);
-    ballot.strength = strength_of(cursor).value;
-    for (Ballot::Candidate& candidate : ballot.running()) {
+inline void note_traits(Candidates& candidates, const TextIndex& context, const Cursor& cursor,
+                        std::uint32_t output_from) {
+    candidates.expected = context.at(cursor.position);
+    candidates.adrift = doublings(cursor.adrift, 4);
+    candidates.strength = strength_of(cursor).value;
+    for (Candidates::Candidate& candidate : candidates.running()) {
         candidate.familiarity = static_cast<std::uint8_t>(familiarity(candidate.token, context, output_from));
         candidate.nearness = static_cast<std::uint8_t>(nearness(candidate.token, context, cursor));
     }

@@ -74,22 +74,23 @@ NB_MODULE(_kernels, module) {
              })
         .def("save_sequence",
              [](const RequestHandle& handle, size_t slot, const nb::callable& copy) {
-                 const std::vector<uint64_t> ages = save_sequence(*handle.request, slot, [&] { copy(); });
-                 return nb::bytes(ages.data(), ages.size() * sizeof(uint64_t));
+                 const std::vector<uint64_t> write_order = save_sequence(*handle.request, slot, [&] { copy(); });
+                 return nb::bytes(write_order.data(), write_order.size() * sizeof(uint64_t));
              })
         .def("restore_sequence",
              [](const RequestHandle& handle, size_t slot, const nb::bytes& saved, const nb::callable& copy) {
-                 std::vector<uint64_t> ages(saved.size() / sizeof(uint64_t));
-                 std::copy_n(saved.c_str(), ages.size() * sizeof(uint64_t), reinterpret_cast<char*>(ages.data()));
-                 return restore_sequence(*handle.request, slot, std::move(ages), [&] { copy(); });
+                 std::vector<uint64_t> write_order(saved.size() / sizeof(uint64_t));
+                 std::copy_n(saved.c_str(), write_order.size() * sizeof(uint64_t),
+                             reinterpret_cast<char*>(write_order.data()));
+                 return restore_sequence(*handle.request, slot, std::move(write_order), [&] { copy(); });
              })
         .def_prop_ro("holds_recurrent_state",
                      [](const RequestHandle& handle) {
                          return handle.request->memory && handle.request->memory->recurrent.holds_state();
                      })
         .def_prop_ro("used_short_lists", [](const RequestHandle& handle) { return handle.request->used_short_lists; })
-        .def_prop_ro("uncovered", [](const RequestHandle& handle) {
+        .def_prop_ro("fallback_ops", [](const RequestHandle& handle) {
             const std::lock_guard lock(handle.request->mutex);
-            return handle.request->uncovered;
+            return handle.request->fallback_ops;
         });
 }

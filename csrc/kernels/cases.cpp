@@ -83,7 +83,7 @@ void run_job(Job& job, size_t workers) {
     for (std::thread& thread : threads) thread.join();
 }
 
-ProductCase::ProductCase(Random& random, Type kind, size_t width, size_t height, size_t rows, size_t count)
+MatmulCase::MatmulCase(Random& random, Type kind, size_t width, size_t height, size_t rows, size_t count)
     : type(kind),
       columns(width),
       outputs(height),
@@ -94,7 +94,7 @@ ProductCase::ProductCase(Random& random, Type kind, size_t width, size_t height,
     for (int32_t& choice : choices) choice = static_cast<int32_t>(random() % experts);
 }
 
-std::vector<float> ProductCase::run(const Kernels& kernels, size_t workers, bool packs) const {
+std::vector<float> MatmulCase::run(const Kernels& kernels, size_t workers, bool packs) const {
     const size_t rows = choices.size(), row_bytes = format(type).row_bytes(columns);
     std::vector<float> result(rows * outputs, -1);
     Matrix matrix{weights.data(), false, type, outputs, row_bytes, outputs * row_bytes, nullptr};
@@ -103,11 +103,11 @@ std::vector<float> ProductCase::run(const Kernels& kernels, size_t workers, bool
     if (kernels.multiply && packs) matrix = packed.find({type, weights.data(), columns, outputs, experts, false}, jobs);
     for (const auto& job : jobs) run_job(*job, workers);
     matrix.result = result.data();
-    Product product(kernels, {bytes_of(inputs), columns, {1, rows, 1}, {0, columns * sizeof(float), 0}},
-                    {experts, experts > 1 ? bytes_of(choices) : nullptr, sizeof(int32_t)}, workers,
-                    kernels.multiply ? std::nullopt : std::optional(scalar::row_kernels(type, columns)));
-    product.add(matrix);
-    run_job(product, workers);
+    Matmul matmul(kernels, {bytes_of(inputs), columns, {1, rows, 1}, {0, columns * sizeof(float), 0}},
+                  {experts, experts > 1 ? bytes_of(choices) : nullptr, sizeof(int32_t)}, workers,
+                  kernels.multiply ? std::nullopt : std::optional(scalar::row_kernels(type, columns)));
+    matmul.add(matrix);
+    run_job(matmul, workers);
     return result;
 }
 
@@ -124,8 +124,8 @@ std::vector<float> AttentionCase::run(const Kernels& kernels, size_t workers, si
     std::vector<int64_t> cells(s.length);
     std::iota(cells.begin(), cells.end(), 0);
     std::shuffle(cells.begin(), cells.end(), Random(placement));
-    CellAges ages;
-    ages.write(cells);
+    WriteOrder write_order;
+    write_order.write(cells);
     std::vector<uint16_t> mask(count * s.length, Mask::kHidden);
     for (size_t row = 0; row < count; ++row) {
         const size_t end = s.length - s.rows + first + row + 1;
@@ -134,7 +134,7 @@ std::vector<float> AttentionCase::run(const Kernels& kernels, size_t workers, si
         }
     }
     const Visibility visibility =
-        *find_visibility({bytes_of(mask), s.length, count, 1, 2 * s.length, 0, nullptr, 0, 0}, ages);
+        *find_visibility({bytes_of(mask), s.length, count, 1, 2 * s.length, 0, nullptr, 0, 0}, write_order);
     const std::vector<uint8_t> key_cache = scattered(keys, cells), value_cache = scattered(values, cells);
     const size_t heads = s.cache_heads * s.group, query_bytes = s.key_size * sizeof(float);
     const size_t key_bytes = keys.size() / s.length, value_bytes = values.size() / s.length;
@@ -217,8 +217,8 @@ bool passes_self_test(const Kernels& kernels) {
     Random random(0);
     for (size_t index = 0; index < kTypes; ++index) {
         const auto type = static_cast<Type>(index);
-        const ProductCase product(random, type, std::max(format(type).size, 2 * kBlock), kPanel, 5, 1);
-        if (product.run(kernels, 1) != product.run(scalar::kKernels, 1)) return false;
+        const MatmulCase matmul(random, type, std::max(format(type).size, 2 * kBlock), kPanel, 5, 1);
+        if (matmul.run(kernels, 1) != matmul.run(scalar::kKernels, 1)) return false;
     }
     for (const Type type : {Type::F16, Type::BF16, Type::Q8_0}) {
         const AttentionCase attention(random,

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "attention.h"
-#include "product.h"
+#include "matmul.h"
 #include "recurrence.h"
 
 namespace echodraft::kernels {
@@ -19,8 +19,8 @@ std::vector<float> random_floats(Random& random, size_t count);
 // Runs a job on threads of its own, with just the memory that it asks for.
 void run_job(Job& job, size_t workers);
 
-struct ProductCase {
-    ProductCase(Random& random, Type type, size_t columns, size_t outputs, size_t rows, size_t experts);
+struct MatmulCase {
+    MatmulCase(Random& random, Type type, size_t columns, size_t outputs, size_t rows, size_t experts);
     std::vector<float> run(const Kernels& kernels, size_t workers, bool packs = true) const;
 
     Type type;
@@ -69,7 +69,7 @@ struct RecurrenceCase {
     std::vector<float> taps;
 };
 
-// Whether a few small cases give the scalar twin's bits.
+// Whether a few small cases give the scalar reference's bits.
 bool passes_self_test(const Kernels& kernels);
 
 }  // namespace echodraft::kernels

@@ -11,10 +11,10 @@ using ggml::api;
 using ggml::Op;
 using ggml::Tensor;
 
-constexpr size_t kLookAhead = 24;  // nodes between the first and the last product of a layer's input
+constexpr size_t kLookAhead = 24;  // nodes between the first and the last matmul of a layer's input
 constexpr int32_t kHadamardHint = 1;
 
-bool is_product(const Tensor& node) { return api.kind(node) == Op::kMulMat || api.kind(node) == Op::kMulMatId; }
+bool is_matmul(const Tensor& node) { return api.kind(node) == Op::kMulMat || api.kind(node) == Op::kMulMatId; }
 
 bool is_weight(const Tensor& tensor) {
     return tensor.buffer && api.backend_buffer_get_usage(tensor.buffer) == ggml::kWeightsUsage &&
@@ -55,8 +55,8 @@ Source source_of(const Tensor& weights) {
     return {*api.type(weights), weights.data, weights.size(0), weights.size(1), weights.size(2), is_mapped(weights)};
 }
 
-std::unique_ptr<Product> new_product(const Kernels& kernels, const Tensor& node, size_t workers,
-                                     std::optional<RowKernels> unpacked, std::span<const uint8_t> padding) {
+std::unique_ptr<Matmul> new_matmul(const Kernels& kernels, const Tensor& node, size_t workers,
+                                   std::optional<RowKernels> unpacked, std::span<const uint8_t> padding) {
     const Tensor& input = *node.src[1];
     Rows rows{
         input.data, input.size(0), {node.size(1), node.size(2), node.size(3)}, {input.nb[1], input.nb[2], input.nb[3]}};
@@ -68,7 +68,7 @@ std::unique_ptr<Product> new_product(const Kernels& kernels, const Tensor& node,
     }
     const size_t tokens = routing.choices ? rows.count() / rows.counts[0] : routing.experts == 1 ? rows.count() : 0;
     if (tokens && tokens == padding.size()) routing.padding = padding.data();
-    return std::make_unique<Product>(kernels, rows, routing, workers, unpacked);
+    return std::make_unique<Matmul>(kernels, rows, routing, workers, unpacked);
 }
 
 std::optional<RowKernels> ggml_row_kernels(const Tensor& weights) {
@@ -93,7 +93,7 @@ std::optional<CacheHead> cache_head(const Tensor& cache) {
 std::string type_name(const Tensor& tensor) { return api.get_type_traits(tensor.type)->name; }
 
 std::string describe(const Tensor& node) {
-    if (is_product(node)) return is_weight(*node.src[0]) ? type_name(*node.src[0]) + " weights" : "other products";
+    if (is_matmul(node)) return is_weight(*node.src[0]) ? type_name(*node.src[0]) + " weights" : "other products";
     if (api.kind(node) != Op::kAttention) return api.op_desc(&node);
     return "attention with heads of " + std::to_string(node.src[1]->ne[0]) + " over " + type_name(*node.src[1]) +
            " and " + type_name(*node.src[2]);
@@ -115,10 +115,10 @@ std::vector<Tensor*> cache_writers(std::span<Tensor* const> nodes) {
 
 }  // namespace
 
-void gather_products(std::span<Tensor*> nodes) {
+void gather_matmuls(std::span<Tensor*> nodes) {
     for (size_t at = 0; at < nodes.size(); ++at) {
         const Tensor& first = *nodes[at];
-        if (!is_product(first) || !is_weight(*first.src[0])) continue;
+        if (!is_matmul(first) || !is_weight(*first.src[0])) continue;
         for (size_t later = at + 1; later < std::min(nodes.size(), at + kLookAhead); ++later) {
             const Tensor& node = *nodes[later];
             if (api.kind(node) != Op::kView && node.view_src == first.src[1]->root()) break;  // writes to the input
@@ -135,7 +135,7 @@ Rewriter::Rewriter(std::shared_ptr<Request> request)
 
 bool Rewriter::rewrite(std::span<Tensor* const> nodes, size_t workers) {
     steps_.clear(), packing_nodes_.clear(), nodes_.clear(), visibilities_.clear();
-    open_product_ = nullptr, tokens_ = 0;
+    open_matmul_ = nullptr, tokens_ = 0;
     const Pass& pass = request_->pass;
     RecurrentGraph& recurrent = memory_->recurrent;
     if (!recurrent.match(nodes, pass.entries) && recurrent.holds_state()) return false;
@@ -145,10 +145,10 @@ bool Rewriter::rewrite(std::span<Tensor* const> nodes, size_t workers) {
         const Op kind = api.kind(*node);
         if (!api.computes(*node) || recurrent.drops(*node)) continue;
         const bool rotates = kind == Op::kMulMat && node->op_params[1] == kHadamardHint;
-        if (is_product(*node) && !rotates &&
-            ((node == nodes.back() && take_short_list(*node)) || take_product(*node, workers)))
+        if (is_matmul(*node) && !rotates &&
+            ((node == nodes.back() && take_short_list(*node)) || take_matmul(*node, workers)))
             continue;
-        open_product_ = nullptr;
+        open_matmul_ = nullptr;
         if (kind == Op::kAttention && take_attention(*node, workers)) continue;
         if (std::unique_ptr<Job> job = recurrent.job_for(*node, request_->kernels, workers)) {
             nodes_.push_back(add_step(std::move(job)));
@@ -158,7 +158,7 @@ bool Rewriter::rewrite(std::span<Tensor* const> nodes, size_t workers) {
         if (kind == Op::kGetRows && is_weight(*node->src[0])) note_lookup(*node);
         if (kind == Op::kGetRows && is_input(node->src[1], ggml::kI32) && !is_weight(*node->src[0]->root()))
             has_all_rows_ = false;
-        if (kind < Op::kRowWise && !rotates) note_uncovered(describe(*node));
+        if (kind < Op::kRowWise && !rotates) note_fallback_ops(describe(*node));
         nodes_.push_back(node);
     }
     size_t bytes = 0;
@@ -187,7 +187,7 @@ Tensor* Rewriter::add_step(std::unique_ptr<Job> job) {
     return &step.node;
 }
 
-bool Rewriter::take_product(const Tensor& node, size_t workers) {
+bool Rewriter::take_matmul(const Tensor& node, size_t workers) {
     const Tensor& weights = *node.src[0];
     // Some models, such as Gemma 3n, compute a small matrix for each token.
     const bool of_one_token = weights.type == ggml::kF32 && weights.size(2) == tokens_ && node.size(2) == tokens_;
@@ -208,19 +208,19 @@ bool Rewriter::take_product(const Tensor& node, size_t workers) {
         if (!unpacked) return false;
     }
     matrix.result = reinterpret_cast<float*>(node.data);
-    if (unpacked || !open_product_ || !same_rows(*open_node_, node) ||
+    if (unpacked || !open_matmul_ || !same_rows(*open_node_, node) ||
         !same_input(*api.type(*open_node_->src[0]), matrix.type)) {
-        std::unique_ptr<Product> product = new_product(kernels, node, workers, unpacked,
-                                                       std::span(padding_).first(has_all_rows_ ? padding_.size() : 0));
-        open_product_ = product.get(), open_node_ = &node;
-        nodes_.push_back(add_step(std::move(product)));
+        std::unique_ptr<Matmul> matmul = new_matmul(kernels, node, workers, unpacked,
+                                                    std::span(padding_).first(has_all_rows_ ? padding_.size() : 0));
+        open_matmul_ = matmul.get(), open_node_ = &node;
+        nodes_.push_back(add_step(std::move(matmul)));
     }
-    open_product_->add(matrix);
-    if (unpacked) open_product_ = nullptr;
+    open_matmul_->add(matrix);
+    if (unpacked) open_matmul_ = nullptr;
     return true;
 }
 
-// Takes a graph's last product, if its results are the logits, one for each token.
+// Takes a graph's last matmul, if its results are the logits, one for each token.
 bool Rewriter::take_short_list(const Tensor& node) {
     const Tensor &weights = *node.src[0], &input = *node.src[1];
     const std::vector<size_t>& slots = request_->pass.output_slots;
@@ -237,9 +237,9 @@ bool Rewriter::take_short_list(const Tensor& node) {
         matrix.result = reinterpret_cast<float*>(node.data) + first * node.size(0) + column;
         matrix.result_stride = node.size(0);
         const Rows inputs{input.data + first * input.nb[1], input.size(0), {rows, 1, 1}, {input.nb[1], 0, 0}};
-        auto product = std::make_unique<Product>(request_->kernels, inputs, Routing{}, 0);
-        product->add(matrix);
-        nodes_.push_back(add_step(std::move(product)));
+        auto matmul = std::make_unique<Matmul>(request_->kernels, inputs, Routing{}, 0);
+        matmul->add(matrix);
+        nodes_.push_back(add_step(std::move(matmul)));
     };
     multiply(lists[0], 0, slots.size(), 0);
     for (size_t first = 0, end = 0; first < slots.size(); first = end) {
@@ -286,8 +286,9 @@ bool Rewriter::take_attention(const Tensor& node, size_t workers) {
 const Visibility* Rewriter::visibility(const Tensor& node, bool has_distances) {
     const Tensor &q = *node.src[0], &k = uncast(*node.src[1]), &v = uncast(*node.src[2]);
     const Tensor *mask = node.src[3], *cells = node.src[5];
-    const auto ages = memory_->ages.find(k.root());
-    if (ages == memory_->ages.end() || !is_input(mask, ggml::kF16) || (cells && !is_input(cells, ggml::kI32)))
+    const auto write_order = memory_->write_order.find(k.root());
+    if (write_order == memory_->write_order.end() || !is_input(mask, ggml::kF16) ||
+        (cells && !is_input(cells, ggml::kI32)))
         return nullptr;
     if (mask->ne[1] < q.ne[1] || mask->ne[2] != 1 || mask->ne[3] != q.ne[3]) return nullptr;
     if (!cells && (mask->ne[0] != k.ne[1] || k.ne[3] != q.ne[3])) return nullptr;
@@ -299,7 +300,7 @@ const Visibility* Rewriter::visibility(const Tensor& node, bool has_distances) {
         const uint8_t* padding = padding_.size() == q.size(1) * q.size(3) ? padding_.data() : nullptr;
         entry->second = find_visibility({mask->data, mask->size(0), q.size(1), q.size(3), mask->nb[1], mask->nb[3],
                                          listed, slice_cells, k.view_offs / k.nb[1], padding, has_distances},
-                                        ages->second);
+                                        write_order->second);
     }
     return entry->second ? &*entry->second : nullptr;
 }
@@ -308,7 +309,7 @@ void Rewriter::note_writes(const Tensor& node) {
     const Tensor* cells = node.src[1];
     // Without flash attention, values are written a number at a time, and nothing of ours reads them.
     if (!is_input(cells, ggml::kI64) || node.ne[0] == 1) return;
-    memory_->ages[node.root()].write({reinterpret_cast<const int64_t*>(cells->data), cells->size(0)});
+    memory_->write_order[node.root()].write({reinterpret_cast<const int64_t*>(cells->data), cells->size(0)});
 }
 
 void Rewriter::note_lookup(const Tensor& node) {
@@ -319,9 +320,9 @@ void Rewriter::note_lookup(const Tensor& node) {
         advise(table.data, table.size(1) * table.nb[1], MADV_DONTNEED);
 }
 
-void Rewriter::note_uncovered(const std::string& what) {
+void Rewriter::note_fallback_ops(const std::string& what) {
     const std::lock_guard lock(request_->mutex);
-    request_->uncovered.insert(what);
+    request_->fallback_ops.insert(what);
 }
 
 }  // namespace echodraft::kernels

@@ -12,11 +12,11 @@
 
 namespace echodraft::kernels {
 
-using CacheAges = std::unordered_map<const ggml::Tensor*, CellAges>;  // by cache
+using WriteOrders = std::unordered_map<const ggml::Tensor*, WriteOrder>;  // by cache
 
 // What a context remembers beside llama.cpp's own memory.
 struct ContextMemory {
-    CacheAges ages;
+    WriteOrders write_order;
     RecurrentGraph recurrent;
 };
 
@@ -32,12 +32,12 @@ struct Request {
     bool used_short_lists = false;         // in the last pass
 
     std::mutex mutex{};
-    std::set<std::string> uncovered{};        // ops left to ggml that may round differently in another batch
+    std::set<std::string> fallback_ops{};     // ops left to ggml that may round differently in another batch
     std::shared_ptr<ContextMemory> memory{};  // of the last context made
 };
 
 // Moves products of the same input next to each other, before memory is laid out, so that they can be one job.
-void gather_products(std::span<ggml::Tensor*> nodes);
+void gather_matmuls(std::span<ggml::Tensor*> nodes);
 
 // The state of one llama.cpp context.
 class Rewriter {
@@ -60,14 +60,14 @@ private:
     };
 
     ggml::Tensor* add_step(std::unique_ptr<Job> job);
-    bool take_product(const ggml::Tensor& node, size_t workers);
+    bool take_matmul(const ggml::Tensor& node, size_t workers);
     bool take_short_list(const ggml::Tensor& node);
     void find_padding();
     bool take_attention(const ggml::Tensor& node, size_t workers);
     const Visibility* visibility(const ggml::Tensor& node, bool has_distances);
     void note_writes(const ggml::Tensor& node);
     void note_lookup(const ggml::Tensor& node);
-    void note_uncovered(const std::string& what);
+    void note_fallback_ops(const std::string& what);
 
     const std::shared_ptr<Request> request_;
     const std::shared_ptr<PackedWeights> weights_;
@@ -79,10 +79,10 @@ private:
     std::deque<Step> steps_;
     std::vector<ggml::Tensor*> packing_nodes_, nodes_;
     std::unordered_map<const ggml::Tensor*, std::optional<Visibility>> visibilities_;  // by mask
-    std::vector<uint8_t> padding_;     // for each row, whether it is padding; empty if none is
-    size_t tokens_ = 0;                // that the first table of embeddings was asked for
-    bool has_all_rows_ = true;         // false once llama.cpp has picked out the rows that need logits
-    Product* open_product_ = nullptr;  // the last step, if another matrix could join it
+    std::vector<uint8_t> padding_;   // for each row, whether it is padding; empty if none is
+    size_t tokens_ = 0;              // that the first table of embeddings was asked for
+    bool has_all_rows_ = true;       // false once llama.cpp has picked out the rows that need logits
+    Matmul* open_matmul_ = nullptr;  // the last step, if another matrix could join it
     const ggml::Tensor* open_node_ = nullptr;
 };
 

@@ -105,7 +105,7 @@ Backend* init_backend(Device* device, const char* parameters) {
     if (!stock || !asked) return stock;
     auto* hooked = new Hooked{*stock, stock, Rewriter(asked)};
     hooked->compute = compute;
-    hooked->optimise = [](Backend*, Graph* graph, void*) { gather_products(nodes_of(graph)); };
+    hooked->optimise = [](Backend*, Graph* graph, void*) { gather_matmuls(nodes_of(graph)); };
     hooked->free = [](Backend* backend) {
         const std::unique_ptr<Hooked> owned(static_cast<Hooked*>(backend));
         stock_backend.free(owned->stock);
@@ -149,14 +149,14 @@ struct Transfer {
     static inline thread_local Transfer* current = nullptr;
 
     Transfer(const Request& request, size_t of_slot, std::vector<uint64_t> saved = {})
-        : memory(request.memory), slot(of_slot), ages(std::move(saved)) {
+        : memory(request.memory), slot(of_slot), write_order(std::move(saved)) {
         current = this;
     }
     ~Transfer() { current = nullptr; }
 
     void each_cell(const Tensor& tensor, size_t offset, size_t bytes, auto visit) {
-        if (!memory || !memory->ages.contains(tensor.root())) return;
-        CellAges& cache = memory->ages.at(tensor.root());
+        if (!memory || !memory->write_order.contains(tensor.root())) return;
+        WriteOrder& cache = memory->write_order.at(tensor.root());
         const size_t stride = tensor.root()->nb[1], first = (tensor.view_offs + offset) / stride;
         for (size_t cell = first; cell < first + bytes / stride; ++cell) visit(cache, cell);
     }
@@ -170,7 +170,7 @@ struct Transfer {
 
     const std::shared_ptr<ContextMemory> memory;
     const size_t slot;
-    std::vector<uint64_t> ages;
+    std::vector<uint64_t> write_order;
     size_t restored = 0;
 };
 
@@ -179,8 +179,9 @@ void get_tensor(Buffer* buffer, const Tensor* tensor, void* data, size_t offset,
         return void(std::memcpy(data, state, bytes));
     stock_buffer.get(buffer, tensor, data, offset, bytes);
     if (Transfer* transfer = Transfer::current) {
-        transfer->each_cell(*tensor, offset, bytes,
-                            [&](CellAges& cache, size_t cell) { transfer->ages.push_back(cache.written_at(cell)); });
+        transfer->each_cell(*tensor, offset, bytes, [&](WriteOrder& cache, size_t cell) {
+            transfer->write_order.push_back(cache.written_at(cell));
+        });
     }
 }
 
@@ -188,9 +189,9 @@ void set_tensor(Buffer* buffer, Tensor* tensor, const void* data, size_t offset,
     if (uint8_t* state = Transfer::own_state(*tensor, offset, bytes)) return void(std::memcpy(state, data, bytes));
     stock_buffer.set(buffer, tensor, data, offset, bytes);
     if (Transfer* transfer = Transfer::current) {
-        transfer->each_cell(*tensor, offset, bytes, [&](CellAges& cache, size_t cell) {
-            if (const size_t at = transfer->restored++; at < transfer->ages.size())
-                cache.restore(cell, transfer->ages[at]);
+        transfer->each_cell(*tensor, offset, bytes, [&](WriteOrder& cache, size_t cell) {
+            if (const size_t at = transfer->restored++; at < transfer->write_order.size())
+                cache.restore(cell, transfer->write_order[at]);
         });
     }
 }
@@ -279,14 +280,14 @@ void ask(std::shared_ptr<Request> request) { asked = std::move(request); }
 std::vector<uint64_t> save_sequence(const Request& request, size_t slot, const std::function<void()>& copy) {
     Transfer transfer(request, slot);
     copy();
-    return std::move(transfer.ages);
+    return std::move(transfer.write_order);
 }
 
-bool restore_sequence(const Request& request, size_t slot, std::vector<uint64_t> ages,
+bool restore_sequence(const Request& request, size_t slot, std::vector<uint64_t> write_order,
                       const std::function<void()>& copy) {
-    Transfer transfer(request, slot, std::move(ages));
+    Transfer transfer(request, slot, std::move(write_order));
     copy();
-    return transfer.restored == transfer.ages.size();
+    return transfer.restored == transfer.write_order.size();
 }
 
 }  // namespace echodraft::kernels

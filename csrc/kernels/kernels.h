@@ -1,4 +1,4 @@
-// What each instruction set provides. All give the same bits as the scalar twin, which defines the order of sums.
+// What each instruction set provides. All give the same bits as the scalar reference, which defines the order of sums.
 #pragma once
 
 #include <span>
@@ -82,14 +82,14 @@ struct Kernels {
     // Quantises up to kPieceBlocks blocks of one row for weights of `type`, and writes them `stride` apart.
     void (*quantise)(Type type, const float* row, size_t blocks, Quantised* output, size_t stride);
     // Sets sums[panel][row][32] to the panels times `inputs`, which are [block][row] of Quantised, or of 32 floats for
-    // float weights. The scalar twin has none: it reads rows as the file has them.
+    // float weights. The scalar reference has none: it reads rows as the file has them.
     void (*multiply)(Type type, const Panels& panels, const void* inputs, size_t rows, float* sums);
     // `scratch` holds attention_scratch() floats.
     void (*attend)(const AttentionTask& task, float* scratch);
     void (*advance)(const StateStep& step);
 };
 
-// Those that this processor can run, from the scalar twin to the fastest.
+// Those that this processor can run, from the scalar reference to the fastest.
 std::span<const Kernels* const> supported_kernels();
 
 // Products one row and one output at a time, in the shape of ggml's own functions.

@@ -1,5 +1,5 @@
-// The scalar twin: slow, plain, and the definition of every kernel's result. It reads weights as the file has them, so
-// comparing with it tests the packing too.
+// The scalar reference: slow, plain, and the definition of every kernel's result. It reads weights as the file has
+// them, so comparing with it tests the packing too.
 #include <algorithm>
 #include <bit>
 #include <cmath>

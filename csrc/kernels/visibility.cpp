@@ -12,7 +12,7 @@ struct Column {
     int32_t cell;
 };
 
-std::vector<Column> oldest_first(const Mask& mask, size_t slice, const CellAges& ages) {
+std::vector<Column> oldest_first(const Mask& mask, size_t slice, const WriteOrder& write_order) {
     std::vector<Column> columns;
     columns.reserve(mask.columns);
     for (size_t index = 0; index < mask.columns; ++index) {
@@ -21,7 +21,7 @@ std::vector<Column> oldest_first(const Mask& mask, size_t slice, const CellAges&
         if (cell >= 0) columns.push_back({index, cell});
     }
     const auto age = [&](const Column& column) {
-        return ages.written_at(mask.first_cell + static_cast<size_t>(column.cell));
+        return write_order.written_at(mask.first_cell + static_cast<size_t>(column.cell));
     };
     if (!std::ranges::is_sorted(columns, {}, age)) std::ranges::stable_sort(columns, {}, age);
     return columns;
@@ -46,23 +46,23 @@ void add_row(const std::vector<int32_t>& seen, Visibility& visibility) {
 
 }  // namespace
 
-void CellAges::write(std::span<const int64_t> cells) {
+void WriteOrder::write(std::span<const int64_t> cells) {
     for (const int64_t cell : cells) {
         if (cell >= 0) restore(static_cast<size_t>(cell), clock_ + 1);
     }
 }
 
-void CellAges::restore(size_t cell, uint64_t time) {
+void WriteOrder::restore(size_t cell, uint64_t time) {
     times_.resize(std::max(times_.size(), cell + 1));
     times_[cell] = time;
     clock_ = std::max(clock_, time);
 }
 
-std::optional<Visibility> find_visibility(const Mask& mask, const CellAges& ages) {
+std::optional<Visibility> find_visibility(const Mask& mask, const WriteOrder& write_order) {
     Visibility visibility;
     std::vector<int32_t> seen;
     for (size_t slice = 0; slice < mask.slices; ++slice) {
-        const std::vector<Column> columns = oldest_first(mask, slice, ages);
+        const std::vector<Column> columns = oldest_first(mask, slice, write_order);
         for (size_t row = 0; row < mask.rows; ++row) {
             const auto* values =
                 reinterpret_cast<const uint16_t*>(mask.data + slice * mask.slice_stride + row * mask.row_stride);

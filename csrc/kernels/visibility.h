@@ -13,7 +13,7 @@
 
 namespace echodraft::kernels {
 
-class CellAges {
+class WriteOrder {
 public:
     void write(std::span<const int64_t> cells);
     void restore(size_t cell, uint64_t time);
@@ -33,7 +33,7 @@ struct Mask {
     size_t row_stride, slice_stride;  // bytes
     const int32_t* cells;             // [slice][column]; if null, cell = slice * slice_cells + column
     size_t slice_cells;
-    size_t first_cell;                 // where the cells start among those that CellAges knows
+    size_t first_cell;                 // where the cells start among those that WriteOrder knows
     const uint8_t* padding = nullptr;  // for each row of each slice, whether it is only padding, and sees nothing
     bool has_distances = false;        // for ALiBi: minus the distance to a token, in place of 0
 };
@@ -52,6 +52,6 @@ struct Visibility {
 };
 
 // Returns nothing if the mask holds other biases.
-std::optional<Visibility> find_visibility(const Mask& mask, const CellAges& ages);
+std::optional<Visibility> find_visibility(const Mask& mask, const WriteOrder& write_order);
 
 }  // namespace echodraft::kernels

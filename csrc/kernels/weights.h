@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "job.h"
+#include "matmul.h"
 #include "memory.h"
-#include "product.h"
 
 namespace echodraft::kernels {
 

@@ -30,8 +30,8 @@ from echodraft.decoding.loop import Decoder
 from echodraft.decoding.prompt_cache import PromptCache
 from echodraft.decoding.prompt_files import PromptFiles
 from echodraft.decoding.scheduler import Scheduler
-from echodraft.drafting.advised import AdvisedProposer, Adviser
 from echodraft.drafting.cost import CostModel
+from echodraft.drafting.draft_network import DraftNetwork, NetworkProposer
 from echodraft.drafting.likely_tokens import LikelyTokens
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner
@@ -65,12 +65,12 @@ class Runtime:
             DraftModel(draft_model, load_costs(draft_model, draft_model.vocabulary_size)) if draft_model else None
         )
         prompts = _prompt_cache(opened, planner.costs, config)
-        self.adviser: Adviser | None = self.draft_model
+        self.network: DraftNetwork | None = self.draft_model
         if backend.head:
-            self.adviser = DraftHead(backend.head, LikelyTokens(tokenizer))
+            self.network = DraftHead(backend.head, LikelyTokens(tokenizer))
             warm_up(backend)
         proposer: Proposer = (
-            AdvisedProposer(LookupProposer(), self.adviser, planner.costs) if self.adviser else LookupProposer()
+            NetworkProposer(LookupProposer(), self.network, planner.costs) if self.network else LookupProposer()
         )
         self.decoder = Decoder(backend, proposer, planner, tokenizer.size, opened.exact_rows, prompts)
         self.scheduler = Scheduler(self.decoder)

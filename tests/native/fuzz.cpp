@@ -92,11 +92,11 @@ void run_request(Dice& dice, const std::shared_ptr<Memory>& memory, const std::s
     classic::Request plain(counts);
     for (unsigned step = dice.below(60); step-- > 0;) {
         const std::size_t limit = dice.below(80);
-        const std::vector<Token> guessed = request.guess(cost, limit, dice.text(3)).tokens;
+        const std::vector<Token> guessed = request.propose(cost, limit, dice.text(3)).tokens;
         check(guessed, std::min(limit, cost.longest()));
-        request.advise(dice.below(static_cast<unsigned>(guessed.size()) + 1),
-                       random_logits(dice, dice.below(kTokenLimit)));
-        check(request.guess(cost, limit).tokens, limit);
+        request.add_draft_logits(dice.below(static_cast<unsigned>(guessed.size()) + 1),
+                                 random_logits(dice, dice.below(kTokenLimit)));
+        check(request.propose(cost, limit).tokens, limit);
         check(plain.draft(limit), limit);
         const std::vector<Token> produced = dice.below(2) != 0 ? guessed : dice.text(12);
         request.extend(produced);

@@ -1,4 +1,4 @@
-// Every instruction set that this processor has, against the scalar twin, on seeded random shapes.
+// Every instruction set that this processor has, against the scalar reference, on seeded random shapes.
 // Usage: test-kernels ROUNDS [INSTRUCTION_SET...], where those named must be among the ones that run.
 #include <cmath>
 #include <cstdio>
@@ -33,7 +33,7 @@ std::vector<float> part(const std::vector<float>& all, size_t first, size_t coun
 }
 
 // Inputs and codes at their extremes are where a 16-bit sum would overflow.
-void make_extreme(Random& random, ProductCase& test) {
+void make_extreme(Random& random, MatmulCase& test) {
     const Format& f = format(test.type);
     const float sign = pick(random, {1.f, -1.f}), second = pick(random, {1.f, 0.f, -1.f, 0.992f});
     for (size_t i = 0; i < test.inputs.size(); ++i) test.inputs[i] = sign * (i % 2 ? second : 1);
@@ -48,7 +48,7 @@ void test_product(Random& random, Type type) {
     const size_t columns = format(type).size * pick<size_t>(random, {1, 2, format(type).size == kBlock ? 19u : 3u});
     const size_t rows = pick<size_t>(random, {1, 2, 3, 5, 8, 13, 67});
     const size_t outputs = rows > 13 ? 1 + random() % 3 : pick<size_t>(random, {1, 7, 32, 33, 70});
-    ProductCase test(random, type, columns, outputs, rows, pick<size_t>(random, {1, 1, 4}));
+    MatmulCase test(random, type, columns, outputs, rows, pick<size_t>(random, {1, 1, 4}));
     if (random() % 4 == 0) make_extreme(random, test);
     const std::vector<float> expected = test.run(scalar::kKernels, 1);
 
@@ -63,7 +63,7 @@ void test_product(Random& random, Type type) {
     expect(std::fabs(expected[(row + 1) * outputs - 1] - exact) <= rounding * size + 1e-30, "is not the product",
            "scalar", name);
 
-    ProductCase alone = test, damaged = test;
+    MatmulCase alone = test, damaged = test;
     alone.inputs = part(test.inputs, row * columns, columns), alone.choices = {test.choices[row]};
     for (uint8_t& byte : damaged.weights) byte = pick<uint8_t>(random, {0xFF, 0x7C, 0x00, 0x7F});
     damaged.inputs[0] = pick(random, {NAN, INFINITY, 3e38f}), damaged.choices[0] = -5;

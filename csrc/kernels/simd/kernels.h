@@ -3,7 +3,7 @@
 #include "decode.h"
 #include "codebook.h"
 #include "tile.h"
-#include "product.h"
+#include "matmul.h"
 #include "cache.h"
 #include "attention.h"
 #include "recurrence.h"

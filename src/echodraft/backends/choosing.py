@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from echodraft.decoding.backend import Backend, Feed
+from echodraft.decoding.backend import Backend, BatchEntry
 from echodraft.decoding.exactness import exact_rows
 from echodraft.errors import EchodraftError
 from echodraft.progress import logger
@@ -29,7 +29,7 @@ class Opened(NamedTuple):
 
     def summary(self) -> str:
         """Say in one line which kernels run, whether drafting can change the output, and which head is in use."""
-        gaps = f" (left to llama.cpp: {', '.join(self.backend.uncovered)})" if self.backend.uncovered else ""
+        gaps = f" (left to llama.cpp: {', '.join(self.backend.fallback_ops)})" if self.backend.fallback_ops else ""
         verdict = "exact" if self.exact else "not exact: at a near tie, drafting can change it. --exact prevents that"
         head = f" Draft head: {self.backend.head.name}." if self.backend.head else ""
         return f"Kernels: {self.kernels}{gaps}. Output is {verdict}.{head}"
@@ -62,7 +62,7 @@ def first_exact(candidates: Sequence[Candidate], identity: str, vocabulary_size:
 
 def _bits(backend: Backend, vocabulary_size: int) -> int:
     tokens = random.Random(0).choices(range(vocabulary_size), k=min(16, backend.n_ctx))
-    checksum = zlib.crc32(backend.forward([Feed(0, tokens, len(tokens))])[0].tobytes())
+    checksum = zlib.crc32(backend.forward([BatchEntry(0, tokens, len(tokens))])[0].tobytes())
     backend.truncate(0, 0)
     return checksum
 
@@ -91,7 +91,7 @@ def typical_pass_time(backend: Backend, vocabulary_size: int) -> float:
     for rows in (1, 8, 32) * 3:
         tokens = choose.choices(range(vocabulary_size), k=min(rows, backend.n_ctx))
         started = time.perf_counter()
-        backend.forward([Feed(0, tokens, len(tokens))])
+        backend.forward([BatchEntry(0, tokens, len(tokens))])
         times[rows] = min(times.get(rows, float("inf")), time.perf_counter() - started)
         backend.truncate(0, 0)
     return statistics.geometric_mean(times.values())

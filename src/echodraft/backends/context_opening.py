@@ -12,7 +12,7 @@ from echodraft.backends.machine import default_threads
 from echodraft.backends.rollback import SNAPSHOTS, Replay, Rollback, Snapshots
 from echodraft.backends.sizing import LEAST_CONTEXT, Footprint, asked_length, fitted_size
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 from echodraft.errors import EchodraftError
 from echodraft.models.llama_library import api
 
@@ -52,9 +52,9 @@ def _footprint(model: LlamaModel, config: ContextConfig) -> Footprint:
     rollback, sizes = _with_rollback(model, config), []
     with closing(rollback.context) as context:
         for _ in range(2):
-            rollback.run([Feed(0, [0], 1)])
+            rollback.run([BatchEntry(0, [0], 1)])
             sizes.append(context.state_bytes(0) - (context.state_bytes(0, checkpoint=True) if model.window else 0))
-        return Footprint(sizes[1] - sizes[0], bool(context.request and not context.request.uncovered))
+        return Footprint(sizes[1] - sizes[0], bool(context.request and not context.request.fallback_ops))
 
 
 def _check_causal(model: LlamaModel) -> None:
@@ -71,7 +71,7 @@ def _with_rollback(model: LlamaModel, config: ContextConfig) -> Rollback:
             context = _causal_context(model, config)
             resources.callback(context.close)
             if context.request and context.recurrent_memory:
-                (replay := Replay(context)).run([Feed(0, [0], 1)])
+                (replay := Replay(context)).run([BatchEntry(0, [0], 1)])
                 replay.rewind(0, 0)
                 if context.request.holds_recurrent_state:
                     resources.pop_all()

@@ -16,7 +16,7 @@ from echodraft.backends.identities import describe, former_identities, state_ide
 from echodraft.backends.kernels import Kernels
 from echodraft.backends.threads import ThreadCount, usage
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import STOCK_TILE, Feed, Logits, State
+from echodraft.decoding.backend import STOCK_TILE, BatchEntry, Logits, State
 from echodraft.errors import EchodraftError
 from echodraft.progress import warn_once
 
@@ -39,14 +39,16 @@ class LlamaBackend:
             resources.callback(self._context.close)
             self.slots, self.n_ctx, self.max_rows = chosen.slots, chosen.n_ctx, self._context.max_rows
             self.vocabulary_size = model.vocabulary_size
-            self.rewinds, self.remembers = self._rollback.rewinds, self._rollback.remembers
+            self.rewinds, self.window = self._rollback.rewinds, self._rollback.window
             self.max_draft = self._rollback.max_draft
             self.tile = 1 if own else STOCK_TILE
             self.threads = self._threads_in_use = chosen.threads
             self._thread_count: ThreadCount | None = None
             self.head: LlamaHead | None = None
-            self.uncovered: Sequence[str] = self._find_uncovered() + ["layers on a GPU"] * (bool(own) and model.on_gpu)
-            self.exact = bool(own) and not self.uncovered
+            self.fallback_ops: Sequence[str] = self._find_fallback_ops() + ["layers on a GPU"] * (
+                bool(own) and model.on_gpu
+            )
+            self.exact = bool(own) and not self.fallback_ops
             if self.slots > 1 and not self._shares_passes():
                 if config.slots:
                     warn_once(f"llama.cpp mixes up the sequences of {path.name} in a pass, so one runs at a time.")
@@ -64,30 +66,30 @@ class LlamaBackend:
     def state_identity(self) -> str | None:
         return state_identity(self._rollback)
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
-        rows = sum(len(feed.tokens) for feed in feeds)
+    def forward(self, entries: Sequence[BatchEntry]) -> list[Logits]:
+        rows = sum(len(entry.tokens) for entry in entries)
         if not 0 < rows <= self.max_rows:  # llama.cpp would abort the process
             raise EchodraftError(f"A pass takes 1 to {self.max_rows} tokens, not {rows}.")
-        self._choose_threads(prefills=any(len(feed.tokens) > max(feed.outputs, 1) for feed in feeds))
-        batches, results, started = self._rollback.batches(feeds), {}, usage()
+        self._choose_threads(prefills=any(len(entry.tokens) > max(entry.outputs, 1) for entry in entries))
+        batches, results, started = self._rollback.batches(entries), {}, usage()
         for batch in batches:
             padded = self._rollback.run(batch)
-            logits = self._context.logits(sum(feed.outputs for feed in batch))
+            logits = self._context.logits(sum(entry.outputs for entry in batch))
             logits = logits if batch is batches[-1] else logits.copy()
-            for feed in batch:
-                results[feed.slot], logits = logits[: feed.outputs], logits[feed.outputs :]
+            for entry in batch:
+                results[entry.slot], logits = logits[: entry.outputs], logits[entry.outputs :]
             if self.head:
                 self.head.observe(batch, padded)
         if self._thread_count:
             self._thread_count.record(started, usage())
-        return [results[feed.slot] for feed in feeds]
+        return [results[entry.slot] for entry in entries]
 
     def truncate(self, slot: int, length: int) -> int:
-        held = self._context.lengths[slot]
-        held = self._rollback.rewind(slot, length) if length < held else held
+        cached = self._context.lengths[slot]
+        cached = self._rollback.rewind(slot, length) if length < cached else cached
         if self.head:
-            self.head.truncate(slot, held)
-        return held
+            self.head.truncate(slot, cached)
+        return cached
 
     def state_bytes(self, slot: int, *, checkpoint: bool = False) -> int:
         head_bytes = self.head.state_bytes(slot, checkpoint=checkpoint) if self.head else 0
@@ -99,10 +101,10 @@ class LlamaBackend:
         return State(self._context.lengths[slot], sum(map(len, buffers.values())), buffers, checkpoint)
 
     def restore(self, slot: int, state: State) -> int:
-        held = self._rollback.restore(slot, state.data, state.length, checkpoint=state.checkpoint)
+        cached = self._rollback.restore(slot, state.data, state.length, checkpoint=state.checkpoint)
         if self.head:
-            self.head.restore(slot, state.data if held else {}, held, checkpoint=state.checkpoint)
-        return held
+            self.head.restore(slot, state.data if cached else {}, cached, checkpoint=state.checkpoint)
+        return cached
 
     def close(self) -> None:
         self._free()
@@ -121,21 +123,21 @@ class LlamaBackend:
         tokens, results = random.Random(0).choices(range(self.vocabulary_size), k=4 * rows), []
         for slots in ([1], [0, 1]) if rows else ():
             for step in (0, 2):  # a second pass shows what the first has left in memory
-                logits = self.forward([Feed(slot, tokens[(step + slot) * rows :][:rows], 1) for slot in slots])
+                logits = self.forward([BatchEntry(slot, tokens[(step + slot) * rows :][:rows], 1) for slot in slots])
             results.append(logits[-1].copy())
             for slot in slots:
                 self.truncate(slot, 0)
         allowed = 0 if self.exact else _ROUNDING
         return not (results and np.abs(results[0] - results[1]).mean() > allowed * results[0].std())
 
-    def _find_uncovered(self) -> list[str]:
+    def _find_fallback_ops(self) -> list[str]:
         """Pack the weights, and show our kernels the model's graphs. Some ops appear only with more rows or slots."""
         if not (request := self._context.request):
             return []
         rows = min(_PROBED_ROWS, self.n_ctx, self.max_rows)
         slots = range(min(2, self.slots, self.max_rows // rows))
-        for feeds in ([Feed(0, [0], 1)], [Feed(slot, [0] * rows, 1) for slot in slots]):
-            self.forward(feeds)
-            for feed in feeds:
-                self.truncate(feed.slot, 0)
-        return sorted(request.uncovered)
+        for entries in ([BatchEntry(0, [0], 1)], [BatchEntry(slot, [0] * rows, 1) for slot in slots]):
+            self.forward(entries)
+            for entry in entries:
+                self.truncate(entry.slot, 0)
+        return sorted(request.fallback_ops)

@@ -14,7 +14,7 @@ from echodraft.backends.kernels import Kernels, asking
 from echodraft.backends.llama_model import LlamaModel
 from echodraft.config.engine import KV_TYPE, EngineConfig
 from echodraft.config.model import Rope
-from echodraft.decoding.backend import Feed, NoRoom, PassFailed
+from echodraft.decoding.backend import BatchEntry, NoRoom, PassFailed
 from echodraft.errors import EchodraftError
 from echodraft.models.llama_library import api, first_cause, logged_errors
 
@@ -95,7 +95,7 @@ class Context:
         self._needs_every_row = model.header.architecture in quirks.NEEDS_EVERY_ROW
         self._wanted: list[bool] = []  # for each row of the last batch, if llama.cpp was asked for more
 
-    def decode(self, feeds: Sequence[Feed], padded: int = 0) -> None:
+    def decode(self, entries: Sequence[BatchEntry], padded: int = 0) -> None:
         """Run one batch. A sequence with fewer than `padded` tokens repeats its last, which the caller must remove."""
         batch, row = self._batch, 0
         tokens, positions, counts, sequences, wanted = (
@@ -105,11 +105,11 @@ class Context:
             batch.seq_id,
             batch.logits,
         )
-        for feed in feeds:
-            count, start = len(feed.tokens), self.lengths[feed.slot]
-            for offset, token in enumerate([*feed.tokens, *[feed.tokens[-1]] * (padded - count)]):
-                tokens[row], positions[row], counts[row], sequences[row][0] = token, start + offset, 1, feed.slot
-                wanted[row] = count - feed.outputs <= offset < count
+        for entry in entries:
+            count, start = len(entry.tokens), self.lengths[entry.slot]
+            for offset, token in enumerate([*entry.tokens, *[entry.tokens[-1]] * (padded - count)]):
+                tokens[row], positions[row], counts[row], sequences[row][0] = token, start + offset, 1, entry.slot
+                wanted[row] = count - entry.outputs <= offset < count
                 row += 1
         batch.n_tokens = row
         if self._needs_every_row:
@@ -118,11 +118,11 @@ class Context:
         self.model.watch.check()
         if (status := api.llama_decode(self.handle, batch)) == 1:
             raise NoRoom
-        for feed in feeds:
-            self.lengths[feed.slot] += max(len(feed.tokens), padded)
+        for entry in entries:
+            self.lengths[entry.slot] += max(len(entry.tokens), padded)
         if status != 0:
-            for feed in feeds:
-                self.keep(feed.slot, 0)
+            for entry in entries:
+                self.keep(entry.slot, 0)
             raise PassFailed(f"llama.cpp failed a pass (status {status}); it may be out of memory.")
         self.model.watch.check()
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from echodraft.backends.llama_context import Context
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 from echodraft.models.llama_library import api
 
 # How far llama.cpp rolls back the models for which it keeps past states. Each costs one more state for each slot.
@@ -18,13 +18,13 @@ class Rollback:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.rewinds = True
-        self.remembers = 0 if context.model.recurrent else context.model.window or context.config.n_ctx
+        self.window = 0 if context.model.recurrent else context.model.window or context.config.n_ctx
         self.max_draft = context.max_rows
 
-    def batches(self, feeds: Sequence[Feed]) -> list[list[Feed]]:
-        return [list(feeds)]
+    def batches(self, entries: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
+        return [list(entries)]
 
-    def run(self, batch: Sequence[Feed]) -> int:
+    def run(self, batch: Sequence[BatchEntry]) -> int:
         """Return the length to which the batch's sequences were padded, or 0."""
         self.context.decode(batch)
         return 0
@@ -39,7 +39,7 @@ class Rollback:
     def restore(self, slot: int, buffers: Mapping[str, Any], length: int, *, checkpoint: bool) -> int:
         return self.context.restore(slot, buffers, length, checkpoint=checkpoint)
 
-    def _is_one_run(self, batch: Sequence[Feed]) -> bool:
+    def _is_one_run(self, batch: Sequence[BatchEntry]) -> bool:
         """Unless a KV cache is shared by all slots, llama.cpp splits a batch wherever it skips a slot."""
         shared = self.context.model.hybrid and self.context.config.kernels.shared_kv
         return shared or all(second.slot == first.slot + 1 for first, second in pairwise(batch))
@@ -58,18 +58,18 @@ class Replay(Rollback):
         self._request = context.request
         self._pending = [0] * context.config.slots
 
-    def batches(self, feeds: Sequence[Feed]) -> list[list[Feed]]:
-        batches: list[list[Feed]] = []
-        for feed in sorted(feeds, key=lambda feed: feed.slot):
-            if (batch := next((batch for batch in batches if self._fits([*batch, feed])), None)) is None:
+    def batches(self, entries: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
+        batches: list[list[BatchEntry]] = []
+        for entry in sorted(entries, key=lambda entry: entry.slot):
+            if (batch := next((batch for batch in batches if self._fits([*batch, entry])), None)) is None:
                 batches.append(batch := [])
-            batch.append(feed)
+            batch.append(entry)
         # Drafts go last, or a later batch could take the cells of a sliding window that a rejection needs again.
-        return sorted(batches, key=lambda batch: any(feed.drafted for feed in batch))
+        return sorted(batches, key=lambda batch: any(entry.drafted for entry in batch))
 
-    def run(self, batch: Sequence[Feed]) -> int:
+    def run(self, batch: Sequence[BatchEntry]) -> int:
         lengths, pending = self.context.lengths, self._pending
-        padded = max(len(feed.tokens) for feed in batch)
+        padded = max(len(entry.tokens) for entry in batch)
         self._request.describe_pass(
             [
                 (
@@ -82,13 +82,13 @@ class Replay(Rollback):
                 for each in batch
             ]
         )
-        starts = [lengths[feed.slot] for feed in batch]
+        starts = [lengths[entry.slot] for entry in batch]
         self.context.decode(batch, padded)
-        for feed, start in zip(batch, starts, strict=True):
-            adds_to_log = start and feed.drafted == len(feed.tokens)
-            pending[feed.slot] = feed.drafted + (pending[feed.slot] if adds_to_log else 0)
-            if len(feed.tokens) < padded:
-                self._move_back(feed.slot, start + len(feed.tokens))
+        for entry, start in zip(batch, starts, strict=True):
+            adds_to_log = start and entry.drafted == len(entry.tokens)
+            pending[entry.slot] = entry.drafted + (pending[entry.slot] if adds_to_log else 0)
+            if len(entry.tokens) < padded:
+                self._move_back(entry.slot, start + len(entry.tokens))
         return padded
 
     def rewind(self, slot: int, length: int) -> int:
@@ -105,9 +105,9 @@ class Replay(Rollback):
         self._pending[slot] = 0
         return super().restore(slot, buffers, length, checkpoint=checkpoint)
 
-    def _fits(self, batch: Sequence[Feed]) -> bool:
-        context, padded = self.context, max(len(feed.tokens) for feed in batch)
-        has_cells = all(context.lengths[feed.slot] + padded <= context.config.n_ctx for feed in batch)
+    def _fits(self, batch: Sequence[BatchEntry]) -> bool:
+        context, padded = self.context, max(len(entry.tokens) for entry in batch)
+        has_cells = all(context.lengths[entry.slot] + padded <= context.config.n_ctx for entry in batch)
         return has_cells and padded * len(batch) <= context.max_rows and self._is_one_run(batch)
 
     def _move_back(self, slot: int, length: int) -> int:
@@ -133,17 +133,19 @@ class Snapshots(Rollback):
         self._has_snapshots: set[int] = set()  # slots
         self._copies: dict[int, tuple[int, dict[str, Any]]] = {}  # a length and its state, by slot
 
-    def run(self, batch: Sequence[Feed]) -> int:
+    def run(self, batch: Sequence[BatchEntry]) -> int:
         rows = len(batch[0].tokens)
         whole = (
-            rows <= self._snapshots + 1 and all(len(feed.tokens) == rows for feed in batch) and self._is_one_run(batch)
+            rows <= self._snapshots + 1
+            and all(len(entry.tokens) == rows for entry in batch)
+            and self._is_one_run(batch)
         )
-        native = {feed.slot for feed in batch if whole and feed.drafted < rows}
-        for feed in batch:
-            if feed.drafted < len(feed.tokens):
-                self._copies.pop(feed.slot, None)
-            if feed.drafted and feed.slot not in native and feed.slot not in self._copies:
-                self._copies[feed.slot] = self.context.lengths[feed.slot], self.save(feed.slot, checkpoint=True)
+        native = {entry.slot for entry in batch if whole and entry.drafted < rows}
+        for entry in batch:
+            if entry.drafted < len(entry.tokens):
+                self._copies.pop(entry.slot, None)
+            if entry.drafted and entry.slot not in native and entry.slot not in self._copies:
+                self._copies[entry.slot] = self.context.lengths[entry.slot], self.save(entry.slot, checkpoint=True)
         self._has_snapshots = set()
         self.context.decode(batch)
         self._has_snapshots = native

@@ -12,7 +12,7 @@ import transformers
 from echodraft.backends.machine import processor_name
 from echodraft.backends.sizing import asked_length
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import Feed, Logits, State
+from echodraft.decoding.backend import BatchEntry, Logits, State
 from echodraft.files import PathLike
 from echodraft.models.transformers_tokenizer import from_pretrained
 from echodraft.progress import warn_once
@@ -72,7 +72,7 @@ class TransformersBackend:
     """Each slot has a cache of its own, and the sequences of a pass run one after another."""
 
     tile, exact, head = 1, False, None
-    uncovered: Sequence[str] = ()
+    fallback_ops: Sequence[str] = ()
     state_identity: str | None = None
     former_identities: Sequence[str] = ()
     threads = 0  # PyTorch chooses
@@ -91,11 +91,11 @@ class TransformersBackend:
         with torch.inference_mode():
             self._support = probe_cache(model)
         self.rewinds = self._support.rewinds
-        self.remembers: int = self.n_ctx if self._support.keeps_all else 0
+        self.window: int = self.n_ctx if self._support.keeps_all else 0
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+    def forward(self, entries: Sequence[BatchEntry]) -> list[Logits]:
         with torch.inference_mode():
-            return [self._feed(self._slots[feed.slot], feed) for feed in feeds]
+            return [self._run(self._slots[entry.slot], entry) for entry in entries]
 
     def truncate(self, slot: int, length: int) -> int:
         state = self._slots[slot]
@@ -120,9 +120,9 @@ class TransformersBackend:
         return _bytes_in([vars(layer) for layer in cache.layers]) if cache is not None else 0
 
     def save(self, slot: int, *, checkpoint: bool = False) -> State:
-        held = self._slots[slot]
+        cached = self._slots[slot]
         with torch.inference_mode():
-            return State(held.length, self.state_bytes(slot), copy.deepcopy(held.cache), checkpoint)
+            return State(cached.length, self.state_bytes(slot), copy.deepcopy(cached.cache), checkpoint)
 
     def restore(self, slot: int, state: State) -> int:
         with torch.inference_mode():
@@ -132,8 +132,8 @@ class TransformersBackend:
     def close(self) -> None:
         self._slots = [_Slot() for _ in self._slots]
 
-    def _feed(self, state: _Slot, feed: Feed) -> Logits:
-        drafted = max(feed.outputs - 1, 0)
+    def _run(self, state: _Slot, entry: BatchEntry) -> Logits:
+        drafted = max(entry.outputs - 1, 0)
         cache, state.cache = state.cache, None  # if the pass is interrupted, some layers hold more than others
         if cache is not None and self.rewinds:
             cache.activate_past_recording(recurrent_states_to_keep=drafted)
@@ -141,14 +141,14 @@ class TransformersBackend:
         elif drafted:
             state.snapshot = _Slot(copy.deepcopy(cache), state.length)
         state.recorded = drafted if cache is not None else 0
-        state.length += len(feed.tokens)
-        tokens = torch.tensor([feed.tokens], device=self._model.device)
-        kept = {"logits_to_keep": max(feed.outputs, 1)} if self._model._supports_logits_to_keep() else {}
+        state.length += len(entry.tokens)
+        tokens = torch.tensor([entry.tokens], device=self._model.device)
+        kept = {"logits_to_keep": max(entry.outputs, 1)} if self._model._supports_logits_to_keep() else {}
         rows = []
         for part in [tokens] if cache is None or self._support.continues else tokens.split(1, dim=1):
             output = self._model(input_ids=part, cache=cache, use_cache=True, **kept)
             cache = output.cache
-            rows += output.logits[0, -max(feed.outputs, 1) :]
+            rows += output.logits[0, -max(entry.outputs, 1) :]
         state.cache = cache
-        logits: Logits = torch.stack(rows)[len(rows) - feed.outputs :].float().cpu().numpy()
+        logits: Logits = torch.stack(rows)[len(rows) - entry.outputs :].float().cpu().numpy()
         return logits

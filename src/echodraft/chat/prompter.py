@@ -129,7 +129,7 @@ class Prompter:
 
     @cached_property
     def counter(self) -> "Prompter":
-        """A twin for counting tokens. That is done to learn how much of a prompt must go, so it need not fit."""
+        """A copy for counting tokens. That is done to learn how much of a prompt must go, so it need not fit."""
         counter = copy(self)
         counter.n_ctx = max(self.n_ctx, _COUNTING_CONTEXT)
         counter._limits = Limits(self.tokenizer, counter.n_ctx)

@@ -14,7 +14,7 @@ STOCK_TILE = 4  # llama.cpp's own kernels take rows four at a time, and the rest
 
 
 @dataclass(frozen=True)
-class Feed:
+class BatchEntry:
     """Tokens to append to the sequence in one slot."""
 
     slot: int
@@ -79,11 +79,11 @@ class Backend(Protocol):
     n_ctx: int  # tokens a slot
     max_rows: int  # tokens a pass
     rewinds: bool  # whether a slot can drop just its last tokens; if not, a rejection means feeding some again
-    remembers: int  # a longer sequence can go far back only to a checkpoint
+    window: int  # a longer sequence can go far back only to a checkpoint
     max_draft: int  # drafted tokens a sequence
     tile: int  # its kernels take this many rows at a time, so that a pass with some left over costs extra
     exact: bool  # whether a row's logits are known not to depend on the rest of its pass, or on earlier passes' sizes
-    uncovered: Sequence[str]  # what our own kernels, if they run, leave to others that are not
+    fallback_ops: Sequence[str]  # what our own kernels, if they run, leave to others that are not
     identity: str  # names the model, settings and machine, for remembering measurements
     former_identities: Sequence[str]  # what release 0.1 had for `state_identity`, to know its prompt files by
     threads: int  # of the last pass
@@ -95,7 +95,7 @@ class Backend(Protocol):
     @property
     def head(self) -> Head | None: ...
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+    def forward(self, entries: Sequence[BatchEntry]) -> list[Logits]:
         """Run one pass. Each result has `outputs` rows, and is valid until the next call."""
 
     def truncate(self, slot: int, length: int) -> int:

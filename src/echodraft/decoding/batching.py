@@ -4,11 +4,11 @@ from bisect import bisect
 from dataclasses import dataclass, field
 from functools import partial
 
-from echodraft.decoding.backend import Feed
-from echodraft.decoding.conversation import Conversation
+from echodraft.decoding.backend import BatchEntry
+from echodraft.decoding.cache_entry import CacheEntry
 from echodraft.decoding.generation import Generation
 from echodraft.drafting.cost import CostModel
-from echodraft.drafting.rules import NO_GUESS, Guess
+from echodraft.drafting.rules import NO_DRAFT, Draft
 
 # How long a pass with prefill may take, in passes that only decode.
 SHARED_PASS = 4  # if others are waiting on it for their next token
@@ -19,7 +19,7 @@ _FEWEST_PREFILL_ROWS = 4
 @dataclass
 class Slot:
     index: int
-    conversation: Conversation
+    cache_entry: CacheEntry
     generation: Generation | None = None
     started: bool = False  # whether it has been given what the prompt cache has of its generation
     proposing: bool = False  # whether the proposer knows of its generation
@@ -27,8 +27,8 @@ class Slot:
     last_pass: int = 0
 
     @property
-    def held(self) -> list[int]:
-        return self.conversation.tokens
+    def cached(self) -> list[int]:
+        return self.cache_entry.tokens
 
 
 @dataclass
@@ -39,14 +39,14 @@ class Part:
     generation: Generation
     tokens: list[int]  # known tokens that the back end lacks
     yields: bool  # whether they reach the end of what is known
-    guess: Guess = NO_GUESS
+    draft: Draft = NO_DRAFT
 
     @property
     def decoding(self) -> bool:
         return self.yields and len(self.tokens) == 1 and self.generation.stats.output_tokens > 0
 
-    def feed(self) -> Feed:
-        return Feed(self.slot.index, self.tokens + self.guess.tokens, self.yields + len(self.guess.tokens))
+    def entry(self) -> BatchEntry:
+        return BatchEntry(self.slot.index, self.tokens + self.draft.tokens, self.yields + len(self.draft.tokens))
 
 
 Active = list[tuple[Slot, Generation]]
@@ -67,26 +67,26 @@ class Batcher:
         return min(self.max_rows, self.exact_rows or self.max_rows)
 
     def schedule(self, active: Active, *, has_free_slot: bool) -> list[Part]:
-        def lacking(slot: Slot, generation: Generation, room: int) -> Part:
-            known, held = generation.tokens, len(slot.held)
-            reading_prompt = self.exact_rows and held < generation.stats.prompt_tokens
-            end = min(held + room, generation.stats.prompt_tokens if reading_prompt else len(known))
-            end = min([end, *(place for place in slot.checkpoints if place > held)])
-            return Part(slot, generation, known[held:end], end == len(known))
+        def next_part(slot: Slot, generation: Generation, room: int) -> Part:
+            known, cached = generation.tokens, len(slot.cached)
+            in_prefill = self.exact_rows and cached < generation.stats.prompt_tokens
+            end = min(cached + room, generation.stats.prompt_tokens if in_prefill else len(known))
+            end = min([end, *(place for place in slot.checkpoints if place > cached)])
+            return Part(slot, generation, known[cached:end], end == len(known))
 
-        prompts = [(slot, each) for slot, each in active if len(slot.held) < each.stats.prompt_tokens]
+        prompts = [(slot, each) for slot, each in active if len(slot.cached) < each.stats.prompt_tokens]
         if prompts and self.exact_rows:
-            return [lacking(*prompts[0], self.max_rows)]
+            return [next_part(*prompts[0], self.max_rows)]
         # Those that have waited longest go first, and prompts in the order of how little they have left.
         decoding = sorted((pair for pair in active if pair not in prompts), key=lambda pair: pair[0].last_pass)
-        prompts.sort(key=lambda pair: len(pair[1].tokens) - len(pair[0].held))
+        prompts.sort(key=lambda pair: len(pair[1].tokens) - len(pair[0].cached))
         room = self.row_limit
         if prompts and (decoding or has_free_slot):
-            room = min(room, self._prefill_limit(len(decoding), len(prompts[0][0].held)))
+            room = min(room, self._prefill_limit(len(decoding), len(prompts[0][0].cached)))
         parts = []
         for slot, generation in decoding + prompts:
             if room > 0:
-                parts.append(lacking(slot, generation, room))
+                parts.append(next_part(slot, generation, room))
                 room -= len(parts[-1].tokens)
         return sorted(parts, key=lambda part: part.slot.index)
 

@@ -3,7 +3,7 @@
 import random
 import time
 
-from echodraft.decoding.backend import Backend, Feed
+from echodraft.decoding.backend import Backend, BatchEntry
 from echodraft.drafting.cost import CostModel
 from echodraft.remembered import recall, remember
 
@@ -18,7 +18,7 @@ _KIND = "cost-2"
 def load_costs(backend: Backend, vocabulary_size: int) -> CostModel:
     """Warm the model up, and return its remembered costs or else newly measured ones."""
     costs = CostModel.restore(recall(_KIND, backend.identity), backend.tile)
-    backend.forward([Feed(0, [0], 1)])
+    backend.forward([BatchEntry(0, [0], 1)])
     if not costs.observed:
         _calibrate(costs, backend, vocabulary_size)
         save_costs(costs, backend)
@@ -29,7 +29,7 @@ def load_costs(backend: Backend, vocabulary_size: int) -> CostModel:
 def warm_up(backend: Backend) -> None:
     """Have the draft head take a few steps, so that its short list is packed and its time is known."""
     if (head := backend.head) and backend.n_ctx > _HEAD_STEPS + 1:
-        backend.forward([Feed(0, [0], 1)])
+        backend.forward([BatchEntry(0, [0], 1)])
         head.step({0: (0, 0)})
         head.forget_timings()
         for place in range(min(_HEAD_STEPS, head.depth)):
@@ -44,14 +44,14 @@ def save_costs(costs: CostModel, backend: Backend) -> None:
 def _calibrate(costs: CostModel, backend: Backend, vocabulary_size: int) -> None:
     choose = random.Random(0)  # varied tokens, so that a mixture of experts loads as many experts as real text would
     deadline = time.perf_counter() + _BUDGET_S
-    held = 1
+    cached = 1
     for done, rows in enumerate(size for size in _SIZES if size <= min(backend.max_rows, backend.n_ctx)):
         if done >= _ALWAYS and time.perf_counter() > deadline:
             break
-        if held + rows > backend.n_ctx:
-            held = backend.truncate(0, 0)
-        feed = Feed(0, choose.choices(range(vocabulary_size), k=rows), rows)
+        if cached + rows > backend.n_ctx:
+            cached = backend.truncate(0, 0)
+        entry = BatchEntry(0, choose.choices(range(vocabulary_size), k=rows), rows)
         started = time.perf_counter()
-        backend.forward([feed])
-        costs.observe(rows, held, time.perf_counter() - started)
-        held += rows
+        backend.forward([entry])
+        costs.observe(rows, cached, time.perf_counter() - started)
+        cached += rows

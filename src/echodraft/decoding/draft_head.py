@@ -1,4 +1,4 @@
-"""A model's draft head as an adviser to prompt lookup."""
+"""A model's draft head as a draft network beside prompt lookup."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -1,17 +1,17 @@
-"""A small model as an adviser to prompt lookup."""
+"""A small model as a draft network beside prompt lookup."""
 
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from echodraft.decoding.backend import Backend, DraftLogits, Feed, Logits
+from echodraft.decoding.backend import Backend, BatchEntry, DraftLogits, Logits
 from echodraft.drafting.cost import CostModel
 
 
 @dataclass
 class _Sequence:
     tokens: list[int] = field(default_factory=list)
-    held: list[int] = field(default_factory=list)  # what the draft model has read
+    cached: list[int] = field(default_factory=list)  # what the draft model has read
     agreed: int = 0  # how much of `held` is known to begin `tokens`
 
 
@@ -23,7 +23,7 @@ class DraftModel:
         self._sequences = [_Sequence() for _ in range(backend.slots)]
 
     def start(self, slot: int, tokens: list[int], *, same_owner: bool) -> None:
-        self._sequences[slot] = _Sequence(list(tokens), self._sequences[slot].held if same_owner else [])
+        self._sequences[slot] = _Sequence(list(tokens), self._sequences[slot].cached if same_owner else [])
 
     def extend(self, slot: int, tokens: list[int]) -> None:
         self._sequences[slot].tokens += tokens
@@ -37,40 +37,40 @@ class DraftModel:
         return self.costs.seconds(length + place - self._agreed(sequence), length) - self.costs.seconds(1, length)
 
     def step(self, drafts: Mapping[int, list[int]]) -> Mapping[int, DraftLogits]:
-        feeds = []
+        entries = []
         for slot, draft in sorted(drafts.items()):
             sequence = self._sequences[slot]
             kept, text = self._agreed(sequence), sequence.tokens + draft
-            while kept < min(len(sequence.held), len(text)) and sequence.held[kept] == text[kept]:
+            while kept < min(len(sequence.cached), len(text)) and sequence.cached[kept] == text[kept]:
                 kept += 1
-            del sequence.held[self.backend.truncate(slot, min(kept, len(text) - 1)) :]
-            sequence.agreed = min(sequence.agreed, len(sequence.held))
+            del sequence.cached[self.backend.truncate(slot, min(kept, len(text) - 1)) :]
+            sequence.agreed = min(sequence.agreed, len(sequence.cached))
             # A recurrent model goes back only to where its drafts began, so they get passes of their own.
-            if draft and not self.backend.remembers:
-                while len(sequence.held) < len(sequence.tokens):
-                    self._run([self._feed(slot, sequence.tokens, 0)])
-            while len(text) - len(sequence.held) > self.backend.max_rows // len(drafts):
-                self._run([self._feed(slot, text[:-1], 0)])
-            feeds.append(self._feed(slot, text, 1))
-        return {feed.slot: DraftLogits(rows[0], None) for feed, rows in zip(feeds, self._run(feeds), strict=True)}
+            if draft and not self.backend.window:
+                while len(sequence.cached) < len(sequence.tokens):
+                    self._run([self._entry(slot, sequence.tokens, 0)])
+            while len(text) - len(sequence.cached) > self.backend.max_rows // len(drafts):
+                self._run([self._entry(slot, text[:-1], 0)])
+            entries.append(self._entry(slot, text, 1))
+        return {entry.slot: DraftLogits(rows[0], None) for entry, rows in zip(entries, self._run(entries), strict=True)}
 
     def _agreed(self, sequence: _Sequence) -> int:
-        most = min(len(sequence.held), len(sequence.tokens))
-        while sequence.agreed < most and sequence.held[sequence.agreed] == sequence.tokens[sequence.agreed]:
+        most = min(len(sequence.cached), len(sequence.tokens))
+        while sequence.agreed < most and sequence.cached[sequence.agreed] == sequence.tokens[sequence.agreed]:
             sequence.agreed += 1
         return sequence.agreed
 
-    def _feed(self, slot: int, text: list[int], outputs: int) -> Feed:
+    def _entry(self, slot: int, text: list[int], outputs: int) -> BatchEntry:
         """Return as much as one pass takes of what the draft model lacks of a text."""
         sequence = self._sequences[slot]
-        tokens = text[len(sequence.held) :][: self.backend.max_rows]
-        drafted = len(sequence.held) + len(tokens) - len(sequence.tokens)
-        return Feed(slot, tokens, outputs, min(max(drafted, 0), len(tokens)))
+        tokens = text[len(sequence.cached) :][: self.backend.max_rows]
+        drafted = len(sequence.cached) + len(tokens) - len(sequence.tokens)
+        return BatchEntry(slot, tokens, outputs, min(max(drafted, 0), len(tokens)))
 
-    def _run(self, feeds: list[Feed]) -> list[Logits]:
-        started, context = time.perf_counter(), len(self._sequences[feeds[0].slot].held)
-        logits = self.backend.forward(feeds)
-        self.costs.observe(sum(len(feed.tokens) for feed in feeds), context, time.perf_counter() - started)
-        for feed in feeds:
-            self._sequences[feed.slot].held += feed.tokens
+    def _run(self, entries: list[BatchEntry]) -> list[Logits]:
+        started, context = time.perf_counter(), len(self._sequences[entries[0].slot].cached)
+        logits = self.backend.forward(entries)
+        self.costs.observe(sum(len(entry.tokens) for entry in entries), context, time.perf_counter() - started)
+        for entry in entries:
+            self._sequences[entry.slot].cached += entry.tokens
         return logits

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from echodraft.decoding.backend import Backend, Feed, Logits
+from echodraft.decoding.backend import Backend, BatchEntry, Logits
 
 # Kernels switch at small counts, at each tile size, and between one row and several.
 _SIZES = (2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 32, 33, 64, 65)
@@ -43,13 +43,13 @@ class _Probe:
         self._start = start
         self._backend.truncate(0, 0)
         self._rewind(start)
-        self._alone = np.concatenate([self._feed(start + row, 1) for row in range(rows)])
+        self._alone = np.concatenate([self._entry(start + row, 1) for row in range(rows)])
         most = 1
         for size in (size for size in _SIZES if size <= rows):
             # The last rows, so that even the smallest pass lies past the deep boundary.
             first = rows - size
             self._rewind(start + first, singly_from=start)
-            if not np.array_equal(self._feed(start + first, size), self._alone[first:]):
+            if not np.array_equal(self._entry(start + first, size), self._alone[first:]):
                 break
             most = size
         return most
@@ -59,8 +59,11 @@ class _Probe:
         for own, other in ((1, 1), (2, 1), (4, 4), (5, 3)):
             if own + other <= min(most, len(self._alone)):
                 self._rewind(self._start)
-                feeds = [Feed(0, self._tokens[self._start :][:own], own), Feed(1, self._tokens[:other], other)]
-                if not np.array_equal(self._backend.forward(feeds)[0], self._alone[:own]):
+                entries = [
+                    BatchEntry(0, self._tokens[self._start :][:own], own),
+                    BatchEntry(1, self._tokens[:other], other),
+                ]
+                if not np.array_equal(self._backend.forward(entries)[0], self._alone[:own]):
                     return False
         return True
 
@@ -68,21 +71,21 @@ class _Probe:
         """Compare with a prompt read in other steps, as happens when a prefix is reused or a pass is shared."""
         end = self._start + len(self._alone)
         self._backend.truncate(0, 0)
-        self._feed(0, 1)
+        self._entry(0, 1)
         self._read(1, end - 1, step=self._backend.max_rows * 3 // 4 + 1)
-        last = self._backend.forward([Feed(0, self._tokens[end - 1 : end], 1)])[0]
+        last = self._backend.forward([BatchEntry(0, self._tokens[end - 1 : end], 1)])[0]
         return np.array_equal(last, self._alone[-1:])
 
     def _rewind(self, length: int, singly_from: int | None = None) -> None:
-        held = self._backend.truncate(0, length)
+        cached = self._backend.truncate(0, length)
         boundary = length if singly_from is None else singly_from
-        if held < boundary:
+        if cached < boundary:
             self._read(self._backend.truncate(0, 0), boundary, self._backend.max_rows)
-        self._read(max(held, boundary), length, step=1)
+        self._read(max(cached, boundary), length, step=1)
 
     def _read(self, start: int, end: int, step: int) -> None:
         for at in range(start, end, step):
-            self._backend.forward([Feed(0, self._tokens[at : min(at + step, end)], 1)])
+            self._backend.forward([BatchEntry(0, self._tokens[at : min(at + step, end)], 1)])
 
-    def _feed(self, start: int, rows: int) -> Logits:
-        return self._backend.forward([Feed(0, self._tokens[start : start + rows], rows)])[0].copy()
+    def _entry(self, start: int, rows: int) -> Logits:
+        return self._backend.forward([BatchEntry(0, self._tokens[start : start + rows], rows)])[0].copy()

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from echodraft.decoding.backend import Logits
 from echodraft.decoding.samplers.sampler import Logprobs, Sampler, logprobs_of
 from echodraft.decoding.stops import Stops
-from echodraft.drafting.proposer import Ask, Sources
-from echodraft.drafting.rules import SOURCES, Guess
+from echodraft.drafting.proposer import DraftRequest, Sources
+from echodraft.drafting.rules import SOURCES, Draft
 
 FinishReason = Literal["stop", "length"]
 _PREDICTION = SOURCES.index("prediction")
@@ -59,7 +59,7 @@ class Update(NamedTuple):
     steps: list[Step]
     outcome: Outcome | None
     stats: Stats
-    prompt_read: int  # how many of its tokens the model has
+    prefilled: int  # how many of its tokens the model has
 
 
 class Cold:
@@ -96,7 +96,7 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.lead = 0.0  # how many passes its drafts have put it ahead of plain decoding
-        self.prompt_read = 0
+        self.prefilled = 0
         self._created = time.perf_counter()
         self._new_steps: list[Step] = []
         self._end: Step | None = None
@@ -106,23 +106,23 @@ class Generation:
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
-    def ask(self, slot: int, longest: int) -> Ask | None:
+    def draft_request(self, slot: int, longest: int) -> DraftRequest | None:
         """Ask for a draft, unless the one certain token is all that is still wanted."""
         limit = min(self.max_tokens - self.stats.output_tokens - 1, longest)
-        return Ask(slot, limit, self.constraint.forced() if self.constraint else ()) if limit > 0 else None
+        return DraftRequest(slot, limit, self.constraint.forced() if self.constraint else ()) if limit > 0 else None
 
-    def usable(self, guess: Guess, vocabulary_size: int) -> Guess:
+    def usable(self, draft: Draft, vocabulary_size: int) -> Draft:
         """Cut a draft before its first token that need not, or must not, reach the model."""
         length = 0
-        while length < len(guess.tokens):
-            if guess.tokens[length] in self.end_tokens or guess.tokens[length] >= vocabulary_size:
+        while length < len(draft.tokens):
+            if draft.tokens[length] in self.end_tokens or draft.tokens[length] >= vocabulary_size:
                 break
             length += 1
         if length and self.constraint:
-            length = self.constraint.valid_length(guess.tokens[:length])
-        return guess.first(length)
+            length = self.constraint.valid_length(draft.tokens[:length])
+        return draft.first(length)
 
-    def verify(self, guess: Guess, logits: Logits) -> list[int]:
+    def verify(self, draft: Draft, logits: Logits) -> list[int]:
         """Choose a token from each row, for as long as the choices are the drafted tokens. Returns the choices."""
         chosen, accepted = [], 0
         for row in logits:
@@ -133,15 +133,15 @@ class Generation:
             if token in self.end_tokens:
                 self.finish_reason, self._end = "stop", Step(token, "model", None, scores)
                 break
-            agreed = accepted < len(guess.tokens) and token == guess.tokens[accepted]
+            agreed = accepted < len(draft.tokens) and token == draft.tokens[accepted]
             logprobs = None
             if self.top_logprobs is not None:
                 logprobs = logprobs_of(candidates.dense() if self.after_sampling else row, token, self.top_logprobs)
-            self._keep(Step(token, SOURCES[guess.sources[accepted]] if agreed else "model", logprobs, scores))
+            self._keep(Step(token, SOURCES[draft.sources[accepted]] if agreed else "model", logprobs, scores))
             accepted += agreed
             if self.done or not agreed:
                 break
-        self._count_pass(guess, accepted)
+        self._count_pass(draft, accepted)
         if self._end and self.check:
             self.check(self.tokens[self.stats.prompt_tokens :])
         return chosen
@@ -150,7 +150,7 @@ class Generation:
         steps, self._new_steps, stats = self._new_steps, [], copy(self.stats)
         counts = (self._prediction_accepted, self._prediction_rejected)
         outcome = Outcome(self.finish_reason or "length", stats, self._end, *counts, self.error, cancelled)
-        return Update(steps, outcome if self.done else None, stats, self.prompt_read)
+        return Update(steps, outcome if self.done else None, stats, self.prefilled)
 
     def _keep(self, step: Step) -> None:
         self.tokens.append(step.token)
@@ -163,14 +163,14 @@ class Generation:
         elif self.stats.output_tokens >= self.max_tokens:
             self.finish_reason = "length"
 
-    def _count_pass(self, guess: Guess, accepted: int) -> None:
+    def _count_pass(self, draft: Draft, accepted: int) -> None:
         stats, elapsed = self.stats, time.perf_counter() - self._created
         if not stats.passes:
             stats.first_token_s = elapsed
         stats.decode_s = elapsed - stats.first_token_s
         stats.passes += 1
-        stats.drafted += len(guess.tokens)
+        stats.drafted += len(draft.tokens)
         stats.accepted += accepted
         self.lead += accepted
-        self._prediction_accepted += guess.sources[:accepted].count(_PREDICTION)
-        self._prediction_rejected += guess.sources[accepted:].count(_PREDICTION)
+        self._prediction_accepted += draft.sources[:accepted].count(_PREDICTION)
+        self._prediction_rejected += draft.sources[accepted:].count(_PREDICTION)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from echodraft.decoding.backend import Backend, Logits, NoRoom
 from echodraft.decoding.batching import Active, Batcher, Part, Slot
-from echodraft.decoding.conversation import WORTH_KEEPING, common_prefix
+from echodraft.decoding.cache_entry import WORTH_KEEPING, common_prefix
 from echodraft.decoding.generation import Cold, Generation
 from echodraft.decoding.prompt_cache import PromptCache
 from echodraft.drafting.planner import Planner
@@ -33,7 +33,7 @@ class Decoder:
         self.prompts = prompts or PromptCache(backend, planner.costs)
         self._vocabulary_size = vocabulary_size
         self._batcher = Batcher(planner.costs, backend.max_rows, exact_rows)
-        self._slots = [Slot(index, conversation) for index, conversation in enumerate(self.prompts.slots)]
+        self._slots = [Slot(index, cache_entry) for index, cache_entry in enumerate(self.prompts.slots)]
         self._passes = 0
         self._timed_threads = backend.threads
 
@@ -73,23 +73,25 @@ class Decoder:
         for other, reader in active:
             if other.started and reader.owner == generation.owner and not reader.done:
                 shared = common_prefix(reader.tokens, generation.tokens[:-1])
-                if shared > max(len(other.held), offer.length + WORTH_KEEPING):
+                if shared > max(len(other.cached), offer.length + WORTH_KEEPING):
                     other.checkpoints |= {shared} if self.prompts.forgets else set()
                     return
         slot.checkpoints = self.prompts.fill(slot.index, generation, offer)
         slot.started = True
         if not generation.stats.output_tokens:
-            generation.stats.cached_tokens = generation.prompt_read = len(slot.held)
+            generation.stats.cached_tokens = generation.prefilled = len(slot.cached)
 
     def _draft(self, parts: list[Part], running: int) -> None:
         decoding = [part for part in parts if part.decoding]
-        asking, asks = [], []
+        asking, draft_requests = [], []
         for part in decoding:
             with _failing_alone(part.generation):
-                if part.slot.proposing and (ask := part.generation.ask(part.slot.index, self.backend.max_draft)):
+                if part.slot.proposing and (
+                    draft_request := part.generation.draft_request(part.slot.index, self.backend.max_draft)
+                ):
                     asking.append(part)
-                    asks.append(ask)
-        if not asks:
+                    draft_requests.append(draft_request)
+        if not draft_requests:
             return
         rows = sum(len(part.tokens) for part in parts)
         plan = self.planner.plan(
@@ -97,34 +99,34 @@ class Decoder:
             _context(parts),
             sequences=len(decoding),
             prefill_rows=rows - len(decoding),
-            readers=running - len(decoding),
+            prefilling=running - len(decoding),
         )
-        guesses, cost = self.proposer.propose(asks, plan.curve)
-        drafts = plan.cut(guesses, asking[0].generation.lead if len(parts) == 1 else math.inf)
+        proposed, cost = self.proposer.propose(draft_requests, plan.curve)
+        drafts = plan.cut(proposed, asking[0].generation.lead if len(parts) == 1 else math.inf)
         for part, draft in zip(asking, drafts, strict=True):
             with _failing_alone(part.generation):
-                part.guess = part.generation.usable(draft, self._vocabulary_size) if draft.tokens else draft
-            part.generation.lead -= plan.price(len(part.guess.tokens)) + cost
+                part.draft = part.generation.usable(draft, self._vocabulary_size) if draft.tokens else draft
+            part.generation.lead -= plan.price(len(part.draft.tokens)) + cost
 
     def _run(self, parts: list[Part]) -> list[Logits]:
         """Run the pass, making it smaller until it fits. `parts` is left as what was run."""
         while parts:
-            feeds = [part.feed() for part in parts]
+            entries = [part.entry() for part in parts]
             started = time.perf_counter()
             try:
-                logits = self.backend.forward(feeds)
+                logits = self.backend.forward(entries)
             except BaseException as error:
-                before = [len(part.slot.held) for part in parts]
+                before = [len(part.slot.cached) for part in parts]
                 for part in parts:
-                    self.prompts.truncate(part.slot.index, len(part.slot.held))
+                    self.prompts.truncate(part.slot.index, len(part.slot.cached))
                 if not isinstance(error, NoRoom):
                     raise
                 self._shrink(parts)
-                if before != [len(part.slot.held) for part in parts]:  # the parts no longer follow what is held
+                if before != [len(part.slot.cached) for part in parts]:  # the parts no longer follow what is held
                     return []
                 continue
             if all(part.generation.stats.output_tokens for part in parts):
-                rows = sum(len(feed.tokens) for feed in feeds)
+                rows = sum(len(entry.tokens) for entry in entries)
                 if self._timed_threads != self.backend.threads:
                     self._timed_threads = self.backend.threads
                     self.planner.costs.forget_speed()
@@ -134,11 +136,11 @@ class Decoder:
         return []
 
     def _shrink(self, parts: list[Part]) -> None:
-        drafted = max(parts, key=lambda part: len(part.guess.tokens))
+        drafted = max(parts, key=lambda part: len(part.draft.tokens))
         longest = max(parts, key=lambda part: len(part.tokens))
-        if drafted.guess.tokens:
-            drafted.guess = drafted.guess.first(len(drafted.guess.tokens) // 2)
-        elif idle := [slot for slot in self._slots if slot.held and not slot.generation]:
+        if drafted.draft.tokens:
+            drafted.draft = drafted.draft.first(len(drafted.draft.tokens) // 2)
+        elif idle := [slot for slot in self._slots if slot.cached and not slot.generation]:
             for slot in idle:
                 self.prompts.truncate(slot.index, 0)
         elif len(longest.tokens) > 1:
@@ -148,9 +150,9 @@ class Decoder:
 
     def _record(self, part: Part, logits: Logits) -> None:
         slot, generation = part.slot, part.generation
-        known = len(slot.held) + len(part.tokens)
+        known = len(slot.cached) + len(part.tokens)
         accepted_before = generation.stats.accepted
-        slot.held.extend(part.tokens + part.guess.tokens)
+        slot.cached.extend(part.tokens + part.draft.tokens)
         slot.last_pass = self._passes
         try:
             if part.yields and not generation.done:
@@ -158,7 +160,7 @@ class Decoder:
                     self._verify(part, logits)
         finally:
             self.prompts.truncate(slot.index, known + generation.stats.accepted - accepted_before)
-        generation.prompt_read = min(known, generation.stats.prompt_tokens)
+        generation.prefilled = min(known, generation.stats.prompt_tokens)
         if known in slot.checkpoints:
             slot.checkpoints.remove(known)
             with _failing_alone(generation):
@@ -169,13 +171,13 @@ class Decoder:
         if generation.sources and not slot.proposing:
             self.proposer.prefilled(slot.index, generation.tokens, generation.sources, generation.sampler.known_noise())
             slot.proposing = True
-        chosen = generation.verify(part.guess, logits)
+        chosen = generation.verify(part.draft, logits)
         if slot.proposing:
             self.proposer.verified(slot.index, chosen)
 
 
 def _context(parts: list[Part]) -> int:
-    return sum(len(part.slot.held) for part in parts) // len(parts)
+    return sum(len(part.slot.cached) for part in parts) // len(parts)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from echodraft.decoding.backend import Backend, PassFailed, State
-from echodraft.decoding.conversation import WORTH_KEEPING, Conversation, plan_checkpoints
+from echodraft.decoding.cache_entry import WORTH_KEEPING, CacheEntry, plan_checkpoints
 from echodraft.decoding.generation import Cold, Generation
 from echodraft.decoding.prompt_files import PromptFiles, Stored
 from echodraft.decoding.rereading import Rereader
@@ -24,22 +24,22 @@ _COPY_SPEED, _FILE_SPEED = 2e9, 3e8
 
 
 class Offer(NamedTuple):
-    source: Conversation
+    source: CacheEntry
     length: int  # the tokens that it spares
-    parting: int  # the most that any conversation shares with the prompt, whether or not it can go back there
+    divergence: int  # the most that any conversation shares with the prompt, whether or not it can go back there
 
 
 class PromptCache:
     def __init__(self, backend: Backend, costs: CostModel, ram: float = 0, files: PromptFiles | None = None) -> None:
         """`ram` is the bytes for checkpoints and for conversations that have lost their slots."""
         self._backend, self._costs, self._ram, self._files = backend, costs, ram, files
-        self.slots = [Conversation() for _ in range(backend.slots)]
-        self.forgets = backend.remembers < backend.n_ctx
-        self._parked: list[Conversation] = []  # the longest unused first
+        self.slots = [CacheEntry() for _ in range(backend.slots)]
+        self.forgets = backend.window < backend.n_ctx
+        self._offloaded: list[CacheEntry] = []  # the longest unused first
         self.last_used = time.monotonic()  # by a request
         self._users = weakref.WeakValueDictionary[int, Generation]()  # each slot's latest
         self._next_store = -math.inf
-        self._storing: list[Conversation] = []  # what is left of a round of saves
+        self._storing: list[CacheEntry] = []  # what is left of a round of saves
         self._rereader = Rereader(self, files, backend, costs) if files else None
 
     def summary(self) -> str:
@@ -50,9 +50,9 @@ class PromptCache:
         """Prefer the slot with its last turn, then an empty one, then the first."""
 
         def merit(slot: int) -> tuple[int, bool]:
-            held = self.slots[slot]
-            shared = held.shared_with(generation.tokens, generation.owner)
-            return shared if held.is_continued(shared) else 0, not held.tokens or isinstance(held.owner, Cold)
+            cached = self.slots[slot]
+            shared = cached.shared_with(generation.tokens, generation.owner)
+            return shared if cached.is_continued(shared) else 0, not cached.tokens or isinstance(cached.owner, Cold)
 
         self._users[chosen := max(free, key=merit)] = generation
         return chosen
@@ -64,11 +64,11 @@ class PromptCache:
     def best_offer(self, slot: int, generation: Generation) -> Offer:
         """Find the quickest way to the end of the prompt, counting both copying and reading."""
         own, prompt = self.slots[slot], generation.tokens[:-1]  # the last token is fed for its logits
-        shares = {each: each.shared_with(prompt, generation.owner) for each in self._conversations()}
-        reaches = {each: each.reach(shared, self._backend.remembers) for each, shared in shares.items()}
+        shares = {each: each.shared_with(prompt, generation.owner) for each in self._cache_entries()}
+        reaches = {each: each.reach(shared, self._backend.window) for each, shared in shares.items()}
         token_s = self._costs.seconds(self._backend.max_rows, len(prompt) // 2) / self._backend.max_rows
 
-        def saving(source: Conversation) -> float:
+        def saving(source: CacheEntry) -> float:
             return (reaches[source] - reaches[own]) * token_s - self._copy_s(source) if source is not own else 0
 
         others = [each for each, length in reaches.items() if length >= reaches[own] + WORTH_KEEPING]
@@ -78,16 +78,16 @@ class PromptCache:
     def fill(self, slot: int, generation: Generation, offer: Offer) -> set[int]:
         """Put what is offered in the slot, keeping what that displaces. Returns where to take checkpoints."""
         own, source = self.slots[slot], offer.source
-        if source in self._parked:
-            self._parked.remove(source)
+        if source in self._offloaded:
+            self._offloaded.remove(source)
             if not source.is_continued(source.shared_with(generation.tokens, generation.owner)):
-                self._parked.append(source)
+                self._offloaded.append(source)
         shared = own.shared_with(generation.tokens, generation.owner)
         if len(own.tokens) - shared >= WORTH_KEEPING and not own.is_continued(shared):
-            self._park(slot)
+            self._offload(slot)
         if source is not own and not self._copy(source, slot):  # such as a damaged file
-            return self.fill(slot, generation, Offer(own, 0, offer.parting))
-        if offer.length < len(own.tokens) > self._backend.remembers and offer.length in own.checkpoints:
+            return self.fill(slot, generation, Offer(own, 0, offer.divergence))
+        if offer.length < len(own.tokens) > self._backend.window and offer.length in own.checkpoints:
             del own.tokens[self._restore(slot, own.checkpoints[offer.length], source) :]
         self.truncate(slot, min(offer.length, len(own.tokens)))
         own.owner, own.prompt_length = generation.owner, generation.stats.prompt_tokens
@@ -95,35 +95,37 @@ class PromptCache:
         self._make_room(0)
         if not self.forgets or not self._ram or isinstance(own.owner, Cold):
             return set()
-        places = plan_checkpoints(generation, own, offer.parting)
+        places = plan_checkpoints(generation, own, offer.divergence)
         if len(own.tokens) in places:
             self.take_checkpoint(slot)
         return places - {len(own.tokens)}
 
     def truncate(self, slot: int, length: int) -> None:
         """Keep at most `length` tokens. The loop calls this after every pass, and so clears a cold one's last too."""
-        held = self.slots[slot]
-        if held.prompted:
+        cached = self.slots[slot]
+        if cached.prompted:
             self.last_used = time.monotonic()
-        del held.tokens[self._backend.truncate(slot, 0 if self._is_spent(slot) else length) :]
-        if held.checkpoints and max(held.checkpoints) > len(held.tokens):
-            held.checkpoints = {at: state for at, state in held.checkpoints.items() if at <= len(held.tokens)}
+        del cached.tokens[self._backend.truncate(slot, 0 if self._is_spent(slot) else length) :]
+        if cached.checkpoints and max(cached.checkpoints) > len(cached.tokens):
+            cached.checkpoints = {at: state for at, state in cached.checkpoints.items() if at <= len(cached.tokens)}
 
     def vacate(self, slot: int) -> None:
-        self._park(slot)
+        self._offload(slot)
         self.slots[slot].prompted = False
         self.truncate(slot, 0)
 
     def take_checkpoint(self, slot: int) -> None:
-        held = self.slots[slot]
-        if len(held.checkpoints) >= MOST_CHECKPOINTS:
-            held.drop_a_checkpoint()
+        cached = self.slots[slot]
+        if len(cached.checkpoints) >= MOST_CHECKPOINTS:
+            cached.drop_a_checkpoint()
         if self._make_room(self._backend.state_bytes(slot, checkpoint=True)):
-            held.checkpoints[len(held.tokens)] = self._backend.save(slot, checkpoint=True)
+            cached.checkpoints[len(cached.tokens)] = self._backend.save(slot, checkpoint=True)
 
     def used_bytes(self) -> int:
-        states = {state for each in (*self.slots, *self._parked) for state in (each.state, *each.checkpoints.values())}
-        tokens = sum(len(each.tokens) for each in self._parked)
+        states = {
+            state for each in (*self.slots, *self._offloaded) for state in (each.state, *each.checkpoints.values())
+        }
+        tokens = sum(len(each.tokens) for each in self._offloaded)
         return sum(state.nbytes for state in states if state) + _TOKEN_BYTES * tokens
 
     def seconds_until_store(self) -> float | None:
@@ -161,10 +163,10 @@ class PromptCache:
             elif self._rereader.run_pass():
                 self._next_store = -math.inf
         if self._storing:
-            conversation = self._storing.pop(0)
+            cache_entry = self._storing.pop(0)
             with suppress(PassFailed, MemoryError):
-                self._files.start_writing(self._detached(conversation))
-                conversation.stored = len(conversation.tokens)
+                self._files.start_writing(self._detached(cache_entry))
+                cache_entry.stored = len(cache_entry.tokens)
 
     def wait_for_writer(self) -> None:
         if self._files:
@@ -174,17 +176,17 @@ class PromptCache:
         if self._files:
             self._files.wait()
             self._notice_lost_files()
-            for conversation in reversed(list(self._unstored())):
+            for cache_entry in reversed(list(self._unstored())):
                 with suppress(PassFailed, MemoryError):
-                    self._files.write(self._detached(conversation))
-                    conversation.stored = len(conversation.tokens)
+                    self._files.write(self._detached(cache_entry))
+                    cache_entry.stored = len(cache_entry.tokens)
         self._storing = []
-        self._parked.clear()
-        for conversation in self.slots:
-            conversation.checkpoints = {}
+        self._offloaded.clear()
+        for cache_entry in self.slots:
+            cache_entry.checkpoints = {}
 
-    def _conversations(self) -> list[Conversation]:
-        return [*self.slots, *self._parked, *(self._files.stored if self._files else ())]
+    def _cache_entries(self) -> list[CacheEntry]:
+        return [*self.slots, *self._offloaded, *(self._files.stored if self._files else ())]
 
     def _is_idle(self, slot: int) -> bool:
         return (user := self._users.get(slot)) is None or user.done
@@ -193,31 +195,31 @@ class PromptCache:
         """Tell whether a slot still has what a cold request read, though that request has ended."""
         return isinstance(self.slots[slot].owner, Cold) and bool(self.slots[slot].tokens) and self._is_idle(slot)
 
-    def _unstored(self) -> Iterator[Conversation]:
-        for each in (*self.slots, *reversed(self._parked)):
+    def _unstored(self) -> Iterator[CacheEntry]:
+        for each in (*self.slots, *reversed(self._offloaded)):
             if each.worth_keeping and each.stored < len(each.tokens):
                 yield each
 
     def _notice_lost_files(self) -> None:
         for file in self._files.take_lost() if self._files else ():
-            for each in (*self.slots, *self._parked):
+            for each in (*self.slots, *self._offloaded):
                 if (each.owner, each.tokens) == (file.owner, file.tokens):
                     each.stored = 0
 
-    def _copy_s(self, source: Conversation) -> float:
+    def _copy_s(self, source: CacheEntry) -> float:
         if isinstance(source, Stored):
             return source.nbytes / _FILE_SPEED
         if source.state:
             return source.state.nbytes / _COPY_SPEED
         return 2 * self._backend.state_bytes(self.slots.index(source)) / _COPY_SPEED
 
-    def _detached(self, conversation: Conversation) -> Conversation:
+    def _detached(self, cache_entry: CacheEntry) -> CacheEntry:
         """Return a copy that needs no slot."""
-        state = conversation.state or self._backend.save(self.slots.index(conversation))
-        tokens, checkpoints = list(conversation.tokens), dict(conversation.checkpoints)
-        return replace(conversation, tokens=tokens, checkpoints=checkpoints, state=state)
+        state = cache_entry.state or self._backend.save(self.slots.index(cache_entry))
+        tokens, checkpoints = list(cache_entry.tokens), dict(cache_entry.checkpoints)
+        return replace(cache_entry, tokens=tokens, checkpoints=checkpoints, state=state)
 
-    def _copy(self, source: Conversation, slot: int) -> bool:
+    def _copy(self, source: CacheEntry, slot: int) -> bool:
         own = self.slots[slot]
         self.truncate(slot, 0)
         copy = self._files.read(source) if self._files and isinstance(source, Stored) else self._detached(source)
@@ -227,14 +229,14 @@ class PromptCache:
         own.tokens, own.checkpoints = copy.tokens, copy.checkpoints
         return True
 
-    def _restore(self, slot: int, state: State, source: Conversation) -> int:
+    def _restore(self, slot: int, state: State, source: CacheEntry) -> int:
         """Restore a state of `source`. If the back end refuses it, `source` is never offered again."""
         try:
             length = self._backend.restore(slot, state)
         except KeyError:  # a file that lacks one of the buffers
             length = self._backend.truncate(slot, 0)
-        if length != state.length and source in self._parked:
-            self._parked.remove(source)
+        if length != state.length and source in self._offloaded:
+            self._offloaded.remove(source)
         elif length != state.length and self._files and isinstance(source, Stored):
             if len(source.tokens) > self._backend.n_ctx:  # a run with a larger context can still use it
                 self._files.forget([source.path])
@@ -242,29 +244,29 @@ class PromptCache:
                 self._files.drop_state(source)
         return length
 
-    def _park(self, slot: int) -> None:
-        held = self.slots[slot]
-        if not held.worth_keeping:
+    def _offload(self, slot: int) -> None:
+        cached = self.slots[slot]
+        if not cached.worth_keeping:
             return
-        self._parked = [
-            each for each in self._parked if not each.is_continued(each.shared_with(held.tokens, held.owner))
+        self._offloaded = [
+            each for each in self._offloaded if not each.is_continued(each.shared_with(cached.tokens, cached.owner))
         ]
         size = self._backend.state_bytes(slot)
         fits = size <= self._ram and self._make_room(size, from_slots=False)
         self._notice_lost_files()
-        writes = bool(self._files and not self._files.busy and held.stored < len(held.tokens))
+        writes = bool(self._files and not self._files.busy and cached.stored < len(cached.tokens))
         if fits or writes:
-            copy = self._detached(held)
-            self._parked += [copy] * fits
+            copy = self._detached(cached)
+            self._offloaded += [copy] * fits
             if self._files and writes:
                 self._files.start_writing(copy)
-                copy.stored = held.stored = len(held.tokens)
+                copy.stored = cached.stored = len(cached.tokens)
 
     def _make_room(self, size: int, *, from_slots: bool = True) -> bool:
         while size <= self._ram < self.used_bytes() + size:
             fullest = max(self.slots, key=lambda each: len(each.checkpoints))
-            if self._parked:
-                del self._parked[0]
+            if self._offloaded:
+                del self._offloaded[0]
             elif from_slots and fullest.checkpoints:
                 fullest.drop_a_checkpoint()
             else:

@@ -11,7 +11,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 from echodraft.decoding.backend import State
-from echodraft.decoding.conversation import Conversation
+from echodraft.decoding.cache_entry import CacheEntry
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike, remove_abandoned, replacing
 from echodraft.progress import logger, warn_once
@@ -22,7 +22,7 @@ _HEADER = "header.json"
 
 
 @dataclass(eq=False)
-class Stored(Conversation):
+class Stored(CacheEntry):
     """What a file's header says. Its states are read when they are wanted."""
 
     path: Path = Path()
@@ -51,7 +51,7 @@ class PromptFiles:
         self._known = {self._identity, *map(_digest, former_identities)}
         self._writer: threading.Thread | None = None
         self._lock = threading.Lock()
-        self._failed: list[Conversation] = []
+        self._failed: list[CacheEntry] = []
         self.stored: list[Stored] = []
         self.stateless: list[Stored] = []  # the last used first
         try:
@@ -87,15 +87,15 @@ class PromptFiles:
     def busy(self) -> bool:
         return bool(self._writer and self._writer.is_alive())
 
-    def start_writing(self, conversation: Conversation) -> None:
-        self._writer = threading.Thread(target=self.write, args=[conversation], name="echodraft-prompts")
+    def start_writing(self, cache_entry: CacheEntry) -> None:
+        self._writer = threading.Thread(target=self.write, args=[cache_entry], name="echodraft-prompts")
         self._writer.start()
 
     def wait(self) -> None:
         if self._writer:
             self._writer.join()
 
-    def read(self, stored: Stored) -> Conversation | None:
+    def read(self, stored: Stored) -> CacheEntry | None:
         def state(name: str, length: int) -> State:
             buffers = {entry.partition(".")[2]: data for entry, data in members.items() if entry.startswith(f"{name}.")}
             return State(length, sum(map(len, buffers.values())), buffers, checkpoint=name != "state")
@@ -107,7 +107,7 @@ class PromptFiles:
             whole = state("state", len(stored.tokens))
             with suppress(OSError):
                 os.utime(stored.path)
-            return Conversation(list(stored.tokens), stored.owner, stored.prompt_length, checkpoints, whole)
+            return CacheEntry(list(stored.tokens), stored.owner, stored.prompt_length, checkpoints, whole)
         except FileNotFoundError:
             pass
         except Exception:
@@ -115,16 +115,16 @@ class PromptFiles:
         self.forget([stored.path])
         return None
 
-    def write(self, conversation: Conversation) -> None:
-        assert conversation.state
-        states = {"state": conversation.state} | {str(at): state for at, state in conversation.checkpoints.items()}
-        header = self._header(conversation)
+    def write(self, cache_entry: CacheEntry) -> None:
+        assert cache_entry.state
+        states = {"state": cache_entry.state} | {str(at): state for at, state in cache_entry.checkpoints.items()}
+        header = self._header(cache_entry)
         path = self._folder / f"{_digest(header)[:24]}.prompt"
         size = len(header) + sum(len(buffer) + 512 for state in states.values() for buffer in state.data.values())
         if size > self._limit:
             warn_once("A prompt was too large for the cache's folder. Raise --cache-dir-size to keep such ones.")
             return
-        tokens, owner, files = conversation.tokens, conversation.owner, (*self.stored, *self.stateless)
+        tokens, owner, files = cache_entry.tokens, cache_entry.owner, (*self.stored, *self.stateless)
         obsolete = [each.path for each in files if each.is_continued(each.shared_with(tokens, owner))]
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)  # it may have been removed
@@ -135,7 +135,7 @@ class PromptFiles:
         except (OSError, EchodraftError, MemoryError) as error:
             warn_once(f"Cannot save prompts in {self._folder}, and will keep trying: {_cause(error)}")
             with self._lock:
-                self._failed.append(Conversation(tokens, owner))
+                self._failed.append(CacheEntry(tokens, owner))
 
     def drop_state(self, stored: Stored) -> None:
         """Keep only the tokens of a file whose state was refused, so that no later run tries it either."""
@@ -152,7 +152,7 @@ class PromptFiles:
             self.stored = [each for each in self.stored if each.path not in paths]
             self.stateless = [each for each in self.stateless if each.path not in paths]
 
-    def take_lost(self) -> list[Conversation]:
+    def take_lost(self) -> list[CacheEntry]:
         """Forget and return the conversations whose write failed, or whose file something else has removed."""
         removed = [each for each in (*self.stored, *self.stateless) if not os.path.lexists(each.path)]
         self.forget({each.path for each in removed})
@@ -160,15 +160,15 @@ class PromptFiles:
             failed, self._failed = self._failed, []
         return [*removed, *failed]
 
-    def _header(self, conversation: Conversation) -> str:
+    def _header(self, cache_entry: CacheEntry) -> str:
         return json.dumps(
             {
                 "version": VERSION,
                 "identity": self._identity,
-                "owner": conversation.owner,
-                "prompt_length": conversation.prompt_length,
-                "checkpoints": sorted(conversation.places),
-                "tokens": conversation.tokens,
+                "owner": cache_entry.owner,
+                "prompt_length": cache_entry.prompt_length,
+                "checkpoints": sorted(cache_entry.places),
+                "tokens": cache_entry.tokens,
             }
         )
 

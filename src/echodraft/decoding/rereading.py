@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from echodraft.decoding.backend import Backend, Feed
+from echodraft.decoding.backend import Backend, BatchEntry
 from echodraft.decoding.prompt_files import PromptFiles, Stored
 from echodraft.drafting.cost import CostModel
 
@@ -32,32 +32,32 @@ class Rereader:
     def seconds_until_pass(self) -> float | None:
         if not self._wanted() or (slot := self._slot()) is None:
             return None
-        held = self._cache.slots[slot]
-        quiet_s = _QUIET_TO_DISPLACE_S if held.tokens and held.prompted else _QUIET_S
+        cached = self._cache.slots[slot]
+        quiet_s = _QUIET_TO_DISPLACE_S if cached.tokens and cached.prompted else _QUIET_S
         return max(0.0, max(self._next_pass, self._cache.last_used + quiet_s) - time.monotonic())
 
     def run_pass(self) -> bool:
         """Read some more. Returns whether a conversation is now whole, and so ready to be saved."""
         wanted, slot = self._wanted(), self._slot()
         assert wanted and slot is not None
-        held = self._cache.slots[slot]
+        cached = self._cache.slots[slot]
         try:
-            if not held.unfinished or wanted is not self._reading:
+            if not cached.unfinished or wanted is not self._reading:
                 self._cache.vacate(slot)
-                held.owner, held.prompt_length, held.stored = wanted.owner, wanted.prompt_length, 0
-                held.prompted, held.unfinished, self._reading = False, True, wanted
-            start = len(held.tokens)
+                cached.owner, cached.prompt_length, cached.stored = wanted.owner, wanted.prompt_length, 0
+                cached.prompted, cached.unfinished, self._reading = False, True, wanted
+            start = len(cached.tokens)
             end = min([start + self._rows(start), *(place for place in wanted.places if place > start)])
-            self._backend.forward([Feed(slot, wanted.tokens[start:end], 0)])
-            held.tokens += wanted.tokens[start:end]
+            self._backend.forward([BatchEntry(slot, wanted.tokens[start:end], 0)])
+            cached.tokens += wanted.tokens[start:end]
             if end in wanted.places and self._cache.forgets:
                 self._cache.take_checkpoint(slot)
         except Exception:  # nobody asked for this work, so nobody is told; the file stays for a later run
             self._cache.truncate(slot, 0)
             self._tried.add(wanted.path)
         self._next_pass = time.monotonic() + _REST_S
-        if whole := held.unfinished and held.tokens == wanted.tokens:
-            held.unfinished = False
+        if whole := cached.unfinished and cached.tokens == wanted.tokens:
+            cached.unfinished = False
             self._tried.add(wanted.path)
         return whole
 
@@ -75,8 +75,8 @@ class Rereader:
         """Prefer the slot that is being read into, then an empty one, then one that no request has used."""
 
         def merit(slot: int) -> tuple[bool, bool, bool]:
-            held = self._cache.slots[slot]
-            return held.unfinished, not held.tokens, not held.prompted
+            cached = self._cache.slots[slot]
+            return cached.unfinished, not cached.tokens, not cached.prompted
 
         return max(self._cache.idle_slots(), key=merit, default=None)
 

@@ -12,7 +12,7 @@ from echodraft.caches.cache import Cache, Text
 from echodraft.caches.dynamic import DynamicFile, read_dynamic
 from echodraft.caches.storage import open_cache
 from echodraft.drafting.general import general_corpus
-from echodraft.drafting.rules import RULES, ClassicRule, Guess, KnownNoise, MixerRule, Rule, RuleRequest
+from echodraft.drafting.rules import RULES, ClassicRule, Draft, KnownNoise, MixerRule, Rule, RuleRequest
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
 from echodraft.tokenizer import Tokenizer
@@ -72,7 +72,7 @@ class Lookup:
         if self._file:
             self._file.save_if_due()
 
-    def twin(self, *, dynamic: bool = True, without: Sequence[str] = ()) -> "Lookup":
+    def fork(self, *, dynamic: bool = True, without: Sequence[str] = ()) -> "Lookup":
         """Return a mixer that starts from the same files, learns apart and saves nothing. `without` mutes sources."""
         other = copy.copy(self)
         other.rule, other._file = self._mixer(self._earlier if dynamic else Cache(), without), None
@@ -95,9 +95,9 @@ class LookupRequest:
         """Return the best draft for a pass that this request has to itself."""
         return (self._state or _finished()).draft(curve, limit)
 
-    def guess(self, curve: _core.CostCurve, limit: int, forced: Sequence[int] = ()) -> Guess:
+    def propose(self, curve: _core.CostCurve, limit: int, forced: Sequence[int] = ()) -> Draft:
         """Return every token that might pay, for a planner to cut."""
-        return Guess(*(self._state or _finished()).guess(curve, limit, forced))
+        return Draft(*(self._state or _finished()).propose(curve, limit, forced))
 
     def extend(self, tokens: Iterable[int]) -> None:
         self._text += (self._state or _finished()).extend(tokens)
@@ -105,9 +105,11 @@ class LookupRequest:
     def set_noise(self, noise: KnownNoise) -> None:
         (self._state or _finished()).set_noise(*noise)
 
-    def advise(self, place: int, logits: NDArray[np.float32], tokens: NDArray[np.int32] | None = None) -> None:
+    def add_draft_logits(
+        self, place: int, logits: NDArray[np.float32], tokens: NDArray[np.int32] | None = None
+    ) -> None:
         """Give draft logits, of `tokens` or of all, for a place in or just after the latest guess. Guess again next."""
-        (self._state or _finished()).advise(place, logits, tokens)
+        (self._state or _finished()).add_draft_logits(place, logits, tokens)
 
     def finish(self) -> None:
         state, self._state = self._state, None

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from echodraft import _core
 from echodraft.drafting.cost import CostModel
-from echodraft.drafting.rules import Guess
+from echodraft.drafting.rules import Draft
 
 _REFRESH_PASSES = 8
 # A pass that one sequence skips still runs for the others. Beyond its row, its share is saved only if another request
 # takes its slot, or it would have been the last to end. While prompts are being read, that request must first wait.
-_SHARE_SAVED, _SHARE_BESIDE_READERS = 2 / 3, 1 / 3
+_SHARE_SAVED, _SHARE_BESIDE_PREFILL = 2 / 3, 1 / 3
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Plan:
     times: Sequence[float]  # of the whole pass, by its number of drafted rows, over that with none
     rewinds: bool
 
-    def cut(self, guesses: Sequence[Guess], lead: float = math.inf) -> list[Guess]:
+    def cut(self, drafts: Sequence[Draft], lead: float = math.inf) -> list[Draft]:
         """Share the pass's rows among the drafts. `lead` is for a sequence that runs alone: see length.h."""
-        offers = [(guess.survival, guess.savings) for guess in guesses]
+        offers = [(draft.survival, draft.savings) for draft in drafts]
         lengths = _core.choose_lengths(offers, _core.CostCurve(list(self.times)), self.rewinds, lead)
-        return [guess.first(length) for guess, length in zip(guesses, lengths, strict=True)]
+        return [draft.first(length) for draft, length in zip(drafts, lengths, strict=True)]
 
     def price(self, drafted: int) -> float:
         """Return the time that this many drafted tokens add, in passes."""
@@ -40,18 +40,25 @@ class Planner:
         self._rewinds = rewinds
         self._remembered: dict[tuple[int, ...], tuple[_core.CostCurve, list[float]]] = {}  # the latest alone
 
-    def plan(self, room: int, context: int, *, sequences: int = 1, prefill_rows: int = 0, readers: int = 0) -> Plan:
+    def plan(self, room: int, context: int, *, sequences: int = 1, prefill_rows: int = 0, prefilling: int = 0) -> Plan:
         """Price a pass with a row for each decoding sequence, `prefill_rows` more, and `room` for drafts.
 
-        The `readers` are the other sequences in slots, which will decode once their prefill is done.
+        The `prefilling` are the other sequences in slots, which will decode once their prefill is done.
         """
         rows, longest = sequences + prefill_rows, min(room, self.longest)
-        key = (sequences, prefill_rows, readers, longest, context.bit_length(), self.costs.observed // _REFRESH_PASSES)
+        key = (
+            sequences,
+            prefill_rows,
+            prefilling,
+            longest,
+            context.bit_length(),
+            self.costs.observed // _REFRESH_PASSES,
+        )
         if key not in self._remembered:
             times = self.costs.curve(rows, longest, context)
             least = share = min(times)
-            if sequences + readers > 1:
-                share = self._share_s(sequences, readers, context) / self.costs.seconds(rows, context)
+            if sequences + prefilling > 1:
+                share = self._share_s(sequences, prefilling, context) / self.costs.seconds(rows, context)
             own = [time - least + share for time in times]
             self._remembered = {key: (_core.CostCurve([min(own), *own[1:]]), times)}
         curve, times = self._remembered[key]
@@ -60,9 +67,9 @@ class Planner:
             curve, [time + reshaping * (drafted != repeat) for drafted, time in enumerate(times)], self._rewinds
         )
 
-    def _share_s(self, sequences: int, readers: int, context: int) -> float:
+    def _share_s(self, sequences: int, prefilling: int, context: int) -> float:
         """Return the time saved when one of several sequences needs one pass fewer: a later one, with no prefill."""
-        running = sequences + readers
+        running = sequences + prefilling
         whole = self.costs.seconds(running, context)
         row = min(max(self.costs.seconds(2 * running, context) - whole, 0), whole) / running
-        return row + (whole / running - row) * (_SHARE_BESIDE_READERS if readers else _SHARE_SAVED)
+        return row + (whole / running - row) * (_SHARE_BESIDE_PREFILL if prefilling else _SHARE_SAVED)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from echodraft import _core
 from echodraft.drafting.lookup import Lookup, LookupRequest
-from echodraft.drafting.rules import Guess, KnownNoise
+from echodraft.drafting.rules import Draft, KnownNoise
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Sources:
     owner: Hashable = None  # its KV cache is reused only between requests of one owner
 
 
-class Ask(NamedTuple):
+class DraftRequest(NamedTuple):
     """One sequence's wish for a draft."""
 
     slot: int
@@ -29,7 +29,7 @@ class Ask(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    guesses: list[Guess]  # one for each ask
+    drafts: list[Draft]  # one for each ask
     cost: float  # the time that making them took, in plain passes
 
 
@@ -39,7 +39,7 @@ class Proposer(Protocol):
     def prefilled(self, slot: int, tokens: list[int], sources: Sources, noise: KnownNoise | None) -> None:
         """The model has read `tokens`. They are lent only for the call."""
 
-    def propose(self, asks: Sequence[Ask], curve: _core.CostCurve) -> Proposal:
+    def propose(self, draft_requests: Sequence[DraftRequest], curve: _core.CostCurve) -> Proposal:
         """Guess as far as could pay under `curve`. The planner cuts the guesses."""
 
     def verified(self, slot: int, tokens: list[int]) -> None:
@@ -58,9 +58,12 @@ class LookupProposer:
         if noise:
             self.requests[slot].set_noise(noise)
 
-    def propose(self, asks: Sequence[Ask], curve: _core.CostCurve) -> Proposal:
-        guesses = [self.requests[ask.slot].guess(curve, ask.limit, ask.forced) for ask in asks]
-        return Proposal(guesses, 0.0)  # microseconds, to a pass's milliseconds
+    def propose(self, draft_requests: Sequence[DraftRequest], curve: _core.CostCurve) -> Proposal:
+        drafts = [
+            self.requests[draft_request.slot].propose(curve, draft_request.limit, draft_request.forced)
+            for draft_request in draft_requests
+        ]
+        return Proposal(drafts, 0.0)  # microseconds, to a pass's milliseconds
 
     def verified(self, slot: int, tokens: list[int]) -> None:
         self.requests[slot].extend(tokens)

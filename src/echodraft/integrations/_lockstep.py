@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner
-from echodraft.drafting.rules import Guess
+from echodraft.drafting.rules import Draft
 
 
 class Lockstep:
@@ -19,9 +19,9 @@ class Lockstep:
     def draft(self, limit: int, context: int) -> list[list[int]]:
         """Return one draft for each row, all of one length. Rows that have ended get filler."""
         plan = self._planner.plan(limit, context)
-        guesses = {row: request.guess(plan.curve, limit) for row, request in self._requests.items()}
-        length = len(plan.cut([self._joined(list(guesses.values()))])[0].tokens)
-        return [guesses[row].tokens[:length] if row in guesses else [0] * length for row in range(self._rows)]
+        drafts = {row: request.propose(plan.curve, limit) for row, request in self._requests.items()}
+        length = len(plan.cut([self._joined(list(drafts.values()))])[0].tokens)
+        return [drafts[row].tokens[:length] if row in drafts else [0] * length for row in range(self._rows)]
 
     def extend(self, steps: Sequence[tuple[list[int], list[bool]]]) -> None:
         """Each step is every row's token, and whether the row goes on after it."""
@@ -32,14 +32,14 @@ class Lockstep:
                     self._requests.pop(row).finish()
                     self._lookup.save_if_due()
 
-    def _joined(self, guesses: Sequence[Guess]) -> Guess:
+    def _joined(self, drafts: Sequence[Draft]) -> Draft:
         """A position is kept only if it is in every row."""
-        joint = Guess([], [], [], [])
-        for at in range(min(len(guess.tokens) for guess in guesses)):
-            survival = math.prod(guess.survival[at] for guess in guesses)
-            if not survival or any(guess.tokens[at] >= self._vocabulary_size for guess in guesses):
+        joint = Draft([], [], [], [])
+        for at in range(min(len(draft.tokens) for draft in drafts)):
+            survival = math.prod(draft.survival[at] for draft in drafts)
+            if not survival or any(draft.tokens[at] >= self._vocabulary_size for draft in drafts):
                 break
             joint.tokens.append(0)
             joint.survival.append(survival)
-            joint.savings.append(survival * max(guess.savings[at] / guess.survival[at] for guess in guesses))
+            joint.savings.append(survival * max(draft.savings[at] / draft.survival[at] for draft in drafts))
         return joint

@@ -51,7 +51,7 @@ class Drafters:
 
     def start(self, prompt: list[int]) -> LookupRequest:
         assert self._shared, "the guard runs nothing after a failure"
-        return (self._shared if self._learns else self._shared.twin(dynamic=False)).start(prompt)
+        return (self._shared if self._learns else self._shared.fork(dynamic=False)).start(prompt)
 
     def draft(self, request: LookupRequest, length: int) -> list[int]:
         limit = max(0, min(self.longest, self._model_config.max_model_len - length - 1))

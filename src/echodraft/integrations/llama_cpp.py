@@ -86,8 +86,8 @@ class _Follower:
         self._request.extend(produced)
         self._highest = max(self._highest, *produced)
         plan = self._planner.plan(LONGEST_DRAFT, len(tokens))
-        (guess,) = plan.cut([self._request.guess(plan.curve, LONGEST_DRAFT)], self._lead)
-        draft = known_prefix(guess.tokens, self._highest + 1)
+        (chosen,) = plan.cut([self._request.propose(plan.curve, LONGEST_DRAFT)], self._lead)
+        draft = known_prefix(chosen.tokens, self._highest + 1)
         self._history, self._sent, self._sent_at = history, len(draft), time.perf_counter()
         self._price = plan.price(len(draft))
         return draft

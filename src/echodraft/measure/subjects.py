@@ -43,8 +43,8 @@ class LocalModel:
     def __init__(self, runtime: Runtime, asked: ChatRequest, samples: Sequence[Sample]) -> None:
         self._runtime, self._asked = runtime, asked
         self._lookups = {"plain": runtime.lookup}
-        if runtime.adviser:
-            self._lookups |= {"lookup-only": runtime.lookup.twin(), "model-only": runtime.lookup.twin(without=SOURCES)}
+        if runtime.network:
+            self._lookups |= {"lookup-only": runtime.lookup.fork(), "model-only": runtime.lookup.fork(without=SOURCES)}
         self._lookups["drafted"] = runtime.lookup
         self.modes: Sequence[str] = tuple(self._lookups)
         check_prompts(runtime, asked, samples)

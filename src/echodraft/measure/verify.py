@@ -12,7 +12,7 @@ from echodraft.backends.machine import dismiss_workers
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.events import Finish
 from echodraft.chat.request import ChatRequest
-from echodraft.decoding.backend import Feed, Logits
+from echodraft.decoding.backend import BatchEntry, Logits
 from echodraft.handle import Delivery
 from echodraft.measure.workloads import Sample
 from echodraft.runtime import Runtime
@@ -97,14 +97,14 @@ class Verifier:
         return outcome_of(events).stats.accepted
 
     def _measure_rounding(self, sample: Sample, plain: Trail) -> float:
-        """Feed the plain output in batches, with nothing ever rolled back: what moves then is rounding alone."""
+        """BatchEntry the plain output in batches, with nothing ever rolled back: what moves then is rounding alone."""
         backend = self._runtime.decoder.backend
         self._runtime.decoder.prompts.truncate(0, 0)
         generation, drifts = self._runtime.prepare(self._request(sample)).generation, [0.0]
         prompt, sampler, constraint = generation.tokens, generation.sampler, generation.constraint
         try:
             for at in range(0, len(prompt), backend.max_rows):
-                (logits,) = backend.forward([Feed(0, prompt[at : at + backend.max_rows], 1)])
+                (logits,) = backend.forward([BatchEntry(0, prompt[at : at + backend.max_rows], 1)])
             rest, sizes = plain.tokens[:-1], cycle(_REGROUPED_ROWS)
             while True:
                 for row in logits:
@@ -116,7 +116,7 @@ class Verifier:
                 if not rest:
                     return max(drifts)
                 size = min(next(sizes), len(rest), backend.max_rows)
-                (logits,), rest = backend.forward([Feed(0, rest[:size], size)]), rest[size:]
+                (logits,), rest = backend.forward([BatchEntry(0, rest[:size], size)]), rest[size:]
         finally:
             backend.truncate(0, 0)
             dismiss_workers()

@@ -102,7 +102,7 @@ class OutputConfig(Schema):
 
 
 class MessagesBody(SamplingBody, ThinkingOptions):
-    harmless = frozenset(
+    ignored = frozenset(
         {"metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed", "diagnostics"}
         | {"billing_policy", "fallbacks", "fallback_credit_token", "resumption", "server_timeout_minutes"}
         | {"container", "mcp_servers"}  # for tools that Anthropic runs

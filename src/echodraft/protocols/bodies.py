@@ -21,8 +21,10 @@ Items = Annotated[list[T], Field(fail_fast=True)]  # listing an error for each i
 
 class Schema(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
-    harmless: ClassVar[frozenset[str]] = frozenset()  # options that cannot change the answer
-    lacking: ClassVar[Mapping[str, object]] = {}  # options that we do not have, with the value that asks for nothing
+    ignored: ClassVar[frozenset[str]] = frozenset()  # options that cannot change the answer
+    unsupported: ClassVar[
+        Mapping[str, object]
+    ] = {}  # options that we do not have, with the value that asks for nothing
 
     @model_validator(mode="before")
     @classmethod
@@ -49,8 +51,12 @@ def parse_body(data: bytes, kind: type[S], n_ctx: int) -> S:
         raise ApiError(400, "The body must be a JSON object.")
     _check_nesting(raw)
     for name, value in raw.items():
-        if name not in kind.model_fields and name not in kind.harmless and value not in (None, kind.lacking.get(name)):
-            allowed = f" other than {json.dumps(kind.lacking[name])}" if name in kind.lacking else ""
+        if (
+            name not in kind.model_fields
+            and name not in kind.ignored
+            and value not in (None, kind.unsupported.get(name))
+        ):
+            allowed = f" other than {json.dumps(kind.unsupported[name])}" if name in kind.unsupported else ""
             raise ApiError(
                 400, f"The option {name[:80]!r}{allowed} is not supported.", name[:80], "unsupported_parameter"
             )

@@ -34,7 +34,7 @@ _ERROR_TYPES = {
 
 
 class _NativeBody(SamplingBody):
-    harmless = frozenset({"id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms"})
+    ignored = frozenset({"id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms"})
     biases_text = True
 
     n: int = Field(1, ge=1)
@@ -109,7 +109,7 @@ class InfillBody(_NativeBody):
 
 
 class TokenizeBody(Schema):
-    harmless = frozenset({"model"})
+    ignored = frozenset({"model"})
 
     content: str = Field("", max_length=MAX_TOKENISED_CHARACTERS)
     add_special: bool = False
@@ -127,7 +127,7 @@ class TokenizeBody(Schema):
 
 
 class DetokenizeBody(Schema):
-    harmless = frozenset({"model"})
+    ignored = frozenset({"model"})
 
     tokens: Items[int] = Field([], max_length=MAX_TOKENISED_CHARACTERS)
 

@@ -62,12 +62,12 @@ class _Response:
 
 
 class OpenAiBody(SamplingBody):
-    harmless = frozenset(
+    ignored = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "include_reasoning", "usage"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"}
         | {"id_slot", "n_keep", "keep_alive", "verbosity", "web_search_options"}
     )
-    lacking: ClassVar[dict[str, object]] = {
+    unsupported: ClassVar[dict[str, object]] = {
         "best_of": 1,
         "echo": False,
         "suffix": "",

@@ -83,12 +83,12 @@ class Item(Schema):
 
 
 class ResponsesBody(SamplingBody, ThinkingOptions):
-    harmless = frozenset(
+    ignored = frozenset(
         {"user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier", "max_tool_calls"}
         | {"prompt_cache_key", "prompt_cache_retention", "stream_options", "context_management", "access_programs"}
         | {"background_options", "image", "storage_routing", "personality"}
     )
-    lacking: ClassVar[dict[str, object]] = {"background": False}
+    unsupported: ClassVar[dict[str, object]] = {"background": False}
 
     input: str | Items[Item] = Field([])
     instructions: str = ""

@@ -13,7 +13,7 @@ from types import FrameType
 import uvicorn
 
 from echodraft.backends.machine import dismiss_workers
-from echodraft.decoding.backend import Backend, Feed
+from echodraft.decoding.backend import Backend, BatchEntry
 from echodraft.protocols.responder import Responder
 from echodraft.server.connections import Connection
 from echodraft.server.log import RequestLog
@@ -113,7 +113,7 @@ def _strict_rate(backend: Backend) -> float:
     times = []
     for _ in range(min(9, backend.n_ctx)):
         started = time.perf_counter()
-        backend.forward([Feed(slot, [0], 1) for slot in range(backend.slots)])
+        backend.forward([BatchEntry(slot, [0], 1) for slot in range(backend.slots)])
         times.append(time.perf_counter() - started)
     for slot in range(backend.slots):
         backend.truncate(slot, 0)

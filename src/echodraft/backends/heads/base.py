@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from echodraft.backends.heads.short_list import ShortLists
 from echodraft.backends.llama_context import Context, matrix_at
-from echodraft.decoding.backend import DraftLogits, Feed, PassFailed
+from echodraft.decoding.backend import BatchEntry, DraftLogits, PassFailed
 from echodraft.models.llama_library import api
 
 Vector = NDArray[np.float32]
@@ -96,9 +96,9 @@ class LlamaHead(ABC):
     def forget_timings(self) -> None:
         self._step_times.clear()
 
-    def observe(self, batch: Sequence[Feed], padded: int) -> None:
+    def observe(self, batch: Sequence[BatchEntry], padded: int) -> None:
         """Take the hidden states of the batch that the model has just run."""
-        sizes, target = [max(len(feed.tokens), padded) for feed in batch], self._target
+        sizes, target = [max(len(entry.tokens), padded) for entry in batch], self._target
         parts = [
             api.llama_get_embeddings_layer_inp(target.handle, layer)
             if layer < target.model.layers
@@ -106,23 +106,23 @@ class LlamaHead(ABC):
             for layer in self._layers or [target.model.layers]
         ]
         hidden = np.hstack([matrix_at(part, sum(sizes), len(self._zeros) // len(parts)) for part in parts])
-        for feed, size in zip(batch, sizes, strict=True):
-            if not (length := target.lengths[feed.slot]):  # its window was lost, so it starts again
-                self.truncate(feed.slot, 0)
+        for entry, size in zip(batch, sizes, strict=True):
+            if not (length := target.lengths[entry.slot]):  # its window was lost, so it starts again
+                self.truncate(entry.slot, 0)
             else:
-                self.truncate(feed.slot, length - len(feed.tokens))
-                track = self._tracks[feed.slot]
-                track.tokens += feed.tokens
-                track.hidden += list(hidden[: len(feed.tokens)])
-                if len(track.tokens) - feed.drafted >= _BACKLOG:
-                    self._read(feed.slot, len(track.tokens) - feed.drafted)
+                self.truncate(entry.slot, length - len(entry.tokens))
+                track = self._tracks[entry.slot]
+                track.tokens += entry.tokens
+                track.hidden += list(hidden[: len(entry.tokens)])
+                if len(track.tokens) - entry.drafted >= _BACKLOG:
+                    self._read(entry.slot, len(track.tokens) - entry.drafted)
             hidden = hidden[size:]
 
     def truncate(self, slot: int, length: int) -> None:
         track = self._tracks[slot]
         if length < track.start or not length:
             self._tracks[slot] = Track(self._zeros, length)
-            self._drop_guesses(slot)
+            self._drop_drafts(slot)
         else:
             del track.tokens[length - track.start :], track.hidden[length - track.start :]
 
@@ -174,13 +174,13 @@ class LlamaHead(ABC):
             else:
                 api.llama_set_embeddings_nextn(target.handle, wanted, False)
 
-    def _drop_guesses(self, slot: int) -> None:
+    def _drop_drafts(self, slot: int) -> None:
         if self.own_cache:
             api.llama_memory_seq_rm(self.context.memory, slot, max(self._tracks[slot].start - self.shift, 0), -1)
 
     def _read(self, slot: int, count: int | None = None) -> None:
         """Fill the head's KV cache with tokens that the model has read. That needs only its keys and values."""
-        self._drop_guesses(slot)
+        self._drop_drafts(slot)
         track = self._tracks[slot]
         count = len(track.tokens) if count is None else count
         for done in range(0, count, self.context.max_rows):

@@ -28,10 +28,10 @@ class DFlash(LlamaHead):
     def _step(self, steps: Mapping[int, tuple[int, int]]) -> dict[int, DraftLogits]:
         for slot, (place, token) in steps.items():
             if not place:
-                self._guess_block(slot, token)
+                self._draft_block(slot, token)
         return {slot: self._blocks[slot][place] for slot, (place, _) in steps.items()}
 
-    def _guess_block(self, slot: int, token: int) -> None:
+    def _draft_block(self, slot: int, token: int) -> None:
         self._read(slot)
         length = self._tracks[slot].length
         count = min(self.depth, self.context.config.n_ctx - length - 1)

@@ -13,7 +13,7 @@ from echodraft.backends.llama_context import Context
 from echodraft.backends.llama_model import LlamaModel
 from echodraft.backends.rollback import Rollback
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import Feed
+from echodraft.decoding.backend import BatchEntry
 from echodraft.errors import EchodraftError
 from echodraft.models.finding import find_head
 from echodraft.models.gguf_header import Header, read_header
@@ -122,7 +122,7 @@ def _misfit(head: LlamaModel, kind: type[LlamaHead], layers: Sequence[int], targ
 
 def _try_out(head: LlamaHead, target: Rollback, path: Path) -> None:
     """Guess a token, which packs the head's weights and shows whether they are sound."""
-    batch = [Feed(0, [0], 1)]
+    batch = [BatchEntry(0, [0], 1)]
     try:
         head.observe(batch, target.run(batch))
         if target.context.config.n_ctx > 2:

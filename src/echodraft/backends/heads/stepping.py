@@ -29,7 +29,7 @@ class Mtp(LlamaHead):
                 continue
             if len(track.tokens) >= self.context.max_rows // len(steps):
                 self._read(slot)
-            self._drop_guesses(slot)
+            self._drop_drafts(slot)
             rows += self._first_rows(slot, token)
         self._process(rows)
         slots = [row.slot for row in rows]  # of a slot's rows, the last counts

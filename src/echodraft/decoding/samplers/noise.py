@@ -20,7 +20,7 @@ _FOR_A_COIN = _FOR_A_BLOCK + 1
 
 
 class GumbelNoise:
-    """All of it comes from hashes of a key, the output's position and the token. csrc/drafter/noise.h has a twin."""
+    """All of it comes from hashes of a key, the output's position and the token. csrc/drafter/noise.h has the same."""
 
     def __init__(self, seed: int | None) -> None:
         self.key = int(np.random.default_rng(None if seed is None else seed % 2**64).bit_generator.random_raw())

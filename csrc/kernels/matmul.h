@@ -12,7 +12,7 @@ namespace echodraft::kernels {
 struct Matrix {
     const uint8_t* data;  // panels, or rows as the file has them
     bool packed;
-    Type type;       // does not matter if the product has RowKernels
+    Type type;       // does not matter if the matmul has RowKernels
     size_t outputs;  // weight rows
     size_t stride;   // bytes from a panel, or an unpacked row, to the next
     size_t expert_stride;
@@ -38,14 +38,14 @@ struct Routing {
     const uint8_t* padding = nullptr;  // for each token, whether it is only padding, which gets zeros too
 };
 
-// Matrices can share a product if they want their input in the same form.
+// Matrices can share a matmul if they want their input in the same form.
 bool same_input(Type a, Type b);
 
-class Product final : public Job {
+class Matmul final : public Job {
 public:
     // At most `workers` may run it.
-    Product(const Kernels& kernels, const Rows& rows, const Routing& routing, size_t workers,
-            std::optional<RowKernels> unpacked = {});
+    Matmul(const Kernels& kernels, const Rows& rows, const Routing& routing, size_t workers,
+           std::optional<RowKernels> unpacked = {});
     void add(const Matrix& matrix);
     size_t scratch_bytes() const override { return input_bytes() + workers_ * spare_bytes_; }
     void run(Worker worker, uint8_t* scratch) override;

@@ -1,4 +1,4 @@
-#include "product.h"
+#include "matmul.h"
 
 #include <cstring>
 #include <utility>
@@ -23,11 +23,11 @@ const float* Rows::at(size_t row) const {
 
 bool same_input(Type a, Type b) { return format(a).group == format(b).group && format(a).zero == format(b).zero; }
 
-Product::Product(const Kernels& kernels, const Rows& rows, const Routing& routing, size_t workers,
-                 std::optional<RowKernels> unpacked)
+Matmul::Matmul(const Kernels& kernels, const Rows& rows, const Routing& routing, size_t workers,
+               std::optional<RowKernels> unpacked)
     : kernels_(kernels), rows_(rows), routing_(routing), workers_(workers), unpacked_(unpacked), order_(rows.count()) {}
 
-void Product::add(const Matrix& matrix) {
+void Matmul::add(const Matrix& matrix) {
     matrices_.push_back(matrix);
     panels_ += ceil_div(matrix.outputs, kPanel);
     if (!matrix.packed && !unpacked_) spare_bytes_ = std::max(spare_bytes_, ceil_div(kPanel * matrix.stride, 64) * 64);
@@ -40,7 +40,7 @@ void Product::add(const Matrix& matrix) {
     if (!routing_.choices) route();
 }
 
-size_t Product::expert_of(size_t row) const {
+size_t Matmul::expert_of(size_t row) const {
     if (routing_.padding && routing_.padding[routing_.choices ? row / rows_.counts[0] : row]) return routing_.experts;
     if (!routing_.choices) return row / rows_.counts[0] % rows_.counts[1] * routing_.experts / rows_.counts[1];
     uint32_t choice;
@@ -49,7 +49,7 @@ size_t Product::expert_of(size_t row) const {
 }
 
 // A counting sort of the rows by expert.
-void Product::route() {
+void Matmul::route() {
     for (size_t row = 0; row < order_.size(); ++row) ++ends_[expert_of(row) + 1];
     for (size_t expert = 0; expert <= routing_.experts; ++expert) {
         const size_t first = ends_[expert], count = ends_[expert + 1], parts = ceil_div(count, batch_rows_);
@@ -62,7 +62,7 @@ void Product::route() {
     for (uint32_t row = 0; row < order_.size(); ++row) order_[ends_[expert_of(row)]++] = row;
 }
 
-void Product::run(Worker worker, uint8_t* scratch) {
+void Matmul::run(Worker worker, uint8_t* scratch) {
     if (routing_.choices) routing_stage_.complete(worker, 1, [&](size_t) { route(); });
     const size_t pieces = unpacked_ ? 1 : ceil_div(rows_.columns / kBlock, kPieceBlocks);
     converting_.complete(worker, batches_.size() * pieces,
@@ -72,7 +72,7 @@ void Product::run(Worker worker, uint8_t* scratch) {
                             [&](size_t begin, size_t end) { multiply(begin, end, scratch, spare); });
 }
 
-void Product::convert(const Batch& batch, size_t piece, uint8_t* scratch) const {
+void Matmul::convert(const Batch& batch, size_t piece, uint8_t* scratch) const {
     if (batch.expert == routing_.experts) return;
     const Type type = matrices_[0].type;
     const size_t first = piece * kPieceBlocks, blocks = std::min(kPieceBlocks, rows_.columns / kBlock - first);
@@ -94,7 +94,7 @@ void Product::convert(const Batch& batch, size_t piece, uint8_t* scratch) const 
 }
 
 // The tasks are each batch's panels, through all the matrices.
-void Product::multiply(size_t begin, size_t end, const uint8_t* scratch, uint8_t* spare) const {
+void Matmul::multiply(size_t begin, size_t end, const uint8_t* scratch, uint8_t* spare) const {
     while (begin < end) {
         const Batch& batch = batches_[begin / panels_];
         const Matrix* matrix = matrices_.data();
@@ -114,8 +114,8 @@ void Product::multiply(size_t begin, size_t end, const uint8_t* scratch, uint8_t
 }
 
 // The run is cut into a few parts, which advance side by side. Each is then one unbroken stream from memory.
-void Product::multiply_panels(const Batch& batch, const Matrix& matrix, size_t first, size_t count,
-                              const uint8_t* inputs, uint8_t* spare) const {
+void Matmul::multiply_panels(const Batch& batch, const Matrix& matrix, size_t first, size_t count,
+                             const uint8_t* inputs, uint8_t* spare) const {
     const size_t stride = matrix.packed ? matrix.stride : kPanel * matrix.stride;
     const uint8_t* weights = matrix.data + batch.expert * matrix.expert_stride + first * stride;
     const size_t length = ceil_div(count, matrix.packed ? std::min(kMostStreams, kMostBatchRows / batch.count) : 1);
@@ -139,13 +139,13 @@ void Product::multiply_panels(const Batch& batch, const Matrix& matrix, size_t f
     }
 }
 
-void Product::fill_zeros(const Batch& batch, const Matrix& matrix, size_t first, size_t count) const {
+void Matmul::fill_zeros(const Batch& batch, const Matrix& matrix, size_t first, size_t count) const {
     const size_t begin = first * kPanel, end = std::min(matrix.outputs, begin + count * kPanel);
     for (size_t r = 0; r < batch.count; ++r) std::fill_n(result(batch, matrix, r) + begin, end - begin, 0.f);
 }
 
-void Product::multiply_rows(const Batch& batch, const Matrix& matrix, size_t first, size_t count,
-                            const uint8_t* inputs) const {
+void Matmul::multiply_rows(const Batch& batch, const Matrix& matrix, size_t first, size_t count,
+                           const uint8_t* inputs) const {
     for (size_t output = first * kPanel; output < std::min(matrix.outputs, (first + count) * kPanel); ++output) {
         for (size_t r = 0; r < batch.count; ++r) {
             float* to = result(batch, matrix, r) + output;
@@ -155,7 +155,7 @@ void Product::multiply_rows(const Batch& batch, const Matrix& matrix, size_t fir
     }
 }
 
-float* Product::result(const Batch& batch, const Matrix& matrix, size_t row) const {
+float* Matmul::result(const Batch& batch, const Matrix& matrix, size_t row) const {
     return matrix.result + order_[batch.first + row] * matrix.result_stride;
 }
 

@@ -27,7 +27,7 @@ def twin_contexts(text):
 
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=60), st.integers(1, 4), st.integers(0, 200))
-def test_the_index_agrees_with_its_twin(unit, times, split):
+def test_the_index_agrees_with_its_reference(unit, times, split):
     text = unit * times
     request = Drafter().start(text[:split])
     request.extend(text[split:])
@@ -62,7 +62,7 @@ def twin_lengths(offers, times, rewinds, lead):
 
 @pytest.mark.parametrize("rewinds", [True, False])
 @pytest.mark.parametrize(("requests", "lead"), [(1, 0), (1, 0.7), (1, math.inf), (4, math.inf)])
-def test_the_length_choice_agrees_with_its_twin(rewinds, requests, lead):
+def test_the_length_choice_agrees_with_its_reference(rewinds, requests, lead):
     choose, totals = random.Random(0), set()
     for _ in range(300):
         survivals = [
@@ -129,7 +129,7 @@ class TwinMixer:
         self.weights[name] += rate * gradient / math.sqrt(self.energies[name] + 1)
 
 
-def test_the_mixer_agrees_with_its_twin():
+def test_the_mixer_agrees_with_its_reference():
     choose, lookup, twin, gaps = random.Random(1), Lookup(), TwinMixer(), []
     for _ in range(3):
         source = choose.choices(range(12), k=150)
@@ -137,7 +137,7 @@ def test_the_mixer_agrees_with_its_twin():
         twin.request_bias.clear()
         for token in source:
             actual = token if choose.random() < 0.85 else choose.randrange(12)
-            votes, candidates, state = request._state.ballot()
+            votes, candidates, state = request._state.candidates()
             assert {token for token, *_ in candidates} == {token for _, token, _, _ in votes}
             expected = twin.weigh(votes, candidates, previous, *state)
             gaps += [abs(probability - expected[candidate]) for candidate, probability, *_ in candidates]
@@ -153,5 +153,5 @@ def test_the_mixer_agrees_with_its_twin():
 def test_a_candidate_is_known_by_how_often_it_came_and_how_soon_it_comes_in_the_source():
     request = Lookup().start([7, 30, 7, 30, 7, 30, *range(100, 140), 1, 2, 3, 4, 5, 6, 7, 20])
     request.extend([1, 2, 3, 4, 5, 6, 7])
-    traits = {token: (familiarity, nearness) for token, _, familiarity, nearness in request._state.ballot()[1]}
+    traits = {token: (familiarity, nearness) for token, _, familiarity, nearness in request._state.candidates()[1]}
     assert traits == {20: (1, 2), 30: (3, 1)}  # once and next; three times and nowhere ahead

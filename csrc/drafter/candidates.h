@@ -34,7 +34,7 @@ enum Predictor : std::uint8_t {
     kPredictors
 };
 
-struct Ballot {
+struct Candidates {
     static constexpr unsigned kBuckets = 2048;  // that one predictor can tell apart
     static constexpr unsigned kMostVotes = 32;
 
@@ -52,7 +52,7 @@ struct Ballot {
         Kind kind;
         std::uint8_t familiarity;  // how often and how lately this request has had it; 0 if never
         std::uint8_t nearness;     // how soon it comes in the text being copied
-        float luck;                // the sampler's noise for it, less the noise's mean; 0 if that is not known
+        float gumbel;              // the sampler's noise for it, less the noise's mean; 0 if that is not known
         float probability;         // this and the next two are set by the mixer
         float best_evidence;
         Predictor best_voter;
@@ -68,21 +68,21 @@ struct Ballot {
     };
 
     std::array<Vote, kMostVotes> votes;
-    std::array<Candidate, kMostVotes> candidates;
+    std::array<Candidate, kMostVotes> list;
     unsigned vote_count = 0, candidate_count = 0;
     Token previous = kNoToken;
     Kind previous_kind = 0;
     Token expected = kNoToken;          // by the cursor in the request's own text
     unsigned adrift = 0, strength = 0;  // of that cursor, coarsely
-    bool advised = false;               // whether the draft model voted
+    bool has_draft_logits = false;      // whether the draft model voted
     unsigned recent_hits = 0;           // a bit for each of the last tokens: was it the favourite?
 
     void cast(Predictor predictor, Token token, unsigned bucket, float prior) {
         if (token == kNoToken || vote_count == kMostVotes) return;
         unsigned index = 0;
-        while (index < candidate_count && candidates[index].token != token) ++index;
-        if (index == candidate_count) candidates[candidate_count++] = {token, 0, 0, 0, 0, 0, 0, 0, predictor};
-        candidates[index].voters |= 1u << predictor;
+        while (index < candidate_count && list[index].token != token) ++index;
+        if (index == candidate_count) list[candidate_count++] = {token, 0, 0, 0, 0, 0, 0, 0, predictor};
+        list[index].voters |= 1u << predictor;
         votes[vote_count++] = {predictor, static_cast<std::uint8_t>(index),
                                static_cast<std::uint16_t>(bucket % kBuckets), prior, 0};
     }
@@ -90,14 +90,14 @@ struct Ballot {
     // The likeliest candidate once they are weighed, or null if nobody voted.
     const Candidate* favourite() const {
         const Candidate* best = nullptr;
-        for (const Candidate& candidate : std::span(candidates).first(candidate_count)) {
+        for (const Candidate& candidate : std::span(list).first(candidate_count)) {
             if (!best || candidate.probability > best->probability) best = &candidate;
         }
         return best;
     }
 
     std::span<Vote> cast_votes() { return {votes.data(), vote_count}; }
-    std::span<Candidate> running() { return {candidates.data(), candidate_count}; }
+    std::span<Candidate> running() { return {list.data(), candidate_count}; }
 };
 
 }  // namespace echodraft

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from echodraft import _core
 from echodraft.drafting.cost import CostModel
-from echodraft.drafting.proposer import Ask, LookupProposer, Proposal, Sources
-from echodraft.drafting.rules import Guess, KnownNoise
+from echodraft.drafting.proposer import DraftRequest, LookupProposer, Proposal, Sources
+from echodraft.drafting.rules import Draft, KnownNoise
 
-_EXPECTED = 0.6  # the acceptance probability that is expected of advised tokens at first, and drifts back to
+_EXPECTED = 0.6  # the acceptance probability that is expected of the network's tokens at first, and drifts back to
 _LEARNING, _DRIFT = 0.05, 0.003
 _FIRST_GUESS_WEIGHT = 3  # observations; the first real ones outweigh _EXPECTED quickly
 _HORIZON = 24  # passes over which reading a prompt, or a long copy that lookup drafted alone, is expected to pay back
@@ -28,7 +28,7 @@ _HORIZON = 24  # passes over which reading a prompt, or a long copy that lookup 
 _Scores = tuple[NDArray[np.float32], NDArray[np.int32] | None]
 
 
-class Adviser(Protocol):
+class DraftNetwork(Protocol):
     """A network that scores the token after a draft. A sequence is known by its slot."""
 
     depth: int  # it can score this many places of a draft
@@ -51,10 +51,10 @@ class Adviser(Protocol):
 class _Sequence:
     owner: Hashable = field(default_factory=object)
     length: int = 0
-    advised: bool = False
+    uses_network: bool = False
     acceptance: float = _EXPECTED
     observed: int = 0
-    forgone: float = 0.0  # the gain passed up while the adviser was behind
+    forgone: float = 0.0  # the gain passed up while the network was behind
 
     def observe(self, probability: float) -> None:
         self.observed += 1
@@ -62,21 +62,21 @@ class _Sequence:
         self.acceptance += rate * (probability - self.acceptance)
 
 
-class AdvisedProposer:
-    def __init__(self, lookup: LookupProposer, adviser: Adviser, target_costs: CostModel) -> None:
-        self._lookup, self._adviser, self._target_costs = lookup, adviser, target_costs
+class NetworkProposer:
+    def __init__(self, lookup: LookupProposer, network: DraftNetwork, target_costs: CostModel) -> None:
+        self._lookup, self._network, self._target_costs = lookup, network, target_costs
         self._sequences: dict[int, _Sequence] = {}
 
     def prefilled(self, slot: int, tokens: list[int], sources: Sources, noise: KnownNoise | None) -> None:
         self._lookup.prefilled(slot, tokens, sources, noise)
         same_owner = slot in self._sequences and self._sequences[slot].owner == sources.owner
         sequence = self._sequences[slot] = self._sequences[slot] if same_owner else _Sequence(sources.owner)
-        sequence.length, sequence.advised, sequence.forgone = len(tokens), sources.draft_model, 0.0
-        self._adviser.start(slot, tokens, same_owner=same_owner)
+        sequence.length, sequence.uses_network, sequence.forgone = len(tokens), sources.draft_model, 0.0
+        self._network.start(slot, tokens, same_owner=same_owner)
 
     def verified(self, slot: int, tokens: list[int]) -> None:
         self._lookup.verified(slot, tokens)
-        self._adviser.extend(slot, tokens)
+        self._network.extend(slot, tokens)
         sequence = self._sequences[slot]
         sequence.length += len(tokens)
         sequence.acceptance += _DRIFT * max(_EXPECTED - sequence.acceptance, 0)
@@ -84,51 +84,67 @@ class AdvisedProposer:
     def release(self, slot: int, *, finished: bool) -> None:
         self._lookup.release(slot, finished=finished)
 
-    def propose(self, asks: Sequence[Ask], curve: _core.CostCurve) -> Proposal:
-        guesses = dict(zip((ask.slot for ask in asks), self._lookup.propose(asks, curve).guesses, strict=True))
-        wanting = {ask.slot: ask for ask in asks if self._sequences[ask.slot].advised}
+    def propose(self, draft_requests: Sequence[DraftRequest], curve: _core.CostCurve) -> Proposal:
+        drafts = dict(
+            zip(
+                (draft_request.slot for draft_request in draft_requests),
+                self._lookup.propose(draft_requests, curve).drafts,
+                strict=True,
+            )
+        )
+        wanting = {
+            draft_request.slot: draft_request
+            for draft_request in draft_requests
+            if self._sequences[draft_request.slot].uses_network
+        }
         if not wanting:
-            return Proposal(list(guesses.values()), 0.0)
+            return Proposal(list(drafts.values()), 0.0)
         context = max(self._sequences[slot].length for slot in wanting)
-        pass_s, started = self._target_costs.seconds(len(asks), context), time.perf_counter()
+        pass_s, started = self._target_costs.seconds(len(draft_requests), context), time.perf_counter()
         unscored = dict.fromkeys(wanting, 0)  # the first place of each draft that may still be scored
         while unscored:
-            step_cost = self._adviser.step_seconds(len(unscored), context) / len(unscored) / pass_s
+            step_cost = self._network.step_seconds(len(unscored), context) / len(unscored) / pass_s
             wanted = {
                 slot: place
                 for slot, first in unscored.items()
-                if (place := self._place_to_score(wanting[slot], guesses[slot], first, curve, step_cost, pass_s))
+                if (place := self._place_to_score(wanting[slot], drafts[slot], first, curve, step_cost, pass_s))
                 is not None
             }
-            places = {slot: unscored[slot] for slot in wanted} if self._adviser.in_order else wanted
-            drafts = {slot: guesses[slot].tokens[:place] for slot, place in places.items()}
-            for slot, scored in (self._adviser.step(drafts) if drafts else {}).items():
-                request, ask, place = self._lookup.requests[slot], wanting[slot], places[slot]
-                request.advise(place, *scored)
-                guesses[slot] = request.guess(curve, ask.limit, ask.forced)
+            places = {slot: unscored[slot] for slot in wanted} if self._network.in_order else wanted
+            starts = {slot: drafts[slot].tokens[:place] for slot, place in places.items()}
+            for slot, scored in (self._network.step(starts) if starts else {}).items():
+                request, draft_request, place = self._lookup.requests[slot], wanting[slot], places[slot]
+                request.add_draft_logits(place, *scored)
+                drafts[slot] = request.propose(curve, draft_request.limit, draft_request.forced)
                 if place == wanted[slot]:
-                    self._sequences[slot].observe(_probabilities(guesses[slot])[: place + 1][-1])
+                    self._sequences[slot].observe(_probabilities(drafts[slot])[: place + 1][-1])
             unscored = {slot: place + 1 for slot, place in places.items()}
-        return Proposal(list(guesses.values()), (time.perf_counter() - started) / pass_s)
+        return Proposal(list(drafts.values()), (time.perf_counter() - started) / pass_s)
 
     def _place_to_score(
-        self, ask: Ask, guess: Guess, first: int, curve: _core.CostCurve, step_cost: float, pass_s: float
+        self,
+        draft_request: DraftRequest,
+        draft: Draft,
+        first: int,
+        curve: _core.CostCurve,
+        step_cost: float,
+        pass_s: float,
     ) -> int | None:
-        """Return the first place where lookup is unsure, if the adviser is expected to pay for itself there."""
-        sequence, times = self._sequences[ask.slot], curve.times
-        probabilities = _probabilities(guess)[: min(ask.limit, curve.longest, self._adviser.depth)]
-        places = range(max(first, len(ask.forced)), len(probabilities))
+        """Return the first place where lookup is unsure, if the network is expected to pay for itself there."""
+        sequence, times = self._sequences[draft_request.slot], curve.times
+        probabilities = _probabilities(draft)[: min(draft_request.limit, curve.longest, self._network.depth)]
+        places = range(max(first, len(draft_request.forced)), len(probabilities))
         if (place := next((at for at in places if probabilities[at] < sequence.acceptance), None)) is None:
             return None
-        reached = guess.survival[place - 1] if place else 1.0
+        reached = draft.survival[place - 1] if place else 1.0
         worth, row = reached * _token_time(times, sequence.acceptance, step_cost), times[place + 1] - times[place]
-        steps = 1 + (place - first) * self._adviser.in_order
+        steps = 1 + (place - first) * self._network.in_order
         gain = worth * sequence.acceptance - row - max(worth * probabilities[place] - row, 0) - steps * step_cost
         if gain <= 0:
             return None
         if (
-            self._adviser.catch_up_seconds(ask.slot, place) / pass_s
-            > gain * min(_HORIZON, ask.limit) + sequence.forgone
+            self._network.catch_up_seconds(draft_request.slot, place) / pass_s
+            > gain * min(_HORIZON, draft_request.limit) + sequence.forgone
         ):
             sequence.forgone += gain
             return None
@@ -136,15 +152,15 @@ class AdvisedProposer:
         return place
 
 
-def _probabilities(guess: Guess) -> list[float]:
+def _probabilities(draft: Draft) -> list[float]:
     """Return each token's own probability, and then that of the best one to follow them."""
-    before = [1.0, *guess.survival]
-    return [survival / earlier for survival, earlier in zip(guess.survival, before, strict=False)] + [
-        guess.next_probability
+    before = [1.0, *draft.survival]
+    return [survival / earlier for survival, earlier in zip(draft.survival, before, strict=False)] + [
+        draft.next_probability
     ]
 
 
 def _token_time(times: Sequence[float], acceptance: float, step_cost: float) -> float:
-    """Return the least time that a token takes, if the adviser guesses each with this probability."""
+    """Return the least time that a token takes, if the network guesses each with this probability."""
     expected = accumulate(acceptance**length for length in range(min(len(times), 8)))
     return min((times[length] + length * step_cost) / tokens for length, tokens in enumerate(expected))

@@ -15,7 +15,7 @@ _LEAST_GAP = 16
 
 
 @dataclass(eq=False)
-class Conversation:
+class CacheEntry:
     tokens: list[int] = field(default_factory=list)
     owner: Hashable = None
     prompt_length: int = 0  # of its last request
@@ -41,9 +41,9 @@ class Conversation:
         """Tell whether what shares this much is its next turn, and so makes it obsolete."""
         return shared > 0 and shared >= min(self.prompt_length, len(self.tokens)) - _REWRITTEN
 
-    def reach(self, shared: int, remembers: int) -> int:
+    def reach(self, shared: int, window: int) -> int:
         """Return how many of its first `shared` tokens the back end can go back to."""
-        if shared == len(self.tokens) or len(self.tokens) <= remembers:
+        if shared == len(self.tokens) or len(self.tokens) <= window:
             return shared
         return max((place for place in self.places if place <= shared), default=0)
 
@@ -55,18 +55,18 @@ class Conversation:
         del self.checkpoints[min(worth, key=worth.__getitem__, default=places[0])]
 
 
-def plan_checkpoints(generation: Generation, held: Conversation, parting: int) -> set[int]:
-    """Choose where in a prompt later ones may part from it. `parting` is where it parts from an earlier one."""
+def plan_checkpoints(generation: Generation, cached: CacheEntry, divergence: int) -> set[int]:
+    """Choose where in a prompt later ones may part from it. `divergence` is where it parts from an earlier one."""
     end = generation.stats.prompt_tokens
     boundaries: list[int] = []
     for place in generation.boundaries:
         if place >= (boundaries[-1] if boundaries else 0) + WORTH_KEEPING:
             boundaries.append(place)
-    wanted = [parting, *boundaries[:1], *(end - back for back in _BEFORE_THE_END), *boundaries[-_LAST_BOUNDARIES:]]
+    wanted = [divergence, *boundaries[:1], *(end - back for back in _BEFORE_THE_END), *boundaries[-_LAST_BOUNDARIES:]]
     chosen: set[int] = set()
     for place in wanted:
-        served = any(0 <= place - other < _LEAST_GAP for other in (0, *held.places, *chosen))
-        if len(held.tokens) <= place < end and not served:
+        served = any(0 <= place - other < _LEAST_GAP for other in (0, *cached.places, *chosen))
+        if len(cached.tokens) <= place < end and not served:
             chosen.add(place)
     return chosen
 
