@@ -16,9 +16,12 @@ constexpr int32_t kHadamardHint = 1;
 
 bool is_matmul(const Tensor& node) { return api.kind(node) == Op::kMulMat || api.kind(node) == Op::kMulMatId; }
 
+// llama.cpp does not mark a LoRA adapter's matrices as weights.
+bool is_adapter(const Tensor& tensor) { return std::string_view(tensor.name).find(".lora_") != std::string_view::npos; }
+
 bool is_weight(const Tensor& tensor) {
-    return tensor.buffer && api.backend_buffer_get_usage(tensor.buffer) == ggml::kWeightsUsage &&
-           api.backend_buffer_is_host(tensor.buffer);
+    return tensor.buffer && api.backend_buffer_is_host(tensor.buffer) &&
+           (api.backend_buffer_get_usage(tensor.buffer) == ggml::kWeightsUsage || is_adapter(tensor));
 }
 
 bool same_rows(const Tensor& a, const Tensor& b) {
@@ -42,9 +45,7 @@ bool has_known_shape(const Tensor& node) {
 }
 
 bool can_pack(const Tensor& weights) {
-    // An adapter's matrices can be freed while the context lives, and others put at the same address.
-    const bool adapter = std::string_view(weights.name).find(".lora_") != std::string_view::npos;
-    return is_weight(weights) && api.type(weights) && weights.size(0) % kBlock == 0 && !weights.view_src && !adapter;
+    return is_weight(weights) && api.type(weights) && weights.size(0) % kBlock == 0 && !weights.view_src;
 }
 
 bool is_mapped(const Tensor& weights) {
@@ -93,7 +94,7 @@ std::optional<CacheHead> cache_head(const Tensor& cache) {
 std::string type_name(const Tensor& tensor) { return api.get_type_traits(tensor.type)->name; }
 
 std::string describe(const Tensor& node) {
-    if (is_matmul(node)) return is_weight(*node.src[0]) ? type_name(*node.src[0]) + " weights" : "other products";
+    if (is_matmul(node)) return is_weight(*node.src[0]) ? type_name(*node.src[0]) + " weights" : "other matmuls";
     if (api.kind(node) != Op::kAttention) return api.op_desc(&node);
     return "attention with heads of " + std::to_string(node.src[1]->ne[0]) + " over " + type_name(*node.src[1]) +
            " and " + type_name(*node.src[2]);
@@ -199,7 +200,8 @@ bool Rewriter::take_matmul(const Tensor& node, size_t workers) {
     std::optional<RowKernels> unpacked;
     if (can_pack(weights) && !kernels.multiply) {
         unpacked = scalar::row_kernels(*api.type(weights), weights.size(0));
-    } else if (can_pack(weights) && request_->packs) {
+    } else if (can_pack(weights) && request_->packs && !is_adapter(weights)) {
+        // Not an adapter, whose matrices can be freed while the context lives, and others put at the same address.
         std::vector<std::unique_ptr<Job>> jobs;
         matrix = weights_->find(source_of(weights), jobs);
         for (auto& job : jobs) packing_nodes_.push_back(add_step(std::move(job)));
