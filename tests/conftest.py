@@ -58,3 +58,42 @@ def logged(caplog):
     warn_once.cache_clear()
     caplog.set_level("INFO", "echodraft")
     return take
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Runs a command in this process, in a folder of its own. Bad input becomes a status of 1 and a message."""
+    from typer.testing import CliRunner
+
+    from echodraft import EchodraftError
+    from echodraft.cli.main import app
+
+    def invoke(*arguments, **options):
+        done = CliRunner().invoke(app, list(map(str, arguments)), **options)
+        if not isinstance(done.exception, EchodraftError | SystemExit | None):
+            raise done.exception
+        done.said = done.stderr + (str(done.exception) if isinstance(done.exception, EchodraftError) else "")
+        return done
+
+    monkeypatch.chdir(tmp_path)
+    return invoke
+
+
+@pytest.fixture
+def actor(monkeypatch):
+    """Commands get a model that writes this actor's answers in turn."""
+    from families import Actor
+    from scripted import ScriptedBackend, runtime_on
+
+    actor = Actor()
+    template = (
+        "{% for m in messages %}{{ '\x01' if m.role == 'assistant' }}{{ m.content }} {% endfor %}"
+        "{{ '\x01' if add_generation_prompt }}"
+    )
+    backend = ScriptedBackend(actor, n_ctx=16384, max_rows=16384)
+    monkeypatch.setattr(
+        "echodraft.runtime.Runtime.open", lambda config, saves: runtime_on(backend, chat_template=template)
+    )
+    monkeypatch.setattr("echodraft.runtime.save_costs", lambda *_: None)
+    monkeypatch.setattr("echodraft.batch.runner.run_identity", lambda *_: "scripted")
+    return actor

@@ -63,7 +63,7 @@ def repeats(history):
 class ScriptedBackend:
     vocabulary_size = SIZE
     identity, max_draft, tile, exact = "scripted", 255, 1, False
-    head = None
+    head, fallback_ops = None, ()
     state_identity = "scripted"
     former_identities, threads = (), 1
 

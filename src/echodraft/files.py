@@ -9,14 +9,17 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from glob import escape
+from itertools import islice
 from pathlib import Path
 
 from echodraft.errors import EchodraftError
+from echodraft.progress import warn_once
 
 PathLike = str | os.PathLike[str]
 
 _ABANDONED_AFTER_S = 24 * 3600  # where files cannot be locked
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_FIRST_LINES = 20
 
 
 def cache_folder() -> Path:
@@ -26,11 +29,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ECHODRAFT_CACHE") or platformdirs.user_cache_path("echodraft"))
 
 
-def encoding_of(head: bytes) -> str:
-    """Name the Unicode encoding of a file from its first bytes."""
+def encoding_of(data: bytes, *, windows: bool = False) -> str:
+    """Name the encoding of a text: one of Unicode's or, with `windows`, Windows-1252, which is what Excel saves."""
     import chardet
 
-    return (chardet.detect(head, include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"] or "utf-8").lower()
+    found = chardet.detect(data, include_encodings=_UNICODE + ("cp1252",) * windows, no_match_encoding="utf-8")
+    return (found["encoding"] or "utf-8").lower()
 
 
 def read_text(path: PathLike) -> str:
@@ -46,6 +50,28 @@ def read_text(path: PathLike) -> str:
         raise EchodraftError(
             f"{name} is not valid {error.encoding.upper()} text (line {line:,}). Save it as UTF-8."
         ) from None
+
+
+def file_encoding(path: Path) -> str:
+    """Name a file's encoding without holding all of it. Only its start and its lines beyond ASCII can tell."""
+    try:
+        with path.open("rb") as file:
+            telling = (line for number, line in enumerate(file) if number < _FIRST_LINES or not line.isascii())
+            encoding = encoding_of(b"".join(islice(telling, 20 * _FIRST_LINES)), windows=True)
+    except OSError as error:
+        raise EchodraftError(f"Cannot read {path}: {error.strerror}.") from None
+    if not encoding.startswith("utf"):
+        warn_once(f"{as_text(path)} is not Unicode, so it is read as Windows-1252. If that is wrong, save it as UTF-8.")
+    return encoding
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Stream a file's lines, with line feeds for their ends."""
+    try:
+        with path.open(encoding=encoding) as file:
+            yield from file
+    except UnicodeError:
+        raise EchodraftError(f"{path} is not valid {encoding.upper()} text throughout. Save it as UTF-8.") from None
 
 
 def read_filled(path: PathLike) -> str:
@@ -117,7 +143,7 @@ def remove_abandoned(folder: Path, pattern: str) -> int:
     for scratch in folder.glob(f".{pattern}.{'[0-9a-f]' * 8}.part"):
         with suppress(OSError), ExitStack() as stack:
             status = scratch.stat()
-            locked = _try_lock(scratch, stack)
+            locked = try_lock(scratch, stack)
             if locked or (locked is None and time.time() - status.st_mtime > _ABANDONED_AFTER_S):
                 scratch.unlink()
             else:
@@ -133,7 +159,7 @@ def _scratch_for(target: Path, mode: int) -> Iterator[Path]:
             scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
             scratch.touch(mode, exist_ok=False)
             with suppress(FileNotFoundError):  # until it is locked, another process may take it for abandoned
-                if _try_lock(scratch, stack) is not False and scratch.exists():
+                if try_lock(scratch, stack) is not False and scratch.exists():
                     break
         try:
             yield scratch
@@ -142,7 +168,7 @@ def _scratch_for(target: Path, mode: int) -> Iterator[Path]:
                 scratch.unlink()
 
 
-def _try_lock(path: Path, stack: ExitStack) -> bool | None:
+def try_lock(path: Path, stack: ExitStack) -> bool | None:
     """Lock a file until `stack` closes. Returns False if another holds the lock, and None if there are no locks."""
     if sys.platform == "win32":
         return None

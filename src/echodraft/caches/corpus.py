@@ -1,6 +1,5 @@
 """Finding and streaming the documents of a corpus."""
 
-import codecs
 import glob
 import gzip
 import io
@@ -24,14 +23,6 @@ STANDARD_INPUT = Path("-")
 _BLOCK = 1 << 18
 _HEAD = 8192
 _TEXT_FIELDS = ("text", "content", "prompt", "output", "completion", "response")
-
-
-def _read_as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return bytes(error.object[error.start : error.end]).decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("echodraft-latin", _read_as_windows_1252)
 
 
 def find_files(inputs: Sequence[str], skip: Callable[[str], None] = lambda _: None) -> list[Path]:
@@ -60,15 +51,13 @@ def read_documents(path: Path, advance: Callable[[int], None], skip: Callable[[s
         stream = io.BufferedReader(_Metered(raw, path, advance), _BLOCK)
         if stream.peek(2)[:2] == b"\x1f\x8b":
             stream = io.BufferedReader(_Metered(gzip.GzipFile(fileobj=stream), path, lambda _: None), _BLOCK)
-        head = stream.peek(_HEAD)[:_HEAD]
-        encoding = encoding_of(head)
-        if "\0" in head.decode(encoding, "replace"):
+        head = stream.peek(_BLOCK)
+        encoding = encoding_of(head, windows=True)
+        if "\0" in head[:_HEAD].decode(encoding, "replace"):
             skip(f"{path}: binary")
             return
         # Models write LF, so line ends are translated, as they are by default.
-        text = io.TextIOWrapper(
-            stream, encoding, errors="echodraft-latin" if encoding.startswith("utf-8") else "replace"
-        )
+        text = io.TextIOWrapper(stream, encoding, errors="replace")
         if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
             yield from _rows(text, path, skip)
         else:

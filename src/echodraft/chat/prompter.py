@@ -87,6 +87,7 @@ class Prompter:
             after_sampling=request.after_sampling,
             keeps_scores=request.keeps_scores,
             owner=owner,
+            one_off=request.one_off,
             boundaries=[at for at, token in enumerate(tokens) if not self.tokenizer.pieces[token]],
         )
         return Completion(

@@ -29,6 +29,11 @@ class ReplyParser:
 
     `tools` are in OpenAI's form, and no others can be called. `prompt` is the prompt's last few hundred
     characters, since a template may have opened the reasoning there.
+
+    >>> parser = echodraft.ReplyParser("hermes")
+    >>> events = parser.feed("<think>Easy.</think>Four.")
+    >>> parser.finish().reasoning
+    'Easy.'
     """
 
     def __init__(self, format: str, tools: Sequence[Tool] | None = (), prompt: str = "") -> None:

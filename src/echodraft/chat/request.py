@@ -68,6 +68,7 @@ class ChatRequest:
     after_sampling: bool = False  # whether they are of the distribution that is sampled from, not the model's own
     keeps_scores: bool = False  # of every token at every step
     thinking_budget: int = -1  # tokens of reasoning, after which it is closed; -1 for no limit
+    one_off: bool = False  # whether no later prompt goes on from it, so that only a shared start is worth caching
     cold: bool = False  # whether the whole prompt is read, even if the prompt cache holds it
 
     def __post_init__(self) -> None:
@@ -96,7 +97,7 @@ def request_for(prompt: Prompt, options: GenerateOptions) -> ChatRequest:
         instructions.append(f"Answer with JSON that follows this schema:\n{json.dumps(schema, ensure_ascii=False)}")
     if is_chat and instructions:
         prompt = _with_system(prompt, instructions)
-    elif not isinstance(prompt, str) and (instructions or options.tools):
+    elif not is_chat and not isinstance(prompt, str) and (instructions or options.tools):
         raise EchodraftError("system and tools need the chat template, so the prompt must be a string or messages.")
     offered = [_function_tool(tool) for tool in options.tools or ()]
     return ChatRequest(

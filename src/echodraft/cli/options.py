@@ -32,6 +32,9 @@ Prompts = Annotated[
     list[Path] | None,
     Option("-f", "--file", help="Your prompts: JSONL, an OpenAI batch file or a folder. Default: built-in ones."),
 ]
+Template = Annotated[
+    str | None, Option("-p", "--prompt", help="The prompt for each row of a table, with {Column name} for its cells.")
+]
 Limit = Annotated[int | None, Option(help="Use only this many prompts of each workload.", min=1)]
 Output = Annotated[Path, Option("-o", "--output", help="The file to write.")]
 Version = Annotated[bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")]

@@ -35,7 +35,7 @@ def serve(
     from echodraft.server.running import Server
     from echodraft.server.tenants import Tenants
 
-    name = str(Path(engine.model).name if Path(engine.model).exists() else engine.model)
+    name = engine.model_name
     if hub.hf_file:
         from echodraft.models.splits import name_and_count
 

@@ -150,6 +150,11 @@ class EngineConfig(Placement, ModelChanges, _Engine):
         return self
 
     @property
+    def model_name(self) -> str:
+        """What responses call the model: never a whole path."""
+        return Path(self.model).name if Path(self.model).exists() else str(self.model)
+
+    @property
     def longest_draft(self) -> int:
         """The classic rule does not weigh costs, so its drafts are kept short."""
         if self.max_draft is not None:

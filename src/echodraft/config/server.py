@@ -36,7 +36,7 @@ class ServerConfig(Settings):
         Field(min_length=1),
         Flag(
             "--host",
-            "Addresses to listen on, or Unix sockets that end in .sock.",
+            "Addresses to listen on, or Unix sockets that end in .sock. Default: 127.0.0.1.",
             env="LLAMA_ARG_HOST",
             parse=commas,
             usual=True,

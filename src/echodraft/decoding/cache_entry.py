@@ -23,6 +23,7 @@ class CacheEntry:
     state: State | None = None  # if it is not in a slot
     stored: int = 0  # its length when it last went to a file
     prompted: bool = True  # False if its tokens came from a file, and no request has used it since
+    one_off: bool = False
     unfinished: bool = False  # whether more of that file's tokens are still to be read
 
     @property
@@ -32,7 +33,9 @@ class CacheEntry:
 
     @property
     def worth_keeping(self) -> bool:
-        return len(self.tokens) >= WORTH_KEEPING and not self.unfinished and not isinstance(self.owner, Cold)
+        return len(self.tokens) >= WORTH_KEEPING and not (
+            self.unfinished or self.one_off or isinstance(self.owner, Cold)
+        )
 
     def shared_with(self, tokens: list[int], owner: Hashable) -> int:
         return common_prefix(self.tokens, tokens) if owner == self.owner else 0
@@ -64,7 +67,7 @@ def plan_checkpoints(generation: Generation, cached: CacheEntry, divergence: int
             boundaries.append(place)
     wanted = [divergence, *boundaries[:1], *(end - back for back in _BEFORE_THE_END), *boundaries[-_LAST_BOUNDARIES:]]
     chosen: set[int] = set()
-    for place in wanted:
+    for place in wanted[:2] if generation.one_off else wanted:
         served = any(0 <= place - other < _LEAST_GAP for other in (0, *cached.places, *chosen))
         if len(cached.tokens) <= place < end and not served:
             chosen.add(place)

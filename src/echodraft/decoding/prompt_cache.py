@@ -91,7 +91,7 @@ class PromptCache:
             del own.tokens[self._restore(slot, own.checkpoints[offer.length], source) :]
         self.truncate(slot, min(offer.length, len(own.tokens)))
         own.owner, own.prompt_length = generation.owner, generation.stats.prompt_tokens
-        own.stored, own.prompted, own.unfinished = 0, True, False
+        own.stored, own.prompted, own.unfinished, own.one_off = 0, True, False, generation.one_off
         self._make_room(0)
         if not self.forgets or not self._ram or isinstance(own.owner, Cold):
             return set()

@@ -8,15 +8,17 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
-from echodraft.chat.request import ChatRequest
+from echodraft.batch.table_input import Table
+from echodraft.chat.request import ChatRequest, request_for
 from echodraft.chat.templates import Message, content_text, plain_messages
-from echodraft.config.request import RequestParams
+from echodraft.config.request import GenerateOptions, RequestParams
 from echodraft.errors import EchodraftError, check_text, naming
-from echodraft.files import as_text, read_text
-from echodraft.measure.prompt_tables import find_header, is_table, table_rows
+from echodraft.files import as_text, file_encoding, read_lines, read_text
+from echodraft.measure.prompt_tables import prompt_header, table_rows
 from echodraft.progress import warn_once
+from echodraft.tables import is_table
 
 # The fields of a row that give its prompt, name it, or say how a server should send the answer.
 _NOT_SETTINGS = frozenset(
@@ -61,15 +63,33 @@ class Sample:
                 raise EchodraftError(str(error)) from None
         return replace(asked, prompt=self.prompt, prediction=self.prediction)
 
+    def instructed(self, options: GenerateOptions) -> "Sample":
+        """Add a command's system message and schema, as `batch` would."""
+        if not options.system and options.json_schema is None:
+            return self
+        request = request_for(self.prompt, options)
+        shape = {
+            "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
+        }
+        return replace(
+            self,
+            prompt=plain_messages(cast(Any, request.prompt)),
+            options={**(shape if request.schema else {}), **self.options},
+        )
+
     @property
     def texts(self) -> list[str]:
         return [self.prompt] if isinstance(self.prompt, str) else [message["content"] for message in self.prompt]
 
 
-def load_samples(paths: Sequence[Path] | None, limit: int | None = None) -> list[Sample]:
-    """Return the user's samples or else the built-in ones. Repeats go: a drafter would know their answers."""
+def load_samples(paths: Sequence[Path] | None, limit: int | None = None, template: str | None = None) -> list[Sample]:
+    """Return the user's samples or else the built-in ones. Repeats go: a drafter would know their answers.
+
+    With a `template`, the files are tables whose rows fill it in, as for `batch`.
+    """
+    found = _filled_in(paths or (), template) if template else read_samples(paths) if paths else built_in()
     distinct: dict[str, Sample] = {}
-    for sample in read_samples(paths) if paths else built_in():
+    for sample in found:
         distinct.setdefault(json.dumps([sample.prompt, sample.options], sort_keys=True), sample)
     return [sample for group in by_workload(distinct.values()).values() for sample in group[:limit]]
 
@@ -113,19 +133,28 @@ def samples_in(text: str, path: Path, workload: str) -> Iterator[Sample]:
         warn_once(f"{as_text(path)}: not using {', '.join(map(repr, unused)):.300}.")
 
 
+def _filled_in(paths: Sequence[Path], template: str) -> Iterator[Sample]:
+    for path in paths:
+        for row in Table(path, template).rows():
+            with naming(place := f"{as_text(path)}, line {row.line}"):
+                if row.fault:
+                    raise EchodraftError(row.fault)
+            yield Sample(place, as_text(path.stem), [{"role": "user", "content": row.prompt}])
+
+
 def _read_folder(folder: Path) -> Iterator[Sample]:
     for path in sorted(folder.rglob("*")):
         if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
             if not (text := read_text(path)).strip():
                 warn_once(f"Skipped {as_text(path)}, which is empty.")
-            elif path.suffix.lower() in (".jsonl", ".ndjson") or (is_table(path) and find_header(text)):
+            elif path.suffix.lower() in (".jsonl", ".ndjson") or (is_table(path) and prompt_header(text)):
                 yield from samples_in(text, path, path.stem)
             else:
                 yield from _whole(text, path, folder.resolve().name)
 
 
 def _read_file(path: Path, workload: str) -> Iterator[Sample]:
-    text = read_text(path)
+    text = "".join(read_lines(path, file_encoding(path))) if is_table(path) else read_text(path)
     listed = holds_rows(path, text) or (is_table(path) and text.strip())
     return samples_in(text, path, workload) if listed else _whole(text, path, workload)
 

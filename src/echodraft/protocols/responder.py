@@ -62,10 +62,10 @@ class Responder:
     def encoded(self, body: Body) -> Encoded:
         return self.runtime.prompter.counter.encode(self._requests(body)[0])
 
-    def prepare(self, body: Body, lookup: Lookup, owner: Hashable = None) -> list[Answer]:
+    def prepare(self, body: Body, lookup: Lookup, owner: Hashable = None, *, one_off: bool = False) -> list[Answer]:
         requests, answers = self._requests(body), []
         for index, request in enumerate(requests):
-            completion = self.runtime.prompter.prepare(request, lookup, owner)
+            completion = self.runtime.prompter.prepare(replace(request, one_off=one_off), lookup, owner)
             prompt, last = tuple(completion.generation.tokens), index == len(requests) - 1
             speaker = Speaker(self.model, self.runtime.tokenizer, request, prompt, self.discreet, index, last)
             answers.append(Answer(request, completion, self._filter(body), body.reply(speaker)))

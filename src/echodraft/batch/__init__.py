@@ -1,0 +1,1 @@
+"""A file of work in, and a file of answers out."""

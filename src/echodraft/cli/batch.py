@@ -1,0 +1,57 @@
+"""echodraft batch"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+from echodraft.cli import options as o
+from echodraft.cli.output import print_json
+from echodraft.cli.settings import Flags
+from echodraft.config.engine import EngineConfig
+from echodraft.config.request import GenerateOptions, RequestParams
+from echodraft.errors import EchodraftError
+from echodraft.files import as_utf8, check_writable, mode_like
+from echodraft.progress import logger
+
+ROW_LIMIT = 4096  # tokens, so that one answer that never ends cannot hold up the run
+
+
+def batch(
+    source: Annotated[Path, Option("-i", "--input", help="OpenAI's batch JSONL or, with -p, a CSV or JSONL table.")],
+    output: o.Output,
+    engine: Annotated[EngineConfig, Flags()],
+    options: Annotated[GenerateOptions, Flags(without="prediction", defaults={"max_tokens": ROW_LIMIT})],
+    template: o.Template = None,
+    as_json: o.Json = False,
+) -> None:
+    """Answer a file of requests, or each row of a table. If it is stopped, the same command goes on."""
+    from echodraft.batch.openai_work import OpenAiWork
+    from echodraft.batch.output import writing
+    from echodraft.batch.runner import run_batch, run_identity
+    from echodraft.batch.table_input import Table
+    from echodraft.batch.table_work import TableWork
+    from echodraft.batch.work import Work
+
+    check_writable(output)
+    if output.resolve() == source.resolve():
+        raise EchodraftError(f"{output} is both the input and the output. Choose another -o.")
+    if source.exists() and not source.is_file():
+        raise EchodraftError(f"{source} is not a regular file. It is read several times, so a pipe will not do.")
+    work: Work
+    if template is not None:
+        work = TableWork(Table(source, template := as_utf8(template)), options, output)
+    elif options.system:
+        raise EchodraftError("--system is for a table with -p. In a batch file, each request has its own messages.")
+    else:
+        work = OpenAiWork(source, RequestParams.of(options))
+    with writing(output, mode_like([source])) as file, o.running(engine) as runtime:
+        done = run_batch(runtime, work, file, run_identity(runtime, source, template, options), source)
+    if as_json:
+        print_json({"path": str(output), **done.model_dump(include={"rows", "failed", "cut"})})
+    logger.info(f"Wrote {done.rows:,} rows to {output}.")
+    if done.cut:
+        logger.warning(f"{done.cut:,} of the answers were cut off by the length limit, and are marked so. Raise -n.")
+    if done.failed:
+        logger.error(f"{done.failed:,} of the rows failed. Each has its error in the output.")
+        raise Exit(1)
