@@ -1,0 +1,98 @@
+"""echodraft chat"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+from echodraft.cli import options as o
+from echodraft.cli.output import printable
+from echodraft.cli.settings import Flags
+from echodraft.config.request import GenerateOptions
+from echodraft.errors import EchodraftError
+from echodraft.progress import logger
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from echodraft.runtime import Runtime
+
+_COLOURS = {"context": "green", "history": "blue", "corpus": "yellow", "draft-model": "cyan"}
+
+
+def chat(
+    engine: o.OneAtATime,
+    options: Annotated[
+        GenerateOptions, Flags(without="prediction", shown_defaults={"temperature": "the model's, or 0"})
+    ],
+) -> None:
+    """Chat in the terminal, with each token coloured by where its guess came from."""
+    from rich.console import Console
+
+    console, messages = Console(highlight=False, soft_wrap=True, emoji=False), list[dict[str, Any]]()
+    with o.running(engine) as runtime:
+        if console.is_terminal:
+            console.print(
+                "Guessed from [green]this chat[/], [blue]earlier answers[/], [yellow]a corpus[/] or "
+                "[cyan]the draft head[/]. Ctrl-C stops an answer, /clear starts again, and Ctrl-D ends."
+            )
+        for line in filter(str.strip, _questions()):
+            if line.strip() in ("/exit", "/quit"):
+                break
+            if line.strip() == "/clear":
+                messages = []
+                continue
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                messages = [*asked, _answer(runtime, asked, options, console)]
+            except EchodraftError as error:
+                if not sys.stdin.isatty():
+                    raise
+                logger.error(f"{error} /clear starts again.")
+
+
+def _questions() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        return
+    from prompt_toolkit import PromptSession
+
+    session = PromptSession[str]("> ")
+    with suppress(EOFError):
+        while True:
+            with suppress(KeyboardInterrupt):
+                yield session.prompt()
+
+
+def _answer(runtime: "Runtime", messages: list[Any], options: GenerateOptions, console: "Console") -> dict[str, Any]:
+    """Print the answer as it comes, and return as much as was printed, as a message."""
+    from rich.text import Text as Styled
+
+    from echodraft.chat.completion import outcome_of, steps_of
+    from echodraft.chat.events import Event, Reasoning, Text
+    from echodraft.chat.reply import reply_of
+    from echodraft.chat.request import request_for
+    from echodraft.handle import Delivery
+
+    said, handle, last = list[Event](), None, None
+    try:
+        request = request_for(messages, options.over(GenerateOptions.of(runtime.model_sampling)))
+        for events in (handle := runtime.submit(request, Delivery(stream=True, by_token=True))):
+            said += events
+            colour = next((_COLOURS.get(step.source, "") for step in steps_of(events)), "")
+            for event in events:
+                if isinstance(event, Text | Reasoning):
+                    gap = "\n\n" * (isinstance(event, Text) and isinstance(last, Reasoning))
+                    style = f"{'dim' * isinstance(event, Reasoning)} {colour}".strip()
+                    console.print(Styled(gap + printable((last := event).text), style), end="")
+        stats, cut = outcome_of(said).stats, ", cut short" * (outcome_of(said).reason == "length")
+        ending = f"{stats.output_tokens} tokens{cut}, {stats.tokens_per_second:.1f} tokens/s, {stats.accepted} guessed"
+    except KeyboardInterrupt:
+        ending = "Stopped"
+    finally:
+        if handle:
+            handle.cancel()
+    console.print()
+    logger.info(f"[{ending}]")
+    reply = reply_of(said)
+    return {"role": "assistant", "content": reply.content, "reasoning_content": reply.reasoning or None}

@@ -1,0 +1,1 @@
+"""Having a model rewrite a file, and writing the result back."""
