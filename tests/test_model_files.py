@@ -4,10 +4,12 @@ import hashlib
 import json
 import os
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
 import huggingface_hub.hf_api
 import pytest
 
@@ -186,3 +188,23 @@ def test_a_model_loads_without_its_head_until_the_hub_is_back(hub, monkeypatch, 
         assert (find_gguf("some/repo", head=True), find_head(path)) == (path, None)
     hub.answering.set()
     assert find_head(find_gguf("some/repo", head=True)).name == "mtp-M-Q4_0.gguf"
+
+
+def test_models_lists_what_is_on_disk_and_removes_one(command, tmp_path, own_cache_folder, monkeypatch):
+    repository = tmp_path / "hub/models--me--tiny-GGUF"
+    for folder in (
+        snapshot := repository / "snapshots" / ("0" * 40),
+        repository / "blobs",
+        own_cache_folder / "models",
+    ):
+        folder.mkdir(parents=True)
+    for blob, name in enumerate(["t-Q8_0.gguf", "t-Q4_K_M-00001-of-00002.gguf", "t-Q4_K_M-00002-of-00002.gguf"]):
+        (repository / f"blobs/{blob}").write_bytes(b"x" * 10)
+        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+    (own_cache_folder / "models/me--small-Q8_0.gguf").write_bytes(b"x")
+    monkeypatch.setattr("huggingface_hub.scan_cache_dir", partial(huggingface_hub.scan_cache_dir, tmp_path / "hub"))
+    listed = {each["name"]: each["bytes"] for each in json.loads(command("models", "--json").stdout)["models"]}
+    assert listed == {"me/small": 1, "me/tiny-GGUF:Q4_K_M": 20, "me/tiny-GGUF:Q8_0": 10}
+    assert command("models", "--remove", "../hub").exit_code == 1
+    assert command("models", "--remove", "me/tiny-GGUF:Q4_K_M").exit_code == 0
+    assert [path.name for path in (*snapshot.iterdir(), *repository.glob("blobs/*"))] == ["t-Q8_0.gguf", "0"]

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from echodraft.cli import audit, bench, cache, demo, generate, replay, serve, verify
+from echodraft.cli import audit, batch, bench, cache, chat, demo, edit, generate, models, replay, serve, verify
 from echodraft.cli.command import Command, ServeCommand, add_command
 from echodraft.cli.options import Version
 from echodraft.cli.output import printable, show_log
@@ -21,7 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (demo.demo, generate.generate, serve.serve, replay.replay, bench.bench, verify.verify, audit.audit):
+_USING = (demo.demo, chat.chat, generate.generate, edit.edit, batch.batch, serve.serve, models.models)
+for command in (*_USING, bench.bench, verify.verify, audit.audit, replay.replay):
     add_command(app, command, ServeCommand if command is serve.serve else Command)
 app.add_typer(cache.app, name="cache", short_help=cache.app.info.help)
 

@@ -1,0 +1,34 @@
+"""echodraft models"""
+
+from typing import Annotated
+
+from typer import Option
+
+from echodraft.cli import options as o
+from echodraft.cli.output import print_json, print_table
+from echodraft.errors import EchodraftError
+from echodraft.progress import logger
+
+
+def models(
+    unwanted: Annotated[str | None, Option("--remove", metavar="NAME", help="Remove the model of this name.")] = None,
+    as_json: o.Json = False,
+) -> None:
+    """List the models that were downloaded or converted, with their sizes, or remove one."""
+    from echodraft.models.on_disk import remove, stored_models
+
+    stored = stored_models()
+    if unwanted is not None:
+        if not (model := next((each for each in stored if each.name.lower() == unwanted.lower()), None)):
+            raise EchodraftError(f"There is no model {unwanted!r} on disk. `echodraft models` lists their names.")
+        remove(model)
+        logger.info(f"Removed {model.name} ({model.bytes / 1e9:.2f} GB).")
+        stored.remove(model)
+    if as_json:
+        print_json(
+            {"models": [{"name": each.name, "bytes": each.bytes, "path": str(each.files[0])} for each in stored]}
+        )
+    elif stored:
+        print_table("", ("model", "GB"), ([each.name, f"{each.bytes / 1e9:.2f}"] for each in stored))
+    else:
+        logger.info("There are no models on disk.")

@@ -1,0 +1,51 @@
+"""The models that `-m` has downloaded or converted."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from echodraft.files import cache_folder
+from echodraft.models.head_files import is_quant
+from echodraft.models.splits import name_and_count
+
+
+class StoredModel(NamedTuple):
+    name: str
+    bytes: int
+    files: list[Path]  # its parts in every snapshot, which may be links
+
+
+def stored_models() -> list[StoredModel]:
+    return sorted([*_converted(), *_downloaded()])
+
+
+def remove(model: StoredModel) -> None:
+    """A file in Hugging Face's cache is a link to a blob, which goes too unless another file has the same content."""
+    others = {file.resolve() for each in stored_models() if each.name != model.name for file in each.files}
+    blobs = {file.resolve() for file in model.files if file.is_symlink() and file.resolve().parent.name == "blobs"}
+    for file in (*model.files, *blobs - others):
+        file.unlink(missing_ok=True)
+
+
+def _converted() -> Iterator[StoredModel]:
+    for path in (cache_folder() / "models").glob("*.gguf"):
+        yield StoredModel(path.stem.removesuffix("-Q8_0").replace("--", "/", 1), path.stat().st_size, [path])
+
+
+def _downloaded() -> Iterator[StoredModel]:
+    from huggingface_hub import CacheNotFound, scan_cache_dir
+
+    try:
+        repositories = scan_cache_dir().repos
+    except CacheNotFound:
+        return
+    for repository in repositories:
+        by_stem: dict[str, list[Path]] = {}
+        for file in (file for revision in repository.revisions for file in revision.files):
+            if file.file_name.endswith(".gguf"):
+                by_stem.setdefault(name_and_count(file.file_path.name)[0], []).append(file.file_path)
+        endings = [stem.replace(".", "-").rpartition("-")[2] for stem in by_stem]
+        for (stem, files), ending in zip(by_stem.items(), endings, strict=True):
+            quant = ending if is_quant(ending) and endings.count(ending) == 1 else stem
+            size = sum(blob.stat().st_size for blob in {file.resolve() for file in files})
+            yield StoredModel(f"{repository.repo_id}:{quant}", size, sorted(files))
