@@ -155,7 +155,10 @@ def test_the_page_numbers_the_workloads_that_are_named_after_files(tmp_path):
 
 
 def test_copied_share():
-    assert copied_share("x a b c y b c z", ["a b c d"]) == 3 / 8
+    tokens = ['{"', "name", '":', ' "', "Ann", " Smith", '"}']
+    assert copied_share(tokens, ["Write to Ann Smith."]) == 2 / 7
+    assert copied_share(tokens, ["Write to Ann."]) == 0
+    assert copied_share(tokens * 2, []) == 6 / 14
 
 
 def test_capacity_adds_times_and_not_speeds():

@@ -1,22 +1,32 @@
 """echodraft bench"""
 
 import signal
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table, printable
+from echodraft.cli.settings import Flags
+from echodraft.config.request import GenerateOptions
 from echodraft.errors import EchodraftError, check_positive
 from echodraft.files import as_text, as_utf8, check_writable, write_text
 from echodraft.progress import logger, progress
 
+if TYPE_CHECKING:
+    from echodraft.runtime import Runtime
+
 
 def bench(
     engine: o.OneAtATime,
-    params: o.Measured,
+    params: Annotated[
+        GenerateOptions,
+        Flags(only="max_tokens temperature seed json_schema system", defaults={"max_tokens": 128, "seed": 0}),
+    ],
     files: o.Prompts = None,
+    template: o.Template = None,
     url: Annotated[
         str | None, Option(help="Measure this OpenAI-compatible server. -m then names a model there.")
     ] = None,
@@ -30,18 +40,18 @@ def bench(
     ] = False,
     as_json: o.Json = False,
 ) -> None:
-    """Time your own prompts plain and drafted, beside prompts with nothing to reuse."""
-    from contextlib import ExitStack
-
+    """Time your own prompts on llama.cpp's kernels, on ours, and with drafts."""
     from echodraft.backends.machine import describe_machine
     from echodraft.measure import bench as timing
     from echodraft.measure.capacity import capacity, parse_mix
     from echodraft.measure.report import render_report
     from echodraft.measure.subjects import LocalModel, RemoteModel, Subject
-    from echodraft.measure.tables import bench_tables, setting
+    from echodraft.measure.tables import bench_tables, setting, verdict
     from echodraft.measure.workloads import built_in, by_workload, load_samples
 
-    samples = load_samples(files, limit)
+    if template is not None and not files:
+        raise EchodraftError("-p makes prompts of the rows of a table. Give one with -f.")
+    samples = [sample.instructed(params) for sample in load_samples(files, limit, template and as_utf8(template))]
     counts = {name: len(group) for name, group in by_workload(samples).items()}
     if timing.FLOOR not in counts:
         samples += built_in(timing.FLOOR)[:limit]
@@ -70,7 +80,7 @@ def bench(
             logger.warning("A server may remember answers. If it has met these prompts, it will look too fast.")
         else:
             model, runtime = str(engine.model), stack.enter_context(o.running(engine, saves=False))
-            subject = LocalModel(runtime, asked, samples)
+            subject = LocalModel(runtime, asked, samples, _stock_beside(runtime, stack))
         try:
             with progress(f"Timing {len(samples)} prompts", len(samples)) as advance:
                 for row in timing.measure(subject, samples):
@@ -102,5 +112,21 @@ def bench(
                 print(printable(setting(report)))
                 for table in bench_tables(report):
                     print_table(*table)
+                print(verdict(report))
     if stopped:
         raise stopped
+
+
+def _stock_beside(runtime: "Runtime", stack: ExitStack) -> "Runtime | None":
+    """Load the baseline too, so that the two can take turns."""
+    from echodraft.backends.machine import free_memory
+    from echodraft.models.finding import find_gguf
+    from echodraft.models.splits import parts_of
+
+    if not runtime.opened.own_kernels:
+        return None
+    if sum(part.stat().st_size for part in parts_of(find_gguf(runtime.config.model))) > free_memory():
+        logger.warning("A second copy of the model does not fit. For the baseline, run again with --kernels stock.")
+        return None
+    plain = {"head": False, "draft_model": None, "static": None, "dynamic": None, "cache_dir": None, "cache_ram": 0}
+    return stack.enter_context(o.running(runtime.config.but(kernels="stock", exact=False, **plain)))

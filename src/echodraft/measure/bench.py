@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from echodraft.measure.workloads import Sample, by_workload
 
 FLOOR = "floor"
 _BANDS = {"under 25%": 0.25, "25 to 75%": 0.75, "over 75%": 2.0}
-_RUN_OF_WORDS = 3
+_RUN_CHARACTERS = 8
 _RESAMPLES = 1000
 FEWEST_FOR_AN_INTERVAL = 8  # prompts; resampling fewer gives intervals that are far too narrow
 
@@ -33,21 +34,24 @@ def measure(subject: Subject, samples: Sequence[Sample]) -> Iterator[Measured]:
         for index, sample in enumerate(filter(None, group)):
             order = subject.modes[:: -1 if (turn + index) % 2 else 1]
             timings = {mode: subject.time(sample, mode) for mode in order}
-            copied = copied_share(timings[subject.modes[0]].text, sample.texts)
+            copied = copied_share([text for text, _ in timings[subject.modes[-1]].spans], sample.texts)
             in_order = {mode: timings[mode] for mode in subject.modes}
             yield Measured(sample.workload, sample.place, copied, in_order, sample.labelled)
 
 
-def copied_share(output: str, sources: Sequence[str]) -> float:
-    """Return the share of the output's words that lie in a run of three found in the prompt. No drafter is asked."""
+def copied_share(tokens: Sequence[str], sources: Sequence[str]) -> float:
+    """Return the share of the output's tokens in a run whose text is in the prompt, or earlier in the output.
 
-    def runs(text: str) -> list[tuple[str, ...]]:
-        words = text.split()
-        return [tuple(words[at : at + _RUN_OF_WORDS]) for at in range(len(words) - _RUN_OF_WORDS + 1)]
-
-    known = {run for source in sources for run in runs(source)}
-    covered = {at + offset for at, run in enumerate(runs(output)) if run in known for offset in range(_RUN_OF_WORDS)}
-    return len(covered) / max(len(output.split()), 1)
+    A run has at least two tokens, and so many characters that it does not match by chance. No drafter is asked.
+    """
+    known, covered = "\0".join([*sources, ""]), set[int]()
+    for start, first in enumerate(tokens):
+        ends = range(start + 2, min(start + _RUN_CHARACTERS, len(tokens)) + 1)
+        runs = ((end, "".join(tokens[start:end]).strip()) for end in ends)
+        end, text = next((run for run in runs if len(run[1]) >= _RUN_CHARACTERS), (start, ""))
+        covered |= set(range(start, end)) if text in known else set()
+        known += first
+    return len(covered) / max(len(tokens), 1)
 
 
 def summarise(rows: Sequence[Measured]) -> dict[str, Any]:
@@ -56,6 +60,7 @@ def summarise(rows: Sequence[Measured]) -> dict[str, Any]:
         bands[next(name for name, limit in _BANDS.items() if row.copied < limit)].append(row)
     return {
         "workloads": {name: _summary(group) for name, group in by_workload(rows).items()},
+        "whole_request": _whole_request([row for row in rows if row.workload != FLOOR] or rows),
         "by_copied_share": {name: _summary(group) for name, group in bands.items() if group},
         "prompts": [
             {"place": row.place, "workload": row.workload, "copied": row.copied}
@@ -66,6 +71,16 @@ def summarise(rows: Sequence[Measured]) -> dict[str, Any]:
             for row in rows
         ],
     }
+
+
+def _whole_request(rows: Sequence[Measured]) -> dict[str, float]:
+    """Return each mode's mean seconds for a request. Other kernels may write more or less, so lengths are evened."""
+
+    def seconds(timing: Timing, tokens: int) -> float:
+        return timing.first_token_s + timing.decode_s * (max(tokens - 1, 1) / max(timing.tokens - 1, 1))
+
+    *_, last = modes = list(rows[0].timings)
+    return {mode: fmean(seconds(row.timings[mode], row.timings[last].tokens) for row in rows) for mode in modes}
 
 
 def _summary(rows: Sequence[Measured]) -> dict[str, Any]:
@@ -94,6 +109,8 @@ def _summary(rows: Sequence[Measured]) -> dict[str, Any]:
     }
     if "plain" in speeds:
         summary["speedup"] = _interval(_ratio(speeds["drafted"], speeds["plain"]), len(rows))
+        if "stock" in speeds:
+            summary["over_stock"] = _interval(_ratio(speeds["drafted"], speeds["stock"]), len(rows))
         summary["same_text"] = sum(row.timings["plain"].text == row.timings["drafted"].text for row in rows)
     return summary
 

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from echodraft.measure.bench import FLOOR, Measured
-from echodraft.measure.tables import bench_tables, setting
+from echodraft.measure.tables import bench_tables, setting, verdict
 
 
 def render_report(report: Mapping[str, Any], rows: Sequence[Measured], *, quotes: bool = False) -> str:
@@ -40,6 +40,7 @@ def render_report(report: Mapping[str, Any], rows: Sequence[Measured], *, quotes
     return environment.from_string(template).render(
         report=report,
         setting=setting(report),
+        verdict=verdict(report),
         tables=list(bench_tables(report)),
         modes=list(sample.timings),
         bars=bars,

@@ -1,6 +1,7 @@
 """What `bench` can time: a model of our own, or any OpenAI-compatible server."""
 
 import json
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -38,11 +39,16 @@ class Subject(Protocol):
 
 
 class LocalModel:
-    """With a draft model or head, "drafted" is both it and lookup. Each mode learns apart from the others."""
+    """With a draft model or head, "drafted" is both it and lookup. Each mode learns apart from the others.
 
-    def __init__(self, runtime: Runtime, asked: ChatRequest, samples: Sequence[Sample]) -> None:
-        self._runtime, self._asked = runtime, asked
-        self._lookups = {"plain": runtime.lookup}
+    `stock` is the same model on llama.cpp's kernels, for a mode of that name, which does not draft.
+    """
+
+    def __init__(
+        self, runtime: Runtime, asked: ChatRequest, samples: Sequence[Sample], stock: Runtime | None = None
+    ) -> None:
+        self._runtime, self._asked, self._stock = runtime, asked, stock
+        self._lookups = ({"stock": stock.lookup} if stock else {}) | {"plain": runtime.lookup}
         if runtime.network:
             self._lookups |= {"lookup-only": runtime.lookup.fork(), "model-only": runtime.lookup.fork(without=SOURCES)}
         self._lookups["drafted"] = runtime.lookup
@@ -51,11 +57,15 @@ class LocalModel:
 
     def time(self, sample: Sample, mode: str) -> Timing:
         request = replace(
-            sample.request(self._asked), draft=mode != "plain", draft_model=mode != "lookup-only", cold=True
+            sample.request(self._asked),
+            draft=mode not in ("stock", "plain"),
+            draft_model=mode != "lookup-only",
+            cold=True,
         )
         request = replace(request, prediction=None) if mode == "model-only" else request
-        events = self._runtime.submit(self._runtime.prompter.prepare(request, self._lookups[mode])).result()
-        stats, spans = outcome_of(events).stats, list(self._runtime.spans(steps_of(events)))
+        runtime = self._stock if self._stock and mode == "stock" else self._runtime
+        events = runtime.submit(runtime.prompter.prepare(request, self._lookups[mode])).result()
+        stats, spans = outcome_of(events).stats, list(runtime.spans(steps_of(events)))
         return Timing(stats.output_tokens, stats.first_token_s, stats.decode_s, spans, stats.drafted, stats.accepted)
 
 
@@ -114,9 +124,8 @@ class RemoteModel:
             raise EchodraftError(f"{sample.place}: the stream from {self._url} broke: {error!r:.300}") from None
         arrivals = arrivals or [time.perf_counter() - started]
         drafts = (each if isinstance(each := counts.get(name), int) else 0 for name in ("draft_n", "draft_n_accepted"))
-        return Timing(
-            tokens or len(texts), arrivals[0], arrivals[-1] - arrivals[0], [("".join(texts), "model")], *drafts
-        )
+        spans = [(word, "model") for word in re.findall(r" ?\w+|\W", "".join(texts))]  # its tokens are not known
+        return Timing(tokens or len(texts), arrivals[0], arrivals[-1] - arrivals[0], spans, *drafts)
 
     def _body(self, sample: Sample, mode: str) -> dict[str, Any]:
         sampling = self._asked.sampling

@@ -43,16 +43,29 @@ def setting(report: Mapping[str, Any]) -> str:
     return f"Machine: {report['machine']}. Kernels: {report['kernels']}."
 
 
+def verdict(report: Mapping[str, Any]) -> str:
+    """Say in one sentence what a whole request takes, prefill included."""
+    seconds = report["whole_request"]
+    (baseline, before), after = next(iter(seconds.items())), list(seconds.values())[-1]
+    if len(seconds) == 1:
+        return f"A whole request takes {after:.2f} s on this server."
+    without = "on llama.cpp's kernels without drafting" if baseline == "stock" else "without drafting"
+    ratio = f"{before / after:.2f} times as fast"
+    return f"A whole request takes {after:.2f} s with echodraft and {before:.2f} s {without}: {ratio}."
+
+
 def _speeds(title: str, label: str, groups: Mapping[str, Any]) -> Table:
     first = next(iter(groups.values()))
-    columns = [label, "n", "copied", "accepted", *first["modes"], *(["speed-up", "same"] if "speedup" in first else [])]
+    ratios = {key: title for key, title in (("over_stock", "over stock"), ("speedup", "over plain")) if key in first}
+    columns = [label, "n", "copied", "accepted", *first["modes"], *ratios.values(), *["same"] * bool(ratios)]
     rows = []
     for name, summary in groups.items():
         *_, last = summary["modes"].values()
         accepted = f"{last['accepted'] / last['drafted']:.0%}" if last["drafted"] else "-"
         row = [name, str(summary["prompts"]), f"{summary['copied']:.0%}", accepted]
         row += [_interval(times["tokens_per_second"], 1) for times in summary["modes"].values()]
-        rows.append(row + ([_interval(summary["speedup"], 2), str(summary["same_text"])] if "speedup" in first else []))
+        row += [_interval(summary[key], 2) for key in ratios]
+        rows.append(row + ([str(summary["same_text"])] if ratios else []))
     return Table(title, columns, rows)
 
 
