@@ -83,11 +83,12 @@ def llama(path, settings=None, tensors=None, seed=0):
     return write(path, "llama", settings or {}, _ends() | (tensors or {}), layers, seed=seed)
 
 
-def long_rope(path, original=256):
+def long_rope(path, original=256, settings=None):
     """Phi-3, with other RoPE factors for a context that is longer than the `original`."""
     factors = {"rope_factors_long": np.full(HEAD // 2, 4.0), "rope_factors_short": np.ones(HEAD // 2)}
     layer = _NORMS | _PROJECTIONS | {"ffn_up": (2 * WIDTH, WIDTH), "ffn_down": _SQUARE}
-    return write(path, "phi3", {"rope.scaling.original_context_length": original}, _ends() | factors, [layer] * 2)
+    settings = {"rope.scaling.original_context_length": original, **(settings or {})}
+    return write(path, "phi3", settings, _ends() | factors, [layer] * 2)
 
 
 def alibi(path):

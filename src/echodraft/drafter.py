@@ -16,6 +16,11 @@ class Drafter:
     `cost[k]` is the time of a pass that checks k drafted tokens, in any unit; no draft is longer than
     `len(cost) - 1`. `static` and `dynamic` are cache files, and `dynamic` is kept up to date. `model`
     gives it that model's tokenizer, and with it the general corpus; no weights are loaded.
+
+    >>> request = echodraft.Drafter(cost=[1.0, 1.4, 1.8]).start(range(100))
+    >>> request.extend(range(20))
+    >>> request.draft(8)
+    [20, 21]
     """
 
     def __init__(

@@ -1,0 +1,207 @@
+"""llama-server's flags and variables, given to `echodraft serve`."""
+
+import os
+import re
+import shlex
+import socket
+import ssl
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+from families import Actor, acting, serving_in_process, thought_in
+from helpers import serving
+from llama_sources import llama_sources
+from tiny_models import write_gguf
+
+from echodraft.cli.llama_flags import PRESETS, llama_flags
+from echodraft.config.engine import EngineConfig
+from echodraft.config.request import RequestParams
+from echodraft.config.server import HubConfig, ServerConfig
+
+HELLO = {"messages": [{"role": "user", "content": "Hello."}]}
+OURS = [flag for kind in (EngineConfig, RequestParams, ServerConfig, HubConfig) for _, flag in kind.flags()]
+
+
+@pytest.fixture
+def launch(command, monkeypatch, tmp_path):
+    """Runs a line up to where it would serve, and returns the settings that it came to."""
+    model, served = write_gguf(tmp_path / "tiny.gguf", "attention"), []
+    monkeypatch.setattr("echodraft.server.running.Server.serve_on", lambda server, _: served.append(server._service))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    Path("keys").write_text("# staff\nann\n\nbob\n")
+    Path("none").write_text("# staff\n")
+
+    def run(line):
+        variables, _, flags = line.replace("MODEL.gguf", str(model)).rpartition("serve")
+        os.environ.update(each.split("=", 1) for each in shlex.split(variables))
+        done = command("serve", "--port", 0, "--no-general-corpus", *shlex.split(flags))
+        if done.exit_code:
+            return done.said, {}
+        responder = served.pop().responder
+        return done.said, {**dict(responder.runtime.config), **dict(responder.config), **dict(responder.defaults)}
+
+    return run
+
+
+def test_every_flag_and_variable_of_llama_server_is_in_one_class():
+    classes = [(flag.spellings, flag.env.split()) for flag in OURS]
+    classes += [([*flag.on, *flag.off], [flag.variable]) for flag in llama_flags()]
+    names = [*(name for spellings, _ in classes for name in spellings), *PRESETS, "-h", "--help", "--version"]
+    variables = {"HF_TOKEN", "MTMD_BACKEND_DEVICE", *(name for _, each in classes for name in each)}
+    assert len(names) == len(set(names))
+    values = {name: len(flag.values) for flag in llama_flags() for name in flag.on}
+    (source,), checked = llama_sources(r"common/arg\.cpp").values(), 0
+    for option in source.decode().split("add_opt(common_arg(")[1:]:
+        only, never = (re.search(rf"set_{kind}\(\{{(.*?)\}}", option, re.DOTALL) for kind in ("examples", "excludes"))
+        if (only and not re.search("SERVER|COMMON", only[1])) or (never and "SERVER" in never[1]):
+            continue
+        spellings = re.findall(r'"(-[^"]+)"', re.search(r"\{.*?\},\s*(\{.*?\})?", option, re.DOTALL)[0])
+        assert set(spellings) <= set(names)
+        assert set(re.findall(r'set_env\("(\w+)"', option)[:1]) <= variables
+        taken = re.search(r"\[&?\]\(common_params &(.*?)\)", option)[1]
+        assert values.get(spellings[0]) in (None, taken.count(",") - taken.count("bool")), spellings
+        checked += 1
+    assert checked > 250
+
+
+@pytest.mark.parametrize(
+    ("line", "expected", "passed_over"),
+    [
+        (
+            "serve -m MODEL.gguf -c 512 --jinja -ngl 99 -fa on -sm row --temp 0.6 --presence-penalty 1.5 -n 64 "
+            "--no-context-shift",
+            {"n_ctx": 512, "temperature": 0.6, "presence_penalty": 1.5, "max_tokens": 64, "split_mode": "row"},
+            "--jinja -fa --no-context-shift",
+        ),
+        (
+            """serve --model=MODEL.gguf --threads -1 -ot .ffn_.*_exps.=CPU --prio 3 -s -1 -fa --top_k 20 -ngl auto
+            -ts 1,1 --rope-scale 4 --mirostat 0
+            --samplers 'top_k;temp' --chat-template-kwargs '{"a": false}' -l 5-inf -l 6+1""",
+            {"threads": None, "seed": None, "top_k": 20, "samplers": ["top_k", "temperature"], "rope_freq_scale": 0.25}
+            | {"chat_template_kwargs": {"a": False}, "logit_bias": {5: -100, 6: 1}, "tensor_split": [1, 1]},
+            "--prio -fa --mirostat",
+        ),
+        (
+            "LLAMA_ARG_MODEL=MODEL.gguf LLAMA_ARG_N_PARALLEL=2 LLAMA_ARG_CTX_SIZE=300 LLAMA_ARG_NO_WEBUI=1 "
+            "LLAMA_ARG_TOP_K= LLAMA_ARG_JINJA=1 LLAMA_ARG_EMBEDDINGS=false serve -c 400",
+            {"slots": 2, "n_ctx": 400, "ui": False, "temperature": 1},
+            "LLAMA_ARG_JINJA LLAMA_ARG_EMBEDDINGS",
+        ),
+    ],
+)
+def test_a_line_sets_what_it_asks_for_and_names_what_is_passed_over(launch, line, expected, passed_over):
+    said, settings = launch(line)
+    assert {name: settings.get(name) for name in expected} == expected, said
+    assert f"passed over: {passed_over}.\n" in said
+    assert all(word in said for word in ("Model: tiny.gguf", "Context: ", "Slots: ", "Memory: ", "key: not required"))
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags", "keys"),
+    [
+        ("""LLAMA_API_KEY='a, b,"c,d"'""", "", ["a", "b", "c,d"]),
+        ("LLAMA_API_KEY=a LLAMA_ARG_API_KEY_FILE=keys", "", ["a", "ann", "bob"]),
+        ("LLAMA_API_KEY=a ECHODRAFT_API_KEY=b", "", ["b"]),
+        ("LLAMA_API_KEY=a LLAMA_ARG_API_KEY_FILE=keys", "--api-key c --api-key d,e", ["c", "d", "e"]),
+    ],
+)
+def test_keys_come_from_flags_or_else_from_the_environment(launch, variables, flags, keys):
+    assert launch(f"{variables} serve -m MODEL.gguf {flags}")[1]["api_keys"] == keys
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("LLAMA_API_KEY= serve", "LLAMA_API_KEY: it is empty"),
+        ("LLAMA_API_KEY=' , ' serve", "LLAMA_API_KEY: it is empty"),
+        ("LLAMA_API_KEY='a\nb' serve", "printable"),
+        ("LLAMA_ARG_API_KEY_FILE= serve", "it is empty"),
+        ("LLAMA_ARG_API_KEY_FILE=none serve", "it is empty"),
+        ("LLAMA_ARG_API_KEY_FILE=missing serve", "missing"),
+        ("LLAMA_ARG_API_KEY=a serve", "would protect nothing"),
+        ("LLAMA_ARG_SSL_CERT_FILE=keys serve", "TLS needs both"),
+        ("serve --ssl-key-file keys --ssl-cert-file keys", "for TLS"),
+        ("LLAMA_ARG_EMBEDDINGS=1 serve", "LLAMA_ARG_EMBEDDINGS. It only generates text"),
+        ("serve --mmproj eyes.gguf", "--mmproj. It only generates text"),
+        ("serve --mirostat 2", "--mirostat"),
+        ("serve --chat-template llama3", "takes Jinja or chatml"),
+        ("serve -ot exps=CUDA7", "has only CPU"),
+        ("serve -l 99999+1", "logit_bias"),
+        ("serve --lora keys", "LoRA adapter keys"),
+        ("serve --override-kv a=b", "KEY=TYPE:VALUE"),
+        ("serve -b", "-b needs a value"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_by_name(launch, line, cause):
+    said, settings = launch(line.replace("serve", "serve -m MODEL.gguf"))
+    assert not settings and cause in said
+
+
+def test_a_request_beats_a_flag_and_a_flag_the_models_file(tmp_path):
+    def advising(writer):
+        writer.add_float32("general.sampling.temp", 0.5)
+        writer.add_int32("general.sampling.top_k", 1)
+        writer.add_float32("general.sampling.min_p", 7)
+
+    with serving(
+        "-m", write_gguf(tmp_path / "tiny.gguf", "attention", advising), "--temp", 3, "-n", 9, "-s", 4
+    ) as server:
+        client = httpx.Client(base_url=server.url, trust_env=False)
+        shown = client.get("/props").json()["default_generation_settings"]["params"]
+
+        def tokens(**options):
+            return client.post("/completion", json={"prompt": "a", "return_tokens": True, **options}).json()["tokens"]
+
+        assert [shown[name] for name in ("temperature", "top_k", "min_p", "n_predict")] == [3, 1, 0, 9]
+        assert tokens(seed=1) == tokens(seed=2) != tokens(top_k=0) == tokens(top_k=0)
+        assert tokens(top_k=0, seed=2**32 - 1) != tokens(top_k=0, seed=2**32 - 1)
+        assert tokens(mirostat=0, mirostat_tau=5, xtc_threshold=0.1, samplers=["dry", "top_k"]) == tokens()
+
+
+def test_tls_a_prefix_a_socket_and_the_log(tmp_path):
+    key, certificate, log, unix = (tmp_path / name for name in ("key.pem", "cert.pem", "log", "a.sock"))
+    making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*making.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    flags = ["--ssl-key-file", key, "--ssl-cert-file", certificate, "--api-prefix", "/llm", "--log-file", log]
+    with serving(
+        "-m", write_gguf(tmp_path / "tiny.gguf", "attention"), *flags, "--host", f"127.0.0.1,{unix}"
+    ) as server:
+        trust = ssl.create_default_context(cafile=certificate)
+        with httpx.Client(base_url=server.url, verify=trust, trust_env=False) as client:
+            assert server.url.startswith("https://") and server.url.endswith("/llm")
+            assert client.post("/v1/chat/completions", json=HELLO | {"max_tokens": 2}).is_success
+            assert client.post("/v1/chat/completions", json=HELLO | {"best_of": 2}).status_code == 400
+            assert client.post("/v1/chat/completions", json=HELLO | {"My secret": 2}).status_code == 400
+            assert client.get("/my-secret").status_code == 404
+        with socket.socket(socket.AF_UNIX) as other:
+            other.connect(str(unix))
+    lines = [re.fullmatch(r"\d{4}-\d\d-\d\dT\S+ 127\.0\.0\.1 (.*)", line)[1] for line in log.read_text().splitlines()]
+    assert lines[0].startswith("/llm/v1/chat/completions: length, ") and not unix.exists()
+    assert lines[1:] == [
+        "/llm/v1/chat/completions: refused with 400, unsupported_parameter, parameter best_of",
+        "/llm/v1/chat/completions: refused with 400, unsupported_parameter",
+        "no route: refused with 404, invalid_request_error",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "content", "reasoning"),
+    [
+        ({"reasoning_format": "none"}, "<think>Hm.</think>Yes.", None),
+        ({"reasoning_format": "deepseek-legacy"}, "<think>Hm.</think>Yes.", "Hm."),
+        ({"skip_chat_parsing": True}, thought_in("hermes", "Hm.") + "Yes.", None),
+    ],
+)
+def test_where_reasoning_goes(settings, content, reasoning):
+    (actor := Actor()).answers = [thought_in("hermes", "Hm.") + "Yes."]
+    with serving_in_process(acting("hermes", actor), **settings) as url:
+        message = httpx.post(f"{url}/v1/chat/completions", json=HELLO, trust_env=False).json()["choices"][0]["message"]
+    assert (message["content"], message.get("reasoning_content")) == (content, reasoning)
+
+
+def test_help_is_short_and_help_all_has_every_flag(command):
+    short, whole = (command("serve", flag).stdout for flag in ("--help", "--help-all"))
+    assert len(short.splitlines()) < 60 and "--rope-scale" not in short
+    assert all(name in whole for flag in OURS for name in flag.spellings)

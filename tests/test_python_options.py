@@ -1,0 +1,145 @@
+"""Chat options, many prompts and asyncio, from Python."""
+
+import asyncio
+import doctest
+import inspect
+import json
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import pytest
+from families import TOOL, Actor, acting, call_in, thought_in
+from helpers import SMALL_MODEL, wait_until
+from pydantic import BaseModel, Field
+from scripted import ScriptedBackend, repeats, runtime_on
+
+import echodraft
+from echodraft import EchodraftError, Engine
+from echodraft.config.engine import MODEL
+
+PROMPTS = [[40 + number] * (3 + number) for number in range(9)]
+
+
+class Invoice(BaseModel):
+    currency: Literal["EUR", "USD"] = Field(description="Of the total")
+    total: int
+
+
+@pytest.fixture
+def acted(own_cache_folder):
+    with Engine(acting("hermes", actor := Actor())) as engine:
+        yield engine, actor
+
+
+@pytest.fixture
+def shared(own_cache_folder):
+    with Engine(runtime_on(backend := ScriptedBackend(repeats, slots=3, n_ctx=100_000))) as engine:
+        yield engine, backend
+
+
+def test_a_string_is_a_question_only_with_chat(engine, logged):
+    question = "What is the capital of France?"
+    assert not engine.generate(question).text and "chat=True" in logged()
+    result = engine.generate(question, 30, chat=True, logprobs=3)
+    assert "Paris" in result.text
+    assert result.stats.prompt_tokens == engine.count_tokens(question, chat=True) < engine.n_ctx == 1024
+    assert [(each.token, len(each.top_logprobs)) for each in result.logprobs] == [(t, 3) for t in result.tokens]
+    assert engine.count_tokens("word " * 3000) > 3000
+
+
+def test_a_result_and_a_stream_have_reasoning_and_calls(acted):
+    engine, actor = acted
+    actor.answers = [thought_in("hermes", "Hm.") + call_in("hermes", "a note")] * 2
+    result = engine.generate("Save it.", tools=[TOOL])
+    chunks = list(engine.stream("Save it.", tools=[TOOL["function"]], draft=False, cache_prompt=False))
+    assert (result.reasoning, result.text, result.tool_calls[0].name) == ("Hm.", "", "save")
+    assert [call for chunk in chunks for call in chunk.tool_calls] == result.tool_calls
+    assert "".join(chunk.reasoning for chunk in chunks) == "Hm."
+
+
+def test_a_schema_is_shown_at_the_start_and_parsed(acted, logged):
+    engine, actor = acted
+    actor.answers = ['{"currency": "EUR", "total": 12}'] * 3
+    assert engine.generate("A bill.", schema=Invoice, system="Extract.").parsed == Invoice(currency="EUR", total=12)
+    places = [actor.prompts[0].index(text) for text in ("Extract.", "Of the total", "A bill.")]
+    assert places == sorted(places)
+    assert engine.generate("Another.", schema=Invoice.model_json_schema()).parsed == json.loads(actor.answers[0])
+    assert engine.generate("A third.", 5, schema=Invoice).parsed is None and "cut off" in logged()
+
+
+def test_an_answer_is_not_cut_by_default(acted):
+    engine, actor = acted
+    actor.answers = ["x" * 600]
+    assert engine.generate("Go on.", chat=True).text == "x" * 600
+
+
+def test_many_prompts_share_passes_and_come_back_in_order(shared):
+    engine, backend = shared
+    results = engine.generate_many(iter(PROMPTS), max_tokens=30, temperature=1, seed=2)
+    assert max(map(len, backend.passes)) == 3
+    assert [each.tokens for each in results] == [engine.generate(prompt, 30, 1, 2).tokens for prompt in PROMPTS]
+    backend.passes.clear()
+    with pytest.raises(EchodraftError, match=r"prompts\[9\]: The prompt is empty"):
+        engine.generate_many([*PROMPTS, ""])
+    assert not backend.passes
+
+
+def test_threads_and_tasks_share_passes(shared):
+    engine, backend = shared
+    backend.room = lambda rows: wait_until(lambda: backend.passes or engine._runtime.scheduler.load() == 3) or True
+    with ThreadPoolExecutor(3) as pool:
+        threaded = list(pool.map(lambda prompt: engine.generate(prompt, 20, draft=False).tokens, PROMPTS[:3]))
+    assert max(map(len, backend.passes)) == 3
+
+    async def ask():
+        results = await asyncio.gather(*(engine.agenerate(prompt, max_tokens=20) for prompt in PROMPTS[:2]))
+        streamed = [token async for chunk in engine.astream(PROMPTS[2], max_tokens=20) for token in chunk.tokens]
+        return [*(each.tokens for each in results), streamed]
+
+    assert asyncio.run(ask()) == threaded
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_cancelling_a_task_frees_its_slot(shared, streams):
+    (engine, backend), running = shared, threading.Event()
+    backend.room = lambda rows: running.set() or True
+
+    async def endless():
+        return [chunk async for chunk in engine.astream([5])] if streams else await engine.agenerate([5])
+
+    async def cancel():
+        task = asyncio.create_task(endless())
+        await asyncio.to_thread(running.wait)
+        task.cancel()
+        await asyncio.to_thread(wait_until, lambda: not engine._runtime.scheduler.running)
+
+    asyncio.run(cancel())
+    assert len(backend.held[0]) < 50_000
+
+
+def test_options_are_typed_and_listed(tmp_path):
+    (script := tmp_path / "use.py").write_text(
+        "import echodraft\n"
+        "engine = echodraft.load('model.gguf', slots=4)\n"
+        "text: str = engine.generate('Hi', chat=True, schema={}, dry_multiplier=0.8).text\n"
+        "engine.generate('Hi', top_q=1)\n"
+        "echodraft.load(slots='many')\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "--no-error-summary", script]
+    lines = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
+    assert [line.split(":")[1] for line in lines if ": error: " in line] == ["4", "5"], lines
+    assert {"prompt", "schema", "top_k"} <= inspect.signature(Engine.generate).parameters.keys()
+    with pytest.raises(TypeError, match="top_q"):
+        echodraft.load(top_q=1)
+
+
+def test_each_public_function_has_an_example_that_runs(model):
+    members = [member for name, member in vars(Engine).items() if name[0] != "_"]
+    names = {"echodraft": echodraft, "asyncio": asyncio}
+    for function in (echodraft.load, *members, echodraft.Drafter, echodraft.ReplyParser):
+        examples = doctest.DocTestParser().get_examples(function.__doc__.replace(MODEL, SMALL_MODEL))
+        assert examples, function
+        exec("".join(example.source for example in examples), names)
