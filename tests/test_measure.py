@@ -3,16 +3,20 @@
 import json
 import os
 import subprocess
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 from helpers import CODE, COMMAND, COPY_PROMPT, ROOT, refusal, report, run, serving
 from scripted import SIZE, ScriptedBackend, noise
+from shapes import SHAPES, write_model
 from tiny_models import write_gguf
 from typer.testing import CliRunner
 
 from echodraft import EchodraftError
+from echodraft.backends.kernels import ARITHMETIC
 from echodraft.backends.llama import LlamaBackend
 from echodraft.chat.request import ChatRequest
 from echodraft.cli.main import app
@@ -236,12 +240,28 @@ def test_a_reference_is_checked_with_the_kernels_that_it_was_saved_under(model, 
         key: value for key, value in json.loads(saved.read_text()).items() if not key.startswith(("kern", "cache"))
     }
     saved.write_text(json.dumps(first | {"echodraft_reference": 1}))
-    checked = report(*common, "--check", saved)
-    assert checked["kernels"].startswith("stock")
-    assert checked["not_compared"] == checked["prompts"]  # release 0.1 drew other random numbers there
+    assert report(*common, "--check", saved)["kernels"].startswith("stock")
 
 
-@pytest.mark.parametrize(("version", "kernels", "keys"), [(1, "stock", None), (2, "auto", "q8_0")])
+@pytest.mark.parametrize(
+    ("weights", "saved", "excuse"),
+    [
+        ("Q4_K", {}, "the kernels differ"),
+        ("Q4_K", {"arithmetic": ARITHMETIC}, None),
+        ("Q8_0", {}, None),
+        ("Q8_0", {"kernels": "stock", "temperature": 1.0}, "other random numbers"),
+    ],
+)
+def test_a_change_since_release_0_1_fails_unless_it_was_meant(command, tmp_path, weights, saved, excuse):
+    shape = replace(SHAPES["Llama-3.1-8B"], layers=1, width=256, feed_forward=256, heads=2, kv_heads=2, vocabulary=512)
+    path = write_model(tmp_path / "tiny.gguf", replace(shape, types=(Type[weights],) * 2))
+    reference = json.loads((ROOT / "tests/fixtures/reference-2.json").read_text())
+    (tmp_path / "saved").write_text(json.dumps(reference | {"tokenizer": open_tokenizer(path).fingerprint} | saved))
+    done = command("verify", "-m", path, "-c", 64, "--no-general-corpus", "--check", "saved")
+    assert done.exit_code == (excuse is None) and (excuse or "") in done.said
+
+
+@pytest.mark.parametrize(("version", "kernels", "keys"), [(1, "stock", None), (2, "auto", "q8_0"), (3, "auto", "q8_0")])
 def test_every_reference_format_still_opens(version, kernels, keys):
     reference = Reference.load(ROOT / f"tests/fixtures/reference-{version}.json")
     assert (reference.kernels, reference.cache_type_k) == (kernels, keys)

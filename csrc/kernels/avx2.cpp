@@ -35,6 +35,9 @@ INLINE Words rotate_right(Words a, size_t count) {
     return shift_right(a, count) | (Words)left;
 }
 
+INLINE Ints short_products(Words a, Words b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE Words shuffle_bytes(Words a, Words order) { return (Words)_mm256_shuffle_epi8((__m256i)a, (__m256i)order); }
+
 INLINE Words look_up(const uint8_t* table, Words indices) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);
 }
@@ -77,11 +80,9 @@ INLINE Ints add_quad_products(Ints sums, Words codes, Words inputs) {
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)inputs);
 }
 #else
-using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 INLINE Shorts pair_products(Words codes, Words inputs) {
     return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
 }
-INLINE Ints widen(Shorts pairs) { return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
 #endif
 #include "simd/x86_dot.h"
 

@@ -39,6 +39,9 @@ INLINE Words rotate_right(Words a, size_t count) {
     return (Words)_mm512_rorv_epi32((__m512i)a, _mm512_set1_epi32(static_cast<int>(count)));
 }
 
+INLINE Ints short_products(Words a, Words b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+INLINE Words shuffle_bytes(Words a, Words order) { return (Words)_mm512_shuffle_epi8((__m512i)a, (__m512i)order); }
+
 INLINE Words look_up(const uint8_t* table, Words indices) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)indices);
 }
@@ -85,11 +88,9 @@ INLINE Ints add_quad_products(Ints sums, Words codes, Words inputs) {
 }
 #else
 constexpr size_t kQuantisedRows = 2;
-using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 INLINE Shorts pair_products(Words codes, Words inputs) {
     return (Shorts)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs);
 }
-INLINE Ints widen(Shorts pairs) { return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1)); }
 #endif
 #include "simd/x86_dot.h"
 

@@ -75,6 +75,22 @@ constexpr Format kFormats[kTypes] = {
 
 constexpr const Format& format(Type type) { return kFormats[static_cast<size_t>(type)]; }
 
+// The K-quants and IQ4_XS scale each group by a whole number of its block's steps. The inputs of such a block share
+// one scale, as in llama.cpp, so that all 256 products are summed in integers, which is a third faster than in floats.
+constexpr bool has_whole_scales(Type type) { return type >= Type::Q2_K && type <= Type::IQ4_XS; }
+constexpr size_t kWholeBlock = 256, kWholeParts = kWholeBlock / kBlock;
+
+// Their groups' scales and sums are multiplied as pairs of 16 bits. A pair's groups are two apart, as
+// they fall out of a word of four bytes.
+constexpr size_t pair_of(size_t group) { return group / 4 * 2 + group % 2; }
+constexpr size_t half_of(size_t group) { return group / 2 % 2; }
+
+// The codes of IQ4_XS take all eight bits, so without VNNI each pair of products would have to be widened. Its inputs
+// are scaled so that a pair and the pair 16 later have at most 135 on either side of 0, and then two fit in 16 bits.
+// That adds about 1% to the variance of the error that the 4-bit weights have already.
+constexpr bool bounds_quads(Type type) { return type == Type::IQ4_XS; }
+constexpr float kQuadWeight = 127.f / 133 / 2;  // 133 leaves room for rounding
+
 // What each of the sixteen nibbles stands for, plus the format's zero.
 constexpr uint8_t kIq4Codes[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
 constexpr uint8_t kFp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
@@ -85,8 +101,11 @@ constexpr uint8_t kFp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9
 struct alignas(16) Quantised {
     int8_t codes[kBlock];
     float scale;
-    float offsets[2];  // for each group: its sum times -zero, or its plain sum if the format has minimums
-    int32_t total;     // of the codes
+    union {
+        float offsets[2];      // for each group: its sum times -zero, or its plain sum if the format has minimums
+        int16_t pair_sums[2];  // with whole scales: those of pair p's groups are in the pth block of the eight
+    };
+    int32_t total;  // of the codes
 };
 
 constexpr float kSmallestScaled = 1e-30f;  // a block under this is all zeros, since its inverse could overflow

@@ -56,7 +56,9 @@ struct Panels {
     size_t blocks;  // of 32 columns, in each
 };
 
+constexpr size_t kMostStreams = 2, kMostBatchRows = 64;  // the second counts each stream's rows
 constexpr size_t kPieceBlocks = 16;
+static_assert(kPieceBlocks % kWholeParts == 0);
 
 constexpr size_t kStrip = 32;  // values of a recurrent state that are worked on together
 

@@ -8,8 +8,7 @@ namespace {
 
 // A batch's sums stay in the first-level cache and its inputs in the second. Past a few dozen rows, reading the weights
 // again for the next batch hides under the arithmetic.
-constexpr size_t kMostBatchRows = 64, kFewestBatchRows = 24, kBatchBytes = 384 << 10;
-constexpr size_t kMostStreams = 2;
+constexpr size_t kFewestBatchRows = 24, kBatchBytes = 384 << 10;
 
 size_t block_bytes(Type type) { return format(type).quantised() ? sizeof(Quantised) : kBlock * sizeof(float); }
 
@@ -21,7 +20,10 @@ const float* Rows::at(size_t row) const {
     return reinterpret_cast<const float*>(data + offset);
 }
 
-bool same_input(Type a, Type b) { return format(a).group == format(b).group && format(a).zero == format(b).zero; }
+bool same_input(Type a, Type b) {
+    if (format(a).group != format(b).group || has_whole_scales(a) != has_whole_scales(b)) return false;
+    return has_whole_scales(a) ? bounds_quads(a) == bounds_quads(b) : format(a).zero == format(b).zero;
+}
 
 Matmul::Matmul(const Kernels& kernels, const Rows& rows, const Routing& routing, size_t workers,
                std::optional<RowKernels> unpacked)

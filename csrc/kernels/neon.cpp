@@ -6,7 +6,7 @@
 namespace echodraft::kernels {
 namespace {
 
-constexpr size_t kLanes = 4, kHeld = 2, kFloatRows = 3, kQuantisedRows = 2;
+constexpr size_t kLanes = 4, kHeld = 2, kFloatRows = 3, kQuantisedRows = 2, kQuadRows = 2;
 #include "simd/vectors.h"
 
 template <class Vector>
@@ -105,6 +105,27 @@ INLINE void dot_codes(const Weights& weights, const Quantised* inputs, size_t fi
             }
             products[r][v] = sum;
         }
+    }
+}
+
+INLINE Ints short_products(Words a, Words b) {
+    const int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
+// Returns one half of a pair, in the form that dot_scaled_codes takes.
+template <size_t, int>
+INLINE Words factor_of(Words pair, size_t half) {
+    return (Words)((Ints)(half ? pair : pair << 16) >> 16);
+}
+
+template <size_t Steps, int LargestCode, bool, size_t Rows, class Weights>
+INLINE void dot_scaled_codes(const Weights& weights, const Quantised* inputs, size_t first,
+                             const Words (&factors)[kHeld], Ints (&products)[Rows][kHeld]) {
+    dot_codes<Steps, LargestCode>(weights, inputs, first, products);
+    UNROLLED for (size_t r = 0; r < Rows; ++r) {
+        UNROLLED for (size_t v = 0; v < kHeld; ++v)
+            products[r][v] *= (Ints)factors[v];
     }
 }
 

@@ -36,6 +36,7 @@ struct Weight {
     int code;
     float scale;
     float minimum = 0;
+    int scale_steps = 1, minimum_steps = 1;  // whole numbers, by which the two are multiplied
 };
 
 // Of 32 weights in 16 bytes, the first half have the low nibbles.
@@ -52,7 +53,7 @@ Weight k_quant(const uint8_t* block, const uint8_t* nibbles, int fifth_bit, size
     const int scale = j < 4 ? six_bit[j] & 63 : (six_bit[j + 4] & 15) | six_bit[j - 4] >> 6 << 4;
     const int minimum = j < 4 ? six_bit[j + 4] & 63 : six_bit[j + 4] >> 4 | six_bit[j] >> 6 << 4;
     const int code = (nibbles[j / 2 * 32 + i % 32] >> 4 * (j % 2) & 15) | fifth_bit << 4;
-    return {code, half(block) * static_cast<float>(scale), -half(block + 2) * static_cast<float>(minimum)};
+    return {code, half(block), -half(block + 2), scale, minimum};
 }
 
 Weight from_codebook(Type type, const uint8_t* block, size_t i) {
@@ -67,7 +68,6 @@ Weight from_codebook(Type type, const uint8_t* block, size_t i) {
 Weight decode(Type type, const uint8_t* row, size_t column) {
     const uint8_t* b = row + format(type).row_bytes(column);
     const size_t i = column % format(type).size, sixteenth = i / 16;
-    const auto times = [](float scale, int factor) { return scale * static_cast<float>(factor); };
     switch (type) {
         case Type::Q8_0:
             return {b[2 + i] ^ 0x80, half(b)};
@@ -86,12 +86,11 @@ Weight decode(Type type, const uint8_t* row, size_t column) {
         case Type::NVFP4:
             return {kFp4Codes[b[4 + 8 * sixteenth + i % 8] >> 4 * (i / 8 % 2) & 15], halved_e4m3(b[sixteenth])};
         case Type::Q2_K:
-            return {two_bits(b + 16, i), times(half(b + 80), b[sixteenth] & 15),
-                    times(-half(b + 82), b[sixteenth] >> 4)};
+            return {two_bits(b + 16, i), half(b + 80), -half(b + 82), b[sixteenth] & 15, b[sixteenth] >> 4};
         case Type::Q3_K: {
             const int low = b[96 + sixteenth % 8] >> 4 * (sixteenth / 8) & 15;
             const int high = b[104 + sixteenth % 4] >> 2 * (sixteenth / 4) & 3;
-            return {two_bits(b + 32, i) | one_bit(b, i) << 2, times(half(b + 108), (low | high << 4) - 32)};
+            return {two_bits(b + 32, i) | one_bit(b, i) << 2, half(b + 108), 0, (low | high << 4) - 32};
         }
         case Type::Q4_K:
             return k_quant(b, b + 16, 0, i);
@@ -99,29 +98,35 @@ Weight decode(Type type, const uint8_t* row, size_t column) {
             return k_quant(b, b + 48, one_bit(b + 16, i), i);
         case Type::Q6_K: {
             const int low = b[i / 128 * 64 + i % 64] >> 4 * (i / 64 % 2) & 15;
-            return {low | two_bits(b + 128, i) << 4, times(half(b + 208), read<int8_t>(b + 192 + sixteenth))};
+            return {low | two_bits(b + 128, i) << 4, half(b + 208), 0, read<int8_t>(b + 192 + sixteenth)};
         }
         case Type::IQ4_XS: {
             const size_t j = i / 32;
             const int scale = (b[4 + j / 2] >> 4 * (j % 2) & 15) | (read<uint16_t>(b + 2) >> 2 * j & 3) << 4;
-            return {kIq4Codes[nibble(b + 8 + 16 * j, i % 32)], times(half(b), scale - 32)};
+            return {kIq4Codes[nibble(b + 8 + 16 * j, i % 32)], half(b), 0, scale - 32};
         }
         default:
             return from_codebook(type, b, i);
     }
 }
 
+// The sums of pairs are left out, since nothing here needs them.
 void quantise(Type type, const float* row, size_t blocks, Quantised* output, size_t stride) {
     const Format& f = format(type);
-    for (size_t block = 0; block < blocks; ++block, row += kBlock, output += stride) {
+    const size_t sharing = has_whole_scales(type) ? kWholeParts : 1;
+    for (size_t block = 0; block < blocks; ++block, output += stride) {
         float largest = 0;
-        for (size_t i = 0; i < kBlock; ++i) {
+        for (size_t i = block / sharing * sharing * kBlock, end = i + sharing * kBlock; i < end; ++i) {
             largest = std::max({largest, std::fabs(row[i]), std::fabs(row[i] + row[i ^ 1])});
+            const float a = row[i], b = row[i ^ 1], c = row[i ^ 16], d = row[i ^ 17];
+            const float twice =
+                (std::fabs(a) + std::fabs(c)) + (std::fabs(b) + std::fabs(d)) + std::fabs((a + c) + (b + d));
+            if (bounds_quads(type)) largest = std::max(largest, twice * kQuadWeight);
         }
         const float inverse = largest > kSmallestScaled ? 127 / largest : 0;
         int sums[2] = {};
         for (size_t i = 0; i < kBlock; ++i) {
-            output->codes[i] = static_cast<int8_t>(std::lrint(row[i] * inverse));
+            output->codes[i] = static_cast<int8_t>(std::lrint(row[block * kBlock + i] * inverse));
             sums[i / f.group] += output->codes[i];
         }
         output->scale = largest * (1.f / 127);
@@ -132,7 +137,25 @@ void quantise(Type type, const float* row, size_t blocks, Quantised* output, siz
     }
 }
 
+float dot_whole_blocks(Type type, const uint8_t* weights, const Quantised* inputs, size_t columns) {
+    float sum = 0;
+    for (size_t start = 0; start < columns; start += kWholeBlock) {
+        int products = 0, minimums = 0;
+        for (size_t i = start; i < start + kWholeBlock; ++i) {
+            const Weight weight = decode(type, weights, i);
+            products += weight.scale_steps * (weight.code - format(type).zero) * inputs[i / kBlock].codes[i % kBlock];
+            minimums += weight.minimum_steps * inputs[i / kBlock].codes[i % kBlock];
+        }
+        const Weight first = decode(type, weights, start);
+        const float scale = inputs[start / kBlock].scale;
+        sum = std::fma(static_cast<float>(products) * scale, first.scale, sum);
+        if (!format(type).zero) sum = std::fma(static_cast<float>(minimums) * scale, first.minimum, sum);
+    }
+    return sum;
+}
+
 float dot(Type type, const uint8_t* weights, const Quantised* inputs, size_t columns) {
+    if (has_whole_scales(type)) return dot_whole_blocks(type, weights, inputs, columns);
     const Format& f = format(type);
     float sum = 0;
     for (size_t start = 0; start < columns; start += f.group) {
@@ -259,7 +282,8 @@ float weight(Type type, const uint8_t* row, size_t column) {
     if (type == Type::F16) return half(row + 2 * column);
     if (type == Type::BF16) return std::bit_cast<float>(uint32_t{read<uint16_t>(row + 2 * column)} << 16);
     const Weight parts = decode(type, row, column);
-    return parts.scale * static_cast<float>(parts.code - format(type).zero) + parts.minimum;
+    return parts.scale * static_cast<float>(parts.scale_steps) * static_cast<float>(parts.code - format(type).zero) +
+           parts.minimum * static_cast<float>(parts.minimum_steps);
 }
 
 }  // namespace echodraft::kernels::scalar

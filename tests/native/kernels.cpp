@@ -36,7 +36,9 @@ std::vector<float> part(const std::vector<float>& all, size_t first, size_t coun
 void make_extreme(Random& random, MatmulCase& test) {
     const Format& f = format(test.type);
     const float sign = pick(random, {1.f, -1.f}), second = pick(random, {1.f, 0.f, -1.f, 0.992f});
-    for (size_t i = 0; i < test.inputs.size(); ++i) test.inputs[i] = sign * (i % 2 ? second : 1);
+    const float later = pick(random, {1.f, 1.f, 0.05f, -1.f});
+    for (size_t i = 0; i < test.inputs.size(); ++i)
+        test.inputs[i] = sign * (i % 2 ? second : 1) * (i % 32 < 16 ? 1 : later);
     const uint8_t largest = test.type == Type::Q8_0 ? 0x7F : test.type == Type::MXFP4 ? 0x77 : 0xFF;
     for (size_t at = 0; f.quantised() && at < test.weights.size(); at += f.bytes) {
         std::memset(&test.weights[at + f.words_at], largest, 4 * f.words());
@@ -59,7 +61,8 @@ void test_product(Random& random, Type type) {
         exact += double{scalar::weight(type, weights, i)} * test.inputs[row * columns + i];
         size += std::fabs(scalar::weight(type, weights, i));
     }
-    const double rounding = format(type).quantised() ? 1.01 / 127 : 1e-5;  // of an input, at most
+    const double rounding =
+        !format(type).quantised() ? 1e-5 : (bounds_quads(type) ? 2.02 : 1.01) / 127;  // of an input, at most
     expect(std::fabs(expected[(row + 1) * outputs - 1] - exact) <= rounding * size + 1e-30, "is not the product",
            "scalar", name);
 
@@ -69,7 +72,7 @@ void test_product(Random& random, Type type) {
     damaged.inputs[0] = pick(random, {NAN, INFINITY, 3e38f}), damaged.choices[0] = -5;
     for (const Kernels* kernels : supported_kernels()) {
         if (kernels->multiply) {
-            expect(test.run(*kernels, workers(random)) == expected, "differs from the twin", kernels->name, name);
+            expect(test.run(*kernels, workers(random)) == expected, "differs from the reference", kernels->name, name);
             expect(test.run(*kernels, 2, false) == expected, "differs on the file's own rows", kernels->name, name);
         }
         expect(alone.run(*kernels, workers(random)) == part(expected, row * outputs, outputs), "depends on the batch",
@@ -101,8 +104,8 @@ void test_attention(Random& random) {
     damaged.queries[0] = INFINITY;
     for (const Kernels* kernels : supported_kernels()) {
         if (kernels->multiply) {
-            expect(test.run(*kernels, workers(random), 0, s.rows, 1) == expected, "attention differs from the twin",
-                   kernels->name, name);
+            expect(test.run(*kernels, workers(random), 0, s.rows, 1) == expected,
+                   "attention differs from the reference", kernels->name, name);
         }
         expect(test.run(*kernels, workers(random), row, 1, 2) == part(expected, row * width, width),
                "attention depends on the batch or on where the cells lie", kernels->name, name);

@@ -59,24 +59,12 @@ INLINE void add_bits(const Lanes<T>& lanes, size_t word_at, size_t shift, Decode
     }
 }
 
-template <Type T>
-INLINE void six_bit_scales(const Lanes<T>& lanes, size_t j, Decoded& out) {
-    Words scale = lanes.byte(0, j % 4), minimum = lanes.byte(1, j % 4);
-    if (j >= 4) {
-        const Words low = lanes.byte(2, j % 4);
-        scale = (low & 15) | (scale >> 2 & 48);
-        minimum = (low >> 4 & 15) | (minimum >> 2 & 48);
-    }
-    out.scales[0] = times(lanes.half(0), scale & 63);
-    out.minimums[0] = times(-lanes.half(1), minimum & 63);
-}
-
 INLINE Floats halved_e4m3(Ints bits) {
     const Ints exponent = bits >> 3 & 15, fraction = bits == 0x7F ? Ints{} : exponent == 0 ? bits & 7 : (bits & 7) | 8;
     return to_floats(fraction) * (Floats)((exponent + (exponent == 0 ? 117 : 116)) << 23);
 }
 
-// Decodes the `j`th 32 columns of a block. scalar.cpp says the same for one weight at a time.
+// Decodes the `j`th 32 columns of a block, without any whole scales. scalar.cpp says the same for one weight at a time.
 template <Type T>
 INLINE Decoded decode(const Lanes<T>& lanes, size_t j) {
     using enum Type;
@@ -103,33 +91,16 @@ INLINE Decoded decode(const Lanes<T>& lanes, size_t j) {
             out.scales[g] = halved_e4m3((Ints)load_bytes(lanes.narrow(2 * j + g)));
     } else if constexpr (T == Q2_K) {
         add_bits<2, 0>(lanes, 4 + j / 4 * 8, 2 * (j % 4), out);
-        UNROLLED for (size_t g = 0; g < 2; ++g) {
-            out.scales[g] = times(lanes.half(0), lanes.byte(0, 2 * j + g) & 15);
-            out.minimums[g] = times(-lanes.half(1), lanes.byte(0, 2 * j + g) >> 4 & 15);
-        }
     } else if constexpr (T == Q3_K) {
         add_bits<2, 0>(lanes, 8 + j / 4 * 8, 2 * (j % 4), out);
         add_bits<1, 2>(lanes, 0, j, out);
-        UNROLLED for (size_t g = 0; g < 2; ++g) {
-            const size_t i = 2 * j + g;
-            const Words low = shift_right(lanes.byte(24, i % 8), 4 * (i / 8)) & 15;
-            const Words high = shift_right(lanes.byte(26, i % 4), 2 * (i / 4)) & 3;
-            out.scales[g] = times(lanes.half(0), (low | high << 4) - 32);
-        }
     } else if constexpr (T == Q4_K || T == Q5_K) {
         split_nibbles(lanes, 3 + (T == Q4_K ? 4 : 5) * j, out);
         if constexpr (T == Q5_K) add_fifth_bits(lanes.word(7 + 5 * j), out);
-        six_bit_scales(lanes, j, out);
     } else if constexpr (T == Q6_K) {
         split_six_bits(lanes, 4 + 6 * j, out);
-        const Words pair = lanes.byte(0, 2 * j);
-        out.scales[0] = lanes.half(0) * to_floats((Ints)(pair << 24) >> 24);
-        out.scales[1] = lanes.half(0) * to_floats((Ints)(pair << 16) >> 24);
     } else if constexpr (T == IQ4_XS) {
         split_nibbles(lanes, 1 + 4 * j, out);
-        const Words low = shift_right(lanes.word(0), 4 * j) & 15;
-        const Words high = shift_right(load_shorts(lanes.narrow(1)), 2 * j) & 3;
-        out.scales[0] = times(lanes.half(0), (low | high << 4) - 32);
     }
     if constexpr (T == IQ4_NL || T == IQ4_XS || T == MXFP4 || T == NVFP4) {
         UNROLLED for (Words& codes : out.codes)

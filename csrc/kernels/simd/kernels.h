@@ -3,6 +3,7 @@
 #include "decode.h"
 #include "codebook.h"
 #include "tile.h"
+#include "quantise.h"
 #include "matmul.h"
 #include "cache.h"
 #include "attention.h"

@@ -16,33 +16,32 @@ INLINE bool fetches_far() {
 #endif
 }
 
-// The scales come first, in a loop of their own: within a block, each step waits on the one before.
-void quantise(Type type, const float* row, size_t blocks, Quantised* output, size_t stride) {
-    constexpr size_t kCount = kBlock / kLanes;
-    const bool halved = format(type).group == kBlock / 2;
-    const int factor = format(type).zero ? -format(type).zero : 1;
-    float inverses[kPieceBlocks];
-    for (size_t block = 0; block < blocks; ++block) {
-        Floats sizes{};
-        UNROLLED for (size_t v = 0; v < kCount; ++v) {
-            const Floats values = load<Floats>(row + block * kBlock + v * kLanes);
-            sizes = larger(sizes, larger(absolute(values), absolute(values + swap_pairs(values))));
-        }
-        const float largest = largest_of(sizes);
-        output[block * stride].scale = largest * (1.f / 127);
-        inverses[block] = largest > kSmallestScaled ? 127 / largest : 0;
-    }
-    for (size_t block = 0; block < blocks; ++block, row += kBlock, output += stride) {
-        Ints codes[kCount];
-        UNROLLED for (size_t v = 0; v < kCount; ++v)
-            codes[v] = round_to_ints(load<Floats>(row + v * kLanes) * inverses[block]);
-        int halves[2];
-        store_codes(codes, output->codes, halves);
-        output->total = halves[0] + halves[1];
-        output->offsets[0] = static_cast<float>((halved ? halves[0] : output->total) * factor) * output->scale;
-        output->offsets[1] = static_cast<float>((halved ? halves[1] : 0) * factor) * output->scale;
-    }
+template <Type T>
+INLINE void prefetch_part(const uint8_t* block, size_t j, bool far) {
+    constexpr size_t kBytes = format(T).bytes * kPanel, kPartBytes = kBytes / (format(T).size / kBlock);
+    // Any part of these types' blocks may be needed at the start, so they are fetched a whole block ahead.
+    constexpr size_t kNearAhead = T == Type::Q2_K || T == Type::Q3_K || has_codebook(T) ? kBytes : kPrefetchAhead;
+    far ? prefetch<kPartBytes, 2>(block, j * kPartBytes + kFarAhead)
+        : prefetch<kPartBytes>(block, j * kPartBytes + kNearAhead);
 }
+
+template <size_t Value>
+struct Count {
+    static constexpr size_t value = Value;
+};
+
+// Calls `add` on a few rows at a time. Leftover rows go first: after the main loop, the compiler would spill the
+// weights to keep them for these.
+template <size_t AtOnce, class Sum, class Add>
+INLINE void for_rows(const Quantised* input, size_t rows, Sum* sums, Add&& add) {
+    static_assert(AtOnce == 1 || AtOnce == 2 || AtOnce == 4);
+    const Quantised* end = input + rows;
+    if (rows % AtOnce & 1) add(Count<1>{}, input, sums), ++input, sums += kPanel;
+    if (rows % AtOnce & 2) add(Count<2>{}, input, sums), input += 2, sums += 2 * kPanel;
+    for (; input < end; input += AtOnce, sums += AtOnce * kPanel) add(Count<AtOnce>{}, input, sums);
+}
+
+#include "whole_scales.h"
 
 template <Type T, size_t Rows>
 INLINE void add_rows(const Decoded (&weights)[kHeld], const Quantised* inputs, float* sums) {
@@ -72,30 +71,21 @@ INLINE void add_columns(const uint8_t* block, size_t j, const Quantised* inputs,
         Decoded weights[kHeld];
         UNROLLED for (size_t v = 0; v < kHeld; ++v)
             weights[v] = decode(Lanes<T>{block, first + v * kLanes}, j);
-        const Quantised *input = inputs, *end = inputs + rows;
-        float* at = sums + first;
-        // Leftover rows go first: after the main loop, the compiler would spill the weights to keep them for these.
-        static_assert(kQuantisedRows == 1 || kQuantisedRows == 2 || kQuantisedRows == 4);
-        if (rows % kQuantisedRows & 1) add_rows<T, 1>(weights, input, at), ++input, at += kPanel;
-        if (rows % kQuantisedRows & 2) add_rows<T, 2>(weights, input, at), input += 2, at += 2 * kPanel;
-        for (; input < end; input += kQuantisedRows, at += kQuantisedRows * kPanel) {
-            add_rows<T, kQuantisedRows>(weights, input, at);
-        }
+        for_rows<kQuantisedRows>(inputs, rows, sums + first,
+                                 [&](auto count, const Quantised* input, float* at)
+                                     ALWAYS_INLINED { add_rows<T, count.value>(weights, input, at); });
     }
 }
 
 template <Type T>
 [[gnu::noinline]] void multiply_panels(const Panels panels, const Quantised* inputs, size_t rows, float* sums) {
-    constexpr size_t kParts = format(T).size / kBlock, kBytes = format(T).bytes * kPanel, kPartBytes = kBytes / kParts;
-    // Any part of these types' blocks may be needed at the start, so they are fetched a whole block ahead.
-    constexpr size_t kNearAhead = T == Type::Q2_K || T == Type::Q3_K || has_codebook(T) ? kBytes : kPrefetchAhead;
+    constexpr size_t kParts = format(T).size / kBlock, kBytes = format(T).bytes * kPanel;
     const bool far = fetches_far();
     for (size_t index = 0; index < panels.blocks; ++index, inputs += rows) {
         const size_t j = index % kParts;
         for (size_t panel = 0; panel < panels.count; ++panel) {
             const uint8_t* block = panels.first + panel * panels.stride + index / kParts * kBytes;
-            far ? prefetch<kPartBytes, 2>(block, j * kPartBytes + kFarAhead)
-                : prefetch<kPartBytes>(block, j * kPartBytes + kNearAhead);
+            prefetch_part<T>(block, j, far);
             add_columns<T>(block, j, inputs, rows, sums + panel * rows * kPanel);
         }
     }

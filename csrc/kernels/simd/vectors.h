@@ -5,9 +5,11 @@
 
 #define UNROLLED _Pragma("GCC unroll 16")
 #define INLINE [[gnu::always_inline]] inline
+#define ALWAYS_INLINED __attribute__((always_inline))  // for lambdas
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 template <class Vector>

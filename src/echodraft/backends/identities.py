@@ -5,7 +5,7 @@ import platform
 from itertools import product
 from pathlib import Path
 
-from echodraft.backends.kernels import Kernels
+from echodraft.backends.kernels import ARITHMETIC, Kernels
 from echodraft.backends.llama_context import cells_for
 from echodraft.backends.machine import default_threads, processor_name
 from echodraft.backends.rollback import Rollback
@@ -19,7 +19,7 @@ from echodraft.models.llama_library import api
 def describe(config: EngineConfig, *more: object) -> str:
     """Name everything that could change a pass's speed or its rounding."""
     installed = Path(api.__file__).stat().st_mtime_ns  # one version can be compiled in many ways
-    build = (api.__version__, installed, api.llama_print_system_info(), api.llama_supports_gpu_offload())
+    build = (ARITHMETIC, api.__version__, installed, api.llama_print_system_info(), api.llama_supports_gpu_offload())
     switches = sorted(item for item in os.environ.items() if item[0].startswith(("GGML_", "CUDA_VISIBLE")))
     settings = (
         config.threads or default_threads(),
@@ -36,7 +36,7 @@ def state_identity(rollback: Rollback) -> str:
     adapters = [(files_identity([path]), scale) for path, scale in chosen.engine.adapters]
     changes = (_changed(ModelChanges.of(chosen.engine).but(lora=[])), adapters)
     placement = model.on_gpu and _changed(Placement.of(chosen.engine))
-    running = (chosen.kernels, cells_for(chosen.n_ctx) > model.short_rope_limit, type(rollback).__name__)
+    running = (chosen.kernels, ARITHMETIC, cells_for(chosen.n_ctx) > model.short_rope_limit, type(rollback).__name__)
     return repr(
         (content_identity(model.path), api.__version__, api.llama_print_system_info(), changes, placement, running)
     )

@@ -23,6 +23,7 @@ def verify(
 ) -> None:
     """Run prompts plain and drafted, and fail on any difference that rounding does not explain."""
 
+    from echodraft.backends.kernels import ARITHMETIC
     from echodraft.measure.reference import Case, Reference
     from echodraft.measure.subjects import check_prompts
     from echodraft.measure.verify import Verifier, describe_difference
@@ -47,22 +48,22 @@ def verify(
         with progress(f"Verifying {len(samples)} prompts", len(samples)) as advance:
             for index, sample in enumerate(samples):
                 results.append(result := verifier.check(sample))
-                if reference and reference.is_comparable(reference.cases[index]):
+                if reference:
                     result["change"] = describe_difference(runtime, reference.cases[index].tokens, result["tokens"])
+                    result["excuse"] = result["change"] and reference.excuse(reference.cases[index], engine)
                 advance(1)
         opened, fingerprint = runtime.opened, runtime.tokenizer.fingerprint
 
-    if reference and (skipped := sum("change" not in result for result in results)):
-        logger.warning(
-            f"{skipped} of the outputs in {check} are not compared: they were sampled with other random numbers, as "
-            "release 0.1 did under llama.cpp's kernels. Save the reference again."
-        )
+    if excuses := [result["excuse"] for result in results if result.get("excuse")]:
+        logger.warning(f"{len(excuses)} of the outputs are not those in {check}, but {excuses[0]}. Save it again.")
     report = {
         "prompts": len(results),
         "same": sum(result["same"] for result in results),
         "unexplained": sum(not result["sound"] for result in results),
-        "changed_from_reference": sum(bool(result.get("change")) for result in results) if reference else None,
-        "not_compared": skipped if reference else None,
+        "changed_from_reference": sum(bool(result["change"]) for result in results) - len(excuses)
+        if reference
+        else None,
+        "excused": len(excuses),
         "accepted": sum(result["accepted"] for result in results),
         **opened.report(),
     }
@@ -89,6 +90,7 @@ def verify(
         settings = {"exact": engine.exact, **params.model_dump(include={"max_tokens", "temperature", "seed"})}
         rounding = {
             "kernels": "auto" if opened.own_kernels else "stock",
+            "arithmetic": ARITHMETIC,
             "cache_type_k": engine.cache_type_k,
             "cache_type_v": engine.cache_type_v,
         }

@@ -6,10 +6,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
+from echodraft.backends.kernels import rounds_as_in
 from echodraft.config.engine import EngineConfig, KvType
 from echodraft.config.request import RequestParams
 from echodraft.errors import EchodraftError
 from echodraft.files import read_text, write_text
+from echodraft.models.finding import find_gguf
+from echodraft.models.gguf_header import read_header
 
 VERSION = 3
 _EARLIER_SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]  # their order in formats 1 and 2
@@ -37,6 +40,7 @@ class Reference(BaseModel):
     kernels: Literal["auto", "stock"] = "stock"
     cache_type_k: KvType | None = None
     cache_type_v: KvType | None = None
+    arithmetic: int = 1  # of our kernels; formats 1 and 2 lack it
 
     def request_params(self) -> RequestParams:
         params = RequestParams.checked(max_tokens=self.max_tokens, temperature=self.temperature, seed=self.seed)
@@ -46,10 +50,14 @@ class Reference(BaseModel):
         rounding = self.model_dump(include={"kernels", "cache_type_k", "cache_type_v"})
         return given.but(exact=given.exact or self.exact, **rounding)
 
-    def is_comparable(self, case: Case) -> bool:
-        """Before format 3, sampling under llama.cpp's kernels drew other random numbers."""
-        sampled = case.options.get("temperature", self.temperature)
-        return not (sampled and self.kernels == "stock" and self.echodraft_reference < 3)
+    def excuse(self, case: Case, config: EngineConfig) -> str | None:
+        """Say why a case's output may have changed with no fault."""
+        if self.kernels == "stock":
+            sampled = case.options.get("temperature", self.temperature) and self.echodraft_reference < 3
+            return "release 0.1 drew other random numbers under llama.cpp's kernels" if sampled else None
+        if config.backend != "llama.cpp" or rounds_as_in(self.arithmetic, read_header(find_gguf(config.model))):
+            return None
+        return "the kernels differ from those that saved it, and round this model differently"
 
     def save(self, path: Path) -> None:
         write_text(path, self.model_dump_json())

@@ -1,0 +1,46 @@
+// Turning rows of input into 8-bit codes.
+
+// The scales come first, in a loop of their own: within a block, each step waits on the one before.
+void quantise(Type type, const float* row, size_t blocks, Quantised* output, size_t stride) {
+    constexpr size_t kCount = kBlock / kLanes;
+    const bool halved = format(type).group == kBlock / 2;
+    const int factor = format(type).zero ? -format(type).zero : 1;
+    const size_t sharing = has_whole_scales(type) ? kWholeParts : 1;
+    float inverses[kPieceBlocks];
+    for (size_t first = 0; first < blocks; first += sharing) {
+        Floats sizes{};
+        for (const float* at = row + first * kBlock; at < row + (first + sharing) * kBlock; at += kBlock) {
+            UNROLLED for (size_t v = 0; v < kCount; ++v) {
+                const Floats values = load<Floats>(at + v * kLanes);
+                sizes = larger(sizes, larger(absolute(values), absolute(values + swap_pairs(values))));
+            }
+            for (size_t i = 0; bounds_quads(type) && i < kBlock / 2; i += kLanes) {
+                const Floats early = load<Floats>(at + i), late = load<Floats>(at + i + kBlock / 2);
+                const Floats size = absolute(early) + absolute(late), sum = early + late;
+                sizes = larger(sizes, (size + swap_pairs(size) + absolute(sum + swap_pairs(sum))) * kQuadWeight);
+            }
+        }
+        const float largest = largest_of(sizes), inverse = largest > kSmallestScaled ? 127 / largest : 0;
+        for (size_t block = first; block < first + sharing; ++block) {
+            output[block * stride].scale = largest * (1.f / 127), inverses[block] = inverse;
+        }
+    }
+    for (size_t block = 0; block < blocks; ++block, row += kBlock) {
+        Quantised& own = output[block * stride];
+        Ints codes[kCount];
+        UNROLLED for (size_t v = 0; v < kCount; ++v)
+            codes[v] = round_to_ints(load<Floats>(row + v * kLanes) * inverses[block]);
+        int halves[2];
+        store_codes(codes, own.codes, halves);
+        own.total = halves[0] + halves[1];
+        const int sums[2] = {halved ? halves[0] : own.total, halved ? halves[1] : 0};
+        for (size_t g = 0; g < (halved ? 2 : 1); ++g) {
+            if (sharing == 1) {
+                own.offsets[g] = static_cast<float>(sums[g] * factor) * own.scale;
+            } else {
+                const size_t j = block % kWholeParts, group = halved ? 2 * j + g : j;
+                output[(block - j + pair_of(group)) * stride].pair_sums[half_of(group)] = static_cast<int16_t>(sums[g]);
+            }
+        }
+    }
+}
