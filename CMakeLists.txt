@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18...3.30)
+cmake_minimum_required(VERSION 3.26...3.30)
 project(echodraft LANGUAGES CXX)
 
 option(ECHODRAFT_WERROR "Treat compiler warnings as errors" OFF)
@@ -7,13 +7,18 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 if(NOT ECHODRAFT_KERNEL_TESTS)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS csrc/drafter/bindings.cpp)
+  # With nanobind's runtime in a package of its own, one build serves every Python from 3.10.
+  set(MODULE_OPTIONS BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS)
+  nanobind_add_module(_core ${MODULE_OPTIONS} csrc/drafter/bindings.cpp)
   install(TARGETS _core LIBRARY DESTINATION echodraft)
 endif()
 
-if(MSVC)  # the kernels use GCC's and Clang's vector types, so this build has only llama.cpp's
+if(WIN32)
+  add_compile_definitions(NOMINMAX _CRT_SECURE_NO_WARNINGS)
+endif()
+if(MSVC)  # the kernels use GCC's and Clang's vector types, so on Windows they need clang++
   target_compile_options(_core PRIVATE /W3 $<$<BOOL:${ECHODRAFT_WERROR}>:/WX>)
   return()
 endif()
@@ -34,7 +39,7 @@ if(ECHODRAFT_KERNEL_TESTS)
 else()
   get_directory_property(OPTIONS COMPILE_OPTIONS)
   target_compile_options(_core PRIVATE ${OPTIONS})
-  nanobind_add_module(_kernels NOMINSIZE NB_SUPPRESS_WARNINGS
+  nanobind_add_module(_kernels ${MODULE_OPTIONS}
     csrc/kernels/bindings.cpp csrc/kernels/ggml.cpp csrc/kernels/graph.cpp csrc/kernels/hook.cpp
     csrc/kernels/mapped_files.cpp csrc/kernels/recurrent_graph.cpp ${KERNEL_OBJECTS})
   target_link_libraries(_kernels PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

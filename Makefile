@@ -18,12 +18,16 @@ PYTEST := $(SHARING) LOKY_MAX_CPU_COUNT=1 OMP_NUM_THREADS=1 $(BIN)/pytest --nump
 unexport PYTHONDONTWRITEBYTECODE
 QUICK_TESTS := $(patsubst %,tests/test_%.py,cgroups drafter loop model_files pacing planner prompt_files requests threads)
 
-.PHONY: demo develop check test test-python lint fuzzers fuzz test-kernels test-arm test-install limits test-vllm
+.PHONY: demo develop dist check test test-python lint fuzzers fuzz test-kernels test-arm test-install limits test-vllm
 
 demo: $(VENV)/.installed
 	$(BIN)/echodraft demo
 
 develop: $(VENV)/.developing
+
+dist: | $(BIN)/pip
+	$(BIN)/pip install --quiet --group dist
+	PATH="$(abspath $(BIN)):$$PATH" python scripts/dist.py $(EXTENSION)
 
 check: lint
 	$(PYTEST) --quiet $(QUICK_TESTS)

@@ -13,7 +13,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PIP = (sys.executable, "-m", "pip")
-LEAN = ("-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={ROOT / 'scripts/lean_llama.cmake'}")
+(LLAMA_VERSION,) = re.findall(r'"llama-cpp-python==([\d.]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))
+LLAMA = f"llama-cpp-python=={LLAMA_VERSION}"
+LEAN = ("-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={ROOT.as_posix()}/scripts/lean_llama.cmake")
 
 
 def run_pip(title: str, *arguments: str, **variables: str) -> None:
@@ -30,25 +32,29 @@ def run_pip(title: str, *arguments: str, **variables: str) -> None:
         sys.exit(f"{''.join(last_lines)}\nThe install failed. It needs the network and a C++20 compiler.")
 
 
-def install_llama(wheels: str) -> None:
-    """Install the pinned llama-cpp-python unless it is here, and leave its wheel in the folder `wheels`."""
-    (version,) = re.findall(r'"llama-cpp-python==([\d.]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))
-    if any(found.version == version for found in distributions(name="llama_cpp_python")):
-        return
-    pinned, flags = f"llama-cpp-python=={version}", f"{shlex.join(LEAN)} {os.environ.get('CMAKE_ARGS', '')}"
+def build_llama(source: str, wheels: Path, *more: str) -> Path:
+    """Compile llama-cpp-python into a wheel in the folder `wheels`, with `more` options for CMake."""
+    flags = f"{shlex.join((*LEAN, *more))} {os.environ.get('CMAKE_ARGS', '')}"
     # pip's cache would hand this lean build to other projects.
-    building = ("wheel", "--no-cache-dir", "--no-deps", "--wheel-dir", wheels, pinned)
+    building = ("wheel", "--no-cache-dir", "--no-deps", "--wheel-dir", str(wheels), source)
     run_pip("Compiling llama.cpp, which takes minutes", *building, CMAKE_ARGS=flags)
-    (wheel,) = Path(wheels).glob(f"llama_cpp_python-{version}-*.whl")
-    run_pip("Installing llama.cpp", "install", str(wheel))
+    (wheel,) = wheels.glob(f"llama_cpp_python-{LLAMA_VERSION}-*.whl")
+    return wheel
+
+
+def install_llama(wheels: Path) -> None:
+    """Install the pinned llama-cpp-python unless it is here. A wheel of it in the folder `wheels` is used, or left."""
+    if not any(found.version == LLAMA_VERSION for found in distributions(name="llama_cpp_python")):
+        wheel = next(wheels.glob(f"llama_cpp_python-{LLAMA_VERSION}-*.whl"), None) or build_llama(LLAMA, wheels)
+        run_pip("Installing llama.cpp", "install", str(wheel))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only-llama", metavar="FOLDER", help="install llama.cpp alone, and keep its wheel there")
+    parser.add_argument("--only-llama", type=Path, metavar="FOLDER", help="install llama.cpp alone, and keep its wheel there")
     if kept := parser.parse_args().only_llama:
         install_llama(kept)
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            install_llama(scratch)
+            install_llama(Path(scratch))
         run_pip("Installing echodraft", "install", "--editable", str(ROOT))

@@ -17,18 +17,37 @@ extern const Kernels kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeon, kNeonI8mm;
 
 namespace {
 
+#if defined(__x86_64__)
+constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;
+
+struct Leaf {
+    unsigned a = 0, b = 0, c = 0, d = 0;
+};
+
+// All zeros for a leaf of CPUID that this processor lacks.
+Leaf leaf(unsigned number, unsigned part) {
+    Leaf read;
+    __get_cpuid_count(number, part, &read.a, &read.b, &read.c, &read.d);
+    return read;
+}
+#endif
+
 std::vector<const Kernels*> detect() {
     std::vector<const Kernels*> found = {&scalar::kKernels};
 #if defined(__x86_64__)
-    unsigned a = 0, b = 0, c = 0, d = 0;
-    const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
-    if (!f16c || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
+    // __builtin_cpu_supports would need a runtime library that Clang does not link on Windows.
+    const auto all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+    const Leaf basic = leaf(1, 0), extended = leaf(7, 0);
+    if (!all(basic.c, bit_OSXSAVE | bit_F16C | bit_FMA) || !all(extended.b, bit_AVX2)) return found;
+    unsigned saved = 0, unused = 0;  // the registers that the system keeps for each thread
+    asm volatile("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
+    if (!all(saved, kYmmState)) return found;
     found.push_back(&kAvx2);
-    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    const bool avx512 =
+        all(saved, kZmmState) && all(extended.b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
     if (avx512) found.push_back(&kAvx512);
-    if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a & bit_AVXVNNI) found.push_back(&kAvxVnni);
-    if (avx512 && __builtin_cpu_supports("avx512vnni")) found.push_back(&kAvx512Vnni);
+    if (all(leaf(7, 1).a, bit_AVXVNNI)) found.push_back(&kAvxVnni);
+    if (avx512 && all(extended.c, bit_AVX512VNNI)) found.push_back(&kAvx512Vnni);
 #elif defined(__aarch64__) && defined(__APPLE__)
     const auto has = [](const char* feature) {
         int value = 0;

@@ -1,6 +1,10 @@
 #include "ggml.h"
 
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <dlfcn.h>
+#endif
 
 #include <algorithm>
 #include <cmath>
@@ -55,6 +59,18 @@ Op classify(std::string_view name) {
     }
     return Op::kOther;
 }
+
+#ifdef _WIN32
+// Windows does not search a library's dependencies, as dlsym does.
+void* find_symbol(void*, const char* name) {
+    for (const char* library : {"ggml-base.dll", "ggml-cpu.dll", "ggml.dll"}) {
+        if (const auto found = GetProcAddress(GetModuleHandleA(library), name)) return reinterpret_cast<void*>(found);
+    }
+    return nullptr;
+}
+#else
+constexpr auto find_symbol = dlsym;
+#endif
 
 void do_nothing(Tensor*, int, int, void*) {}
 
@@ -155,8 +171,8 @@ void require(bool holds, const std::string& what) {
 }
 
 void connect(void* library) {
-#define ECHODRAFT_FIND(result, name, parameters)                                    \
-    api.name = reinterpret_cast<decltype(api.name)>(dlsym(library, "ggml_" #name)); \
+#define ECHODRAFT_FIND(result, name, parameters)                                          \
+    api.name = reinterpret_cast<decltype(api.name)>(find_symbol(library, "ggml_" #name)); \
     require(api.name, "it lacks ggml_" #name);
     ECHODRAFT_GGML_FUNCTIONS(ECHODRAFT_FIND)
 #undef ECHODRAFT_FIND

@@ -319,7 +319,7 @@ void Rewriter::note_lookup(const Tensor& node) {
     tokens_ = tokens_ ? tokens_ : node.size(1);
     // llama.cpp maps every page of the file at first, though a pass reads only a few rows of a table of embeddings.
     if (request_->packs && is_mapped(table) && released_tables_.insert(&table).second)
-        advise(table.data, table.size(1) * table.nb[1], MADV_DONTNEED);
+        release_pages(table.data, table.size(1) * table.nb[1]);
 }
 
 void Rewriter::note_fallback_ops(const std::string& what) {

@@ -202,7 +202,7 @@ void clear(Buffer* buffer, uint8_t value) {
 #ifdef __linux__
     auto* start = static_cast<uint8_t*>(api.backend_buffer_get_base(buffer));
     const size_t bytes = api.backend_buffer_get_size(buffer), edge = std::min(bytes, page_bytes());
-    if (value == 0 && advise(start, bytes, MADV_DONTNEED)) {
+    if (value == 0 && release_pages(start, bytes)) {
         std::memset(start, 0, edge), std::memset(start + bytes - edge, 0, edge);
         return;
     }

@@ -1,5 +1,9 @@
 #include "mapped_files.h"
 
+#ifdef _WIN32  // where a mapped file cannot be cut short
+void echodraft::kernels::guard_mapping(uintptr_t, uintptr_t) {}
+void echodraft::kernels::release_mapping(uintptr_t) {}
+#else
 #include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -57,3 +61,4 @@ void release_mapping(uintptr_t begin) {
 }
 
 }  // namespace echodraft::kernels
+#endif

@@ -45,7 +45,7 @@ bool RecurrentGraph::match(std::span<Tensor* const> nodes, std::span<const Batch
     for (const auto& [node, layer] : layers_) {
         const Tensor& cache = *layer.cache;
         if (states_.try_emplace(&cache, layer.shape, cache.size(1)).second) {
-            advise(cache.data, cache.size(1) * cache.nb[1], MADV_DONTNEED);
+            release_pages(cache.data, cache.size(1) * cache.nb[1]);
         }
     }
     return true;

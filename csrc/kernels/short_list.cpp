@@ -17,7 +17,7 @@ Matrix ShortList::matrix(const Source& source) {
         const uint8_t* row = source.data + std::min<size_t>(token, source.outputs - 1) * row_bytes;
         pack_row(source.type, row, source.columns, place % kPanel, panels_.data() + place / kPanel * panel_bytes);
     }
-    if (source.mapped && !unpacked_.empty()) advise(source.data, source.outputs * row_bytes, MADV_DONTNEED);
+    if (source.mapped && !unpacked_.empty()) release_pages(source.data, source.outputs * row_bytes);
     unpacked_.clear();
     return {panels_.data(), true, source.type, size_, panel_bytes, 0, nullptr};
 }

@@ -17,7 +17,7 @@ public:
             pack_panel(slice_.type, slice_.data + first * row_bytes, count, slice_.columns,
                        panels_ + first * row_bytes);
         });
-        if (slice_.mapped && worker.index == 0) advise(slice_.data, slice_.outputs * row_bytes, MADV_DONTNEED);
+        if (slice_.mapped && worker.index == 0) release_pages(slice_.data, slice_.outputs * row_bytes);
     }
 
 private:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,8 +39,10 @@ def dismiss_workers() -> None:
     GNU OpenMP keeps a team for each thread that has used it. Once they outnumber the cores, even if all but one are
     idle, they sleep between kernels in place of spinning, which costs a small model a quarter of its speed.
     """
-    with suppress(OSError, AttributeError):  # another OpenMP, or none
-        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(_SOFT_PAUSE)
+    with suppress(OSError, AttributeError):  # another system, or an older OpenMP
+        # A wheel brings a copy under a name of its own.
+        for library in set(re.findall(rb"/.*/libgomp[^/\n]*$", Path("/proc/self/maps").read_bytes(), re.MULTILINE)):
+            ctypes.CDLL(os.fsdecode(library), os.RTLD_NOLOAD).omp_pause_resource_all(_SOFT_PAUSE)
 
 
 def processor_name() -> str:

@@ -2,19 +2,21 @@
 
 import ctypes
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import llama_cpp
-
 from echodraft.errors import EchodraftError
+from echodraft.models.processor import check_processor
 
-api: Any = llama_cpp  # ctypes all the way down, so its annotations say little
+check_processor()
+api: Any = import_module("llama_cpp")  # ctypes all the way down, so its annotations say little
 
 LLAMA_CPP_VERSION = "0.3.38"  # of llama-cpp-python; csrc/kernels/hook.cpp mirrors its private structs
 _LOG_LEVEL_ERROR = 4
@@ -63,7 +65,10 @@ def native_call(name: str, result: Any, *arguments: object) -> Any:
 
 @cache
 def _function(name: str, result: Any) -> Any:
-    function = api.llama_cpp._lib[name]
+    libraries = [api.llama_cpp._lib]
+    if sys.platform == "win32":  # which does not search a library's dependencies
+        libraries += map(ctypes.CDLL, ("ggml-base.dll", "ggml.dll"))
+    function = next(library for library in libraries if hasattr(library, name))[name]
     function.restype = result
     return function
 
