@@ -31,7 +31,7 @@ find_package(Threads REQUIRED)
 
 if(ECHODRAFT_KERNEL_TESTS)
   add_executable(test-kernels tests/native/kernels.cpp ${KERNEL_OBJECTS})
-  add_executable(limits EXCLUDE_FROM_ALL benchmarks/limits.cpp ${KERNEL_OBJECTS})
+  add_executable(limits EXCLUDE_FROM_ALL benchmarks/costs/limits.cpp ${KERNEL_OBJECTS})
   foreach(program test-kernels limits)
     target_include_directories(${program} PRIVATE csrc/kernels)
     target_link_libraries(${program} PRIVATE Threads::Threads)

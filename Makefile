@@ -86,7 +86,7 @@ test-install: $(VENV)/.developing
 
 limits: $(VENV)/.developing
 	$(call kernels,kernels,limits,-O3)
-	build/kernels/limits $$($(BIN)/python -c "from echodraft.backends.machine import *; print(default_threads())")
+	build/kernels/limits $$($(BIN)/python -c "from echodraft.backends.machine import *; print(default_threads())") best $(TYPES)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

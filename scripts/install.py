@@ -51,7 +51,7 @@ def install_llama(wheels: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only-llama", type=Path, metavar="FOLDER", help="install llama.cpp alone, and keep its wheel there")
+    parser.add_argument("--only-llama", type=Path, metavar="FOLDER", help="install only it, through this folder")
     if kept := parser.parse_args().only_llama:
         install_llama(kept)
     else:

@@ -64,7 +64,8 @@ def write_checkpoint(folder, config_class, settings):
 def convert(folder, model_class):
     import conversion
     import gguf
-    from shapes import add_vocabulary
+
+    from benchmarks.inputs.shapes import add_vocabulary
 
     converter = conversion.get_model_class(model_class)
     converter.no_mtp = True  # transformers writes no head

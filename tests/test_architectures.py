@@ -1,4 +1,4 @@
-"""The telling part of the sweep in benchmarks/architectures.py, which takes minutes in all."""
+"""The telling part of the sweep in benchmarks/correctness/architectures.py, which takes minutes in all."""
 
 import json
 import os
@@ -6,13 +6,13 @@ import signal
 import subprocess
 import sys
 
-import architectures
 import numpy as np
 import pytest
 from helpers import ROOT
 from test_schedules import open_model
 from tiny_models import write_gguf
 
+from benchmarks.correctness import architectures
 from echodraft import EchodraftError
 
 MIXED_UP = {"plamo2", "rwkv6qwen2"}

@@ -5,8 +5,9 @@ import numpy as np
 import psutil
 import pytest
 import tiny_families as tiny
-from shapes import finish
 from test_state_identity import cold_logits, is_shared, opened
+
+from benchmarks.inputs.shapes import finish
 
 LONG = {"context_length": 262_144}
 TOKEN_BYTES = 4 * 2 * 2 * tiny.HEAD + 12  # four layers of keys and values in 16 bits, and a cell's position

@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(text)
     # The converter needs a newer `gguf` than the one in this process.
-    paths = os.pathsep.join(map(str, [folder, folder / "gguf-py", ROOT / "benchmarks"]))
+    paths = os.pathsep.join(map(str, [folder, folder / "gguf-py", ROOT]))
     environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
     subprocess.run([sys.executable, convert_checkpoints.__file__, folder], env=environment, check=True)
     return folder

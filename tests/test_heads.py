@@ -1,4 +1,4 @@
-"""Draft heads. benchmarks/head_drafts.py compares their guesses with llama-server's."""
+"""Draft heads. benchmarks/correctness/head_drafts.py compares their guesses with llama-server's."""
 
 import json
 import random
@@ -10,12 +10,12 @@ from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
-import standin
 import tiny_families as tiny
 from helpers import refusal, run
 from scripted import FixedCosts, Insisting
 
 import echodraft
+from benchmarks.inputs import standin
 from echodraft.backends.heads import short_list
 from echodraft.backends.heads.base import LlamaHead
 from echodraft.backends.kernels import Kernels, instruction_set

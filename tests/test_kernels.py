@@ -15,9 +15,9 @@ import pytest
 import tiny_families as tiny
 from gguf import GGMLQuantizationType as Type
 from helpers import COPY_PROMPT, EDIT_CHAT, refusal, report, run
-from shapes import Shape, requantise, write_model
 
 import echodraft
+from benchmarks.inputs.shapes import Shape, requantise, write_model
 from echodraft import _kernels
 from echodraft.backends import choosing, kernels, opening
 from echodraft.backends.kernels import Kernels

@@ -11,10 +11,10 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 from helpers import CODE, COMMAND, COPY_PROMPT, ROOT, refusal, report, run, serving
 from scripted import SIZE, ScriptedBackend, noise
-from shapes import SHAPES, write_model
 from tiny_models import write_gguf
 from typer.testing import CliRunner
 
+from benchmarks.inputs.shapes import SHAPES, write_model
 from echodraft import EchodraftError
 from echodraft.backends.kernels import ARITHMETIC
 from echodraft.backends.llama import LlamaBackend

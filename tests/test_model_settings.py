@@ -9,10 +9,10 @@ import gguf
 import numpy as np
 import pytest
 import tiny_families
-from shapes import SHAPES, write_model
 from tiny_models import VOCABULARY, write_gguf
 
 import echodraft
+from benchmarks.inputs.shapes import SHAPES, write_model
 from echodraft import EchodraftError
 from echodraft.backends import kernels
 from echodraft.backends.opening import open_backend

@@ -1,4 +1,4 @@
-"""The number of threads follows the cores that passes get. benchmarks/busy.py measures what that gains."""
+"""The number of threads follows the cores that passes get. benchmarks/speed/busy.py measures what that gains."""
 
 from contextlib import closing
 

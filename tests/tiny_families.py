@@ -2,7 +2,8 @@
 
 import gguf
 import numpy as np
-from shapes import add_vocabulary, finish
+
+from benchmarks.inputs.shapes import add_vocabulary, finish
 
 WIDTH, HEAD, VOCABULARY = 64, 32, 300
 MASK = 299

@@ -1,0 +1,1 @@
+"""Is the output right, on every architecture and under load?"""

@@ -1,0 +1,193 @@
+"""Run a tiny random model of every text architecture in llama.cpp, and print which are exact.
+
+Our logits must agree with those of llama.cpp's kernels. Where the back end says `exact`, whole, split, drafted,
+restored and shared passes must give the same bits, at one thread and at two. Elsewhere they may differ by rounding.
+The exit status is 1 if any of that fails, or if an architecture cannot be built.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import resource
+import signal
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.correctness.architecture_files import architectures, write_architecture
+from benchmarks.correctness.architecture_passes import LENGTH, SCHEDULES, SLOTS, Schedule, Text, shared, whole
+from benchmarks.correctness.architecture_settings import NOT_FOR_TEXT
+from echodraft.backends.kernels import Kernels, instruction_set
+from echodraft.backends.llama import LlamaBackend
+from echodraft.config.engine import EngineConfig
+from echodraft.errors import EchodraftError
+
+ROUNDING = 0.02  # of the logits' deviation
+MASKED = -1e30  # some models give certain tokens logits below this
+PATIENCE = 300  # seconds for an architecture
+BUILDING = "building"
+REFUSALS = re.compile("not a causal language model|this llama.cpp cannot run(?=[.]$)")
+# Kernels, slots, threads, and whether the slots share one KV cache.
+SETTINGS = (("stock", SLOTS, 1, True), ("own", 1, 1, True), ("own", SLOTS, 1, False), ("own", SLOTS, 2, True))
+
+
+@dataclass
+class Result:
+    stage: str = BUILDING  # what was last begun
+    unbuilt: str = ""
+    refusal: str = ""
+    fallback_ops: list[str] = field(default_factory=list)
+    rollback: str = ""
+    one_slot: bool = False
+    faults: list[str] = field(default_factory=list)
+
+    def fail(self, cause: str) -> None:
+        if self.stage == BUILDING:
+            self.unbuilt = cause
+        else:
+            self.faults.append(f"{self.stage}: {cause}")
+
+    def headings(self) -> Iterator[str]:
+        yield from (f"FAULT in {fault}" for fault in self.faults)
+        if self.unbuilt:
+            yield f"NOT BUILT ({self.unbuilt})"
+        elif self.refusal:
+            yield f"Refused ({self.refusal})"
+        elif self.fallback_ops:
+            yield f"Not exact ({', '.join(self.fallback_ops)})"
+        elif not self.faults:
+            yield "Exact"
+        if self.one_slot:
+            yield "One slot only"
+        if self.rollback == "Snapshots":
+            yield "llama.cpp holds the recurrent state"
+
+
+def difference(pieces: Iterable[tuple[np.ndarray, np.ndarray]], *, exact: bool) -> str:
+    """Say how rows of logits differ from the expected ones by more than they may, if they do."""
+    pieces = list(pieces)
+    found, expected = map(np.concatenate, zip(*pieces, strict=True))
+    if np.isnan(found).any():
+        return "logits that are no numbers"
+    if exact:
+        rows = np.count_nonzero((found != expected).any(axis=1))
+        return f"other bits in {rows} of {len(found)} rows" if rows else ""
+    real = expected[0] > MASKED
+    if ((found > MASKED) != real).any():
+        return "rows that mask other tokens"
+    errors = np.abs(found[:, real] - expected[:, real]).mean(axis=1) / expected[:, real].std()
+    # At a near tie, rounding makes a row take another expert or attend to other cells, so a few rows may be far off.
+    # Each piece has the same weight, or the long ones would hide the single rows after a rejection.
+    pieces_errors = np.split(errors, np.cumsum([len(rows) for rows, _ in pieces[:-1]], dtype=int))
+    error = np.quantile([np.quantile(each, 0.75) for each in pieces_errors], 0.8)
+    return "" if error <= ROUNDING else f"logits off by {error:.2g} of their deviation"
+
+
+def examine(name: str, path: Path, result: Result) -> Iterator[str]:
+    """Fill in the result. Yields the name of each stage before it starts."""
+
+    def opened(kernels: str, slots: int = 1, threads: int = 1, shared_kv: bool = True) -> closing[LlamaBackend]:
+        chosen = Kernels(instruction_set=instruction_set() if kernels == "own" else None, shared_kv=shared_kv)
+        return closing(LlamaBackend(EngineConfig(model=path, n_ctx=512, threads=threads, slots=slots), kernels=chosen))
+
+    write_architecture(path, name)
+    texts = {}
+    for kernels in ("stock", "own"):
+        yield f"a lone run on {kernels} kernels"
+        with opened(kernels) as backend:
+            tokens = np.random.default_rng(0).integers(3, 259, (2, LENGTH)).tolist()
+            texts[kernels] = [Text(each, whole(backend, each)) for each in tokens]
+            result.fallback_ops, result.rollback = list(backend.fallback_ops), type(backend._rollback).__name__
+    if cause := difference([(texts["own"][0].logits, texts["stock"][0].logits)], exact=False):
+        result.fail(f"against stock, {cause}")
+    for kernels, slots, threads, shared_kv in SETTINGS:
+        setting = f"{kernels} kernels (-np {slots}, -t {threads}{'' if shared_kv else ', separate caches'})"
+        yield f"loading on {setting}"
+        with opened(kernels, slots, threads, shared_kv) as backend:
+            if kernels == "own" and shared_kv:  # as by default
+                result.fallback_ops = sorted({*result.fallback_ops, *backend.fallback_ops})
+            for schedule in SCHEDULES:
+                yield f"{schedule.__name__} passes on {setting}"
+                if cause := _follow(schedule, backend, texts[kernels]):
+                    result.fail(cause)
+            if backend.slots < slots:
+                yield f"passes that the back end would not share, on {setting}"
+                result.one_slot, backend.slots = True, slots
+                if not _follow(shared, backend, texts[kernels]):
+                    result.fail("they are right, so it gave up its slots for nothing")
+            if backend.exact and (late := backend._context.request.fallback_ops):
+                result.fail(f"called exact, but ran {', '.join(sorted(late))}")
+
+
+def _follow(schedule: Schedule, backend: LlamaBackend, texts: Sequence[Text]) -> str:
+    for slot in range(backend.slots):
+        backend.truncate(slot, 0)
+    return difference(schedule(backend, texts), exact=backend.exact)
+
+
+def _child(name: str, folder: Path, parent: Connection) -> None:
+    os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT), 2)
+    os.environ["GGML_NO_BACKTRACE"] = "1"
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.alarm(PATIENCE)
+    result = Result()
+    try:
+        for stage in examine(name, folder / "model.gguf", result):
+            result.stage = stage
+            parent.send(result)
+    except Exception as error:
+        if isinstance(error, EchodraftError) and (refusal := REFUSALS.search(str(error))):
+            result.refusal = refusal[0]
+        else:
+            result.fail(repr(error))
+    parent.send(result)
+
+
+def run_apart(name: str) -> Result:
+    """Examine an architecture in a forked child, since llama.cpp ends the process where an assertion fails."""
+    forking, result = multiprocessing.get_context("fork"), Result()
+    receiver, sender = forking.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory() as folder, receiver:
+        with sender:
+            (child := forking.Process(target=_child, args=(name, Path(folder), sender))).start()
+        try:
+            while True:
+                result = receiver.recv()
+        except EOFError:
+            child.join()
+        if child.exitcode:
+            last_words = Path(folder, "log").read_text(errors="replace").strip().rpartition("\n")[2]
+            result.fail(f"ended with status {child.exitcode}: {last_words.rpartition('/src/')[2]}")
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="architectures, as GGUF files name them; by default, all")
+    parser.add_argument("--json", action="store_true", help="print each architecture's result")
+    arguments = parser.parse_args()
+    if not instruction_set():  # also runs the kernels' self-test once for all children
+        sys.exit("echodraft's kernels do not run here.")
+    names = arguments.names or [name for name in architectures() if name not in NOT_FOR_TEXT]
+    results, groups = {name: run_apart(name) for name in names}, defaultdict(list)
+    for name, result in results.items():
+        for heading in result.headings():
+            groups[heading].append(name)
+    if arguments.json:
+        print(json.dumps({name: asdict(result) for name, result in results.items()}))
+    else:
+        print("\n".join(f"{heading}, {len(group)}: {' '.join(group)}" for heading, group in sorted(groups.items())))
+    sys.exit(any(result.faults or result.unbuilt for result in results.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What is measured: public data, and models with random weights."""

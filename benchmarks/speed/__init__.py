@@ -1,0 +1,1 @@
+"""Is echodraft faster than its peers, and than plain decoding?"""

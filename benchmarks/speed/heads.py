@@ -1,0 +1,187 @@
+"""Tokens a second on a stand-in with a draft head: over HTTP beside the peers, and with each of our drafters alone.
+
+Each peer's settings first answer one short prompt of each kind. The best for each kind then races echodraft on others,
+taking turns. No server is asked twice for the same stretch of the stand-in's text, and every answer is checked.
+"""
+
+import argparse
+import json
+import random
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from itertools import count
+from pathlib import Path
+
+import httpx
+
+from benchmarks.harness.grids import suffix
+from benchmarks.harness.servers import IK, LLAMA_SERVER, SETTLE_S, Entrant, command, complete, serving
+from benchmarks.harness.tables import print_table, spread
+from benchmarks.inputs import standin
+from benchmarks.speed.standings import OURS
+from echodraft.backends.machine import describe_machine
+from echodraft.chat.request import ChatRequest
+from echodraft.config.engine import EngineConfig
+from echodraft.measure.subjects import LocalModel
+from echodraft.measure.workloads import Sample
+from echodraft.runtime import Runtime
+
+KINDS = {"Fresh": (0, 8), "Mixed": (0.5, 8), "Edit": (0.9, 31)}  # the share of the answer in the prompt, and its runs
+N_CTX = 512
+LEAD = "**Over it**"
+IK_MTP = "--spec-type mtp:n_max={},p_min=0.0"
+NGRAM = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
+# The peers' settings, and the kinds of text on which each can differ from the ones before it.
+SETTINGS = {
+    (IK, "plain"): ("", "Fresh"),
+    (IK, "lookup 7"): (suffix(7, 3), "Mixed Edit"),
+    (IK, "lookup 15"): (suffix(15, 3), "Edit"),
+    (IK, "MTP 1"): (IK_MTP.format(1), "Fresh"),
+    (IK, "MTP 3"): (IK_MTP.format(3), "Fresh Mixed"),
+    (IK, "both"): (f"{suffix(7, 3)} {IK_MTP.format(3)}", "Mixed Edit"),
+    (LLAMA_SERVER, "plain"): ("", "Fresh"),
+    (LLAMA_SERVER, "lookup 7"): (f"--spec-type ngram-simple {NGRAM}", "Mixed Edit"),
+    (LLAMA_SERVER, "MTP 3"): ("--spec-type draft-mtp --spec-draft-n-max 3", "Fresh"),
+    (LLAMA_SERVER, "both"): (f"--spec-type ngram-simple,draft-mtp --spec-draft-n-max 3 {NGRAM}", "Mixed Edit"),
+}
+
+Timings = dict[str, dict[str, list[float]]]  # by kind of text and by contender, one for each prompt
+Question = tuple[list[int], list[int]]  # a prompt, and its right answer
+
+
+def questions(kind: str, tokens: int, first: int) -> Iterator[Question]:
+    """Yield those whose prompt holds about the stated share of the answer, which a short one may miss by chance."""
+    chain, (share, run) = standin.chain(), KINDS[kind]
+    for start in count(first + 2500 * list(KINDS).index(kind), tokens + run + 2):
+        prompt, answer = standin.prompt(start, share, run, tokens), chain[start + 1 : start + 1 + tokens]
+        if abs(len(set(answer) & set(prompt)) / tokens - share) <= 0.15:
+            yield prompt, answer
+
+
+def ask(server: httpx.Client, question: Question) -> tuple[float, float]:
+    """Return the speeds of writing and of reading."""
+    (prompt, answer), _ = question, time.sleep(SETTLE_S)
+    result = complete(server, prompt, len(answer))
+    if result["text"].split() != [f"w{token - 259}" for token in answer]:
+        raise RuntimeError(f"A server left the stand-in's text: {result['text']!r}")
+    return (len(answer) - 1) / result["decode_s"], len(prompt) / result["read_s"]
+
+
+def start(args: argparse.Namespace, entrant: Entrant, stack: ExitStack) -> httpx.Client:
+    flags = SETTINGS[entrant][0] if entrant in SETTINGS else ""
+    server = stack.enter_context(serving(command(args, entrant[0], flags, n_ctx=N_CTX)))
+    complete(server, [5, 6, standin.chain()[-9]], 3)
+    return server
+
+
+def screen(args: argparse.Namespace) -> Timings:
+    speeds: Timings = {kind: {} for kind in KINDS}
+    for entrant, (_, kinds) in SETTINGS.items():
+        with ExitStack() as stack:
+            server = start(args, entrant, stack)
+            for kind in kinds.split():
+                speeds[kind]["|".join(entrant)] = list(ask(server, next(questions(kind, args.screening_tokens, 0))))
+    return speeds
+
+
+def race(args: argparse.Namespace, screening: Timings) -> dict:
+    best = {kind: tuple(max(speeds, key=speeds.get).split("|")) for kind, speeds in screening.items()}
+    # A draft head slows a peer's reading, so its best there may be another setting.
+    reader = tuple(max(screening["Fresh"], key=lambda name: screening["Fresh"][name][1]).split("|"))
+    results: dict = {"writing": {kind: {} for kind in KINDS}, "reading": {}}
+    with ExitStack() as stack:
+        ours = OURS, ""
+        servers = {entrant: start(args, entrant, stack) for entrant in {ours, reader, *best.values()}}
+        for kind in KINDS:
+            for question, _ in zip(questions(kind, args.tokens, 500), range(args.prompts), strict=False):
+                for entrant in random.sample([ours, best[kind]], 2):
+                    results["writing"][kind].setdefault("|".join(entrant), []).append(
+                        ask(servers[entrant], question)[0]
+                    )
+        for seed in range(args.prompts):
+            prompt = (
+                random.Random(seed).choices(range(10_000, 40_000), k=args.read_tokens - 1) + standin.chain()[-20:-19]
+            )
+            for entrant in random.sample([ours, reader], 2):
+                seconds = complete(servers[entrant], prompt, 1)["read_s"]
+                results["reading"].setdefault("|".join(entrant), []).append(len(prompt) / seconds)
+        status = Path(f"/proc/{servers[ours].pid}/status").read_text()
+        results["peak_bytes"] = 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    return results
+
+
+def alone(args: argparse.Namespace) -> Timings:
+    """Time plain decoding, lookup, the head and both in one process, where each learns apart."""
+    speeds: Timings = {kind: {} for kind in KINDS}
+    with closing(Runtime.open(EngineConfig(model=args.model, n_ctx=N_CTX, slots=1, cache_ram=0))) as runtime:
+        subject = LocalModel(runtime, ChatRequest("", args.tokens), [])
+        for kind in KINDS:
+            for (prompt, _), _ in zip(questions(kind, args.tokens, 500), range(args.alone_prompts), strict=False):
+                modes = [mode for mode in subject.modes if mode != "plain" or kind == "Fresh"]
+                for mode in random.sample(modes, len(modes)):
+                    timing = subject.time(Sample(prompt, kind), mode)
+                    speeds[kind].setdefault(mode, []).append((timing.tokens - 1) / timing.decode_s)
+    return speeds
+
+
+def ratios(first: list[float], *others: list[float]) -> str:
+    return spread(own / max(theirs) for own, *theirs in zip(first, *others, strict=True))
+
+
+def race_rows(results: dict) -> Iterator[list[str]]:
+    cells = [dict(each) for each in (*results["writing"].values(), results["reading"])]
+    ours = [cell.pop(f"{OURS}|") for cell in cells]
+    peers = [cell.popitem() for cell in cells]
+    yield ["echodraft, tokens/s", *(spread(speeds, 1) for speeds in ours)]
+    yield ["The best peer, tokens/s", *(spread(speeds, 1) for _, speeds in peers)]
+    yield ["Which was", *(name.replace("|", ", ") for name, _ in peers)]
+    yield [LEAD, *(ratios(own, theirs) for own, (_, theirs) in zip(ours, peers, strict=True))]
+
+
+def alone_rows(speeds: Timings) -> Iterator[list[str]]:
+    yield ["Over our plain decoding", ratios(speeds["Fresh"]["drafted"], speeds["Fresh"]["plain"]), "", "", ""]
+    for title, modes in {"lookup alone": ["lookup-only"], "the head alone": ["model-only"]}.items():
+        yield [f"Over {title}", *(ratios(each["drafted"], *map(each.get, modes)) for each in speeds.values()), ""]
+
+
+def results_table(results: dict) -> tuple[list[str], list[list[str]]]:
+    rows = [*(race_rows(results["race"]) if "race" in results else ())]
+    if rows:
+        rows.append(
+            [
+                "Our peak memory over the file",
+                f"{results['race']['peak_bytes'] / results['file_bytes']:.2f}",
+                "",
+                "",
+                "",
+            ]
+        )
+    return [results["model"], *KINDS, "Reading"], [*rows, *(alone_rows(results["alone"]) if "alone" in results else ())]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="a file that standin.py wrote")
+    parser.add_argument("results", type=Path, help="a JSON file; the parts that it has already are not run again")
+    parser.add_argument("--ik", type=Path, help="ik_llama.cpp's server")
+    parser.add_argument("--llama-server", type=Path)
+    parser.add_argument("--parts", nargs="+", default=["screening", "race", "alone"])
+    parser.add_argument("--prompts", type=int, default=3, help="of each kind")
+    parser.add_argument("--alone-prompts", type=int, default=2, help="for each of our drafters alone")
+    parser.add_argument("--tokens", type=int, default=160)
+    parser.add_argument("--screening-tokens", type=int, default=32)
+    parser.add_argument("--read-tokens", type=int, default=128)
+    args = parser.parse_args()
+    results = json.loads(args.results.read_text()) if args.results.exists() else {}
+    results |= {"model": args.model.stem, "file_bytes": args.model.stat().st_size, "machine": describe_machine()}
+    parts = {"screening": lambda: screen(args), "race": lambda: race(args, results["screening"])}
+    for name, run in (parts | {"alone": lambda: alone(args)}).items():
+        if name in args.parts and name not in results:
+            results[name] = run()
+            args.results.write_text(json.dumps(results, separators=(",", ":")) + "\n")
+    print_table(f"On {results['machine']}:", *results_table(results))
+
+
+if __name__ == "__main__":
+    main()
