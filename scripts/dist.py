@@ -79,6 +79,8 @@ def publish(wheel: Path) -> None:
 
 if __name__ == "__main__":
     DIST.mkdir(exist_ok=True)
+    for earlier in DIST.glob("echodraft-*.whl"):
+        earlier.unlink()
     builds = [own_wheel]
     if not any(DIST.glob(f"llama_cpp_python-{LLAMA_VERSION}-*.whl")):  # its version is pinned
         builds.insert(0, llama_wheel)

@@ -42,19 +42,17 @@ def build_llama(source: str, wheels: Path, *more: str) -> Path:
     return wheel
 
 
-def install_llama(wheels: Path) -> None:
-    """Install the pinned llama-cpp-python unless it is here. A wheel of it in the folder `wheels` is used, or left."""
+def install_llama() -> None:
+    """Install the pinned llama-cpp-python unless it is here."""
     if not any(found.version == LLAMA_VERSION for found in distributions(name="llama_cpp_python")):
-        wheel = next(wheels.glob(f"llama_cpp_python-{LLAMA_VERSION}-*.whl"), None) or build_llama(LLAMA, wheels)
-        run_pip("Installing llama.cpp", "install", str(wheel))
+        with tempfile.TemporaryDirectory() as scratch:
+            run_pip("Installing llama.cpp", "install", str(build_llama(LLAMA, Path(scratch))))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only-llama", type=Path, metavar="FOLDER", help="install only it, through this folder")
-    if kept := parser.parse_args().only_llama:
-        install_llama(kept)
-    else:
-        with tempfile.TemporaryDirectory() as scratch:
-            install_llama(Path(scratch))
+    parser.add_argument("--only-llama", action="store_true", help="install llama.cpp alone")
+    only_llama = parser.parse_args().only_llama
+    install_llama()
+    if not only_llama:
         run_pip("Installing echodraft", "install", "--editable", str(ROOT))

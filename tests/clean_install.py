@@ -3,11 +3,11 @@
 It runs once with the newest dependencies and once with the lowest that the wheel claims to work with. The development
 environment shows neither: its extras hold some packages back and bring others in.
 
-Usage: clean_install.py [FOLDER [OPTION...]]. A wheel of llama-cpp-python in the folder spares compiling it again, and
-the options are for building our wheel.
+Usage: clean_install.py FOLDER, which has the wheels that `make dist` wrote. Nothing may be compiled.
 """
 
 import os
+import platform
 import subprocess
 import sys
 import tempfile
@@ -31,6 +31,21 @@ with helpers.serving("-m", {SMALL_MODEL!r}, "-c", 512) as server:
     answer = httpx.post(server.url + "/v1/chat/completions", json=request, timeout=300, trust_env=False).json()
     assert answer["choices"][0]["message"]["content"].strip() == '"yes"', answer
 """
+# Loading an engine would time hundreds of passes, which takes an emulator minutes.
+ONE_PASS = f"""
+from echodraft.backends.kernels import Kernels, instruction_set
+from echodraft.backends.llama import LlamaBackend
+from echodraft.config.engine import EngineConfig
+from echodraft.decoding.backend import BatchEntry
+from echodraft.models.finding import find_gguf
+assert instruction_set() == "avx2"
+config = EngineConfig(model=find_gguf({SMALL_MODEL!r}), n_ctx=64, slots=1)
+ours, stock = (
+    LlamaBackend(config, kernels=Kernels(instruction_set=each)).forward([BatchEntry(0, [504, 3575], 1)])[0]
+    for each in ("avx2", None)
+)
+assert ours.argmax() == stock.argmax()
+"""
 
 
 def lowest_versions(wheel):
@@ -44,19 +59,44 @@ def lowest_versions(wheel):
             yield f"{requirement.name}=={bounds.get('==') or bounds['>=']}"
 
 
-def try_out(*requirements):
+def on_older_processors(python, variables):
+    """The wheels must run on a Haswell, and refuse what came before it."""
+    answer = (
+        python,
+        "-m",
+        "echodraft",
+        "generate",
+        "-m",
+        SMALL_MODEL,
+        "-c",
+        "64",
+        "-n",
+        "1",
+        "--no-draft",
+        "--raw",
+        "Hi",
+    )
+    options = {"env": variables, "capture_output": True, "text": True, "stdin": subprocess.DEVNULL}
+    old = subprocess.run(["qemu-x86_64", "-cpu", "SandyBridge", *answer], **options)
+    assert old.returncode == 1 and "lacks AVX2" in old.stderr and "Traceback" not in old.stderr, old.stderr
+    haswell = subprocess.run(["qemu-x86_64", "-cpu", "Haswell", python, "-c", ONE_PASS], **options)
+    assert haswell.returncode == 0, haswell.stderr
+
+
+def try_out(wheels, *pins):
     with tempfile.TemporaryDirectory() as folder:
         venv.create(folder)
         python = Path(folder, "bin", "python")
-        subprocess.run([*PIP, "--python", python, "install", "-q", "--no-compile", *requirements], check=True)
-        caches = {"ECHODRAFT_CACHE": f"{folder}/cache", "HF_HUB_CACHE": f"{folder}/hub"}
-        subprocess.run([python, "-c", USE], cwd=ROOT / "tests", env=os.environ | caches, check=True)
+        install = ("install", "-q", "--no-compile", "--only-binary=:all:", f"--find-links={wheels}")
+        subprocess.run([*PIP, "--python", python, *install, *wheels.glob("echodraft-*.whl"), *pins], check=True)
+        variables = os.environ | {"ECHODRAFT_CACHE": f"{folder}/cache", "HF_HUB_CACHE": f"{folder}/hub"}
+        subprocess.run([python, "-c", USE], cwd=ROOT / "tests", env=variables, check=True)
+        if not pins and platform.machine() == "x86_64":
+            on_older_processors(python, variables)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as built:
-        subprocess.run([*PIP, "wheel", "-q", "--no-deps", "-w", built, *sys.argv[2:], ROOT], check=True)
-        (wheel,) = Path(built).iterdir()
-        for title, pins in (("newest", []), ("lowest", list(lowest_versions(wheel)))):
-            try_out(wheel, *pins, *(f"--find-links={folder}" for folder in sys.argv[1:2]))
-            print(f"The wheel works with the {title} dependencies.", flush=True)
+    (wheel,) = Path(sys.argv[1]).glob("echodraft-*.whl")
+    for title, pins in (("newest", []), ("lowest", list(lowest_versions(wheel)))):
+        try_out(wheel.parent, *pins)
+        print(f"The wheels work with the {title} dependencies.", flush=True)

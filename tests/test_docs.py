@@ -1,6 +1,5 @@
 """Run the examples in the README and the manual, with the small model in place of the default."""
 
-import json
 import os
 import re
 import subprocess
@@ -8,10 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import CODE, EDIT_CHAT, ROOT, SMALL_MODEL, serving
+from helpers import CODE, ROOT, SMALL_MODEL, serving
 
 from echodraft.config.engine import MODEL
+from scripts import settings_page
 
+ADDRESS = "http://127.0.0.1:8080"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -20,36 +21,44 @@ def examples(language):
     return [pytest.param("\n".join(blocks), id=name) for name, blocks in found.items() if blocks]
 
 
+@pytest.fixture(scope="module")
+def server(model):
+    with serving("-m", model, "-c", 512, "--api-key", "secret", "--temp", 0) as process:
+        yield process
+
+
 @pytest.mark.parametrize("code", examples("python"))
-def test_python_examples(code, model):
-    code = code.replace(MODEL, SMALL_MODEL).replace("model.gguf", str(model))
-    if "base_url" in code:
-        with serving("-m", model, "-c", 512, "--api-key", "secret") as process:
-            exec(code.replace("http://127.0.0.1:8080", process.url), {})
-    else:
-        exec(code, {})
+def test_python_examples(code, model, server):
+    exec(code.replace(MODEL, SMALL_MODEL).replace("model.gguf", str(model)).replace(ADDRESS, server.url), {})
 
 
 @pytest.mark.parametrize("script", examples("sh"))
-def test_shell_examples(script, model, tmp_path):
+def test_shell_examples(script, model, server, tmp_path):
     (tmp_path / "project").mkdir()
     for name in ("notes.py", "project/a.py"):
         (tmp_path / name).write_text(CODE)
-    for name in ("prompts.jsonl", "traces.jsonl"):
-        (tmp_path / name).write_text(json.dumps({"messages": EDIT_CHAT, "output": CODE}))
     script = re.sub(
-        r"echodraft (demo|generate|cache build|cache generate|replay|bench|verify|audit)",
+        r"echodraft (generate|chat|edit|batch|cache build|cache generate|replay|bench|verify|audit)",
         rf"\g<0> -m '{model}'",
-        script,
+        script.replace(ADDRESS, server.url),
     )
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    variables = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", "no_proxy": "127.0.0.1"}
     done = subprocess.run(
-        ["bash", "-eo", "pipefail", "-c", script], cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True
+        ["bash", "-eo", "pipefail", "-c", script], cwd=tmp_path, env=os.environ | variables, capture_output=True
     )
     assert done.returncode == 0, done.stderr
 
 
+def test_the_page_of_settings_is_current():
+    assert settings_page.PAGE.read_text("utf-8") == settings_page.page(), "Run scripts/settings_page.py."
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text("utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+                assert anchor in anchors, f"{page.name} links to {file}#{anchor}"

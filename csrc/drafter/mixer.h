@@ -1,4 +1,4 @@
-// Turns a candidates into probabilities, and learns online from the tokens that really came.
+// Turns candidates into probabilities, and learns online from the tokens that really came.
 //
 // Each bucket of votes has a tally of how often such votes were right. A candidate's score adds up its votes'
 // log-odds under learned weights, plus learned offsets for the tokens involved. A softmax over the candidates and

@@ -1,4 +1,24 @@
-"""echodraft's cache file: a checksummed JSON header, then arrays that can be used where they are mapped."""
+"""The corpus and history files: a checksummed JSON header, then arrays that can be used where they are mapped.
+
+Format 1 is little-endian, and pads the header and each section to 64 bytes:
+
+    8 bytes     89 45 44 43 0D 0A 1A 0A
+    4, 4, 4     the version, the header's size, the header's CRC-32
+    header      tokenizer (size, fingerprint; or null), token_limit, tables (order, narrow, homes),
+                sections (name, bytes, crc)
+    sections    in that order:
+      N/slots         A hash table of the contexts of N tokens, with linear probing and no wrap-around. A slot is 32-bit
+                      words: the key (tokens of 16 bits if narrow, else 32), where its followers begin, and a summary.
+                      The next slot says where they end.
+      N/followers     Words of token and count, 16 + 16 bits if narrow, else 21 + 11; sorted by token within a context.
+      N/large_counts  The indexes of followers whose count bits are all ones, then their counts, up to 2**31 - 1.
+      texts, extents  The outputs' tokens; and for each output, its length and how many of its tokens are prompt.
+      pieces          zlib-compressed JSON of each used token's bytes, so that `cache info` needs no model.
+
+A summary has the commonest follower in bits 0-20, its share in 32nds in bits 21-26, and the bit length of the total in
+bits 27-31; 0 marks a free slot. The hash is `hash_step` in csrc/drafter/tokens.h, and `homes` is its range. The
+fingerprint is the first half of the SHA-256 of the vocabulary.
+"""
 
 import json
 import mmap

@@ -1,4 +1,18 @@
-"""Conversations in a folder, so that the prompt cache outlives a restart. docs/cache-format.md has the format."""
+"""Conversations in a folder, so that the prompt cache outlives a restart.
+
+Each is a file HASH.prompt. Format 1 is an uncompressed zip, whose CRCs are checked:
+
+    header.json         version, identity, owner (a slow hash of the API key, or null), prompt_length,
+                        checkpoints, tokens
+    state.NAME, N.NAME  the back end's buffers for the sequence, and for the checkpoint after N tokens
+
+The buffer `data` is llama.cpp's state, and `ages` is the order in which its cells were written, as 64-bit numbers. A
+draft head's begin with `head-` and a hash of its tensors' names and sizes. A file may have the header alone. The
+identity is a hash of the model's content and of every setting that shapes its state.
+
+A file is written as .HASH.prompt.XXXXXXXX.part, under a lock, and then renamed. One that no process has locked was left
+by a kill, and is removed.
+"""
 
 import hashlib
 import json
