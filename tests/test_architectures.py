@@ -26,7 +26,9 @@ NAMES = sorted(MIXED_UP | EXACT | REFUSED | OTHERS)
 @pytest.fixture(scope="module")
 def results():
     # The sweep forks, which is not safe in a process that has run OpenMP's threads.
-    done = subprocess.run([sys.executable, architectures.__file__, "--json", *NAMES], stdout=subprocess.PIPE)
+    done = subprocess.run(
+        [sys.executable, "-m", architectures.__name__, "--json", *NAMES], stdout=subprocess.PIPE, cwd=ROOT
+    )
     return {name: architectures.Result(**result) for name, result in json.loads(done.stdout).items()}
 
 

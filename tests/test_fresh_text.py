@@ -111,7 +111,7 @@ def test_a_draft_models_kv_cache_is_reused_only_by_its_owner():
 def test_bench_shows_lookup_the_draft_model_and_both(model, tmp_path):
     (tmp_path / "p.jsonl").write_text(json.dumps({"prompt": "Ice is slippery because", "workload": "floor"}))
     found = report("bench", "-m", model, "-md", model, "-c", 256, "-n", 8, "-f", tmp_path / "p.jsonl")
-    assert list(found["workloads"]["floor"]["modes"]) == ["plain", "lookup-only", "model-only", "drafted"]
+    assert list(found["workloads"]["floor"]["modes"]) == ["stock", "plain", "lookup-only", "model-only", "drafted"]
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused_by_name(model, tmp_path):

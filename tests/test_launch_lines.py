@@ -160,6 +160,21 @@ def test_a_request_beats_a_flag_and_a_flag_the_models_file(tmp_path):
         assert tokens(mirostat=0, mirostat_tau=5, xtc_threshold=0.1, samplers=["dry", "top_k"]) == tokens()
 
 
+def test_what_llama_servers_dashboards_and_guards_expect(tmp_path):
+    flags = ["--cors-origins", "localhost", "-v", "-a", "b,a", "--tags", "small"]
+    with serving("-m", write_gguf(tmp_path / "tiny.gguf", "attention"), *flags) as server:
+        client = httpx.Client(base_url=server.url, trust_env=False)
+        replies = [client.post("/v1/chat/completions", json=HELLO | {"max_tokens": 3}).json() for _ in range(2)]
+        assert replies[0]["model"] == "a" and "Hello." in replies[0]["__verbose"]["prompt"]
+        assert client.get("/v1/models").json()["data"][0]["tags"] == ["small"]
+        metrics = client.get("/metrics").text
+        for name, field in {"prompt_tokens": "prompt_n", "prompt_tokens_cached": "cache_n"}.items():
+            assert f"llamacpp:{name}_total {sum(reply['timings'][field] for reply in replies)}.0" in metrics
+        assert client.get("/props", headers={"Origin": "http://localhost:3000"}).status_code == 403
+        link = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}
+        assert [client.get(path, headers=link).status_code for path in ("/", "/props")] == [200, 403]
+
+
 def test_tls_a_prefix_a_socket_and_the_log(tmp_path):
     key, certificate, log, unix = (tmp_path / name for name in ("key.pem", "cert.pem", "log", "a.sock"))
     making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"

@@ -4,7 +4,7 @@ import argparse
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from benchmarks.harness.servers import IK_FLAGS, serving
 from benchmarks.harness.tables import print_table, spread
 from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
-from echodraft.backends.machine import default_threads
+from echodraft.backends.machine import default_threads, describe_machine
 from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import BatchEntry
 
@@ -67,7 +67,7 @@ def measure(
     return times
 
 
-def report(model: Path, args: argparse.Namespace, stack: ExitStack) -> None:
+def report(model: Path, args: argparse.Namespace, stack: ExitStack) -> Iterator[list[str]]:
     n_ctx, threads = max(args.contexts) + 2 * LONGEST_PASS, args.threads or default_threads()
     ours, stock = (
         stack.enter_context(
@@ -105,20 +105,13 @@ def report(model: Path, args: argparse.Namespace, stack: ExitStack) -> None:
         for backend in (ours, stock):
             backend.truncate(0, context)
         timers |= {"ik_llama.cpp": served(server, prompt)} if server else {}
-        columns, table = (
-            [],
-            {"Ours, ms": [], "Over our single row": []} | {f"Over {name}": [] for name in list(timers)[1:]},
-        )
+        cells = []
         for rows in args.rows:
-            with_single = timers | {"single": lambda tokens, timers=timers: timers["ours"](tokens[:1])}
-            times = measure(with_single, rows, args.rounds if rows <= 16 else max(1, args.rounds // 3), draw)
-            columns.append(str(rows))
-            table["Ours, ms"].append(f"{1000 * statistics.median(times['ours']):,.1f}")
-            for name in list(with_single)[1:]:
-                ratios = [own / other for own, other in zip(times["ours"], times[name], strict=True)]
-                table["Over our single row" if name == "single" else f"Over {name}"].append(spread(ratios))
-        title = f"{model.stem} at {context:,} tokens; logits differ from stock's by {gap:.3f} of their deviation"
-        print_table(title, ["Rows", *columns], ([name, *cells] for name, cells in table.items()))
+            times = measure(timers, rows, args.rounds if rows <= 16 else max(1, args.rounds // 3), draw)
+            own, *others = times.values()
+            ratios = (spread(theirs / ours for ours, theirs in zip(own, other, strict=True)) for other in others)
+            cells.append("; ".join([f"{1000 * statistics.median(own):,.1f} ms", *ratios]))
+        yield [f"{model.stem} at {context:,} tokens", *cells, f"{gap:.3f}"]
 
 
 def main() -> None:
@@ -130,9 +123,13 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     parser.add_argument("--ik", type=Path, help="ik_llama.cpp's server")
     args = parser.parse_args()
+    rows = []
     for model in args.models:
         with ExitStack() as stack:
-            report(model, args, stack)
+            rows += report(model, args, stack)
+    rival = "; over ik_llama.cpp's" * bool(args.ik)
+    title = f"On {describe_machine(args.threads)}. A cell has our time; our speed over stock's{rival}."
+    print_table(title, ["Rows", *map(str, args.rows), "Logits' distance from stock's, in deviations"], rows)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from echodraft.models.tokenizers import open_tokenizer
 from echodraft.tokenizer import Tokenizer
 
 WORKLOADS = ("code_edit", "agent", "tool_calls", "json_extract", "rewrite", "sql", "rag", "chat")
+ABLATIONS = ("history", "cursor", "the general corpus", "a tokenizer", "respellings")
 CURVES = {name: cost_curve(name, 64) for name in SLOPES}
 
 
@@ -98,20 +99,21 @@ def compare(workloads: Sequence[list[Trace]], own: dict[str, list[float]]) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with traces/WORKLOAD.jsonl")
-    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--ablations", action="store_true", help="in place of the peers")
     args = parser.parse_args()
     workloads = [
         encode_traces(read_samples([args.data / "traces" / f"{name}.jsonl"]), tokenizer()) for name in WORKLOADS
     ]
     speedups = {
         without: {curve: [ours(t, curve, without).speedup(CURVES[curve]) for t in workloads] for curve in CURVES}
-        for without in ("", "history", "cursor", "the general corpus", "a tokenizer", "respellings")
+        for without in ("", *ABLATIONS * args.ablations)
     }
+    if not args.ablations:
+        compare(workloads, speedups[""])
+        return
     rows = [row(f"{f'Without {w}' if w else 'All'}, {curve}", speedups[w][curve]) for curve in CURVES for w in speedups]
     print_table("Ablations", ["", *WORKLOADS, "geometric mean"], rows)
     print_table("Calibration error", WORKLOADS, [[f"{calibration_error(traces):.3f}" for traces in workloads]])
-    if not args.no_peers:
-        compare(workloads, speedups[""])
 
 
 if __name__ == "__main__":

@@ -59,9 +59,9 @@ IGNORED = {
         -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl = N_GPU_LAYERS_DRAFT
     """,
     "Templates are always Jinja, /metrics is always on, and the log and the timeouts are fixed": """
-        --jinja / --no-jinja JINJA | -e --escape / --no-escape | --metrics ENDPOINT_METRICS | --tags = TAGS
+        --jinja / --no-jinja JINJA | -e --escape / --no-escape | --metrics ENDPOINT_METRICS
         -to --timeout = TIMEOUT | --sse-ping-interval = SSE_PING_INTERVAL | --perf / --no-perf PERF
-        -v --verbose --log-verbose | -lv --verbosity --log-verbosity = LOG_VERBOSITY | --log-colors =? LOG_COLORS
+        -lv --verbosity --log-verbosity = LOG_VERBOSITY | --log-colors =? LOG_COLORS
         --log-prefix / --no-log-prefix LOG_PREFIX | --log-timestamps / --no-log-timestamps LOG_TIMESTAMPS
     """,
     "These only tune what is refused below": """

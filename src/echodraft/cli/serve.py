@@ -42,7 +42,7 @@ def serve(
         engine = engine.but(model=f"{name.partition(':')[0]}:{name_and_count(Path(hub.hf_file).name)[0]}")
     # Each key has a drafter of its own, which opens the corpus and history files.
     with bound(config) as listeners, o.running(engine.but(static=None, dynamic=None)) as runtime:
-        responder = Responder(runtime, [*config.alias, name][0], served_defaults(runtime, defaults), config)
+        responder = Responder(runtime, min(config.alias, default=name), served_defaults(runtime, defaults), config)
         responder.check_defaults()
         server = Server(responder, Tenants(config.api_keys, runtime.tokenizer, engine))
         _describe(responder, engine)

@@ -49,12 +49,16 @@ class ServerConfig(Settings):
         list[str],
         Flag(
             "-a --alias",
-            "The model's names. Responses have the first.",
+            "The model's names. Responses have the first in alphabetical order.",
             env="LLAMA_ARG_ALIAS",
             parse=lambda text: commas(as_utf8(text)),
             usual=True,
         ),
     ] = []
+    tags: Annotated[list[str], Flag("--tags", "Labels for /v1/models.", env="LLAMA_ARG_TAGS", parse=commas)] = []
+    verbose: Annotated[
+        bool, Flag("-v --verbose --log-verbose", "Add each prompt, as the model read it, to OpenAI's whole replies.")
+    ] = False
     api_keys: Annotated[
         list[str],
         Flag("--api-key", "Accepted keys.", env="ECHODRAFT_API_KEY LLAMA_API_KEY", parse=_listed_keys, usual=True),
@@ -75,7 +79,7 @@ class ServerConfig(Settings):
         list[Annotated[str, AfterValidator(lambda origin: origin.rstrip("/"))]],
         Flag(
             "--allow-origin --cors-origins",
-            "Web origins whose pages may call; localhost for any there, or * for all.",
+            "Web origins whose pages may call, or * for all.",
             env="LLAMA_ARG_CORS_ORIGINS",
             parse=commas,
         ),

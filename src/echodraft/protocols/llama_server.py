@@ -19,7 +19,7 @@ from echodraft.protocols.bodies import Items, Schema
 from echodraft.protocols.errors import ApiError
 from echodraft.protocols.openai_chat import ChatBody
 from echodraft.protocols.options import Prompts, SamplingBody, Stop, Stops, prompts_in, repeated
-from echodraft.protocols.wire import Json, Reply, Speaker, frame, logprob_entry, timings
+from echodraft.protocols.wire import Json, Reply, Speaker, frame, logprob_entry, spelled, timings
 from echodraft.tokenizer import Tokenizer
 
 MAX_TOKENISED_CHARACTERS = 1 << 20
@@ -34,7 +34,7 @@ _ERROR_TYPES = {
 
 
 class _NativeBody(SamplingBody):
-    ignored = frozenset({"id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms"})
+    ignored = frozenset({"id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms", "backend_sampling"})
     biases_text = True
 
     n: int = Field(1, ge=1)
@@ -134,7 +134,7 @@ class DetokenizeBody(Schema):
     def answer(self, tokenizer: Tokenizer) -> Json:
         for token in self.tokens:
             check_integer("tokens: a token id", token, 0, tokenizer.size - 1)
-        return {"content": _spelled(tokenizer, self.tokens).decode(errors="replace")}
+        return {"content": spelled(tokenizer, self.tokens).decode(errors="replace")}
 
 
 def settings(sampling: SamplingParams, max_tokens: int | None) -> Json:
@@ -176,7 +176,7 @@ class _NativeReply:
             "tokens_predicted": stats.output_tokens,
             "tokens_evaluated": stats.prompt_tokens,
             "generation_settings": self._settings(),
-            "prompt": _spelled(speaker.tokenizer, speaker.prompt).decode(errors="replace"),
+            "prompt": speaker.prompt_text,
             "has_new_line": self._has_new_line,
             "truncated": False,
             "stop_type": "word" if finish.stop else "eos" if finish.outcome.end else "limit",
@@ -245,11 +245,7 @@ def _as_probs(entry: Json) -> Json:
     return converted(entry) | {"top_probs": [top for top in map(converted, entry["top_logprobs"]) if top["prob"]]}
 
 
-def _spelled(tokenizer: Tokenizer, tokens: Sequence[int]) -> bytes:
-    return b"".join(tokenizer.pieces[token] or tokenizer.names[token].encode() for token in tokens)
-
-
 def _piece(tokenizer: Tokenizer, token: int) -> str | list[int]:
     """Part of a character is given as its bytes."""
-    piece = _spelled(tokenizer, [token])
+    piece = spelled(tokenizer, [token])
     return text if (text := piece.decode(errors="replace")).encode() == piece else list(piece)

@@ -65,7 +65,7 @@ class OpenAiBody(SamplingBody):
     ignored = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "include_reasoning", "usage"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"}
-        | {"id_slot", "n_keep", "keep_alive", "verbosity", "web_search_options"}
+        | {"id_slot", "n_keep", "keep_alive", "verbosity", "web_search_options", "backend_sampling"}
     )
     unsupported: ClassVar[dict[str, object]] = {
         "best_of": 1,
@@ -82,6 +82,7 @@ class OpenAiBody(SamplingBody):
     prediction: Prediction | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     json_schema: dict[str, Any] | None = None  # llama-server's short form of it
+    verbose: bool = False  # llama-server's, too: whether a whole reply shows the prompt
 
     @cached_property
     def response(self) -> _Response:
@@ -115,6 +116,7 @@ class OpenAiReply(ABC):
     def __init__(self, body: OpenAiBody, speaker: Speaker) -> None:
         self._speaker = speaker
         self.shows_tokens = speaker.request.top_logprobs is not None
+        self._verbose = body.verbose or speaker.verbose
         self._streams_usage = body.stream_options.include_usage
         self._outcomes, self._repeats = body.response.outcomes, body.n
         self._head = {
@@ -138,6 +140,7 @@ class OpenAiReply(ABC):
     def whole(self, events: list[Event]) -> Json:
         self._outcomes.append(outcome := outcome_of(events))
         reply = self.envelope(self.whole_object, events, self.answer(events))
+        reply |= {"__verbose": {"prompt": self._speaker.prompt_text}} if self._verbose else {}
         return reply | {"usage": self._usage()} | self._timings(outcome.stats)
 
     def opening(self) -> bytes:

@@ -67,7 +67,9 @@ class Responder:
         for index, request in enumerate(requests):
             completion = self.runtime.prompter.prepare(replace(request, one_off=one_off), lookup, owner)
             prompt, last = tuple(completion.generation.tokens), index == len(requests) - 1
-            speaker = Speaker(self.model, self.runtime.tokenizer, request, prompt, self.discreet, index, last)
+            speaker = Speaker(
+                self.model, self.runtime.tokenizer, request, prompt, self.discreet, index, last, self.config.verbose
+            )
             answers.append(Answer(request, completion, self._filter(body), body.reply(speaker)))
         return answers
 

@@ -30,6 +30,11 @@ class Speaker:
     discreet: bool  # whether to withhold everything that depends on how well drafting went
     index: int = 0  # among the answers of one response
     last: bool = True
+    verbose: bool = False
+
+    @property
+    def prompt_text(self) -> str:
+        return spelled(self.tokenizer, self.prompt).decode(errors="replace")
 
 
 class Reply(Protocol):
@@ -96,6 +101,10 @@ def _portable(value: object) -> object:
     if isinstance(value, dict):
         return {_portable(key): _portable(item) for key, item in value.items()}
     return [_portable(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def spelled(tokenizer: Tokenizer, tokens: Sequence[int]) -> bytes:
+    return b"".join(tokenizer.pieces[token] or tokenizer.names[token].encode() for token in tokens)
 
 
 def frame(value: object) -> bytes:

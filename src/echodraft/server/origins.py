@@ -3,7 +3,6 @@
 Any page can post a form to a port on its visitor's machine, and can point its own name there to read the answers.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,12 +11,11 @@ from fastapi import Request
 from echodraft.protocols.errors import ApiError
 from echodraft.server.peers import host_name, ip_address, is_local_name, is_loopback
 
-LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?"
-
 
 @dataclass(eq=False)
 class OriginCheck:
     allowed: Sequence[str]
+    page: str  # the chat page's path, to which any site may link
 
     async def __call__(self, request: Request) -> None:
         origin, host = request.headers.get("origin"), request.headers.get("host", "localhost")
@@ -25,10 +23,14 @@ class OriginCheck:
             return
         name = host_name(f"//{host}")
         local = ip_address(name) or is_local_name(name)
-        listed = origin in self.allowed or ("localhost" in self.allowed and re.fullmatch(LOCAL_ORIGIN, origin or ""))
-        if origin is not None and not listed and not (local and origin == f"{request.url.scheme}://{host}"):
+        opens_page = request.url.path == self.page and request.headers.get("sec-fetch-mode") == "navigate"
+        if (
+            origin is not None
+            and origin not in self.allowed
+            and not (local and origin == f"{request.url.scheme}://{host}")
+        ):
             raise _refusal(f"pages from {origin[:200]!r}")
-        if origin is None and request.headers.get("sec-fetch-site") == "cross-site":  # an image's or a script's address
+        if origin is None and request.headers.get("sec-fetch-site") == "cross-site" and not opens_page:
             raise _refusal("links from other sites", "--allow-origin '*'")
         arrived_at = (request.scope.get("server") or [""])[0]
         if is_loopback(arrived_at) and not local and name not in map(host_name, self.allowed):

@@ -16,7 +16,7 @@ from echodraft.protocols.openai_chat import ChatBody
 from echodraft.protocols.openai_responses import ResponsesBody
 from echodraft.protocols.responder import GENERATING
 from echodraft.protocols.wire import Body, Json
-from echodraft.server.origins import LOCAL_ORIGIN, OriginCheck
+from echodraft.server.origins import OriginCheck
 from echodraft.server.page import page_routes
 from echodraft.server.service import Service, json_response
 
@@ -37,8 +37,10 @@ _LEFT_OUT = ("embedding", "rerank", "images", "audio")
 
 def create_app(service: Service) -> FastAPI:
     config = service.responder.config
-    origins, prefix = config.origins, config.api_prefix
-    app = FastAPI(openapi_url=None, dependencies=[] if service.tenants.keyed else [Depends(OriginCheck(origins))])
+    # In llama-server, "localhost" allows only the server's own pages, which is our default.
+    origins, prefix = [origin for origin in config.origins if origin != "localhost"], config.api_prefix
+    checks = [] if service.tenants.keyed else [Depends(OriginCheck(origins, f"{prefix}/"))]
+    app = FastAPI(openapi_url=None, dependencies=checks)
     routes = {("POST", path): handler for path, handler in _posts(service).items()}
     routes |= {("GET", path): handler for path, handler in _gets(service).items()}
     for (method, path), handler in routes.items():
@@ -65,7 +67,6 @@ def create_app(service: Service) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
-            allow_origin_regex=LOCAL_ORIGIN if "localhost" in origins else None,
             allow_methods=config.cors_methods,
             allow_headers=config.cors_headers,
             allow_credentials=config.cors_credentials,
@@ -130,7 +131,7 @@ def _gets(service: Service) -> dict[str, Handler]:
     card: Json = {"id": responder.model, "object": "model", "created": int(time.time()), "owned_by": "echodraft"}
     # Clients look for the context length under OpenRouter's name, vLLM's or llama-server's.
     card |= {"context_length": prompter.n_ctx, "max_model_len": prompter.n_ctx, "meta": {"n_ctx": prompter.n_ctx}}
-    card |= {"aliases": responder.config.alias}
+    card |= {"aliases": responder.config.alias, "tags": responder.config.tags}
     card |= anthropic_reply.model_card(responder.model, card["created"], prompter.n_ctx)
     properties = {
         "default_generation_settings": {
@@ -161,7 +162,8 @@ def _gets(service: Service) -> dict[str, Handler]:
 
     async def metrics(request: Request) -> Response:
         service.authorise(request)
-        return Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        started = {"Process-Start-Time-Unix": str(card["created"])}  # by which llama-server's scrapers see a restart
+        return Response(service.metrics.render(), 200, started, CONTENT_TYPE_LATEST)
 
     async def slots(request: Request) -> Response:
         service.authorise(request)
