@@ -36,7 +36,9 @@ INLINE Words rotate_right(Words a, size_t count) {
 }
 
 INLINE Ints short_products(Words a, Words b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
-INLINE Words shuffle_bytes(Words a, Words order) { return (Words)_mm256_shuffle_epi8((__m256i)a, (__m256i)order); }
+[[maybe_unused]] INLINE Words shuffle_bytes(Words a, Words order) {
+    return (Words)_mm256_shuffle_epi8((__m256i)a, (__m256i)order);
+}
 
 INLINE Words look_up(const uint8_t* table, Words indices) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);

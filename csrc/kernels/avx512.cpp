@@ -40,7 +40,9 @@ INLINE Words rotate_right(Words a, size_t count) {
 }
 
 INLINE Ints short_products(Words a, Words b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
-INLINE Words shuffle_bytes(Words a, Words order) { return (Words)_mm512_shuffle_epi8((__m512i)a, (__m512i)order); }
+[[maybe_unused]] INLINE Words shuffle_bytes(Words a, Words order) {
+    return (Words)_mm512_shuffle_epi8((__m512i)a, (__m512i)order);
+}
 
 INLINE Words look_up(const uint8_t* table, Words indices) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)indices);

@@ -174,7 +174,7 @@ std::vector<float> RecurrenceCase::run(const Kernels& kernels, size_t workers, u
     LayerState state({s.heads, s.keys, s.values}, 2), past({s.taps - 1, 0, width}, 2);
     std::vector<float> outputs, convolved;
     for (size_t done = 0, pending = 0; done < s.length;) {
-        const size_t right = schedule ? std::min(s.length - done, 1 + random() % 4) : s.length;
+        const size_t right = schedule ? std::min<size_t>(s.length - done, 1 + random() % 4) : s.length;
         const size_t wrong = schedule ? random() % 3 : 0, padded = right + wrong + (schedule ? random() % 2 : 0);
         const BatchEntry entry{1, right + wrong, schedule ? wrong + random() % (right + 1) : 0, pending, done == 0};
         std::vector<float> inputs, output(padded * s.heads * s.values), window((padded + s.taps - 1) * width);

@@ -20,7 +20,9 @@ void write(uint8_t* at, uint32_t value) {
 }
 
 // Some types store seven signs of eight, and the last makes the count of negative weights even.
-uint32_t with_parity(uint32_t seven) { return (seven & 127) | (std::popcount(seven & 127) & 1u) << 7; }
+uint32_t with_parity(uint32_t seven) {
+    return (seven & 127) | static_cast<uint32_t>(std::popcount(seven & 127) & 1) << 7;
+}
 
 uint32_t iq1_m_scale(const uint8_t* block, size_t half) {
     return read<uint16_t>(block + 48 + half / 4 * 2) >> 3 * (half % 4) & 7;
@@ -57,7 +59,8 @@ CodedGroup read_group(Type type, const uint8_t* b, size_t j) {
     const auto sevens = [](uint32_t word) { return [=](size_t g) { return with_parity(word >> 7 * g); }; };
     if (type == Type::IQ1_S) {
         const uint32_t high = read<uint16_t>(b + 34 + 2 * j), scale = high >> 12 & 7;
-        fill(entries(b + 2 + 4 * j, high, 3, 3), [&](size_t) { return (high >> 15) * 255; }, scale, scale);
+        fill(
+            entries(b + 2 + 4 * j, high, 3, 3), [&](size_t) { return (high >> 15) * 255; }, scale, scale);
     } else if (type == Type::IQ1_M) {
         const uint32_t high = read<uint16_t>(b + 32 + 2 * j);
         const auto signs = [&](size_t g) { return (high >> (4 * g + 3) & 1) * 255; };

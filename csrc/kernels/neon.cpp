@@ -21,6 +21,7 @@ INLINE float largest_of(Floats a) { return vmaxvq_f32(a); }
 INLINE Ints round_to_ints(Floats a) { return vcvtnq_s32_f32(a); }
 INLINE Floats load_halves(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 INLINE Floats splat_half(const void* from) { return vcvt_f32_f16((float16x4_t)vdup_n_u16(load<uint16_t>(from))); }
+INLINE Words splat_word(const void* from) { return vdupq_n_u32(load<uint32_t>(from)); }
 INLINE Words load_shorts(const void* from) { return vmovl_u16(load<uint16x4_t>(from)); }
 INLINE Words shift_right(Words a, size_t count) { return a >> static_cast<uint32_t>(count); }
 INLINE Words rotate_right(Words a, size_t count) { return shift_right(a, count) | a << ((32 - count) & 31); }
@@ -124,8 +125,7 @@ INLINE void dot_scaled_codes(const Weights& weights, const Quantised* inputs, si
                              const Words (&factors)[kHeld], Ints (&products)[Rows][kHeld]) {
     dot_codes<Steps, LargestCode>(weights, inputs, first, products);
     UNROLLED for (size_t r = 0; r < Rows; ++r) {
-        UNROLLED for (size_t v = 0; v < kHeld; ++v)
-            products[r][v] *= (Ints)factors[v];
+        UNROLLED for (size_t v = 0; v < kHeld; ++v) products[r][v] *= (Ints)factors[v];
     }
 }
 
