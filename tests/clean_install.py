@@ -40,10 +40,8 @@ from echodraft.decoding.backend import BatchEntry
 from echodraft.models.finding import find_gguf
 assert instruction_set() == "avx2"
 config = EngineConfig(model=find_gguf({SMALL_MODEL!r}), n_ctx=64, slots=1)
-ours, stock = (
-    LlamaBackend(config, kernels=Kernels(instruction_set=each)).forward([BatchEntry(0, [504, 3575], 1)])[0]
-    for each in ("avx2", None)
-)
+backends = [LlamaBackend(config, kernels=Kernels(instruction_set=each)) for each in ("avx2", None)]
+ours, stock = (each.forward([BatchEntry(0, [504, 3575], 1)])[0] for each in backends)
 assert ours.argmax() == stock.argmax()
 """
 
