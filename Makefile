@@ -57,8 +57,8 @@ build/fuzz-thread: tests/native/fuzz.cpp $(SOURCES)
 # The kernels by themselves: $(call kernels,FOLDER,PROGRAM,C++ FLAGS,CMAKE OPTIONS)
 define kernels
 	$(BIN)/cmake -S . -B build/$1 --log-level=WARNING -DECHODRAFT_KERNEL_TESTS=ON -DECHODRAFT_WERROR=ON \
-		-DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF -DCMAKE_CXX_FLAGS="$3" $4
-	MAKEFLAGS= $(BIN)/cmake --build build/$1 --target $2 --parallel 2
+		-DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF -DCMAKE_CXX_FLAGS="$3" $4 >&2
+	MAKEFLAGS= $(BIN)/cmake --build build/$1 --target $2 --parallel 2 >&2
 endef
 ADDRESS := -O1 -g1 -D_GLIBCXX_ASSERTIONS -fsanitize=address,undefined -fno-sanitize-recover=all
 # GCC takes seven times as long to optimise the unrolled vector code, once it is instrumented, as to compile it plainly.

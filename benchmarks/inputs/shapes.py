@@ -16,6 +16,8 @@ import llama_cpp
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from echodraft.models.llama_library import first_cause, logged_errors
+
 POOL_NUMBERS = 1 << 14  # are quantised, and matrices drawn from them
 
 
@@ -157,8 +159,9 @@ def requantise(source: Path, target: Path, file_type: str) -> Path:
     """Write a real model with the mix of types that llama.cpp calls `file_type`, such as Q4_K_M."""
     settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype, settings.allow_requantize = gguf.LlamaFileType[f"MOSTLY_{file_type}"], True
-    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
-        raise RuntimeError(f"{source} could not be quantised to {file_type}.")
+    with logged_errors() as errors:
+        if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(settings)):
+            raise RuntimeError(f"{source} could not be quantised to {file_type}: {first_cause(errors)}")
     return target
 
 

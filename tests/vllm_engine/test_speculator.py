@@ -15,7 +15,9 @@ from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu.spec_decode import init_speculator
 from vllm.v1.worker.gpu.states import RequestState
 
-A, B = (random.Random(seed).sample(range(1, 1000), 100) for seed in (0, 1))
+# Rare tokens, about which the general corpus has no opinion.
+A, B = (random.Random(seed).sample(range(40_000, 49_000), 100) for seed in (0, 1))
+C = 49_100
 CPU = torch.device("cpu")
 
 
@@ -71,7 +73,7 @@ def test_drafts_are_full_and_survive_preemption():
     worker.add("a", A)
     worker.add("b", B)
     assert worker.step(a=A[:3], b=[]) == [A[3:7], [B[-1]] * 4]
-    assert worker.step(b=[2000], a=A[3:8]) == [[2000] * 4, A[8:12]]
+    assert worker.step(b=[C], a=A[3:8]) == [[C] * 4, A[8:12]]
     for name in "ab":
         worker.states.remove_request(name)
     worker.add("a", A, A[:8])
