@@ -27,6 +27,24 @@ def copy_kv(source: object, target: object) -> None:
         raise RuntimeError("The KV cache could not be copied.")
 
 
+def by_pass(runtime: Runtime, generation: Generation, at_least: int = 1) -> Iterator[list[int]]:
+    """Step the loop by hand, since contenders take turns and the scheduler would run ahead.
+
+    After the first token, a turn lasts until it has `at_least` tokens.
+    """
+    decoder, tokens, wanted = runtime.decoder, [], 1
+    decoder.admit(generation)
+    try:
+        while not generation.done:
+            decoder.step([generation])
+            tokens += [step.token for step in generation.take_update().steps]
+            if len(tokens) >= wanted or (tokens and generation.done):
+                yield tokens
+                tokens, wanted = [], at_least
+    finally:
+        decoder.release(generation, finished=generation.done)
+
+
 class Ours:
     def __init__(self, model: Path, draft: bool, kernels: str = "stock") -> None:
         self.runtime = Runtime.open(EngineConfig(model=model, n_ctx=N_CTX, slots=1, kernels=kernels))
@@ -36,7 +54,7 @@ class Ours:
     def read(self, prompt: list[int]) -> float:
         """Read a prompt, and return the time to its first token."""
         generation = self._generation(ChatRequest(prompt, 2, draft=self.draft))
-        next(self._by_pass(generation))
+        next(by_pass(self.runtime, generation))
         return generation.stats.first_token_s
 
     def take_prompt(self, reader: "Ours", prompt: list[int]) -> None:
@@ -45,22 +63,10 @@ class Ours:
         decoder.prompts.slots[0].tokens = prompt[:held]
 
     def passes(self, request: ChatRequest) -> Iterator[list[int]]:
-        return self._by_pass(self._generation(replace(request, draft=self.draft)))
+        return by_pass(self.runtime, self._generation(replace(request, draft=self.draft)))
 
     def _generation(self, request: ChatRequest) -> Generation:
         return self.runtime.prepare(request).generation
-
-    def _by_pass(self, generation: Generation) -> Iterator[list[int]]:
-        """Step the loop by hand, since contenders take turns and the scheduler would run ahead."""
-        decoder = self.runtime.decoder
-        decoder.admit(generation)
-        try:
-            while not generation.done:
-                decoder.step([generation])
-                if steps := generation.take_update().steps:
-                    yield [step.token for step in steps]
-        finally:
-            decoder.release(generation, finished=generation.done)
 
 
 class Bindings:

@@ -75,7 +75,8 @@ def serving(command: Sequence[object]) -> Iterator[httpx.Client]:
         arguments, cwd=tempfile.gettempdir(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
     try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=900, trust_env=False) as client:
+        fresh = httpx.Limits(max_keepalive_connections=0)  # a peer may close a connection just as it is used again
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=900, limits=fresh, trust_env=False) as client:
             client.pid = process.pid
             while not _healthy(client):
                 if process.poll() is not None:

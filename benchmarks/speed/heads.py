@@ -10,11 +10,13 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 
 import httpx
 
+from benchmarks.harness import turns
+from benchmarks.harness.contenders import by_pass
 from benchmarks.harness.grids import suffix
 from benchmarks.harness.servers import IK, LLAMA_SERVER, SETTLE_S, Entrant, command, complete, serving
 from benchmarks.harness.tables import print_table, spread
@@ -23,12 +25,12 @@ from benchmarks.speed.standings import OURS
 from echodraft.backends.machine import describe_machine
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
-from echodraft.measure.subjects import LocalModel
-from echodraft.measure.workloads import Sample
+from echodraft.drafting.rules import SOURCES
 from echodraft.runtime import Runtime
 
 KINDS = {"Fresh": (0, 8), "Mixed": (0.5, 8), "Edit": (0.9, 31)}  # the share of the answer in the prompt, and its runs
 N_CTX = 512
+TURN_TOKENS = 12  # a change of slot makes llama.cpp build its graph again
 LEAD = "**Over it**"
 IK_MTP = "--spec-type mtp:n_max={},p_min=0.0"
 NGRAM = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
@@ -63,9 +65,10 @@ def ask(server: httpx.Client, question: Question) -> tuple[float, float]:
     """Return the speeds of writing and of reading."""
     (prompt, answer), _ = question, time.sleep(SETTLE_S)
     result = complete(server, prompt, len(answer))
-    if result["text"].split() != [f"w{token - 259}" for token in answer]:
+    words = result["text"].split()  # a peer that drafts may end a draft's length before the limit
+    if len(words) < len(answer) / 2 or words != [f"w{token - 259}" for token in answer[: len(words)]]:
         raise RuntimeError(f"A server left the stand-in's text: {result['text']!r}")
-    return (len(answer) - 1) / result["decode_s"], len(prompt) / result["read_s"]
+    return (len(words) - 1) / result["decode_s"], len(prompt) / result["read_s"]
 
 
 def start(args: argparse.Namespace, entrant: Entrant, stack: ExitStack) -> httpx.Client:
@@ -112,16 +115,24 @@ def race(args: argparse.Namespace, screening: Timings) -> dict:
 
 
 def alone(args: argparse.Namespace) -> Timings:
-    """Time plain decoding, lookup, the head and both in one process, where each learns apart."""
+    """Time plain decoding, lookup, the head and both. Each has a slot of one engine, and they take short turns."""
     speeds: Timings = {kind: {} for kind in KINDS}
-    with closing(Runtime.open(EngineConfig(model=args.model, n_ctx=N_CTX, slots=1, cache_ram=0))) as runtime:
-        subject = LocalModel(runtime, ChatRequest("", args.tokens), [])
+    with closing(Runtime.open(EngineConfig(model=args.model, n_ctx=N_CTX, slots=4, cache_ram=0))) as runtime:
+        modes = {  # each learns apart
+            "drafted": (runtime.lookup, {}),
+            "lookup-only": (runtime.lookup.fork(), {"draft_model": False}),
+            "model-only": (runtime.lookup.fork(without=SOURCES), {}),
+            "plain": (runtime.lookup.fork(), {"draft": False}),
+        }
         for kind in KINDS:
-            for (prompt, _), _ in zip(questions(kind, args.tokens, 500), range(args.alone_prompts), strict=False):
-                modes = [mode for mode in subject.modes if mode != "plain" or kind == "Fresh"]
-                for mode in random.sample(modes, len(modes)):
-                    timing = subject.time(Sample(prompt, kind), mode)
-                    speeds[kind].setdefault(mode, []).append((timing.tokens - 1) / timing.decode_s)
+            for prompt, _ in islice(questions(kind, args.tokens, 500), args.alone_prompts):
+                runners = {}
+                for mode, (lookup, options) in modes.items():
+                    if mode != "plain" or kind == "Fresh":
+                        answer = runtime.prompter.prepare(ChatRequest(prompt, args.tokens, **options), lookup, mode)
+                        runners[mode] = by_pass(runtime, answer.generation, TURN_TOKENS)
+                for mode, lap in turns.race(runners).items():
+                    speeds[kind].setdefault(mode, []).append(lap.speed)
     return speeds
 
 

@@ -18,8 +18,10 @@ from echodraft.drafting.cost import CostModel
 from echodraft.drafting.proposer import DraftRequest, LookupProposer, Proposal, Sources
 from echodraft.drafting.rules import Draft, KnownNoise
 
-_EXPECTED = 0.6  # the acceptance probability that is expected of the network's tokens at first, and drifts back to
-_LEARNING, _DRIFT = 0.05, 0.003
+# The acceptance that is expected of the network's tokens at first, and drifts back to. It is as high as good heads
+# reach, since a network that is not expected to pay is never run, and so could never show that it does.
+_EXPECTED = 0.85
+_LEARNING, _DRIFT = 0.05, 0.001
 _FIRST_GUESS_WEIGHT = 3  # observations; the first real ones outweigh _EXPECTED quickly
 _HORIZON = 24  # passes over which reading a prompt, or a long copy that lookup drafted alone, is expected to pay back
 
