@@ -76,23 +76,13 @@ def row(name: str, values: Sequence[float]) -> list[str]:
 
 
 def compare(workloads: Sequence[list[Trace]], own: dict[str, list[float]]) -> None:
-    tried = [(peer, make, [theirs(traces, make()) for traces in workloads]) for peer, _, make in settings()]
+    tried = [(peer, [theirs(traces, make()) for traces in workloads]) for peer, _, make in settings()]
     for curve, cost in CURVES.items():
         best: dict[str, list[float]] = {}
-        for peer, _, scores in tried:
+        for peer, scores in tried:
             best[peer] = np.maximum(best.get(peer, 0), [score.speedup(cost) for score in scores]).tolist()
         lead = np.divide(own[curve], np.max(list(best.values()), axis=0)).tolist()
         rows = [row("echodraft", own[curve]), *(row(*item) for item in best.items()), row("Lead over the best", lead)]
-        shares, times = [], []
-        for index, traces in enumerate(workloads):
-            rivals = (entry for entry in tried if entry[0] == "SuffixDecoding")
-            make = max(rivals, key=lambda entry: entry[2][index].speedup(cost))[1]
-            pairs = [
-                [s.seconds / s.passes.total() for s in (ours(traces, curve), theirs(traces, make()))] for _ in range(3)
-            ]
-            shares.append(float(np.median([mine / rival for mine, rival in pairs])))
-            times.append(1e6 * float(np.median([mine for mine, _ in pairs])))
-        rows += [row("Our step, µs", times), row("Our step over SuffixDecoding's", shares)]
         print_table(f"Speed-up under the {curve} curve", ["", *WORKLOADS, "geometric mean"], rows)
 
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from itertools import count, islice
 from pathlib import Path
+from statistics import median
 
 import httpx
 
@@ -73,7 +74,8 @@ def ask(server: httpx.Client, question: Question) -> tuple[float, float]:
 
 def start(args: argparse.Namespace, entrant: Entrant, stack: ExitStack) -> httpx.Client:
     flags = SETTINGS[entrant][0] if entrant in SETTINGS else ""
-    server = stack.enter_context(serving(command(args, entrant[0], flags, n_ctx=N_CTX)))
+    line = command(args, entrant[0], flags, n_ctx=N_CTX)
+    server = stack.enter_context(serving([word for word in line if word != "-rtr" or "not repacked" not in entrant[1]]))
     complete(server, [5, 6, standin.chain()[-9]], 3)
     return server
 
@@ -90,28 +92,34 @@ def screen(args: argparse.Namespace) -> Timings:
 
 def race(args: argparse.Namespace, screening: Timings) -> dict:
     best = {kind: tuple(max(speeds, key=speeds.get).split("|")) for kind, speeds in screening.items()}
-    # A draft head slows a peer's reading, so its best there may be another setting.
-    reader = tuple(max(screening["Fresh"], key=lambda name: screening["Fresh"][name][1]).split("|"))
-    results: dict = {"writing": {kind: {} for kind in KINDS}, "reading": {}}
+    results: dict = {"writing": {kind: {} for kind in KINDS}}
     with ExitStack() as stack:
         ours = OURS, ""
-        servers = {entrant: start(args, entrant, stack) for entrant in {ours, reader, *best.values()}}
+        servers = {entrant: start(args, entrant, stack) for entrant in {ours, *best.values()}}
         for kind in KINDS:
             for question, _ in zip(questions(kind, args.tokens, 500), range(args.prompts), strict=False):
                 for entrant in random.sample([ours, best[kind]], 2):
                     results["writing"][kind].setdefault("|".join(entrant), []).append(
                         ask(servers[entrant], question)[0]
                     )
-        for seed in range(args.prompts):
-            prompt = (
-                random.Random(seed).choices(range(10_000, 40_000), k=args.read_tokens - 1) + standin.chain()[-20:-19]
-            )
-            for entrant in random.sample([ours, reader], 2):
-                seconds = complete(servers[entrant], prompt, 1)["read_s"]
-                results["reading"].setdefault("|".join(entrant), []).append(len(prompt) / seconds)
         status = Path(f"/proc/{servers[ours].pid}/status").read_text()
         results["peak_bytes"] = 1024 * int(status.partition("VmHWM:")[2].split()[0])
     return results
+
+
+def reading(args: argparse.Namespace) -> dict[str, list[float]]:
+    """Drafting only slows a peer's prefill, so these are plain. llama-server's is far slower than these two."""
+    entrants = [(OURS, ""), (IK, "plain"), (IK, "plain, not repacked")]
+    speeds: dict[str, list[float]] = {"|".join(entrant): [] for entrant in entrants}
+    with ExitStack() as stack:
+        servers = {entrant: start(args, entrant, stack) for entrant in entrants}
+        for seed in range(args.prompts):
+            prompt = random.Random(seed).choices(range(10_000, 40_000), k=args.read_tokens - 1)
+            prompt.append(standin.chain()[-20])
+            for entrant in random.sample(entrants, len(entrants)):
+                speeds["|".join(entrant)].append(len(prompt) / complete(servers[entrant], prompt, 1)["read_s"])
+    ours, *peers = speeds.items()
+    return dict([ours, max(peers, key=lambda peer: median(peer[1]))])
 
 
 def alone(args: argparse.Namespace) -> Timings:
@@ -141,7 +149,7 @@ def ratios(first: list[float], *others: list[float]) -> str:
 
 
 def race_rows(results: dict) -> Iterator[list[str]]:
-    cells = [dict(each) for each in (*results["writing"].values(), results["reading"])]
+    cells = [dict(each) for each in (*results["race"]["writing"].values(), results["reading"])]
     ours = [cell.pop(f"{OURS}|") for cell in cells]
     peers = [cell.popitem() for cell in cells]
     yield ["echodraft, tokens/s", *(spread(speeds, 1) for speeds in ours)]
@@ -157,7 +165,7 @@ def alone_rows(speeds: Timings) -> Iterator[list[str]]:
 
 
 def results_table(results: dict) -> tuple[list[str], list[list[str]]]:
-    rows = [*(race_rows(results["race"]) if "race" in results else ())]
+    rows = [*(race_rows(results) if "race" in results else ())]
     if rows:
         rows.append(
             [
@@ -177,7 +185,7 @@ def main() -> None:
     parser.add_argument("results", type=Path, help="a JSON file; the parts that it has already are not run again")
     parser.add_argument("--ik", type=Path, help="ik_llama.cpp's server")
     parser.add_argument("--llama-server", type=Path)
-    parser.add_argument("--parts", nargs="+", default=["screening", "race", "alone"])
+    parser.add_argument("--parts", nargs="+", default=["screening", "race", "reading", "alone"])
     parser.add_argument("--prompts", type=int, default=3, help="of each kind")
     parser.add_argument("--alone-prompts", type=int, default=2, help="for each of our drafters alone")
     parser.add_argument("--tokens", type=int, default=160)
@@ -187,7 +195,7 @@ def main() -> None:
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
     results |= {"model": args.model.stem, "file_bytes": args.model.stat().st_size, "machine": describe_machine()}
     parts = {"screening": lambda: screen(args), "race": lambda: race(args, results["screening"])}
-    for name, run in (parts | {"alone": lambda: alone(args)}).items():
+    for name, run in (parts | {"reading": lambda: reading(args), "alone": lambda: alone(args)}).items():
         if name in args.parts and name not in results:
             results[name] = run()
             args.results.write_text(json.dumps(results, separators=(",", ":")) + "\n")
