@@ -162,8 +162,10 @@ def _gets(service: Service) -> dict[str, Handler]:
 
     async def metrics(request: Request) -> Response:
         service.authorise(request)
-        started = {"Process-Start-Time-Unix": str(card["created"])}  # by which llama-server's scrapers see a restart
-        return Response(service.metrics.render(), 200, started, CONTENT_TYPE_LATEST)
+        response = Response(service.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        # By this, llama-server's scrapers see a restart. Some match its case, which `headers` would lower.
+        response.raw_headers.append((b"Process-Start-Time-Unix", b"%d" % card["created"]))
+        return response
 
     async def slots(request: Request) -> Response:
         service.authorise(request)
