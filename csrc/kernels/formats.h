@@ -87,7 +87,7 @@ constexpr size_t half_of(size_t group) { return group / 2 % 2; }
 
 // The codes of IQ4_XS take all eight bits, so without VNNI each pair of products would have to be widened. Its inputs
 // are scaled so that a pair and the pair 16 later have at most 135 on either side of 0, and then two fit in 16 bits.
-// That adds about 1% to the variance of the error that the 4-bit weights have already.
+// The error that this adds is small beside that of the 4-bit weights.
 constexpr bool bounds_quads(Type type) { return type == Type::IQ4_XS; }
 constexpr float kQuadWeight = 127.f / 133 / 2;  // 133 leaves room for rounding
 
