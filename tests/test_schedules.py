@@ -1,6 +1,6 @@
 """Whatever happens to the slots, each row's logits are those of a cold run with one slot.
 
-SCHEDULE_SECONDS=3600 goes on with new seeds for that long in all.
+SCHEDULE_SECONDS=3600 goes on with new seeds for that much processor time in all.
 """
 
 import os
@@ -127,7 +127,7 @@ class Schedule:
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("name", MODELS)
 def test_random_schedules(tmp_path, name, kernels):
-    path, deadline, rows = MODELS[name](tmp_path / "model.gguf"), time.monotonic() + SECONDS, 0
+    path, deadline, rows = MODELS[name](tmp_path / "model.gguf"), time.process_time() + SECONDS, 0
     with open_model(path, kernels) as cold:
         assert cold.exact == (kernels == "own")
         for seed in count():
@@ -140,7 +140,7 @@ def test_random_schedules(tmp_path, name, kernels):
                 for _ in range(STEPS):
                     schedule.step()
             rows += schedule.model.rows
-            if seed >= 2 and time.monotonic() > deadline:
+            if seed >= 2 and time.process_time() > deadline:
                 break
     assert rows > 200
 
