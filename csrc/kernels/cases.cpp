@@ -58,14 +58,17 @@ std::vector<uint8_t> random_weights(Random& random, Type type, size_t count) {
     return bytes;
 }
 
+// The first entry has the highest levels, for tests of overflow.
 void invent_codebooks(Random& random) {
-    for (size_t index = 0; index < kCodebooks; ++index) {
-        const Codebook& book = kCodebookOf[index];
-        for (uint16_t& entry : codebook_entries[index]) {
+    for (size_t index = kTypes - kCodebooks; index < kTypes; ++index) {
+        const auto type = static_cast<Type>(index);
+        for (size_t number = 0; number < codebook(type).entries; ++number) {
             uint32_t levels = 0;
-            for (size_t i = 0; i < book.width; ++i)
-                levels |= static_cast<uint32_t>(random() % book.levels) << nibble_shift(i);
-            entry = folded(book, levels);
+            for (size_t i = 0; i < codebook(type).width; ++i) {
+                const size_t level = number ? random() % codebook(type).levels : codebook(type).levels - 1;
+                levels |= static_cast<uint32_t>(level) << nibble_shift(i);
+            }
+            set_entry(type, number, levels);
         }
     }
 }

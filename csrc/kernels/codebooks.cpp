@@ -42,7 +42,13 @@ uint32_t spread_signs(uint64_t signs) {
 
 }  // namespace
 
-alignas(64) uint16_t codebook_entries[kCodebooks][kMostEntries];
+alignas(64) uint32_t codebook_entries[kCodebooks][kMostEntries];
+
+void set_entry(Type type, size_t number, uint32_t levels) {
+    uint32_t* entries = codebook_entries[codebook_index(type)];
+    entries[number] = levels;
+    if (codebook(type).width == 4) entries[codebook(type).entries + number] = levels << 4;
+}
 
 CodedGroup read_group(Type type, const uint8_t* b, size_t j) {
     CodedGroup group{};
@@ -59,8 +65,7 @@ CodedGroup read_group(Type type, const uint8_t* b, size_t j) {
     const auto sevens = [](uint32_t word) { return [=](size_t g) { return with_parity(word >> 7 * g); }; };
     if (type == Type::IQ1_S) {
         const uint32_t high = read<uint16_t>(b + 34 + 2 * j), scale = high >> 12 & 7;
-        fill(
-            entries(b + 2 + 4 * j, high, 3, 3), [&](size_t) { return (high >> 15) * 255; }, scale, scale);
+        fill(entries(b + 2 + 4 * j, high, 3, 3), [&](size_t) { return (high >> 15) * 255; }, scale, scale);
     } else if (type == Type::IQ1_M) {
         const uint32_t high = read<uint16_t>(b + 32 + 2 * j);
         const auto signs = [&](size_t g) { return (high >> (4 * g + 3) & 1) * 255; };

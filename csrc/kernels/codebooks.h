@@ -1,6 +1,6 @@
 // The IQ1 to IQ3 types, whose weights come four or eight at a time from a codebook.
 //
-// A codebook's entry has a level of up to three bits for each weight. It is held in 16 bits, which unfold to a word:
+// A codebook's entry has a level of up to three bits for each weight. It is held in a word:
 //   byte b:  low nibble = weight b, high nibble = weight 4 + b
 // The weight's sign goes into the nibble's fourth bit, and a table of sixteen then gives its code. Packing turns the 32
 // signs of a group into one word of the same shape, in which bit g of a nibble belongs to the g-th eight weights.
@@ -37,15 +37,10 @@ constexpr size_t codebook_index(Type type) { return static_cast<size_t>(type) - 
 constexpr const Codebook& codebook(Type type) { return kCodebookOf[codebook_index(type)]; }
 constexpr unsigned nibble_shift(size_t weight) { return static_cast<unsigned>(weight % 4 * 8 + weight / 4 * 4); }
 
-// The word's upper half is folded into the bits that the levels leave free in its lower half.
-constexpr unsigned fold_shift(const Codebook& book) { return book.width == 4 ? 12 : 14; }
-constexpr uint32_t level_bits(const Codebook& book) { return book.width == 4 ? 0x07070707 : 0x33333333; }
-constexpr uint16_t folded(const Codebook& book, uint32_t levels) {
-    return static_cast<uint16_t>((levels & 0xFFFF) | (levels & 0xFFFF0000) >> fold_shift(book));
-}
-
 // The entries belong to ggml, and are learned from it once, before any kernel runs. See ggml.cpp.
-alignas(64) extern uint16_t codebook_entries[kCodebooks][kMostEntries];
+// Those of four weights are followed by copies in the high nibbles, so that two make a word with no shift.
+alignas(64) extern uint32_t codebook_entries[kCodebooks][kMostEntries];
+void set_entry(Type type, size_t number, uint32_t levels);
 
 // 32 weights of a block as the file has it.
 struct CodedGroup {

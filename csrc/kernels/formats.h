@@ -75,9 +75,9 @@ constexpr Format kFormats[kTypes] = {
 
 constexpr const Format& format(Type type) { return kFormats[static_cast<size_t>(type)]; }
 
-// The K-quants and IQ4_XS scale each group by a whole number of its block's steps. The inputs of such a block share
+// The types with blocks of 256 scale each group by a whole number of its block's steps. The inputs of a block share
 // one scale, as in llama.cpp, so that all 256 products are summed in integers, which is a third faster than in floats.
-constexpr bool has_whole_scales(Type type) { return type >= Type::Q2_K && type <= Type::IQ4_XS; }
+constexpr bool has_whole_scales(Type type) { return type >= Type::Q2_K; }
 constexpr size_t kWholeBlock = 256, kWholeParts = kWholeBlock / kBlock;
 
 // Their groups' scales and sums are multiplied as pairs of 16 bits. A pair's groups are two apart, as
@@ -90,6 +90,11 @@ constexpr size_t half_of(size_t group) { return group / 2 % 2; }
 // The error that this adds is small beside that of the 4-bit weights.
 constexpr bool bounds_quads(Type type) { return type == Type::IQ4_XS; }
 constexpr float kQuadWeight = 127.f / 133 / 2;  // 133 leaves room for rounding
+
+// Likewise for the codebooks whose codes take seven bits: every other pair in a group of 16 has at most 264 in all on
+// either side of 0, and then those four fit. Ordinary inputs are within this already.
+constexpr bool bounds_octets(Type type) { return type >= Type::IQ2_XXS && type <= Type::IQ3_XXS; }
+constexpr float kOctetWeight = 127.f / 259 / 2;
 
 // What each of the sixteen nibbles stands for, plus the format's zero.
 constexpr uint8_t kIq4Codes[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};

@@ -114,7 +114,7 @@ void learn_codebook(Random& random, Type type, const TypeTraits& theirs) {
                 require(level < book.levels, std::string("its ") + theirs.name + " has other levels");
                 levels |= level << nibble_shift(i);
             }
-            codebook_entries[codebook_index(type)][number] = folded(book, levels);
+            set_entry(type, number, levels);
             known[number] = true, --missing;
         }
     }

@@ -22,7 +22,8 @@ const float* Rows::at(size_t row) const {
 
 bool same_input(Type a, Type b) {
     if (format(a).group != format(b).group || has_whole_scales(a) != has_whole_scales(b)) return false;
-    return has_whole_scales(a) ? bounds_quads(a) == bounds_quads(b) : format(a).zero == format(b).zero;
+    if (!has_whole_scales(a)) return format(a).zero == format(b).zero;
+    return bounds_quads(a) == bounds_quads(b) && bounds_octets(a) == bounds_octets(b);
 }
 
 Matmul::Matmul(const Kernels& kernels, const Rows& rows, const Routing& routing, size_t workers,

@@ -120,12 +120,13 @@ INLINE Words factor_of(Words pair, size_t half) {
     return (Words)((Ints)(half ? pair : pair << 16) >> 16);
 }
 
-template <size_t Steps, int LargestCode, bool, size_t Rows, class Weights>
+template <size_t Steps, int LargestCode, size_t, size_t Rows, class Weights>
 INLINE void dot_scaled_codes(const Weights& weights, const Quantised* inputs, size_t first,
                              const Words (&factors)[kHeld], Ints (&products)[Rows][kHeld]) {
     dot_codes<Steps, LargestCode>(weights, inputs, first, products);
     UNROLLED for (size_t r = 0; r < Rows; ++r) {
-        UNROLLED for (size_t v = 0; v < kHeld; ++v) products[r][v] *= (Ints)factors[v];
+        UNROLLED for (size_t v = 0; v < kHeld; ++v)
+            products[r][v] *= (Ints)factors[v];
     }
 }
 

@@ -59,10 +59,9 @@ Weight k_quant(const uint8_t* block, const uint8_t* nibbles, int fifth_bit, size
 Weight from_codebook(Type type, const uint8_t* block, size_t i) {
     const CodedGroup group = read_group(type, block, i / kBlock);
     const size_t at = i % kBlock, width = codebook(type).width;
-    const uint32_t entry = codebook_entries[codebook_index(type)][group.entries[at / width]];
-    const uint32_t levels = (entry | entry << fold_shift(codebook(type))) & level_bits(codebook(type));
+    const uint32_t levels = codebook_entries[codebook_index(type)][group.entries[at / width]];
     const uint32_t level = levels >> nibble_shift(at % width) & 7, negative = group.signs[at / 8] >> at % 8 & 1;
-    return {codebook(type).codes[level + 8 * negative], group_scale(type, block, group.scales[at / 16])};
+    return {codebook(type).codes[level + 8 * negative], group_scale(type, block, 0), 0, 2 * group.scales[at / 16] + 1};
 }
 
 Weight decode(Type type, const uint8_t* row, size_t column) {
@@ -110,6 +109,13 @@ Weight decode(Type type, const uint8_t* row, size_t column) {
     }
 }
 
+float octet_size(const float* first) {
+    float sizes[2] = {}, sums[2] = {};
+    for (const size_t i : {0u, 1u, 4u, 5u, 8u, 9u, 12u, 13u})
+        sizes[i % 2] += std::fabs(first[i]), sums[i % 2] += first[i];
+    return sizes[0] + sizes[1] + std::fabs(sums[0] + sums[1]);
+}
+
 // The sums of pairs are left out, since nothing here needs them.
 void quantise(Type type, const float* row, size_t blocks, Quantised* output, size_t stride) {
     const Format& f = format(type);
@@ -122,6 +128,8 @@ void quantise(Type type, const float* row, size_t blocks, Quantised* output, siz
             const float twice =
                 (std::fabs(a) + std::fabs(c)) + (std::fabs(b) + std::fabs(d)) + std::fabs((a + c) + (b + d));
             if (bounds_quads(type)) largest = std::max(largest, twice * kQuadWeight);
+            if (bounds_octets(type))
+                largest = std::max(largest, octet_size(row + i / 16 * 16 + (i & 2)) * kOctetWeight);
         }
         const float inverse = largest > kSmallestScaled ? 127 / largest : 0;
         int sums[2] = {};

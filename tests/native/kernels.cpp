@@ -39,7 +39,8 @@ void make_extreme(Random& random, MatmulCase& test) {
     const float later = pick(random, {1.f, 1.f, 0.05f, -1.f});
     for (size_t i = 0; i < test.inputs.size(); ++i)
         test.inputs[i] = sign * (i % 2 ? second : 1) * (i % 32 < 16 ? 1 : later);
-    const uint8_t largest = test.type == Type::Q8_0 ? 0x7F : test.type == Type::MXFP4 ? 0x77 : 0xFF;
+    const uint8_t plain = test.type == Type::Q8_0 ? 0x7F : test.type == Type::MXFP4 ? 0x77 : 0xFF;
+    const uint8_t largest = has_codebook(test.type) ? 0 : plain;  // see invent_codebooks
     for (size_t at = 0; f.quantised() && at < test.weights.size(); at += f.bytes) {
         std::memset(&test.weights[at + f.words_at], largest, 4 * f.words());
     }
@@ -61,8 +62,8 @@ void test_product(Random& random, Type type) {
         exact += double{scalar::weight(type, weights, i)} * test.inputs[row * columns + i];
         size += std::fabs(scalar::weight(type, weights, i));
     }
-    const double rounding =
-        !format(type).quantised() ? 1e-5 : (bounds_quads(type) ? 2.02 : 1.01) / 127;  // of an input, at most
+    const bool bounded = bounds_quads(type) || bounds_octets(type);
+    const double rounding = !format(type).quantised() ? 1e-5 : (bounded ? 2.02 : 1.01) / 127;  // of an input, at most
     expect(std::fabs(expected[(row + 1) * outputs - 1] - exact) <= rounding * size + 1e-30, "is not the product",
            "scalar", name);
 

@@ -7,98 +7,113 @@ INLINE Words with_parity(Words word) {
     return (word & 0x0FFFFFFF) | (parity & 0xF0000000);
 }
 
-#ifdef __AVX512F__
-// Looks pairs of entries up in registers, 64 entries at a time.
-template <uint32_t Entries>
-INLINE Words pick_pairs(const uint16_t* table, Words numbers, Words pairs) {
-    if constexpr (Entries == 64) {
-        return (Words)_mm512_permutex2var_epi32(load<__m512i>(table), (__m512i)pairs, load<__m512i>(table + 32));
-    } else {
-        const Words low = pick_pairs<Entries / 2>(table, numbers, pairs);
-        return (numbers & Entries / 2) != 0 ? pick_pairs<Entries / 2>(table + Entries / 2, numbers, pairs) : low;
-    }
-}
-#endif
+// Where the `j`th 32 columns of a block have the numbers of their entries.
+struct EntryNumbers {
+    size_t word_at;  // of their low bytes
+    Words high{};    // the rest of each, `step` bits apart
+    unsigned step = 0;
+};
 
-// Puts each entry in place of its number. Gather instructions are several times slower than this on the many Intel
-// processors whose microcode guards against Downfall.
-template <uint32_t Entries, size_t Count>
-INLINE void fetch_entries(const uint16_t* table, Words (&numbers)[Count]) {
-#ifdef __AVX512F__
-    if constexpr (Entries <= 1024) {
-        UNROLLED for (Words& each : numbers) {
-            const Words both = pick_pairs<Entries>(table, each, each >> 1);
-            each = (each & 1) != 0 ? both >> 16 : both & 0xFFFF;
-        }
-        return;
-    }
-#endif
-    auto* bytes = reinterpret_cast<uint8_t*>(numbers);
-    asm("" : "+r"(bytes) : : "memory");  // keeps the numbers in memory, from where they are cheaper to take
-    UNROLLED for (size_t at = 0; at < sizeof numbers; at += 4) {
-        size_t number = load<uint32_t>(bytes + at);
-        asm("" : "+r"(number));  // keeps the compiler from making a gather of this loop
-        store(bytes + at, uint32_t{table[number]});
-    }
-}
-
-// The low bytes of the entries' numbers start at `word_at`. `high` has the rest of each, `Step` bits apart.
-template <unsigned Step, Type T>
-INLINE void look_up_entries(const Lanes<T>& lanes, size_t word_at, Words high, Words signs, Decoded& out) {
-    constexpr const Codebook& book = codebook(T);
-    constexpr size_t kEntries = kBlock / book.width;
-    Words entries[kEntries];
-    UNROLLED for (unsigned e = 0; e < kEntries; ++e) {
-        entries[e] = lanes.word(word_at + e / 4) >> 8 * (e % 4) & 255;
-        if constexpr (book.entries > 256) entries[e] |= (high << 8) >> Step * e & uint32_t{book.entries - 256};
-    }
-    fetch_entries<book.entries>(codebook_entries[codebook_index(T)], entries);
-    UNROLLED for (unsigned e = 0; e < kEntries; ++e) {
-        const Words levels = (entries[e] | entries[e] << fold_shift(book)) & level_bits(book);
-        if constexpr (book.width == 4) {
-            out.codes[e] = levels | ((e % 2 ? signs >> (1 + e / 2) : signs << (3 - e / 2)) & each_byte(8));
-        } else {
-            const Words both = levels | (signs << (3 - e) & each_byte(0x88));
-            out.codes[2 * e] = both & each_byte(15), out.codes[2 * e + 1] = both >> 4 & each_byte(15);
-        }
-    }
-    UNROLLED for (Words& codes : out.codes)
-        codes = look_up(book.codes, codes);
+template <Type T>
+INLINE EntryNumbers entry_numbers(const Lanes<T>& lanes, size_t j) {
+    using enum Type;
+    if constexpr (T == IQ1_S || T == IQ1_M) return {j, lanes.byte(8, 2 * j), T == IQ1_S ? 3u : 4u};
+    if constexpr (T == IQ2_XS) return {2 * j, lanes.word(2 * j + 1) >> 28, 1};
+    if constexpr (T == IQ2_S) return {j, lanes.byte(16, j), 2};
+    if constexpr (T == IQ3_S) return {2 * j, lanes.byte(16, j), 1};
+    return {2 * j};
 }
 
 template <Type T>
-    requires(has_codebook(T))
-INLINE Decoded decode(const Lanes<T>& lanes, size_t j) {
+INLINE Words signs_of(const Lanes<T>& lanes, size_t j) {
     using enum Type;
-    Decoded out{};
-    Words scales;  // a nibble for each group of the format
-    if constexpr (T == IQ1_S) {
-        const Words high = lanes.byte(8, 2 * j);
-        look_up_entries<3>(lanes, j, high, (Words)((Ints)(high << 16) >> 31), out);
-        scales = high >> 12 & 7;
-    } else if constexpr (T == IQ1_M) {
-        const Words high = lanes.byte(8, 2 * j), four_signs = (high >> 3 & 0x1111) * 0x249 >> 9 & 15;
-        look_up_entries<4>(lanes, j, high, four_signs * 0x11111111, out);
-        const Words low = shift_right(lanes.word(12), 4 * j), third = shift_right(load_shorts(lanes.narrow(1)), 2 * j);
-        scales = (low & 3) | (third << 2 & 4) | (low << 2 & 0x30) | (third << 5 & 0x40);
-    } else if constexpr (T == IQ2_XXS || T == IQ3_XXS) {
-        const Words word = lanes.word(T == IQ2_XXS ? 2 * j + 1 : 16 + j);
-        look_up_entries<0>(lanes, 2 * j, Words{}, with_parity(word), out);
-        scales = word >> 28;
-    } else if constexpr (T == IQ2_XS) {
-        const Words word = lanes.word(2 * j + 1);
-        look_up_entries<1>(lanes, 2 * j, word >> 28, with_parity(word), out);
-        scales = lanes.byte(16, j);
-    } else if constexpr (T == IQ2_S) {
-        look_up_entries<2>(lanes, j, lanes.byte(16, j), lanes.word(8 + j), out);
-        scales = lanes.byte(18, j);
-    } else {
-        look_up_entries<1>(lanes, 2 * j, lanes.byte(16, j), lanes.word(18 + j), out);
-        scales = shift_right(lanes.word(26), 4 * j);
+    if constexpr (T == IQ1_S) return (Words)((Ints)(lanes.byte(8, 2 * j) << 16) >> 31);
+    if constexpr (T == IQ1_M) return ((lanes.byte(8, 2 * j) >> 3 & 0x1111) * 0x249 >> 9 & 15) * 0x11111111;
+    if constexpr (T == IQ2_S || T == IQ3_S) return lanes.word((T == IQ2_S ? 8 : 18) + j);
+    return with_parity(lanes.word(T == IQ3_XXS ? 16 + j : 2 * j + 1));
+}
+
+// Entries are looked up one at a time, since gather instructions are no faster, and on many processors far slower. All
+// the panel's rows take each step together, because a vector's load would wait on narrow stores just before it.
+template <Type T>
+    requires(has_codebook(T))
+struct Columns<T> {
+    INLINE Columns(const uint8_t* block, size_t j) : block_(block), j_(j) {
+        alignas(64) uint32_t pairs[kEntries / 2 * kPanel];
+        for (size_t first = 0; first < kPanel; first += kLanes) pair_up(Lanes<T>{block, first}, pairs);
+        fetch(pairs, levels_);
     }
-    constexpr size_t kGroups = kBlock / format(T).group;
-    UNROLLED for (size_t g = 0; g < kGroups; ++g) {
-        out.scales[g] = times(lanes.half(0) * codebook(T).unit, (scales >> 4 * g << 1 & 30) | 1);
+
+    INLINE Decoded decoded(size_t first) const {
+        const Words signs = signs_of(Lanes<T>{block_, first}, j_);
+        Decoded out{};
+        UNROLLED for (unsigned g = 0; g < 4; ++g) {
+            const Words both = load<Words>(levels_ + g * kPanel + first) | (signs << (3 - g) & each_byte(0x88));
+            out.codes[2 * g] = look_up(codebook(T).codes, both & each_byte(15));
+            out.codes[2 * g + 1] = look_up(codebook(T).codes, both >> 4 & each_byte(15));
+        }
+        return out;
     }
-    return out;
+
+private:
+    static constexpr size_t kEntries = kBlock / codebook(T).width;
+
+    // Of each four entries, the first and third get the halves of one word, and the others those of the next.
+    INLINE void pair_up(const Lanes<T>& lanes, uint32_t* pairs) const {
+        constexpr auto kHighBits = static_cast<uint32_t>(codebook(T).entries - 256) * 0x00010001;
+        const EntryNumbers numbers = entry_numbers(lanes, j_);
+        const Words high = (numbers.high & 0xFFFF) | numbers.high >> 2 * numbers.step << 16;
+        UNROLLED for (unsigned p = 0; p < kEntries / 2; ++p) {
+            const Words low = lanes.word(numbers.word_at + p / 2) >> 8 * (p % 2) & 0x00FF00FF;
+            store(pairs + p * kPanel + lanes.first,
+                  low | (high << (8 - numbers.step * (p / 2 * 4 + p % 2)) & kHighBits));
+        }
+    }
+
+    INLINE static uint32_t entry(size_t number, size_t nibble = 0) {
+        asm("" : "+r"(number));  // keeps the compiler from making a gather
+        return codebook_entries[codebook_index(T)][nibble * codebook(T).entries + number];
+    }
+
+    // The words are volatile, or the compiler would spend more on joining them into vectors.
+    [[gnu::noinline]] static void fetch(const uint32_t* pairs, volatile uint32_t* levels) {
+        for (size_t four = 0; four < kEntries / 4; ++four, pairs += 2 * kPanel, levels += 2 * kPanel) {
+            _Pragma("GCC unroll 8") for (size_t row = 0; row < kPanel; ++row) {
+                const uint32_t even = pairs[row], odd = pairs[kPanel + row];
+                if constexpr (codebook(T).width == 4) {
+                    levels[row] = entry(even & 0xFFFF) | entry(odd & 0xFFFF, 1);
+                    levels[kPanel + row] = entry(even >> 16) | entry(odd >> 16, 1);
+                } else {
+                    levels[row] = entry(even & 0xFFFF);
+                    levels[kPanel + row] = entry(odd & 0xFFFF);
+                    levels[2 * kPanel + row] = entry(even >> 16);
+                    levels[3 * kPanel + row] = entry(odd >> 16);
+                }
+            }
+        }
+    }
+
+    const uint8_t* const block_;
+    const size_t j_;
+    alignas(64) uint32_t levels_[4 * kPanel];  // of each eight weights
+};
+
+// Those of groups 4i to 4i + 3, a byte for each, as the file has them.
+template <Type T>
+INLINE Words four_coded_scales(const Lanes<T>& lanes, unsigned i) {
+    using enum Type;
+    if constexpr (T == IQ2_XS || T == IQ2_S || T == IQ3_S) {
+        return four_nibbles(lanes.word((T == IQ2_XS ? 16 : T == IQ2_S ? 18 : 26) + i / 2) >> 16 * (i % 2));
+    }
+    Words four{};
+    UNROLLED for (unsigned g = 4 * i; g < 4 * i + 4; ++g) {
+        if constexpr (T == IQ1_S) {
+            four |= (lanes.word(8 + g / 2) >> (12 + 16 * (g % 2)) & 7) << 8 * (g % 4);
+        } else if constexpr (T == IQ1_M) {
+            four |= ((lanes.word(12) >> 2 * g & 3) | (load_shorts(lanes.narrow(1)) >> g & 1) << 2) << 8 * (g % 4);
+        } else if constexpr (T == IQ2_XXS || T == IQ3_XXS) {
+            four |= lanes.word(T == IQ2_XXS ? 2 * g + 1 : 16 + g) >> 28 << 8 * (g % 4);
+        }
+    }
+    return four;
 }

@@ -24,7 +24,12 @@ struct Decoded {
 };
 
 INLINE constexpr uint32_t each_byte(uint32_t value) { return value * 0x01010101u; }
-INLINE Floats times(Floats scale, Words factor) { return scale * to_floats((Ints)factor); }
+
+// Gives each of the four lowest nibbles a byte.
+INLINE Words four_nibbles(Words word) {
+    word &= 0xFFFF, word = (word | word << 8) & 0x00FF00FF;
+    return (word | word << 4) & each_byte(15);
+}
 
 template <Type T>
 INLINE void split_nibbles(const Lanes<T>& lanes, size_t word_at, Decoded& out) {
@@ -110,6 +115,14 @@ INLINE Decoded decode(const Lanes<T>& lanes, size_t j) {
     if constexpr (T == Q4_1 || T == Q5_1) out.minimums[0] = lanes.half(1);
     return out;
 }
+
+// The `j`th 32 columns of a packed block.
+template <Type T>
+struct Columns {
+    const uint8_t* block;
+    size_t j;
+    INLINE Decoded decoded(size_t first) const { return decode(Lanes<T>{block, first}, j); }
+};
 
 // Loads kLanes numbers, from the `index`th on, of floats or of a Q8_0 row as the file has it.
 template <Type T>

@@ -1,5 +1,18 @@
 // Turning rows of input into 8-bit codes.
 
+// Returns twice the most that an octet of these 16 inputs has on one side of 0. See bounds_octets.
+INLINE float octet_size(const float* inputs) {
+    using Four = float __attribute__((vector_size(16)));
+    using Bits = uint32_t __attribute__((vector_size(16)));
+    Four sizes{}, sums{};
+    UNROLLED for (size_t i = 0; i < 16; i += 4) {
+        const Four four = load<Four>(inputs + i);
+        sizes += (Four)((Bits)four & 0x7FFFFFFF), sums += four;
+    }
+    const auto size = [&](int i) { return sizes[i] + sizes[i + 1] + __builtin_fabsf(sums[i] + sums[i + 1]); };
+    return size(0) > size(2) ? size(0) : size(2);
+}
+
 // The scales come first, in a loop of their own: within a block, each step waits on the one before.
 void quantise(Type type, const float* row, size_t blocks, Quantised* output, size_t stride) {
     constexpr size_t kCount = kBlock / kLanes;
@@ -18,6 +31,9 @@ void quantise(Type type, const float* row, size_t blocks, Quantised* output, siz
                 const Floats early = load<Floats>(at + i), late = load<Floats>(at + i + kBlock / 2);
                 const Floats size = absolute(early) + absolute(late), sum = early + late;
                 sizes = larger(sizes, (size + swap_pairs(size) + absolute(sum + swap_pairs(sum))) * kQuadWeight);
+            }
+            for (size_t i = 0; bounds_octets(type) && i < kBlock; i += 16) {
+                sizes = larger(sizes, splat(octet_size(at + i) * kOctetWeight));
             }
         }
         const float largest = largest_of(sizes), inverse = largest > kSmallestScaled ? 127 / largest : 0;

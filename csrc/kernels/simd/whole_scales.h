@@ -19,10 +19,13 @@ INLINE Words four_scales(const Lanes<T>& lanes, unsigned i, bool minimums) {
         return i == 0 ? first & each_byte(63) : low | (first >> 2 & each_byte(48));
     } else if constexpr (T == Q6_K) {
         return lanes.word(i);
+    } else if constexpr (T == IQ4_XS) {
+        Words high = load_shorts(lanes.narrow(1)) >> 8 * i & 0xFF;
+        high = (high | high << 12) & 0x000F000F;
+        return (Words)((Bytes)(four_nibbles(lanes.word(0) >> 16 * i) | ((high << 4 | high << 10) & each_byte(48))) -
+                       32);
     } else {
-        Words low = lanes.word(0) >> 16 * i & 0xFFFF, high = load_shorts(lanes.narrow(1)) >> 8 * i & 0xFF;
-        low = (low | low << 8) & 0x00FF00FF, high = (high | high << 12) & 0x000F000F;
-        return (Words)((Bytes)(((low | low << 4) & each_byte(15)) | ((high << 4 | high << 10) & each_byte(48))) - 32);
+        return four_coded_scales(lanes, i) << 1 | each_byte(1);
     }
 }
 
@@ -43,9 +46,11 @@ template <Type T, size_t Rows>
 INLINE void add_whole_rows(const Decoded (&weights)[kHeld], const Words (&factors)[2][kHeld], const Quantised* inputs,
                            int32_t* sums) {
     constexpr Format f = format(T);
+    constexpr size_t kBounded = bounds_quads(T) ? 2 : bounds_octets(T) ? 4 : 0;
     Ints products[2][Rows][kHeld];
     UNROLLED for (size_t g = 0; g < kBlock / f.group; ++g) {
-        dot_scaled_codes<f.group / 4, f.largest_code, bounds_quads(T)>(weights, inputs, g * f.group / 4, factors[g], products[g]);
+        dot_scaled_codes<f.group / 4, f.largest_code, kBounded>(weights, inputs, g * f.group / 4, factors[g],
+                                                                products[g]);
     }
     UNROLLED for (size_t r = 0; r < Rows; ++r) {
         UNROLLED for (size_t v = 0; v < kHeld; ++v) {
@@ -61,19 +66,20 @@ INLINE void add_whole_columns(const uint8_t* block, const Pairs<T>* scales, size
                               size_t rows, int32_t* sums) {
     constexpr Format f = format(T);
     constexpr size_t kAtOnce = bounds_quads(T) ? kQuadRows : kQuantisedRows;
+    const Columns<T> columns{block, j};
     _Pragma("GCC unroll 1") for (size_t first = 0; first < kPanel; first += kHeld * kLanes, scales += kHeld) {
         Decoded weights[kHeld];
         Words factors[2][kHeld];
         UNROLLED for (size_t v = 0; v < kHeld; ++v) {
-            weights[v] = decode(Lanes<T>{block, first + v * kLanes}, j);
+            weights[v] = columns.decoded(first + v * kLanes);
             UNROLLED for (size_t g = 0; g < kBlock / f.group; ++g) {
                 const size_t group = j * (kBlock / f.group) + g;
                 factors[g][v] = factor_of<f.group / 4, f.largest_code>(scales[v].pairs[pair_of(group)], half_of(group));
             }
         }
-        for_rows<kAtOnce>(inputs, rows, sums + first, [&](auto count, const Quantised* input, int32_t* at) ALWAYS_INLINED {
-            add_whole_rows<T, count.value>(weights, factors, input, at);
-        });
+        for_rows<kAtOnce>(inputs, rows, sums + first,
+                          [&](auto count, const Quantised* input, int32_t* at)
+                              ALWAYS_INLINED { add_whole_rows<T, count.value>(weights, factors, input, at); });
     }
 }
 
@@ -86,14 +92,17 @@ INLINE void finish_block(const uint8_t* block, const Pairs<T>* scales, const Qua
         const Lanes<T> lanes{block, first};
         Pairs<T> factors = *scales;
         if constexpr (!kZero) factors.decode(lanes, true);
-        const Floats step = lanes.half(0), minimum_step = kZero ? Floats{} : -lanes.half(1);
+        Floats step = lanes.half(0);
+        if constexpr (has_codebook(T)) step *= codebook(T).unit;
+        const Floats minimum_step = kZero ? Floats{} : -lanes.half(1);
         for (size_t r = 0, at = first; r < rows; ++r, at += kPanel) {
             Ints of_sums{};
             UNROLLED for (size_t p = 0; p < factors.kCount; ++p) {
                 of_sums += short_products(factors.pairs[p], splat_word(inputs[p * rows + r].pair_sums));
             }
             const Floats scale = splat(inputs[r].scale);
-            Floats sum = fma(to_floats(load<Ints>(whole_sums + at) - of_sums * kZero) * scale, step, load<Floats>(sums + at));
+            Floats sum =
+                fma(to_floats(load<Ints>(whole_sums + at) - of_sums * kZero) * scale, step, load<Floats>(sums + at));
             if constexpr (!kZero) sum = fma(to_floats(of_sums) * scale, minimum_step, sum);
             store(sums + at, sum), store(whole_sums + at, Ints{});
         }

@@ -26,7 +26,7 @@ INLINE Words factor_of(Words pair, size_t half) {
     return kSumFitsShort<Steps, LargestCode> ? high >> 16 : (Words)((Ints)high >> 16);
 }
 
-template <size_t Steps, int LargestCode, bool, size_t Rows, class Weights>
+template <size_t Steps, int LargestCode, size_t, size_t Rows, class Weights>
 INLINE void dot_scaled_codes(const Weights& weights, const Quantised* inputs, size_t first,
                              const Words (&factors)[kHeld], Ints (&products)[Rows][kHeld]) {
     dot_codes<Steps, LargestCode>(weights, inputs, first, products);
@@ -50,15 +50,15 @@ INLINE Words factor_of(Words pair, size_t half) {
 }
 
 // Widening is a third of the work, so as many steps as cannot overflow are first added in 16 bits. It multiplies by
-// the factors at no cost.
-template <size_t Steps, int LargestCode, bool Quads, size_t Rows, class Weights>
+// the factors at no cost. `Bounded` is the number of steps that the inputs' scale makes room for, if more than one.
+template <size_t Steps, int LargestCode, size_t Bounded, size_t Rows, class Weights>
 INLINE void dot_scaled_codes(const Weights& weights, const Quantised* inputs, size_t first,
                              const Words (&factors)[kHeld], Ints (&products)[Rows][kHeld]) {
-    constexpr size_t kNarrowSteps = Quads ? 2 : smaller(Steps, 32767 / (128 * LargestCode));
+    constexpr size_t kNarrowSteps = Bounded ? Bounded : smaller(Steps, 32767 / (128 * LargestCode));
     static_assert(Steps % kNarrowSteps == 0);
     Shorts narrow[Rows][kHeld];
     UNROLLED for (size_t step = 0; step < Steps; ++step) {
-        const size_t k = first + (Quads ? step / 2 + step % 2 * 4 : step);
+        const size_t k = first + (Bounded == 2 ? step / 2 + step % 2 * 4 : step);
         UNROLLED for (size_t r = 0; r < Rows; ++r) {
             const Words input = splat_word(inputs[r].codes + 4 * k);
             UNROLLED for (size_t v = 0; v < kHeld; ++v) {
@@ -81,7 +81,7 @@ INLINE void dot_codes(const Weights& weights, const Quantised* inputs, size_t fi
     Words ones[kHeld];
     UNROLLED for (Words& each : ones)
         each = Words{} + 0x00010001;
-    dot_scaled_codes<Steps, LargestCode, false>(weights, inputs, first, ones, products);
+    dot_scaled_codes<Steps, LargestCode, 0>(weights, inputs, first, ones, products);
 }
 #endif
 

@@ -17,7 +17,7 @@ from echodraft.progress import warn_once
 if TYPE_CHECKING:
     from echodraft._kernels import PackedWeights, Request
 
-ARITHMETIC = 2  # raised whenever our kernels round differently, for saved prompts and verify's references
+ARITHMETIC = 3  # raised whenever our kernels round differently, for saved prompts and verify's references
 # ggml's numbers for the weight types whose bits are still those of release 0.1: floats, and the blocks of 32.
 _UNCHANGED_TYPES = {0, 1, 30, 2, 3, 6, 7, 8, 20, 39}
 _SWITCH = "ECHODRAFT_ISA"
