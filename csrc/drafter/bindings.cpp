@@ -111,7 +111,9 @@ void bind_default_rule(nb::module_& module) {
     module.def("build_general", [](nb::list pairs, nb::bytes kinds, std::size_t practice_every) {
         std::vector<Answer> answers;
         for (const nb::handle pair : pairs) answers.push_back({token_list(pair[0]), token_list(pair[1])});
-        return build_general(answers, kind_list(kinds), practice_every);
+        auto token_kinds = kind_list(kinds);
+        const nb::gil_scoped_release released;  // the model loads meanwhile
+        return build_general(answers, std::move(token_kinds), practice_every);
     });
 
     nb::class_<Memory>(module, "Memory")

@@ -5,7 +5,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TypeVar
 
@@ -84,20 +84,23 @@ class Runtime:
         config = config.but(chat_template=given_template(config.chat_template, config.chat_template_file))
         format_of("", config.chat_format)
         tokenizer = open_tokenizer(config.model, config.backend, alone=False, override_kv=config.override_kv)
-        general, small_model = config.general_corpus, config.draft_model
-        lookup = Lookup(
-            config.static, config.dynamic, rule=config.rule, tokenizer=tokenizer, general=general, saves=saves
-        )
+        small_model = config.draft_model
         if head := small_model and _head_file(small_model, config):
             small_model = None
         small_size = _check_draft_model(small_model, config, tokenizer) if small_model else 0
         if config.draft_model is not None or config.rule != "mixer" or config.max_draft == 0:
             config = config.but(head=False)
-        opened, small = open_backend(config, tokenizer.size, head or None), None
+        with ThreadPoolExecutor(1) as beside:  # indexing takes seconds with a large vocabulary, and so do the weights
+            files, general = (config.static, config.dynamic), config.general_corpus
+            lookup = beside.submit(Lookup, *files, rule=config.rule, tokenizer=tokenizer, general=general, saves=saves)
+            if files != (None, None):
+                lookup.result()  # a file that cannot be used is refused before the weights are read
+            beside.submit(lambda: (tokenizer.added_tokens, tokenizer.control_tokens))  # the prompter will ask
+            opened, small = open_backend(config, tokenizer.size, head or None), None
         if small_model:  # its rounding cannot change the output
             size = {"n_ctx": opened.backend.n_ctx, "slots": opened.backend.slots}
             small = open_backend(config.but(model=small_model, exact=False, **size, **dict(ModelChanges())), small_size)
-        return cls(config, opened, tokenizer, lookup, small.backend if small else None)
+        return cls(config, opened, tokenizer, lookup.result(), small.backend if small else None)
 
     def with_model_sampling(self, options: GenerateOptions) -> GenerateOptions:
         """Fill in what the model's file advises, except its temperature: only the server samples unasked."""

@@ -2,8 +2,9 @@
 
 import ctypes
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import compress, repeat
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class LlamaTokenizer(Tokenizer):
         if api.llama_vocab_type(self._vocab) == api.LLAMA_VOCAB_TYPE_NONE:
             raise EchodraftError(f"{path} has no tokenizer, so it cannot generate text.")
         self.size = api.llama_vocab_n_tokens(self._vocab)
-        self.end_tokens = frozenset(t for t in range(self.size) if api.llama_vocab_is_eog(self._vocab, t))
+        self.end_tokens = frozenset(compress(range(self.size), self._of_each(api.llama_vocab_is_eog)))
         self.chat_template = self._template(None)
         self.tool_template = self._template(b"tool_use")
         roles = {"prefix": "pre", "suffix": "suf", "middle": "mid", "repository": "rep", "separator": "sep"}
@@ -64,7 +65,7 @@ class LlamaTokenizer(Tokenizer):
 
     @cached_property
     def names(self) -> Sequence[str]:
-        return [self._name(token) for token in range(self.size)]
+        return [name.decode(errors="replace") for name in self._of_each(api.llama_vocab_get_text)]
 
     @cached_property
     def pieces(self) -> Sequence[bytes]:
@@ -73,15 +74,16 @@ class LlamaTokenizer(Tokenizer):
         for token in range(self.size):
             while (length := api.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, False)) < 0:
                 buffer = ctypes.create_string_buffer(-length)
-            pieces.append(ctypes.string_at(buffer, length))
+            pieces.append(buffer.raw[:length])
         return pieces
 
     @cached_property
     def added_tokens(self) -> Sequence[str]:
-        attributes = (api.llama_vocab_get_attr(self._vocab, token) for token in range(self.size))
-        return [
-            name for name, each in zip(self.names, attributes, strict=True) if each & api.LLAMA_TOKEN_ATTR_USER_DEFINED
-        ]
+        attributes = np.fromiter(self._of_each(api.llama_vocab_get_attr), int)
+        return list(compress(self.names, (attributes & api.LLAMA_TOKEN_ATTR_USER_DEFINED).tolist()))
+
+    def _of_each(self, function: Callable[[Any, int], Any]) -> Iterator[Any]:
+        return map(function, repeat(self._vocab), range(self.size))
 
     def _name(self, token: int) -> str:
         return api.llama_vocab_get_text(self._vocab, token).decode(errors="replace") if token >= 0 else ""
