@@ -35,8 +35,8 @@ struct RequestHandle {
 using Entry = std::tuple<size_t, size_t, size_t, size_t, bool>;
 
 void describe_pass(const RequestHandle& handle, const std::vector<Entry>& entries, std::vector<size_t> output_slots,
-                   bool fills_cache_only) {
-    Pass& pass = handle.request->pass = {{}, std::move(output_slots), fills_cache_only};
+                   bool fills_cache_only, size_t unwanted_outputs) {
+    Pass& pass = handle.request->pass = {{}, std::move(output_slots), fills_cache_only, unwanted_outputs};
     for (const auto& [slot, rows, drafted, pending, fresh] : entries) {
         pass.entries.push_back({slot, rows, drafted, pending, fresh});
     }
@@ -61,7 +61,7 @@ NB_MODULE(_kernels, module) {
         .def(nb::init<const std::string&, bool, const Weights*>(), nb::arg("instruction_set"), nb::arg("packs"),
              nb::arg("weights").none())
         .def("describe_pass", describe_pass, nb::arg("entries") = nb::tuple(), nb::arg("output_slots") = nb::tuple(),
-             nb::arg("fills_cache_only") = false)
+             nb::arg("fills_cache_only") = false, nb::arg("unwanted_outputs") = 0)
         .def("add_short_list",
              [](const RequestHandle& handle, size_t capacity) { handle.request->short_lists.emplace_back(capacity); })
         .def("put_in_short_list",

@@ -243,8 +243,9 @@ bool Rewriter::take_short_list(const Tensor& node) {
         matmul->add(matrix);
         nodes_.push_back(add_step(std::move(matmul)));
     };
-    multiply(lists[0], 0, slots.size(), 0);
-    for (size_t first = 0, end = 0; first < slots.size(); first = end) {
+    const size_t skipped = std::min(request_->pass.unwanted_outputs, slots.size() - 1);
+    multiply(lists[0], skipped, slots.size() - skipped, 0);
+    for (size_t first = skipped, end = skipped; first < slots.size(); first = end) {
         while (end < slots.size() && slots[end] == slots[first]) ++end;
         multiply(lists[slots[first] + 1], first, end - first, lists[0].size());
     }

@@ -24,6 +24,7 @@ struct Pass {
     std::vector<BatchEntry> entries;   // in the order of the batch; empty unless we hold the recurrent state
     std::vector<size_t> output_slots;  // of each row of logits; empty unless they come from a short list
     bool fills_cache_only = false;     // nothing is wanted of the pass but its keys and values
+    size_t unwanted_outputs = 0;       // the first so many rows of logits from a short list will not be read
 };
 
 }  // namespace echodraft::kernels

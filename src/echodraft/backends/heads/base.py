@@ -188,7 +188,8 @@ class LlamaHead(ABC):
                 self._process(rows)
         track.before = track.before.copy()  # or it would keep all the hidden states of its pass
 
-    def _process(self, rows: Sequence[Row], *, encodes: bool = False) -> None:
+    def _process(self, rows: Sequence[Row], *, encodes: bool = False, unwanted: int = 0) -> None:
+        """The logits of the first `unwanted` outputs may be left out."""
         batch = self._batch
         api.llama_batch_ext_clear(batch)
         for index, row in enumerate(rows):
@@ -204,7 +205,9 @@ class LlamaHead(ABC):
         slots = [row.slot for row in rows if row.output]
         if self.context.request:
             listed = slots if self._short_lists.ready and not encodes else []
-            self.context.request.describe_pass(output_slots=listed, fills_cache_only=not slots)
+            self.context.request.describe_pass(
+                output_slots=listed, fills_cache_only=not slots, unwanted_outputs=unwanted
+            )
         kind = api.LLAMA_PROCESS_TYPE_ENCODE if encodes else api.LLAMA_PROCESS_TYPE_DECODE
         self.context.model.watch.check()
         if status := api.llama_process(self.context.handle, kind, batch):

@@ -31,8 +31,8 @@ class Mtp(LlamaHead):
                 self._read(slot)
             self._drop_drafts(slot)
             rows += self._first_rows(slot, token)
-        self._process(rows)
         slots = [row.slot for row in rows]  # of a slot's rows, the last counts
+        self._process(rows, unwanted=slots.count(slots[0]) - 1)
         self._last_hidden.update(zip(slots, self._hidden(len(rows)), strict=True))
         return dict(zip(slots, self._draft_logits(slots), strict=True))
 
