@@ -21,8 +21,10 @@ from echodraft.drafting.rules import Draft, KnownNoise
 # The acceptance that is expected of the network's tokens at first, and drifts back to. It is as high as good heads
 # reach, since a network that is not expected to pay is never run, and so could never show that it does.
 _EXPECTED = 0.85
-_LEARNING, _DRIFT = 0.05, 0.001
-_FIRST_GUESS_WEIGHT = 3  # observations; the first real ones outweigh _EXPECTED quickly
+_LEARNING, _DRIFT = 0.02, 0.001
+# In observations. A mixer that is new to the network takes a miss or two too much to heart, and if that stopped the
+# network, the mixer would never learn better.
+_FIRST_GUESS_WEIGHT = 20
 _HORIZON = 24  # passes over which reading a prompt, or a long copy that lookup drafted alone, is expected to pay back
 
 
