@@ -42,7 +42,7 @@ COMMANDS = {
 }
 COMMANDS = {name: f"PYTHON -m benchmarks.{line}" for name, line in COMMANDS.items()} | {
     "limits": "make --silent limits TYPES='q8_0 q4_0 q4_K q5_K q6_K iq4_xs iq3_s iq2_s attention'",
-    "audit": "PYTHON -m echodraft audit -m 135M-Q8_0.gguf --pairs 12 -n 160 --json",
+    "audit": "PYTHON -m echodraft audit -m 135M-Q8_0.gguf -f DATA/traces/rag.jsonl --pairs 20 -n 160 --json",
 }
 
 
@@ -67,6 +67,7 @@ def arguments(line: str, args: argparse.Namespace) -> list[object]:
     words = shlex.split(line.replace("PEERS", "--ik IK --llama-server LLAMA"))
     given |= {word: model(args.work / word) for word in words if word.endswith(".gguf")}
     given |= {word: args.work / word for word in words if word.endswith(".json")}
+    given |= {word: args.data / word.removeprefix("DATA/") for word in words if word.startswith("DATA/")}
     return [given.get(word, word) for word in words]
 
 

@@ -66,6 +66,8 @@ def audit_setting(
 ) -> dict[str, Any]:
     never_end = dict.fromkeys(map(str, tokenizer.end_tokens), -100)
     body = {"max_tokens": length, "temperature": _TEMPERATURE, "logit_bias": never_end, "stream": True}
+    # Each passage opens two prompts, and the second to be asked would start sooner, whichever kind it is.
+    body["cache_prompt"] = False
     order = [(pair, kind) for pair in range(len(pairs)) for kind in (0, 1)]
     random.Random(1).shuffle(order)
     captures: dict[tuple[int, int], Capture] = {}
