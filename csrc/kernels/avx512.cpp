@@ -48,6 +48,31 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)indices);
 }
 
+// Looks up each 16 bits of two vectors, which share the loads of the table.
+template <size_t Entries>
+INLINE void look_up_shorts(const uint16_t* table, Words (&shorts)[2]) {
+    const __m512i half = _mm512_set1_epi16(Entries / 2);
+    if constexpr (Entries ==
+                  128) {  // a permutation reaches 64 entries, and keeps the indices of the lanes that it skips
+        asm volatile("" : "+r"(table));  // or the compiler would copy the table to the stack, for the next call
+        const __m512i parts[] = {load<__m512i>(table), load<__m512i>(table + 32), load<__m512i>(table + 64),
+                                 load<__m512i>(table + 96)};
+        UNROLLED for (Words& each : shorts) {
+            const __mmask32 late = _mm512_test_epi16_mask((__m512i)each, half),
+                            early = _mm512_testn_epi16_mask((__m512i)each, half);
+            const __m512i some = _mm512_mask2_permutex2var_epi16(parts[0], (__m512i)each, early, parts[1]);
+            each = (Words)_mm512_mask2_permutex2var_epi16(parts[2], some, late, parts[3]);
+        }
+    } else {
+        Words early[] = {shorts[0], shorts[1]}, late[] = {shorts[0], shorts[1]};
+        look_up_shorts<Entries / 2>(table, early), look_up_shorts<Entries / 2>(table + Entries / 2, late);
+        UNROLLED for (size_t i = 0; i < 2; ++i) {
+            const __mmask32 is_late = _mm512_test_epi16_mask((__m512i)shorts[i], half);
+            shorts[i] = (Words)_mm512_mask_blend_epi16(is_late, (__m512i)early[i], (__m512i)late[i]);
+        }
+    }
+}
+
 // Sixteen bytes each from rows 0, 8, 16 and 24.
 INLINE Words load_every_eighth(const uint8_t* const* rows, size_t offset) {
     __m512i all = _mm512_castsi128_si512(load<__m128i>(rows[0] + offset));

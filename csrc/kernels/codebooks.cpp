@@ -43,11 +43,14 @@ uint32_t spread_signs(uint64_t signs) {
 }  // namespace
 
 alignas(64) uint32_t codebook_entries[kCodebooks][kMostEntries];
+alignas(64) uint16_t folded_entries[kCodebooks][kMostEntries];
 
 void set_entry(Type type, size_t number, uint32_t levels) {
     uint32_t* entries = codebook_entries[codebook_index(type)];
     entries[number] = levels;
     if (codebook(type).width == 4) entries[codebook(type).entries + number] = levels << 4;
+    const unsigned gap = codebook(type).width == 4 ? 4 : 2;
+    folded_entries[codebook_index(type)][number] = static_cast<uint16_t>(levels | levels >> 16 << gap);
 }
 
 CodedGroup read_group(Type type, const uint8_t* b, size_t j) {

@@ -40,6 +40,8 @@ constexpr unsigned nibble_shift(size_t weight) { return static_cast<unsigned>(we
 // The entries belong to ggml, and are learned from it once, before any kernel runs. See ggml.cpp.
 // Those of four weights are followed by copies in the high nibbles, so that two make a word with no shift.
 alignas(64) extern uint32_t codebook_entries[kCodebooks][kMostEntries];
+// The same in 16 bits: the word's upper half is folded into the gaps of its lower half.
+alignas(64) extern uint16_t folded_entries[kCodebooks][kMostEntries];
 void set_entry(Type type, size_t number, uint32_t levels);
 
 // 32 weights of a block as the file has it.

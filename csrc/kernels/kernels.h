@@ -93,6 +93,7 @@ struct Kernels {
 
 // Those that this processor can run, from the scalar reference to the fastest.
 std::span<const Kernels* const> supported_kernels();
+extern const bool kMadeByAmd;  // on x86 alone
 
 // Products one row and one output at a time, in the shape of ggml's own functions.
 struct RowKernels {

@@ -33,42 +33,90 @@ INLINE Words signs_of(const Lanes<T>& lanes, size_t j) {
     return with_parity(lanes.word(T == IQ3_XXS ? 16 + j : 2 * j + 1));
 }
 
-// Entries are looked up one at a time, since gather instructions are no faster, and on many processors far slower. All
-// the panel's rows take each step together, because a vector's load would wait on narrow stores just before it.
+// Of each four entries, the first and third get the halves of one word, and the others those of the next.
 template <Type T>
-    requires(has_codebook(T))
+INLINE Words pair_of_numbers(const Lanes<T>& lanes, size_t j, unsigned pair) {
+    constexpr auto kHighBits = static_cast<uint32_t>(codebook(T).entries - 256) * 0x00010001;
+    const EntryNumbers numbers = entry_numbers(lanes, j);
+    const Words high = (numbers.high & 0xFFFF) | numbers.high >> 2 * numbers.step << 16;
+    const Words low = lanes.word(numbers.word_at + pair / 2) >> 8 * (pair % 2) & 0x00FF00FF;
+    return low | (high << (8 - numbers.step * (pair / 2 * 4 + pair % 2)) & kHighBits);
+}
+
+// Turns the levels of each eight weights into codes.
+template <Type T>
+INLINE Decoded with_signs(const Lanes<T>& lanes, size_t j, const Words (&levels)[4]) {
+    const Words signs = signs_of(lanes, j);
+    Decoded out{};
+    UNROLLED for (unsigned g = 0; g < 4; ++g) {
+        const Words both = levels[g] | (signs << (3 - g) & each_byte(0x88));
+        out.codes[2 * g] = look_up(codebook(T).codes, both & each_byte(15));
+        out.codes[2 * g + 1] = look_up(codebook(T).codes, both >> 4 & each_byte(15));
+    }
+    return out;
+}
+
+#ifdef __AVX512BW__
+// The time of a lookup by permutations grows with the codebook, and IQ1's is too large to gain.
+constexpr bool permutes(Type type) { return has_codebook(type) && codebook(type).entries <= 1024; }
+
+template <Type T>
+    requires(permutes(T))
+struct Columns<T> {
+    const uint8_t* block;
+    size_t j;
+
+    INLINE Decoded decoded(size_t first) const {
+        constexpr size_t kPairs = kBlock / codebook(T).width / 2;
+        const Lanes<T> lanes{block, first};
+        Words levels[4];
+        // Takes the lower and the upper halves of two words of levels.
+        const auto unfold = [](Words lower, Words upper, Words& one, Words& other) ALWAYS_INLINED {
+            one = (lower & 0xFFFF) | upper << 16, other = lower >> 16 | (upper & 0xFFFF0000);
+        };
+        UNROLLED for (unsigned p = 0; p < kPairs; p += 2) {
+            Words pairs[] = {pair_of_numbers(lanes, j, p), pair_of_numbers(lanes, j, p + 1)};
+            look_up_shorts<codebook(T).entries>(folded_entries[codebook_index(T)], pairs);
+            if constexpr (codebook(T).width == 4) {
+                constexpr uint32_t kLow = each_byte(15);
+                unfold((pairs[0] & kLow) | (pairs[1] << 4 & ~kLow), (pairs[0] >> 4 & kLow) | (pairs[1] & ~kLow),
+                       levels[p], levels[p + 1]);
+            } else {
+                UNROLLED for (size_t i = 0; i < 2; ++i)
+                    unfold(pairs[i] & each_byte(0x33), pairs[i] >> 2 & each_byte(0x33), levels[i], levels[i + 2]);
+            }
+        }
+        return with_signs(lanes, j, levels);
+    }
+};
+#else
+constexpr bool permutes(Type) { return false; }
+#endif
+
+// Elsewhere, entries are looked up one at a time, since gather instructions are no faster, and on many processors far
+// slower. All the panel's rows take each step together, because a vector's load would wait on narrow stores just before
+// it.
+template <Type T>
+    requires(has_codebook(T) && !permutes(T))
 struct Columns<T> {
     INLINE Columns(const uint8_t* block, size_t j) : block_(block), j_(j) {
         alignas(64) uint32_t pairs[kEntries / 2 * kPanel];
-        for (size_t first = 0; first < kPanel; first += kLanes) pair_up(Lanes<T>{block, first}, pairs);
+        for (size_t first = 0; first < kPanel; first += kLanes) {
+            UNROLLED for (unsigned p = 0; p < kEntries / 2; ++p)
+                store(pairs + p * kPanel + first, pair_of_numbers(Lanes<T>{block, first}, j, p));
+        }
         fetch(pairs, levels_);
     }
 
     INLINE Decoded decoded(size_t first) const {
-        const Words signs = signs_of(Lanes<T>{block_, first}, j_);
-        Decoded out{};
-        UNROLLED for (unsigned g = 0; g < 4; ++g) {
-            const Words both = load<Words>(levels_ + g * kPanel + first) | (signs << (3 - g) & each_byte(0x88));
-            out.codes[2 * g] = look_up(codebook(T).codes, both & each_byte(15));
-            out.codes[2 * g + 1] = look_up(codebook(T).codes, both >> 4 & each_byte(15));
-        }
-        return out;
+        Words levels[4];
+        UNROLLED for (size_t g = 0; g < 4; ++g)
+            levels[g] = load<Words>(levels_ + g * kPanel + first);
+        return with_signs(Lanes<T>{block_, first}, j_, levels);
     }
 
 private:
     static constexpr size_t kEntries = kBlock / codebook(T).width;
-
-    // Of each four entries, the first and third get the halves of one word, and the others those of the next.
-    INLINE void pair_up(const Lanes<T>& lanes, uint32_t* pairs) const {
-        constexpr auto kHighBits = static_cast<uint32_t>(codebook(T).entries - 256) * 0x00010001;
-        const EntryNumbers numbers = entry_numbers(lanes, j_);
-        const Words high = (numbers.high & 0xFFFF) | numbers.high >> 2 * numbers.step << 16;
-        UNROLLED for (unsigned p = 0; p < kEntries / 2; ++p) {
-            const Words low = lanes.word(numbers.word_at + p / 2) >> 8 * (p % 2) & 0x00FF00FF;
-            store(pairs + p * kPanel + lanes.first,
-                  low | (high << (8 - numbers.step * (p / 2 * 4 + p % 2)) & kHighBits));
-        }
-    }
 
     INLINE static uint32_t entry(size_t number, size_t nibble = 0) {
         asm("" : "+r"(number));  // keeps the compiler from making a gather

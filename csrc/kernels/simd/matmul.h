@@ -10,7 +10,7 @@ constexpr size_t kFarAhead = 6144;
 // Zen 4 draws about a fifth more from memory when it fetches from far ahead, and only into its second-level cache.
 INLINE bool fetches_far() {
 #ifdef __AVX512F__
-    return __builtin_cpu_is("amd");
+    return kMadeByAmd;
 #else
     return false;
 #endif
