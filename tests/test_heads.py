@@ -159,6 +159,14 @@ def test_a_good_head_writes_fresh_text_in_few_passes_for_several_slots(opened, s
             assert result.stats.accepted > 33  # lookup alone gets none
 
 
+def test_early_misses_do_not_stop_a_head_that_pays_only_a_little(opened, standins, monkeypatch):
+    monkeypatch.setattr("echodraft.runtime.load_costs", lambda *_: FixedCosts(0.3))
+    monkeypatch.setattr(LlamaHead, "step_seconds", 0.3)
+    for start in range(0, 1200, 200):
+        with opened(standins[0.76]) as runtime:
+            assert answer(runtime, standin.prompt(start, 0, 8, 16), 100).stats.accepted > 20
+
+
 def test_a_head_that_is_always_wrong_is_soon_left_alone(opened, standins):
     with opened(standins[0]) as runtime:
         steps = runtime.decoder.backend.head.step = Mock(wraps=runtime.decoder.backend.head.step)
@@ -192,6 +200,12 @@ def test_a_short_list_has_the_common_tokens_and_each_slots_latest_others(tmp_pat
             logits, tokens = head.step({0: (0, TOKENS[19])})[0]
             assert set(tokens) == {*range(100, 140), *own}
             assert np.array_equal(logits, whole[tokens])
+        backend.truncate(0, 0)
+        backend.forward([BatchEntry(0, TOKENS[:16], 1)])
+        head.step({0: (0, TOKENS[16])})
+        backend.forward([BatchEntry(0, TOKENS[16:19], 1)])  # so few are read by the next step itself
+        logits, tokens = head.step({0: (0, TOKENS[19])})[0]
+        assert np.array_equal(logits, whole[tokens])
 
 
 def test_a_request_in_another_script_makes_that_scripts_tokens_likely(tokenizer):

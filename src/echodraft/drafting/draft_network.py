@@ -4,10 +4,13 @@ The drafter's logits are votes in the mixer, which learns how far to trust them.
 is unsure and the gain is expected to exceed its measured time. So a pass takes lookup, the drafter, both or neither.
 """
 
+import math
 import time
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from statistics import fmean
 from typing import Protocol
 
 import numpy as np
@@ -21,10 +24,9 @@ from echodraft.drafting.rules import Draft, KnownNoise
 # The acceptance that is expected of the network's tokens at first, and drifts back to. It is as high as good heads
 # reach, since a network that is not expected to pay is never run, and so could never show that it does.
 _EXPECTED = 0.85
-_LEARNING, _DRIFT = 0.02, 0.001
-# In observations. A mixer that is new to the network takes a miss or two too much to heart, and if that stopped the
-# network, the mixer would never learn better.
-_FIRST_GUESS_WEIGHT = 20
+_FIRST_GUESS_WEIGHT = 2  # observations
+_FADING, _FADING_A_TOKEN = 0.99, 0.998  # of what was observed; the second gives an unused network another chance
+_OPTIMISM = 1.5  # standard errors, so that a few early misses do not stop a network that pays only a little
 _HORIZON = 24  # passes over which reading a prompt, or a long copy that lookup drafted alone, is expected to pay back
 
 
@@ -56,14 +58,23 @@ class _Sequence:
     owner: Hashable = field(default_factory=object)
     length: int = 0
     uses_network: bool = False
-    acceptance: float = _EXPECTED
-    observed: int = 0
+    hits: float = 0.0
+    tries: float = 0.0
     forgone: float = 0.0  # the gain passed up while the network was behind
 
+    @property
+    def acceptance(self) -> float:
+        """An upper confidence bound on the chance that the network's next token is accepted."""
+        weight = self.tries + _FIRST_GUESS_WEIGHT
+        mean = (self.hits + _FIRST_GUESS_WEIGHT * _EXPECTED) / weight
+        return min(mean + _OPTIMISM * math.sqrt(mean * (1 - mean) / weight), max(mean, _EXPECTED))
+
     def observe(self, probability: float) -> None:
-        self.observed += 1
-        rate = max(_LEARNING, 1 / (self.observed + _FIRST_GUESS_WEIGHT))
-        self.acceptance += rate * (probability - self.acceptance)
+        self.hits, self.tries = self.hits * _FADING + probability, self.tries * _FADING + 1
+
+    def advance(self, tokens: int) -> None:
+        self.length += tokens
+        self.hits, self.tries = (each * _FADING_A_TOKEN**tokens for each in (self.hits, self.tries))
 
 
 class NetworkProposer:
@@ -81,9 +92,7 @@ class NetworkProposer:
     def verified(self, slot: int, tokens: list[int]) -> None:
         self._lookup.verified(slot, tokens)
         self._network.extend(slot, tokens)
-        sequence = self._sequences[slot]
-        sequence.length += len(tokens)
-        sequence.acceptance += _DRIFT * max(_EXPECTED - sequence.acceptance, 0)
+        self._sequences[slot].advance(len(tokens))
 
     def release(self, slot: int, *, finished: bool) -> None:
         self._lookup.release(slot, finished=finished)
@@ -106,6 +115,7 @@ class NetworkProposer:
         context = max(self._sequences[slot].length for slot in wanting)
         pass_s, started = self._target_costs.seconds(len(draft_requests), context), time.perf_counter()
         unscored = dict.fromkeys(wanting, 0)  # the first place of each draft that may still be scored
+        chances = defaultdict[int, list[float]](list)
         while unscored:
             step_cost = self._network.step_seconds(len(unscored), context) / len(unscored) / pass_s
             wanted = {
@@ -121,8 +131,10 @@ class NetworkProposer:
                 request.add_draft_logits(place, *scored)
                 drafts[slot] = request.propose(curve, draft_request.limit, draft_request.forced)
                 if place == wanted[slot]:
-                    self._sequences[slot].observe(_probabilities(drafts[slot])[: place + 1][-1])
+                    chances[slot].append(_probabilities(drafts[slot])[: place + 1][-1])
             unscored = {slot: place + 1 for slot, place in places.items()}
+        for slot, each in chances.items():  # one observation, since the mixer learns nothing between a pass's steps
+            self._sequences[slot].observe(fmean(each))
         return Proposal(list(drafts.values()), (time.perf_counter() - started) / pass_s)
 
     def _place_to_score(
@@ -136,14 +148,15 @@ class NetworkProposer:
     ) -> int | None:
         """Return the first place where lookup is unsure, if the network is expected to pay for itself there."""
         sequence, times = self._sequences[draft_request.slot], curve.times
+        acceptance = sequence.acceptance
         probabilities = _probabilities(draft)[: min(draft_request.limit, curve.longest, self._network.depth)]
         places = range(max(first, len(draft_request.forced)), len(probabilities))
-        if (place := next((at for at in places if probabilities[at] < sequence.acceptance), None)) is None:
+        if (place := next((at for at in places if probabilities[at] < acceptance), None)) is None:
             return None
         reached = draft.survival[place - 1] if place else 1.0
-        worth, row = reached * _token_time(times, sequence.acceptance, step_cost), times[place + 1] - times[place]
+        worth, row = reached * _token_time(times, acceptance, step_cost), times[place + 1] - times[place]
         steps = 1 + (place - first) * self._network.in_order
-        gain = worth * sequence.acceptance - row - max(worth * probabilities[place] - row, 0) - steps * step_cost
+        gain = worth * acceptance - row - max(worth * probabilities[place] - row, 0) - steps * step_cost
         if gain <= 0:
             return None
         if (
