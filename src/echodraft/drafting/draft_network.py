@@ -27,6 +27,7 @@ _EXPECTED = 0.85
 _FIRST_GUESS_WEIGHT = 2  # observations
 _FADING, _FADING_A_TOKEN = 0.99, 0.998  # of what was observed; the second gives an unused network another chance
 _OPTIMISM = 1.5  # standard errors, so that a few early misses do not stop a network that pays only a little
+_FIRST_DEPTH = 2  # places; it grows by one a pass, since the mixer trusts a network until it has seen it miss
 _HORIZON = 24  # passes over which reading a prompt, or a long copy that lookup drafted alone, is expected to pay back
 
 
@@ -149,7 +150,8 @@ class NetworkProposer:
         """Return the first place where lookup is unsure, if the network is expected to pay for itself there."""
         sequence, times = self._sequences[draft_request.slot], curve.times
         acceptance = sequence.acceptance
-        probabilities = _probabilities(draft)[: min(draft_request.limit, curve.longest, self._network.depth)]
+        depth = min(self._network.depth, _FIRST_DEPTH + int(sequence.tries))
+        probabilities = _probabilities(draft)[: min(draft_request.limit, curve.longest, depth)]
         places = range(max(first, len(draft_request.forced)), len(probabilities))
         if (place := next((at for at in places if probabilities[at] < acceptance), None)) is None:
             return None
