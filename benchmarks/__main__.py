@@ -20,6 +20,8 @@ from benchmarks.harness.tables import markdown
 from benchmarks.inputs import shapes, standin
 from benchmarks.speed import heads
 from benchmarks.speed.standings import OURS, PEERS, TITLES, column, interval, lead
+from echodraft.backends.kernels import instruction_set
+from echodraft.backends.machine import describe_machine
 from echodraft.models.finding import find_gguf
 
 ROOT = Path(__file__).parent.parent
@@ -30,8 +32,10 @@ TYPES = ("Q4_K", "Q5_K", "IQ4_XS", "IQ3_S", "IQ2_S")
 COMMANDS = {
     "screening": "speed.race DATA unused.json -m 360M-Q4_0.gguf --screening screening.json --prompts 0 PEERS",
     "race": "speed.race DATA race.json -m 1.7B-Q4_K_M.gguf --screening screening.json --prompts 6 PEERS",
-    **{name: f"speed.heads {name}.gguf {name}.json PEERS" for name in STAND_INS},
-    "wrong-head": "speed.heads wrong-head.gguf wrong-head.json --parts alone",
+    **{name: f"speed.heads {name}.gguf {name}.json PEERS" for name in STAND_INS[:-1]},
+    # The two small ones are quick, and their speed is the least steady.
+    STAND_INS[-1]: f"speed.heads {STAND_INS[-1]}.gguf {STAND_INS[-1]}.json --prompts 6 --alone-prompts 4 PEERS",
+    "wrong-head": "speed.heads wrong-head.gguf wrong-head.json --parts alone --alone-prompts 4",
     "batch": "speed.batch DATA -m 1.7B-Q4_K_M.gguf --rows 4 PEERS",
     "busy": "speed.busy 135M-Q8_0.gguf",
     "types": f"costs.passes {' '.join(f'{name}.gguf' for name in TYPES)} --rows 1 8 256 --ik IK",
@@ -72,7 +76,9 @@ def arguments(line: str, args: argparse.Namespace) -> list[object]:
 
 
 def tables(work: Path) -> dict[str, str]:
+    machine = f"{describe_machine()}, `{instruction_set()}`"
     found = {path.stem: path.read_text("utf-8").strip() for path in work.glob("*.md")}
+    found = {name: text.replace(describe_machine(), machine) for name, text in found.items()}
     if "race" in found:
         rows = [
             [
@@ -83,16 +89,21 @@ def tables(work: Path) -> dict[str, str]:
             for name, each in json.loads((work / "race.json").read_text())["workloads"].items()
         ]
         found["headline"] = markdown(["SmolLM2-1.7B at Q4_K_M", OURS, *PEERS, "Over the faster peer"], rows)
+        if instruction_set() == "avx2":  # these stand beside the tables of a processor that has more
+            found |= {f"{name}-avx2": found.pop(name) for name in ("race", "headline")}
     if found.keys() >= set(STAND_INS):
         each = [heads.results_table(json.loads((work / f"{name}.json").read_text())) for name in STAND_INS]
         leads = [[header[0], *row[1:]] for header, rows in each for row in rows if row[0] == heads.LEAD]
         found["heads-headline"] = markdown(["Stand-in, over the faster peer", *each[0][0][1:]], leads)
+    if "limits" in found:
+        found["limits"] = f"On {machine}. The limits for {found['limits']}"
     if "audit" in found:
         rows = [
             [f"`{name}`", "{accuracy:.2f} ({low:.2f}-{high:.2f})".format(**each), f"{each['mean_seconds']:.1f}"]
             for name, each in json.loads(found["audit"])["settings"].items()
         ]
-        found["audit"] = markdown(["Setting", "Accuracy, with its 95% interval", "Seconds a response"], rows)
+        header = ["Setting", "Accuracy, with its 95% interval", "Seconds a response"]
+        found["audit"] = f"On {machine}:\n\n{markdown(header, rows)}"
     return found
 
 

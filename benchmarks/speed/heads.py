@@ -94,15 +94,14 @@ def race(args: argparse.Namespace, screening: Timings) -> dict:
     best = {kind: tuple(max(speeds, key=speeds.get).split("|")) for kind, speeds in screening.items()}
     results: dict = {"writing": {kind: {} for kind in KINDS}}
     with ExitStack() as stack:
-        ours = OURS, ""
-        servers = {entrant: start(args, entrant, stack) for entrant in {ours, *best.values()}}
-        for kind in KINDS:
-            for question, _ in zip(questions(kind, args.tokens, 500), range(args.prompts), strict=False):
-                for entrant in random.sample([ours, best[kind]], 2):
-                    results["writing"][kind].setdefault("|".join(entrant), []).append(
-                        ask(servers[entrant], question)[0]
-                    )
-        status = Path(f"/proc/{servers[ours].pid}/status").read_text()
+        ours = start(args, (OURS, ""), stack)
+        for kind, speeds in results["writing"].items():
+            with ExitStack() as turn:  # one peer at a time, or they would push the model's file out of the page cache
+                servers = [(f"{OURS}|", ours), ("|".join(best[kind]), start(args, best[kind], turn))]
+                for question in islice(questions(kind, args.tokens, 500), args.prompts):
+                    for name, server in random.sample(servers, 2):
+                        speeds.setdefault(name, []).append(ask(server, question)[0])
+        status = Path(f"/proc/{ours.pid}/status").read_text()
         results["peak_bytes"] = 1024 * int(status.partition("VmHWM:")[2].split()[0])
     return results
 
