@@ -96,7 +96,7 @@ def tables(work: Path) -> dict[str, str]:
         leads = [[header[0], *row[1:]] for header, rows in each for row in rows if row[0] == heads.LEAD]
         found["heads-headline"] = markdown(["Stand-in, over the faster peer", *each[0][0][1:]], leads)
     if "limits" in found:
-        found["limits"] = f"On {machine}. The limits for {found['limits']}"
+        found["limits"] = f"On {describe_machine()}, with {found['limits']}"
     if "audit" in found:
         rows = [
             [f"`{name}`", "{accuracy:.2f} ({low:.2f}-{high:.2f})".format(**each), f"{each['mean_seconds']:.1f}"]

@@ -83,7 +83,8 @@ def main() -> None:
             same, accepted = sameness(path, prompts, args.tokens) if prompts else (0, 0)
         gaps = ours - stock
         ratio = f"{math.exp(gaps.mean()):.4f} ± {gaps.std() / math.sqrt(len(gaps)):.4f}"
-        return [file_type, f"{math.exp(stock.mean()):.2f}", ratio, f"{same} of {len(prompts)}", f"{accepted:,}"]
+        name = "The file's" if file_type == "same" else file_type
+        return [name, f"{math.exp(stock.mean()):.2f}", ratio, f"{same} of {len(prompts)}", f"{accepted:,}"]
 
     header = ["Type", "Stock's perplexity", "Ours over it, with the standard error", "Bit-equal", "Drafts accepted"]
     print_table(args.model.stem, header, map(row, args.types))
