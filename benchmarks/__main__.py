@@ -42,6 +42,7 @@ COMMANDS = {
     "long-context": "costs.passes Q4_K.gguf --contexts 16000 --rows 1 8 256 --ik IK",
     "overheads": "costs.overheads 4B-Q4_K.gguf PEERS",
     "fidelity": "correctness.fidelity DATA 1.7B-Q4_K_M.gguf same --windows 8",
+    "head-drafts": "correctness.head_drafts LLAMA",
     "traces": "drafting.traces DATA",
 }
 COMMANDS = {name: f"PYTHON -m benchmarks.{line}" for name, line in COMMANDS.items()} | {

@@ -167,6 +167,16 @@ def test_early_misses_do_not_stop_a_head_that_pays_only_a_little(opened, standin
             assert answer(runtime, standin.prompt(start, 0, 8, 16), 100).stats.accepted > 20
 
 
+@pytest.mark.parametrize("own", [True, False])
+def test_dflash_guesses_from_the_rows_of_its_masks(tmp_path, own):
+    """With no attention, only the block's first row depends on the text, and that row is no guess."""
+    head = tiny.dflash(tmp_path / "head.gguf", {"attn_output": np.zeros((tiny.WIDTH, tiny.WIDTH))})
+    with open_model(tiny.qwen35(tmp_path / "model.gguf", mtp=False), head, own=own) as backend:
+        found = np.vstack([cold_guesses(backend, length) for length in (10, 20)])
+    assert found[0].std() > 0.1
+    assert np.allclose(found, found[0], atol=1e-4)
+
+
 def test_a_head_that_is_always_wrong_is_soon_left_alone(opened, standins):
     with opened(standins[0]) as runtime:
         steps = runtime.decoder.backend.head.step = Mock(wraps=runtime.decoder.backend.head.step)

@@ -129,9 +129,9 @@ def eagle3(path, target_layers=(1, 2, 3), target_width=WIDTH):
     return write(path, "eagle3", settings, tensors, [layer], seed=1)
 
 
-def dflash(path):
+def dflash(path, spoil=None):
     tensors = {"fc": (WIDTH, 2 * WIDTH), "enc.output_norm": WIDTH, "output_norm": WIDTH}
-    layers = [_NORMS | _FEED_FORWARD | _ATTENTION] * 2
+    layers = [_NORMS | _FEED_FORWARD | _ATTENTION | (spoil or {})] * 2
     return write(path, "dflash", {"target_layers": [1, 3], "block_size": 4}, tensors, layers, seed=1)
 
 

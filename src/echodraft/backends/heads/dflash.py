@@ -36,5 +36,7 @@ class DFlash(LlamaHead):
         length = self._tracks[slot].length
         count = min(self.depth, self.context.config.n_ctx - length - 1)
         masks = [Row(slot, length + 1 + at, self.context.model.mask_token, None, True) for at in range(count)]
-        self._process([Row(slot, length, token, None), *masks])
-        self._blocks[slot] = [each._replace(logits=each.logits.copy()) for each in self._draft_logits([slot] * count)]
+        # llama.cpp gives this head's logits from the block's first row on, whichever rows ask for them.
+        self._process([Row(slot, length, token, None, True), *masks], unwanted=1)
+        guesses = self._draft_logits([slot] * (1 + count))[1:]
+        self._blocks[slot] = [each._replace(logits=each.logits.copy()) for each in guesses]
