@@ -52,8 +52,8 @@ INLINE Words look_up(const uint8_t* table, Words indices) {
 template <size_t Entries>
 INLINE void look_up_shorts(const uint16_t* table, Words (&shorts)[2]) {
     const __m512i half = _mm512_set1_epi16(Entries / 2);
-    if constexpr (Entries ==
-                  128) {  // a permutation reaches 64 entries, and keeps the indices of the lanes that it skips
+    // A permutation reaches 64 entries, and keeps the indices of the lanes that it skips, so two need no blend.
+    if constexpr (Entries == 128) {
         asm volatile("" : "+r"(table));  // or the compiler would copy the table to the stack, for the next call
         const __m512i parts[] = {load<__m512i>(table), load<__m512i>(table + 32), load<__m512i>(table + 64),
                                  load<__m512i>(table + 96)};
