@@ -32,6 +32,7 @@ MODELS = {
 KERNELS = ("own", "stock")
 SECONDS = float(os.environ.get("SCHEDULE_SECONDS", 0)) / len(MODELS) / len(KERNELS)
 N_CTX, STEPS = 512, 60
+LAST_SEEDS = {"convolution and window": 8}  # that one loses a window's oldest cells, if llama.cpp splits the batch
 
 
 def open_model(path, kernels, slots=1, max_rows=256, threads=1, **settings):
@@ -140,7 +141,7 @@ def test_random_schedules(tmp_path, name, kernels):
                 for _ in range(STEPS):
                     schedule.step()
             rows += schedule.model.rows
-            if seed >= 2 and time.process_time() > deadline:
+            if seed >= LAST_SEEDS.get(name, 2) and time.process_time() > deadline:
                 break
     assert rows > 200
 

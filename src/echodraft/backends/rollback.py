@@ -132,6 +132,24 @@ class Snapshots(Rollback):
         self.max_draft = self._snapshots or context.max_rows
         self._has_snapshots: set[int] = set()  # slots
         self._copies: dict[int, tuple[int, dict[str, Any]]] = {}  # a length and its state, by slot
+        self._early: set[int] = set()  # slots whose batch is not the last of its pass
+
+    def batches(self, entries: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
+        """With a sliding window, a batch must be one that llama.cpp does not split.
+
+        It plans all the parts first, and in planning a later one it frees cells that the first still needs.
+        """
+        if not self.context.model.window:
+            return [list(entries)]
+        batches: list[list[BatchEntry]] = []
+        for entry in sorted(entries, key=lambda entry: (len(entry.tokens), entry.slot)):
+            if not (
+                batches and len(batches[-1][0].tokens) == len(entry.tokens) and self._is_one_run([*batches[-1], entry])
+            ):
+                batches.append([])
+            batches[-1].append(entry)
+        self._early = {entry.slot for batch in batches[:-1] for entry in batch}
+        return batches
 
     def run(self, batch: Sequence[BatchEntry]) -> int:
         rows = len(batch[0].tokens)
@@ -140,7 +158,7 @@ class Snapshots(Rollback):
             and all(len(entry.tokens) == rows for entry in batch)
             and self._is_one_run(batch)
         )
-        native = {entry.slot for entry in batch if whole and entry.drafted < rows}
+        native = {entry.slot for entry in batch if whole and entry.drafted < rows} - self._early
         for entry in batch:
             if entry.drafted < len(entry.tokens):
                 self._copies.pop(entry.slot, None)
