@@ -22,7 +22,13 @@ class Rollback:
         self.max_draft = context.max_rows
 
     def batches(self, entries: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
-        return [list(entries)]
+        batches: list[list[BatchEntry]] = []
+        for entry in sorted(entries, key=lambda entry: entry.slot):
+            if (batch := next((batch for batch in batches if self._fits([*batch, entry])), None)) is None:
+                batches.append(batch := [])
+            batch.append(entry)
+        # Drafts go last, or a later batch could take the cells of a sliding window that a rejection needs again.
+        return sorted(batches, key=lambda batch: any(entry.drafted for entry in batch))
 
     def run(self, batch: Sequence[BatchEntry]) -> int:
         """Return the length to which the batch's sequences were padded, or 0."""
@@ -38,6 +44,10 @@ class Rollback:
 
     def restore(self, slot: int, buffers: Mapping[str, Any], length: int, *, checkpoint: bool) -> int:
         return self.context.restore(slot, buffers, length, checkpoint=checkpoint)
+
+    def _fits(self, batch: Sequence[BatchEntry]) -> bool:
+        """Say whether these sequences, in the order of their slots, may share a batch."""
+        return True
 
     def _is_one_run(self, batch: Sequence[BatchEntry]) -> bool:
         """Unless a KV cache is shared by all slots, llama.cpp splits a batch wherever it skips a slot."""
@@ -57,15 +67,6 @@ class Replay(Rollback):
         assert context.request
         self._request = context.request
         self._pending = [0] * context.config.slots
-
-    def batches(self, entries: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
-        batches: list[list[BatchEntry]] = []
-        for entry in sorted(entries, key=lambda entry: entry.slot):
-            if (batch := next((batch for batch in batches if self._fits([*batch, entry])), None)) is None:
-                batches.append(batch := [])
-            batch.append(entry)
-        # Drafts go last, or a later batch could take the cells of a sliding window that a rejection needs again.
-        return sorted(batches, key=lambda batch: any(entry.drafted for entry in batch))
 
     def run(self, batch: Sequence[BatchEntry]) -> int:
         lengths, pending = self.context.lengths, self._pending
@@ -135,29 +136,13 @@ class Snapshots(Rollback):
         self._early: set[int] = set()  # slots whose batch is not the last of its pass
 
     def batches(self, entries: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
-        """With a sliding window, a batch must be one that llama.cpp does not split.
-
-        It plans all the parts first, and in planning a later one it frees cells that the first still needs.
-        """
-        if not self.context.model.window:
-            return [list(entries)]
-        batches: list[list[BatchEntry]] = []
-        for entry in sorted(entries, key=lambda entry: (len(entry.tokens), entry.slot)):
-            if not (
-                batches and len(batches[-1][0].tokens) == len(entry.tokens) and self._is_one_run([*batches[-1], entry])
-            ):
-                batches.append([])
-            batches[-1].append(entry)
+        batches = super().batches(entries)
         self._early = {entry.slot for batch in batches[:-1] for entry in batch}
         return batches
 
     def run(self, batch: Sequence[BatchEntry]) -> int:
         rows = len(batch[0].tokens)
-        whole = (
-            rows <= self._snapshots + 1
-            and all(len(entry.tokens) == rows for entry in batch)
-            and self._is_one_run(batch)
-        )
+        whole = rows <= self._snapshots + 1 and self._is_even(batch)
         native = {entry.slot for entry in batch if whole and entry.drafted < rows} - self._early
         for entry in batch:
             if entry.drafted < len(entry.tokens):
@@ -182,3 +167,13 @@ class Snapshots(Rollback):
         self._copies.pop(slot, None)
         self._has_snapshots.discard(slot)
         return super().restore(slot, buffers, length, checkpoint=checkpoint)
+
+    def _fits(self, batch: Sequence[BatchEntry]) -> bool:
+        """With a sliding window, a batch must be one that llama.cpp does not split.
+
+        It plans all the parts first, and in planning a later one it frees cells that the first still needs.
+        """
+        return not self.context.model.window or self._is_even(batch)
+
+    def _is_even(self, batch: Sequence[BatchEntry]) -> bool:
+        return len({len(entry.tokens) for entry in batch}) == 1 and self._is_one_run(batch)
