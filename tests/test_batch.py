@@ -14,6 +14,7 @@ from openai.types.chat import ChatCompletion
 from tiny_models import write_gguf
 
 import echodraft
+from echodraft.backends.llama import LlamaBackend
 from echodraft.batch.output import Output
 
 LABEL = {"type": "object", "properties": {"label": {"enum": ["good", "bad"]}, "stars": {"type": "integer"}}}
@@ -141,6 +142,15 @@ def test_each_row_gets_what_it_gets_alone_and_shares_its_start(command, tiny):
     with echodraft.load(tiny[1], slots=1, general_corpus=False) as engine:
         alone = [engine.generate(text, 12, 1, 5, chat=True, draft=False, cache_prompt=False).text for text in texts]
     assert [row["answer"] for row in rows("out.jsonl")] == alone
+
+
+@pytest.mark.parametrize(("flags", "slots"), [((), 8), (("-np", 3), 3)])
+def test_eight_rows_run_at_once_unless_told_otherwise(command, tiny, monkeypatch, flags, slots):
+    passes, forward = [], LlamaBackend.forward
+    monkeypatch.setattr(LlamaBackend, "forward", lambda self, entries: passes.append(entries) or forward(self, entries))
+    Path("in.csv").write_text("text\n" + "".join(f"row {number}\n" for number in range(24)))
+    assert command(*TABLE, "{text}", *tiny, "-n", 60, *flags).exit_code == 0
+    assert max(map(len, passes)) == slots
 
 
 def test_a_run_that_stops_at_any_write_ends_with_the_same_file(command, tiny, monkeypatch):

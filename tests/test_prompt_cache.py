@@ -180,6 +180,18 @@ def test_a_long_prompt_slows_a_stream_beside_it_only_by_the_stated_bound():
     assert all(0.9 * SHARED_PASS < 1 + 0.1 * (count - 1) <= SHARED_PASS for count in rows)
 
 
+def test_a_batchs_prompts_are_read_in_full_passes_unless_a_stream_runs_beside_them():
+    def rows_beside(*, one_off):
+        rig = Rig(repeats, slots=2, slope=0.1)
+        rig.admit(words(0, 5, 128), None, max_tokens=20, one_off=one_off)
+        rig.step()
+        rig.admit(words(1, 3000, 128), None, max_tokens=1, one_off=True)
+        rig.step()
+        return sum(len(entry.tokens) for entry in rig.backend.passes[-1]) / rig.backend.max_rows
+
+    assert rows_beside(one_off=False) < rows_beside(one_off=True) == 1
+
+
 def test_prompt_file_1_still_opens(tmp_path):
     shutil.copy(ROOT / "tests/fixtures/prompt-1.prompt", tmp_path / f"{'0' * 24}.prompt")
     rig = Rig(repeats, rewinds=False, cache_dir=tmp_path)

@@ -10,7 +10,6 @@ from echodraft.progress import warn_once
 
 LEAST_CONTEXT = 8192  # the default is never cut below this
 AMPLE_CONTEXT = 32_768  # for a coding agent. It is the most that is taken up front, and goes before further slots
-_MOST_SLOTS = 4
 _SHARE_OF_MEMORY = 0.7  # of what is free once the weights are in; the rest is for the prompt cache and the passes
 _STEP = 4096
 
@@ -48,6 +47,6 @@ def fitted_size(config: EngineConfig, longest: int, measure: Callable[[], Footpr
         if cuts:
             n_ctx = min(max(room // slots // _STEP * _STEP, LEAST_CONTEXT), longest if lazy else AMPLE_CONTEXT, longest)
         if adds_slots and footprint.exact:
-            slots = min(max(room // (min(n_ctx, AMPLE_CONTEXT) if cuts else n_ctx), 1), _MOST_SLOTS)
+            slots = min(max(room // (min(n_ctx, AMPLE_CONTEXT) if cuts else n_ctx), 1), config.most_slots)
             n_ctx = min(n_ctx, room // slots // _STEP * _STEP) if cuts and slots > 1 else n_ctx
     return Size(n_ctx, slots)

@@ -68,7 +68,7 @@ class ChatRequest:
     after_sampling: bool = False  # whether they are of the distribution that is sampled from, not the model's own
     keeps_scores: bool = False  # of every token at every step
     thinking_budget: int = -1  # tokens of reasoning, after which it is closed; -1 for no limit
-    one_off: bool = False  # whether no later prompt goes on from it, so that only a shared start is worth caching
+    one_off: bool = False  # a batch's row: nobody watches it, and only a shared start is worth caching
     cold: bool = False  # whether the whole prompt is read, even if the prompt cache holds it
 
     def __post_init__(self) -> None:

@@ -8,7 +8,7 @@ from typer import Exit, Option
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json
 from echodraft.cli.settings import Flags
-from echodraft.config.engine import EngineConfig
+from echodraft.config.engine import BatchConfig
 from echodraft.config.request import GenerateOptions, RequestParams
 from echodraft.errors import EchodraftError
 from echodraft.files import as_utf8, check_writable, mode_like
@@ -20,7 +20,7 @@ ROW_LIMIT = 4096  # tokens, so that one answer that never ends cannot hold up th
 def batch(
     source: Annotated[Path, Option("-i", "--input", help="OpenAI's batch JSONL or, with -p, a CSV or JSONL table.")],
     output: o.Output,
-    engine: Annotated[EngineConfig, Flags()],
+    engine: Annotated[BatchConfig, Flags()],
     options: Annotated[GenerateOptions, Flags(without="prediction", defaults={"max_tokens": ROW_LIMIT})],
     template: o.Template = None,
     as_json: o.Json = False,

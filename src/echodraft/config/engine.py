@@ -1,7 +1,7 @@
 """The engine's configuration: what `load` takes, and every command that runs a model."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, model_validator
 from typing_extensions import Self
@@ -14,6 +14,7 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MOST_CELLS = 2**23  # of context, in all slots together
 LONGEST_DRAFT = 64
 CACHE_RAM_MIB = 2048
+_MOST_SLOTS, _MOST_BATCH_SLOTS = 4, 8  # unless a number is given
 
 KvType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
 KV_TYPE: KvType = "f16"
@@ -45,7 +46,8 @@ class _Engine(Settings):
         AUTOMATIC,
         Flag(
             "-np --parallel",
-            "Requests decoded together. -1 or None is up to 4, where that costs no memory and changes no token.",
+            f"Requests decoded together. -1 or None is up to {_MOST_SLOTS}, or {_MOST_BATCH_SLOTS} for batch, "
+            "where that costs no memory and changes no token.",
             env="LLAMA_ARG_N_PARALLEL",
             usual=True,
         ),
@@ -138,6 +140,8 @@ class _Engine(Settings):
 
 
 class EngineConfig(Placement, ModelChanges, _Engine):
+    most_slots: ClassVar[int] = _MOST_SLOTS
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.n_ctx == 1 or (self.n_ctx or 0) * (self.slots or 1) > MOST_CELLS:
@@ -160,3 +164,9 @@ class EngineConfig(Placement, ModelChanges, _Engine):
         if self.max_draft is not None:
             return self.max_draft
         return 8 if self.rule == "classic" else LONGEST_DRAFT
+
+
+class BatchConfig(EngineConfig):
+    """A file has rows enough to fill more slots, and only the time of the whole counts."""
+
+    most_slots = _MOST_BATCH_SLOTS

@@ -81,7 +81,8 @@ class Batcher:
         decoding = sorted((pair for pair in active if pair not in prompts), key=lambda pair: pair[0].last_pass)
         prompts.sort(key=lambda pair: len(pair[1].tokens) - len(pair[0].cached))
         room = self.row_limit
-        if prompts and (decoding or has_free_slot):
+        is_watched = not all(each.one_off for _, each in active)
+        if prompts and is_watched and (decoding or has_free_slot):
             room = min(room, self._prefill_limit(len(decoding), len(prompts[0][0].cached)))
         parts = []
         for slot, generation in decoding + prompts:

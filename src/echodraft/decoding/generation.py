@@ -89,7 +89,7 @@ class Generation:
     after_sampling: bool = False  # whether they are of the distribution that is sampled from
     keeps_scores: bool = False
     owner: Hashable = None  # the KV cache is reused only between generations of one owner
-    one_off: bool = False  # whether it leaves the prompt cache with its slot
+    one_off: bool = False  # a batch's row: nobody watches it, and it leaves the prompt cache with its slot
     boundaries: Sequence[int] = ()  # where messages meet in the prompt
 
     def __post_init__(self) -> None:
