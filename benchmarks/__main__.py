@@ -6,6 +6,7 @@ there already is not made again, so the same command goes on after an interrupti
 
 import argparse
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -16,11 +17,10 @@ from statistics import geometric_mean
 
 from gguf import GGMLQuantizationType as Type
 
-from benchmarks.harness.tables import markdown
+from benchmarks.harness.tables import machine, markdown
 from benchmarks.inputs import shapes, standin
 from benchmarks.speed import heads
 from benchmarks.speed.standings import OURS, PEERS, TITLES, column, interval, lead
-from echodraft.backends.kernels import instruction_set
 from echodraft.backends.machine import describe_machine
 from echodraft.models.finding import find_gguf
 
@@ -36,7 +36,7 @@ COMMANDS = {
     # The two small ones are quick, and their speed is the least steady.
     STAND_INS[-1]: f"speed.heads {STAND_INS[-1]}.gguf {STAND_INS[-1]}.json --prompts 6 --alone-prompts 4 PEERS",
     "wrong-head": "speed.heads wrong-head.gguf wrong-head.json --parts alone --alone-prompts 4",
-    "batch": "speed.batch DATA -m 1.7B-Q4_K_M.gguf --rows 4 PEERS",
+    "batch": "speed.batch DATA -m 1.7B-Q4_K_M.gguf PEERS",
     "busy": "speed.busy 135M-Q8_0.gguf",
     "types": f"costs.passes {' '.join(f'{name}.gguf' for name in TYPES)} --rows 1 8 256 --ik IK",
     "long-context": "costs.passes Q4_K.gguf --contexts 16000 --rows 1 8 256 --ik IK",
@@ -45,7 +45,9 @@ COMMANDS = {
     "head-drafts": "correctness.head_drafts LLAMA",
     "traces": "drafting.traces DATA",
 }
-COMMANDS = {name: f"PYTHON -m benchmarks.{line}" for name, line in COMMANDS.items()} | {
+# These are run again with AVX2 alone, for us and for the peers.
+AVX2 = {f"{name}-avx2": COMMANDS[name].replace(".json", "-avx2.json") for name in ("screening", "race", "types")}
+COMMANDS = {name: f"PYTHON -m benchmarks.{line}" for name, line in (COMMANDS | AVX2).items()} | {
     "limits": "make --silent limits TYPES='q8_0 q4_0 q4_K q5_K q6_K iq4_xs iq3_s iq2_s attention'",
     "audit": "PYTHON -m echodraft audit -m 135M-Q8_0.gguf -f DATA/traces/rag.jsonl --pairs 20 -n 160 --json",
 }
@@ -67,31 +69,31 @@ def model(path: Path) -> Path:
     return scratch.rename(path)
 
 
-def arguments(line: str, args: argparse.Namespace) -> list[object]:
-    given = {"PYTHON": sys.executable, "DATA": args.data, "IK": args.ik, "LLAMA": args.llama_server}
-    words = shlex.split(line.replace("PEERS", "--ik IK --llama-server LLAMA"))
+def run(name: str, args: argparse.Namespace) -> bytes:
+    ik, llama_server = args.avx2 if name in AVX2 else (args.ik, args.llama_server)
+    given = {"PYTHON": sys.executable, "DATA": args.data, "IK": ik, "LLAMA": llama_server}
+    words = shlex.split(COMMANDS[name].replace("PEERS", "--ik IK --llama-server LLAMA"))
     given |= {word: model(args.work / word) for word in words if word.endswith(".gguf")}
     given |= {word: args.work / word for word in words if word.endswith(".json")}
     given |= {word: args.data / word.removeprefix("DATA/") for word in words if word.startswith("DATA/")}
-    return [given.get(word, word) for word in words]
+    command = [str(given.get(word, word)) for word in words]
+    environment = os.environ | ({"ECHODRAFT_ISA": "avx2"} if name in AVX2 else {})
+    print(shlex.join(command), flush=True)
+    return subprocess.run(command, stdout=subprocess.PIPE, env=environment, check=True).stdout
+
+
+def headline(results: Path) -> str:
+    rows = [
+        [TITLES[name], *(f"{geometric_mean(column(each, who)):.1f}" for who in (OURS, *PEERS)), interval(lead(each))]
+        for name, each in json.loads(results.read_text())["workloads"].items()
+    ]
+    return markdown(["SmolLM2-1.7B at Q4_K_M", OURS, *PEERS, "Over the faster peer"], rows)
 
 
 def tables(work: Path) -> dict[str, str]:
-    machine = f"{describe_machine()}, `{instruction_set()}`"
     found = {path.stem: path.read_text("utf-8").strip() for path in work.glob("*.md")}
-    found = {name: text.replace(describe_machine(), machine) for name, text in found.items()}
-    if "race" in found:
-        rows = [
-            [
-                TITLES[name],
-                *(f"{geometric_mean(column(each, who)):.1f}" for who in (OURS, *PEERS)),
-                interval(lead(each)),
-            ]
-            for name, each in json.loads((work / "race.json").read_text())["workloads"].items()
-        ]
-        found["headline"] = markdown(["SmolLM2-1.7B at Q4_K_M", OURS, *PEERS, "Over the faster peer"], rows)
-        if instruction_set() == "avx2":  # these stand beside the tables of a processor that has more
-            found |= {f"{name}-avx2": found.pop(name) for name in ("race", "headline")}
+    for race in found.keys() & {"race", "race-avx2"}:
+        found[f"{race}-headline"] = headline(work / f"{race}.json")
     if found.keys() >= set(STAND_INS):
         each = [heads.results_table(json.loads((work / f"{name}.json").read_text())) for name in STAND_INS]
         leads = [[header[0], *row[1:]] for header, rows in each for row in rows if row[0] == heads.LEAD]
@@ -104,7 +106,7 @@ def tables(work: Path) -> dict[str, str]:
             for name, each in json.loads(found["audit"])["settings"].items()
         ]
         header = ["Setting", "Accuracy, with its 95% interval", "Seconds a response"]
-        found["audit"] = f"On {machine}:\n\n{markdown(header, rows)}"
+        found["audit"] = f"On {machine()}:\n\n{markdown(header, rows)}"
     return found
 
 
@@ -123,14 +125,15 @@ def main() -> None:
     parser.add_argument("work", type=Path, help="a folder for models and results, which take 12 GB")
     parser.add_argument("--ik", type=Path, required=True, help="ik_llama.cpp's server")
     parser.add_argument("--llama-server", type=Path, required=True)
+    parser.add_argument("--avx2", type=Path, nargs=2, metavar=("IK", "LLAMA_SERVER"), help="built for AVX2 alone")
     parser.add_argument("--only", nargs="*", choices=COMMANDS, default=COMMANDS, help="by default, all")
     args = parser.parse_args()
     args.work.mkdir(exist_ok=True)
     for name in args.only:
-        if not (result := args.work / f"{name}.md").exists():
-            print(COMMANDS[name], flush=True)
-            command = list(map(str, arguments(COMMANDS[name], args)))
-            result.write_bytes(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        if name in AVX2 and not args.avx2:
+            print(f"{name} is left out, since it needs --avx2.")
+        elif not (result := args.work / f"{name}.md").exists():
+            result.write_bytes(run(name, args))
     for page in PAGES:
         page.write_text(written(page.read_text("utf-8"), tables(args.work)), "utf-8")
 

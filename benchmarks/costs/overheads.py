@@ -11,10 +11,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.harness.servers import IK, command, serving
-from benchmarks.harness.tables import print_table, spread
+from benchmarks.harness.tables import machine, print_table, spread
 from benchmarks.speed.heads import N_CTX, ask, questions
 from benchmarks.speed.standings import OURS
-from echodraft.backends.machine import describe_machine
 from echodraft.chat.completion import outcome_of
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
@@ -86,7 +85,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=160)
     args = parser.parse_args()
     rows = (row for part in (loading, outside, portability) for row in part(args))
-    print_table(f"On {describe_machine()}:", [args.model.stem, ""], rows)
+    print_table(f"On {machine()}:", [args.model.stem, ""], rows)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ import httpx
 
 from benchmarks.harness.contenders import copy_kv
 from benchmarks.harness.servers import IK_FLAGS, serving
-from benchmarks.harness.tables import print_table, spread
+from benchmarks.harness.tables import machine, print_table, spread
 from echodraft.backends.kernels import Kernels, instruction_set
 from echodraft.backends.llama import LlamaBackend
-from echodraft.backends.machine import default_threads, describe_machine
+from echodraft.backends.machine import default_threads
 from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import BatchEntry
 
@@ -128,7 +128,7 @@ def main() -> None:
         with ExitStack() as stack:
             rows += report(model, args, stack)
     rival = "; over ik_llama.cpp's" * bool(args.ik)
-    title = f"On {describe_machine(args.threads)}. A cell has our time; our speed over stock's{rival}."
+    title = f"On {machine(args.threads)}. A cell has our time; our speed over stock's{rival}."
     print_table(title, ["Rows", *map(str, args.rows), "Logits' distance from stock's, in deviations"], rows)
 
 

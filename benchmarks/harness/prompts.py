@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 from echodraft.chat.templates import ChatTemplate
@@ -14,6 +15,7 @@ JSON_INSTRUCTION = (
     'Extract each material in the text as a JSON list of objects with the keys "name", "formula", "acronym", '
     '"description", "structure_or_phase" and "applications". Reply with JSON only.'
 )
+REWRITING = "Rewrite this paragraph so that it is clearer."
 
 
 def prompts_for(data: Path, workload: str, count: int | None, template: ChatTemplate) -> list[list[int]]:
@@ -29,3 +31,12 @@ def prompts_for(data: Path, workload: str, count: int | None, template: ChatTemp
         chats = [[{"role": "user", "content": f"{chat[-1]['content']}{JSON_INSTRUCTION}"}] for chat in chats]
     prompts = [prompt for prompt in map(template.encode, chats) if len(prompt) <= LONGEST_PROMPT]
     return random.Random(0).sample(prompts, count or len(prompts))
+
+
+def paragraphs_to_rewrite(data: Path, template: ChatTemplate) -> list[list[int]]:
+    """Ask for WikiText's paragraphs to be rewritten, those that are about as long as the `rewrite` workload's."""
+    lines = (data / "wikitext/wiki.valid.raw").read_text("utf-8").splitlines()
+    # WikiText puts spaces around punctuation, and marks the signs that stood inside a word or number.
+    paragraphs = [re.sub(r" @(.)@ | ([,.;:)]|'s\b)|(\() ", r"\1\2\3", line.strip()) for line in lines]
+    chats = [[{"role": "user", "content": f"{REWRITING}\n\n{each}"}] for each in paragraphs if 400 < len(each) < 800]
+    return random.Random(0).sample(list(map(template.encode, chats)), len(chats))

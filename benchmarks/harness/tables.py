@@ -3,6 +3,14 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
+from echodraft.backends.kernels import instruction_set
+from echodraft.backends.machine import describe_machine
+
+
+def machine(threads: int | None = None) -> str:
+    """Name the processor and our kernels' instructions, for a table's title."""
+    return f"{describe_machine(threads)}, `{instruction_set()}`"
+
 
 def spread(values: Iterable[float], digits: int = 2) -> str:
     """Format the median, and the range or, for eight values or more, the quartiles."""

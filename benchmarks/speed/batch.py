@@ -1,111 +1,151 @@
 """Rows a minute on extraction to JSON and rewriting: `echodraft batch`, servers with several clients, and a loop.
 
-In each round every contender starts afresh, in a shuffled order, and answers the same rows. Loading is not timed.
+All are loaded first. They then take turns at the same rows, in a shuffled order. The first turn also screens the
+rivals: only the fastest of them goes on.
 """
 
 import argparse
 import json
 import random
+import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.harness.contenders import Bindings
 from benchmarks.harness.grids import simple, suffix
-from benchmarks.harness.prompts import prompts_for
-from benchmarks.harness.servers import IK, LLAMA_SERVER, add_programs, command, complete, serving
-from benchmarks.harness.tables import print_table, spread
-from echodraft.backends.machine import default_threads, describe_machine
+from benchmarks.harness.prompts import paragraphs_to_rewrite, prompts_for
+from benchmarks.harness.servers import IK, LLAMA_SERVER, SETTLE_S, add_programs, command, complete, serving
+from benchmarks.harness.tables import machine, print_table, spread
+from echodraft.backends.machine import default_threads
 from echodraft.batch.openai_work import OpenAiWork
 from echodraft.batch.output import writing
 from echodraft.batch.runner import run_batch
 from echodraft.chat.templates import ChatTemplate
-from echodraft.config.engine import EngineConfig
+from echodraft.config.engine import BatchConfig
 from echodraft.config.request import RequestParams
 from echodraft.models.tokenizers import open_tokenizer
 from echodraft.runtime import Runtime
 
-LONGEST_PROMPT = 300  # tokens
+LONGEST_PROMPT = 350  # tokens
 N_CTX = 512
 BATCH = "`echodraft batch`"
-# Each server's program, flags, and number of slots and clients. ik_llama.cpp refuses to draft with several slots.
-SERVERS = {
-    **{
-        f"`serve -np {n} {flags}".strip() + "`": ("echodraft", flags, n) for n in (4, 8) for flags in ("", "--no-draft")
-    },
-    f"{IK}, 1 slot, lookup": (IK, suffix(7, 3), 1),
-    **{f"{IK}, {n} slots": (IK, "", n) for n in (4, 8)},
-    f"{LLAMA_SERVER}, 8 slots, lookup": (LLAMA_SERVER, f"{simple(4, 7)} --kv-unified", 8),
-}
+CLIENTS = (4, 8)
 
 Prompts = list[list[int]]
-Outcome = tuple[float, int]  # seconds, and tokens written
+Answer = Callable[[Prompts], int]  # returns the number of tokens written
 
 
-def in_batch(args: argparse.Namespace, prompts: Prompts) -> Outcome:
-    with tempfile.TemporaryDirectory() as folder, closing(Runtime.open(EngineConfig(model=args.model))) as runtime:
-        source, answers = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
-        bodies = ({"prompt": prompt, "max_tokens": args.tokens, "temperature": 0} for prompt in prompts)
-        rows = ({"custom_id": str(at), "url": "/v1/completions", "body": body} for at, body in enumerate(bodies))
-        source.write_text("\n".join(map(json.dumps, rows)))
-        started = time.perf_counter()
-        with writing(answers, 0o600) as output:
-            run_batch(runtime, OpenAiWork(source, RequestParams()), output, "benchmark", source)
-        seconds, lines = time.perf_counter() - started, answers.read_text("utf-8").splitlines()
-        return seconds, sum(json.loads(line)["response"]["body"]["usage"]["completion_tokens"] for line in lines)
+class Turn(NamedTuple):
+    rows: int
+    seconds: float
+    tokens: int
 
 
-def served(program: str, flags: str, clients: int, args: argparse.Namespace, prompts: Prompts) -> Outcome:
+@contextmanager
+def in_batch(args: argparse.Namespace) -> Iterator[Answer]:
+    def answer(prompts: Prompts) -> int:
+        with tempfile.TemporaryDirectory() as folder:
+            source, answers = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+            bodies = ({"prompt": prompt, "max_tokens": args.tokens, "temperature": 0} for prompt in prompts)
+            rows = ({"custom_id": str(at), "url": "/v1/completions", "body": body} for at, body in enumerate(bodies))
+            source.write_text("\n".join(map(json.dumps, rows)))
+            with writing(answers, 0o600) as output:
+                run_batch(runtime, OpenAiWork(source, RequestParams()), output, "benchmark", source)
+            lines = answers.read_text("utf-8").splitlines()
+        return sum(json.loads(line)["response"]["body"]["usage"]["completion_tokens"] for line in lines)
+
+    with closing(Runtime.open(BatchConfig(model=args.model))) as runtime:
+        yield answer
+
+
+@contextmanager
+def served(program: str, flags: str, clients: int, args: argparse.Namespace) -> Iterator[Answer]:
     with serving(command(args, program, flags, clients, N_CTX)) as server, ThreadPoolExecutor(clients) as pool:
         complete(server, [100, 101, 102], 2)
-        started = time.perf_counter()
-        tokens = sum(each["tokens"] for each in pool.map(partial(complete, server, limit=args.tokens), prompts))
-        return time.perf_counter() - started, tokens
+        ask = partial(complete, server, limit=args.tokens)
+        yield lambda prompts: sum(each["tokens"] for each in pool.map(ask, prompts))
 
 
-def in_loop(args: argparse.Namespace, prompts: Prompts) -> Outcome:
+@contextmanager
+def in_loop(args: argparse.Namespace) -> Iterator[Answer]:
     bindings = Bindings(args.model, default_threads())
     with closing(bindings.llama):
-        started = time.perf_counter()
-        tokens = sum(1 for prompt in prompts for _ in bindings.passes(prompt, args.tokens))
-        return time.perf_counter() - started, tokens
+        yield lambda prompts: sum(1 for prompt in prompts for _ in bindings.passes(prompt, args.tokens))
+
+
+DRAFTING = {f"`serve -np {n}`": partial(served, "echodraft", "", n) for n in CLIENTS}
+PLAIN = {f"`serve -np {n} --no-draft`": partial(served, "echodraft", "--no-draft", n) for n in CLIENTS}
+RIVALS = {
+    f"{IK}, 1 slot, lookup": partial(served, IK, suffix(7, 3), 1),  # it refuses to draft with several slots
+    **{f"{IK}, {n} slots": partial(served, IK, "", n) for n in (8, 20)},
+    f"{LLAMA_SERVER}, 8 slots, lookup": partial(served, LLAMA_SERVER, f"{simple(4, 7)} --kv-unified", 8),
+    "A loop over llama-cpp-python": in_loop,
+}
+CONTENDERS = {BATCH: in_batch} | DRAFTING | PLAIN | RIVALS
+
+
+def work(args: argparse.Namespace) -> Prompts:
+    """Return rows of the two kinds by turns. There are too few real requests to rewrite, so paragraphs follow them."""
+    template = ChatTemplate(open_tokenizer(args.model))
+    extraction, rewriting = (prompts_for(args.data, name, None, template) for name in ("json_extract", "rewrite"))
+    kinds = [
+        [prompt for prompt in kind if len(prompt) <= LONGEST_PROMPT][: args.rows]
+        for kind in (extraction, rewriting + paragraphs_to_rewrite(args.data, template))
+    ]
+    if (fewest := min(map(len, kinds))) < args.rows:
+        sys.exit(f"The data has only {fewest} short rows of one kind.")
+    random.Random(0).shuffle(kinds[1])
+    return [prompt for pair in zip(*kinds, strict=True) for prompt in pair]
+
+
+def race(args: argparse.Namespace, prompts: Prompts) -> dict[str, list[Turn]]:
+    turns: dict[str, list[Turn]] = {name: [] for name in CONTENDERS}
+    with ExitStack() as stack:
+        field = {name: stack.enter_context(start(args)) for name, start in CONTENDERS.items()}
+        for at in range(0, len(prompts), args.turn):
+            rows = prompts[at : at + args.turn]
+            for name in random.sample(list(field), len(field)):
+                time.sleep(SETTLE_S)
+                started = time.perf_counter()
+                tokens = field[name](rows)
+                turns[name].append(Turn(len(rows), time.perf_counter() - started, tokens))
+                print(name, turns[name][-1], file=sys.stderr)
+            for name in sorted(RIVALS, key=lambda name: turns[name][0].seconds)[1:]:
+                field.pop(name, None)
+    return turns
+
+
+def gain(ours: list[Turn], theirs: list[Turn]) -> str:
+    return spread(other.seconds / own.seconds for own, other in zip(ours, theirs, strict=False))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_programs(parser)
-    parser.add_argument("--rows", type=int, default=100, help="of each kind, in a round")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rows", type=int, default=100, help="of each kind")
+    parser.add_argument("--turn", type=int, default=40, help="rows in a turn")
     parser.add_argument("--tokens", type=int, default=160, help="the most in an answer")
     args = parser.parse_args()
-    template = ChatTemplate(open_tokenizer(args.model))
-    kinds = [
-        [prompt for prompt in prompts_for(args.data, name, None, template) if len(prompt) <= LONGEST_PROMPT]
-        for name in ("json_extract", "rewrite")
-    ]
-    if (fewest := min(map(len, kinds))) < args.rows:
-        parser.error(f"The data has only {fewest} short rows of one kind.")
-    prompts = [prompt for kind in kinds for prompt in kind[: args.rows]]
-    contenders = {BATCH: in_batch} | {name: partial(served, *server) for name, server in SERVERS.items()}
-    contenders["A loop over llama-cpp-python"] = in_loop
-    outcomes: dict[str, list[Outcome]] = {name: [] for name in contenders}
-    for _ in range(args.rounds):
-        for name in random.sample(list(contenders), len(contenders)):
-            outcomes[name].append(contenders[name](args, prompts))
+    turns, plain_of = race(args, work(args)), dict(zip(DRAFTING, PLAIN, strict=True))
     rows = (
         [
             name,
-            spread((60 * len(prompts) / seconds for seconds, _ in own), 1),
-            f"{own[0][1]:,}",
-            spread(theirs / ours for (theirs, _), (ours, _) in zip(own, outcomes[BATCH], strict=True)),
+            sum(turn.rows for turn in own),
+            f"{sum(turn.tokens for turn in own):,}",
+            spread((60 * turn.rows / turn.seconds for turn in own), 1),
+            gain(turns[BATCH], own) if name != BATCH else "",
+            gain(own, turns[plain_of[name]]) if name in plain_of else "",
         ]
-        for name, own in outcomes.items()
+        for name, own in turns.items()
     )
-    title = f"{args.model.stem}, {len(prompts)} rows, on {describe_machine()}:"
-    print_table(title, ["", "Rows a minute", "Tokens written", "`batch` over it"], rows)
+    header = [args.model.stem, "Rows", "Tokens written", "Rows a minute", "`batch` over it", "Over plain"]
+    print_table(f"On {machine()}:", header, rows)
 
 
 if __name__ == "__main__":

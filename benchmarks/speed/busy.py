@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.harness.processes import ECHODRAFT
 from benchmarks.harness.servers import complete, serving
-from benchmarks.harness.tables import print_table, spread
-from echodraft.backends.machine import default_threads, describe_machine
+from benchmarks.harness.tables import machine, print_table, spread
+from echodraft.backends.machine import default_threads
 
 
 def main() -> None:
@@ -34,9 +34,7 @@ def main() -> None:
                     speeds[name].append(result["tokens"] / (result["read_s"] + result["decode_s"]))
             ratios = (own / max(fixed) for own, *fixed in zip(*speeds.values(), strict=True))
             rows.append([busy, *(spread(each, 1) for each in speeds.values()), spread(ratios)])
-    print_table(
-        f"{args.model.stem} on {describe_machine()}:", ["Busy processes", *flags, "Default over the best fixed"], rows
-    )
+    print_table(f"{args.model.stem} on {machine()}:", ["Busy processes", *flags, "Default over the best fixed"], rows)
 
 
 if __name__ == "__main__":

@@ -20,10 +20,9 @@ from benchmarks.harness import turns
 from benchmarks.harness.contenders import by_pass
 from benchmarks.harness.grids import suffix
 from benchmarks.harness.servers import IK, LLAMA_SERVER, SETTLE_S, Entrant, command, complete, serving
-from benchmarks.harness.tables import print_table, spread
+from benchmarks.harness.tables import machine, print_table, spread
 from benchmarks.inputs import standin
 from benchmarks.speed.standings import OURS
-from echodraft.backends.machine import describe_machine
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.rules import SOURCES
@@ -96,7 +95,7 @@ def race(args: argparse.Namespace, screening: Timings) -> dict:
     with ExitStack() as stack:
         ours = start(args, (OURS, ""), stack)
         for kind, speeds in results["writing"].items():
-            with ExitStack() as turn:  # one peer at a time, or they would push the model's file out of the page cache
+            with ExitStack() as turn:  # one peer at a time, since each holds its own copy of the weights
                 servers = [(f"{OURS}|", ours), ("|".join(best[kind]), start(args, best[kind], turn))]
                 for question in islice(questions(kind, args.tokens, 500), args.prompts):
                     for name, server in random.sample(servers, 2):
@@ -192,7 +191,7 @@ def main() -> None:
     parser.add_argument("--read-tokens", type=int, default=128)
     args = parser.parse_args()
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
-    results |= {"model": args.model.stem, "file_bytes": args.model.stat().st_size, "machine": describe_machine()}
+    results |= {"model": args.model.stem, "file_bytes": args.model.stat().st_size, "machine": machine()}
     parts = {"screening": lambda: screen(args), "race": lambda: race(args, results["screening"])}
     for name, run in (parts | {"reading": lambda: reading(args), "alone": lambda: alone(args)}).items():
         if name in args.parts and name not in results:

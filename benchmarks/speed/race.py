@@ -25,9 +25,8 @@ from benchmarks.harness.servers import (
     complete,
     serving,
 )
-from benchmarks.harness.tables import print_table
+from benchmarks.harness.tables import machine, print_table
 from benchmarks.speed.standings import LOOKUP_ALONE, OURS, PLAIN, STOCK, Row, ranked, results_table
-from echodraft.backends.machine import describe_machine
 from echodraft.chat.templates import ChatTemplate
 from echodraft.models.tokenizers import open_tokenizer
 
@@ -103,7 +102,7 @@ def main() -> None:
         return
     ours = [(OURS, "-md DRAFT"), (LOOKUP_ALONE, "")] if args.draft_model else [(OURS, "")]
     ours += [(PLAIN, "--no-draft")] + [(STOCK, "--no-draft --kernels stock")] * (not args.draft_model)
-    results = {"model": args.model.stem, "machine": describe_machine(), "tokens": args.tokens, "workloads": {}}
+    results = {"model": args.model.stem, "machine": machine(), "tokens": args.tokens, "workloads": {}}
     for name in args.workloads:
         ranking = json.loads(args.screening.read_text())[name]
         peers = [*((IK, flags) for flags in ranking[IK][: args.finalists]), (LLAMA_SERVER, ranking[LLAMA_SERVER][0])]
