@@ -102,9 +102,9 @@ def test_threads_and_tasks_share_passes(shared):
     assert asyncio.run(ask()) == threaded
 
 
-@pytest.mark.parametrize("streams", [False, True])
-def test_cancelling_a_task_frees_its_slot(shared, streams):
-    (engine, backend), running = shared, threading.Event()
+@pytest.mark.parametrize(("streams", "pauses"), [(False, False), (True, False), (True, True)])
+def test_cancelling_a_task_frees_its_slot(shared, streams, pauses):
+    (engine, backend), running, scheduler = shared, threading.Event(), shared[0]._runtime.scheduler
     backend.room = lambda rows: running.set() or True
 
     async def endless():
@@ -113,8 +113,12 @@ def test_cancelling_a_task_frees_its_slot(shared, streams):
     async def cancel():
         task = asyncio.create_task(endless())
         await asyncio.to_thread(running.wait)
+        if pauses:  # blocking the event loop keeps the stream from being read
+            wait_until(lambda: not scheduler._thread)
         task.cancel()
-        await asyncio.to_thread(wait_until, lambda: not engine._runtime.scheduler.running)
+        await asyncio.wait([task])
+        await engine.agenerate([5], max_tokens=1)
+        assert not scheduler.running
 
     asyncio.run(cancel())
     assert len(backend.held[0]) < 50_000

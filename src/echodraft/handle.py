@@ -87,7 +87,7 @@ class Handle:
         return gather().__await__()
 
     def cancel(self) -> None:
-        """Free its slot at the end of the running pass. Any thread may call this."""
+        """Free its slot before the next pass. Any thread may call this, and so may a finaliser, so it wakes nothing."""
         self._job.cancelled = True
 
     __del__ = cancel
