@@ -1,7 +1,7 @@
 """Rows a minute on extraction to JSON and rewriting: `echodraft batch`, servers with several clients, and a loop.
 
-All are loaded first. They then take turns at the same rows, in a shuffled order. The first turn also screens the
-rivals: only the fastest of them goes on.
+The rivals are screened one at a time, since together they would fill the memory. The fastest of them and our own
+contenders then start afresh, and take turns at the same rows in a shuffled order.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import random
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -21,7 +21,7 @@ from benchmarks.harness.contenders import Bindings
 from benchmarks.harness.grids import simple, suffix
 from benchmarks.harness.prompts import paragraphs_to_rewrite, prompts_for
 from benchmarks.harness.servers import IK, LLAMA_SERVER, SETTLE_S, add_programs, command, complete, serving
-from benchmarks.harness.tables import machine, print_table, spread
+from benchmarks.harness.tables import machine, markdown, print_table, spread
 from echodraft.backends.machine import default_threads
 from echodraft.batch.openai_work import OpenAiWork
 from echodraft.batch.output import writing
@@ -45,6 +45,9 @@ class Turn(NamedTuple):
     rows: int
     seconds: float
     tokens: int
+
+
+Turns = dict[str, list[Turn]]  # by contender
 
 
 @contextmanager
@@ -104,48 +107,64 @@ def work(args: argparse.Namespace) -> Prompts:
     return [prompt for pair in zip(*kinds, strict=True) for prompt in pair]
 
 
-def race(args: argparse.Namespace, prompts: Prompts) -> dict[str, list[Turn]]:
-    turns: dict[str, list[Turn]] = {name: [] for name in CONTENDERS}
+def timed(name: str, answer: Answer, rows: Prompts) -> Turn:
+    time.sleep(SETTLE_S)
+    started = time.perf_counter()
+    tokens = answer(rows)
+    turn = Turn(len(rows), time.perf_counter() - started, tokens)
+    print(name, turn, file=sys.stderr)
+    return turn
+
+
+def alone(args: argparse.Namespace, name: str, rows: Prompts) -> Turn:
+    with CONTENDERS[name](args) as answer:
+        return timed(name, answer, rows)
+
+
+def race(args: argparse.Namespace, names: Sequence[str], prompts: Prompts) -> Turns:
+    turns: Turns = {name: [] for name in names}
     with ExitStack() as stack:
-        field = {name: stack.enter_context(start(args)) for name, start in CONTENDERS.items()}
+        field = {name: stack.enter_context(CONTENDERS[name](args)) for name in names}
         for at in range(0, len(prompts), args.turn):
-            rows = prompts[at : at + args.turn]
-            for name in random.sample(list(field), len(field)):
-                time.sleep(SETTLE_S)
-                started = time.perf_counter()
-                tokens = field[name](rows)
-                turns[name].append(Turn(len(rows), time.perf_counter() - started, tokens))
-                print(name, turns[name][-1], file=sys.stderr)
-            for name in sorted(RIVALS, key=lambda name: turns[name][0].seconds)[1:]:
-                field.pop(name, None)
+            for name in random.sample(names, len(names)):
+                turns[name].append(timed(name, field[name], prompts[at : at + args.turn]))
     return turns
 
 
 def gain(ours: list[Turn], theirs: list[Turn]) -> str:
-    return spread(other.seconds / own.seconds for own, other in zip(ours, theirs, strict=False))
+    return spread(other.seconds / own.seconds for own, other in zip(ours, theirs, strict=True))
+
+
+def report(title: str, model: Path, turns: Turns) -> None:
+    header = [model.stem, "Tokens written", "Rows a minute", "`batch` over it"]
+    rows = (
+        [
+            name,
+            f"{sum(turn.tokens for turn in own):,}",
+            spread((60 * turn.rows / turn.seconds for turn in own), 1),
+            gain(turns[BATCH], own) if name != BATCH else "",
+        ]
+        for name, own in turns.items()
+    )
+    print_table(f"{title}, on {machine()}:", header, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_programs(parser)
     parser.add_argument("--rows", type=int, default=100, help="of each kind")
+    parser.add_argument("--screening", type=int, default=20, help="rows on which the rivals are compared")
     parser.add_argument("--turn", type=int, default=40, help="rows in a turn")
     parser.add_argument("--tokens", type=int, default=160, help="the most in an answer")
     args = parser.parse_args()
-    turns, plain_of = race(args, work(args)), dict(zip(DRAFTING, PLAIN, strict=True))
-    rows = (
-        [
-            name,
-            sum(turn.rows for turn in own),
-            f"{sum(turn.tokens for turn in own):,}",
-            spread((60 * turn.rows / turn.seconds for turn in own), 1),
-            gain(turns[BATCH], own) if name != BATCH else "",
-            gain(own, turns[plain_of[name]]) if name in plain_of else "",
-        ]
-        for name, own in turns.items()
-    )
-    header = [args.model.stem, "Rows", "Tokens written", "Rows a minute", "`batch` over it", "Over plain"]
-    print_table(f"On {machine()}:", header, rows)
+    prompts = work(args)
+    screened = {name: [alone(args, name, prompts[: args.screening])] for name in (BATCH, *RIVALS)}
+    report(f"The screening of {args.screening} rows", args.model, screened)
+    fastest = min(RIVALS, key=lambda name: screened[name][0].seconds)
+    turns = race(args, [BATCH, fastest, *DRAFTING, *PLAIN], prompts)
+    report(f"The race of {len(prompts)} rows", args.model, turns)
+    gains = [gain(turns[drafting], turns[plain]) for drafting, plain in zip(DRAFTING, PLAIN, strict=True)]
+    print(f"\n{markdown(['Clients', *map(str, CLIENTS)], [['Drafting over plain', *gains]])}")
 
 
 if __name__ == "__main__":
