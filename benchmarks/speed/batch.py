@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.harness.contenders import Bindings
-from benchmarks.harness.grids import simple, suffix
+from benchmarks.harness.grids import ik_simple, simple, suffix
 from benchmarks.harness.prompts import paragraphs_to_rewrite, prompts_for
 from benchmarks.harness.servers import IK, LLAMA_SERVER, SETTLE_S, add_programs, command, complete, serving
 from benchmarks.harness.tables import machine, markdown, print_table, spread
@@ -84,9 +84,11 @@ def in_loop(args: argparse.Namespace) -> Iterator[Answer]:
 
 DRAFTING = {f"`serve -np {n}`": partial(served, "echodraft", "", n) for n in CLIENTS}
 PLAIN = {f"`serve -np {n} --no-draft`": partial(served, "echodraft", "--no-draft", n) for n in CLIENTS}
+# ik_llama.cpp refuses to draft with several slots.
+IK_LOOKUP = {"suffix 3, 3": suffix(3, 3), "suffix 7, 3": suffix(7, 3), "ngram-simple 3, 3": ik_simple(3, 3)}
 RIVALS = {
-    f"{IK}, 1 slot, lookup": partial(served, IK, suffix(7, 3), 1),  # it refuses to draft with several slots
-    **{f"{IK}, {n} slots": partial(served, IK, "", n) for n in (8, 20)},
+    **{f"{IK}, 1 slot, {name}": partial(served, IK, flags, 1) for name, flags in IK_LOOKUP.items()},
+    **{f"{IK}, {n} slots": partial(served, IK, "", n) for n in (4, 8, 20)},
     f"{LLAMA_SERVER}, 8 slots, lookup": partial(served, LLAMA_SERVER, f"{simple(4, 7)} --kv-unified", 8),
     "A loop over llama-cpp-python": in_loop,
 }
