@@ -19,6 +19,8 @@ from echodraft.cli.llama_flags import PRESETS, llama_flags
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
 from echodraft.config.server import HubConfig, ServerConfig
+from echodraft.errors import EchodraftError
+from echodraft.server.listening import bound
 
 HELLO = {"messages": [{"role": "user", "content": "Hello."}]}
 OURS = [flag for kind in (EngineConfig, RequestParams, ServerConfig, HubConfig) for _, flag in kind.flags()]
@@ -199,6 +201,12 @@ def test_tls_a_prefix_a_socket_and_the_log(tmp_path):
         "/llm/v1/chat/completions: refused with 400, unsupported_parameter",
         "no route: refused with 404, invalid_request_error",
     ]
+
+
+def test_a_unix_socket_is_refused_where_python_has_none(monkeypatch, tmp_path):
+    monkeypatch.delattr(socket, "AF_UNIX")  # as on Windows
+    with pytest.raises(EchodraftError, match="no Unix sockets"), bound(ServerConfig(host=[str(tmp_path / "a.sock")])):
+        pass
 
 
 @pytest.mark.parametrize(

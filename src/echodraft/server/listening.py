@@ -45,6 +45,8 @@ def _tcp(host: str, port: int, stack: ExitStack) -> socket.socket:
 
 
 def _unix(path: Path, stack: ExitStack) -> socket.socket:
+    if not hasattr(socket, "AF_UNIX"):
+        raise EchodraftError(f"Cannot listen on {path}: Python has no Unix sockets here. Give --host an address.")
     with socket.socket(socket.AF_UNIX) as probe:
         if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:  # a killed server left it
             path.unlink()
