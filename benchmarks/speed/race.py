@@ -7,6 +7,7 @@ counts. Every prompt goes to all the servers in a shuffled order, and none of th
 import argparse
 import json
 import random
+import sys
 import time
 import zlib
 from contextlib import ExitStack
@@ -35,8 +36,13 @@ STOCK_TOKENS = 16  # it is slow, and its speed does not depend on the text
 FEWEST_TOKENS = 8  # a shorter answer's speed says nothing
 
 
-def race(args: argparse.Namespace, field: list[Entrant], prompts: list[list[int]], count: int, limit: int) -> list[Row]:
-    """Return each entrant's result on the first `count` prompts to which all give a long enough answer."""
+def race(
+    args: argparse.Namespace, field: list[Entrant], prompts: list[list[int]], count: int, fewest: int, limit: int
+) -> list[Row]:
+    """Return each entrant's result on the first `count` prompts to which all give at least `fewest` tokens.
+
+    Other prompts are passed over. Forbidding the end token would make the model repeat itself, which flatters lookup.
+    """
     tokenizer, rows = open_tokenizer(args.model), []
     with ExitStack() as stack:
         servers = {entrant: stack.enter_context(serving(command(args, *entrant))) for entrant in field}
@@ -49,22 +55,22 @@ def race(args: argparse.Namespace, field: list[Entrant], prompts: list[list[int]
                 result = complete(servers[entrant], prompt, most := STOCK_TOKENS if entrant[0] == STOCK else limit)
                 # Servers differ on whether the end token counts, so the text of an answer that ended is counted here.
                 tokens = most if result["tokens"] == most else len(tokenizer.encode(result["text"]))
-                if tokens < FEWEST_TOKENS:
+                if tokens < min(fewest, most):
                     break
                 speed, text = (tokens - 1) / result["decode_s"], zlib.crc32(result["text"].encode())
                 row["|".join(entrant)] = [round(speed, 2), round(result["read_s"], 4), text]
             else:
                 rows.append(row)
             if len(rows) == count:
-                break
-    return rows
+                return rows
+    sys.exit(f"Only {len(rows)} of {len(prompts)} prompts got answers of {fewest} tokens, and {count} are needed.")
 
 
 def screen(args: argparse.Namespace, ladders: list[Ladder], prompts: list[list[int]]) -> dict[str, list[str]]:
     """Rank each peer's settings. While its best is the top rung tried, that is raced against the next."""
 
     def raced(field: list[Entrant]) -> list[Row]:
-        return race(args, field, prompts, args.screening_prompts, args.screening_tokens)
+        return race(args, field, prompts, args.screening_prompts, FEWEST_TOKENS, args.screening_tokens)
 
     rows = raced([(each.program, flags) for each in ladders for flags in each.rungs[: each.first]])
     ranking = {peer: [name.partition("|")[2] for name in ranked(rows, peer)] for peer in PEERS}
@@ -87,8 +93,10 @@ def main() -> None:
     parser.add_argument("--screening-tokens", type=int, default=48)
     parser.add_argument("--finalists", type=int, default=2, help="of ik_llama.cpp's settings; llama-server has one")
     parser.add_argument("--prompts", type=int, default=20, help="for each workload; 0 only screens")
-    parser.add_argument("--longest-prompt", type=int, default=300)
-    parser.add_argument("--tokens", type=int, default=160)
+    parser.add_argument("--longest-prompt", type=int, default=500)
+    parser.add_argument("--fewest-tokens", type=int, default=160, help="a prompt with a shorter answer is passed over")
+    # A peer that drafts may end a draft's length before the limit.
+    parser.add_argument("--tokens", type=int, default=192, help="the most in an answer")
     args = parser.parse_args()
     template, kept = ChatTemplate(open_tokenizer(args.model)), args.screening_prompts + 2
     prompts = {
@@ -106,7 +114,8 @@ def main() -> None:
     for name in args.workloads:
         ranking = json.loads(args.screening.read_text())[name]
         peers = [*((IK, flags) for flags in ranking[IK][: args.finalists]), (LLAMA_SERVER, ranking[LLAMA_SERVER][0])]
-        results["workloads"][name] = race(args, ours + peers, prompts[name][:-kept], args.prompts, args.tokens)
+        unseen = prompts[name][:-kept]
+        results["workloads"][name] = race(args, ours + peers, unseen, args.prompts, args.fewest_tokens, args.tokens)
         args.results.write_text(json.dumps(results, separators=(",", ":")) + "\n")
     print_table(f"On {results['machine']}:", *results_table(results))
 
