@@ -33,7 +33,7 @@ from echodraft.models.tokenizers import open_tokenizer
 
 WORKLOADS = ("code_edit", "rewrite", "chat")
 STOCK_TOKENS = 16  # it is slow, and its speed does not depend on the text
-FEWEST_TOKENS = 8  # a shorter answer's speed says nothing
+FEWEST_SCREENED = 8  # tokens; a shorter answer's speed says nothing
 
 
 def race(
@@ -70,7 +70,7 @@ def screen(args: argparse.Namespace, ladders: list[Ladder], prompts: list[list[i
     """Rank each peer's settings. While its best is the top rung tried, that is raced against the next."""
 
     def raced(field: list[Entrant]) -> list[Row]:
-        return race(args, field, prompts, args.screening_prompts, FEWEST_TOKENS, args.screening_tokens)
+        return race(args, field, prompts, args.screening_prompts, FEWEST_SCREENED, args.screening_tokens)
 
     rows = raced([(each.program, flags) for each in ladders for flags in each.rungs[: each.first]])
     ranking = {peer: [name.partition("|")[2] for name in ranked(rows, peer)] for peer in PEERS}
