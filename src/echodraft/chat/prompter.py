@@ -71,13 +71,19 @@ class Prompter:
         tail = encoded.rendered.text[-_PROMPT_TAIL:] if encoded.rendered and not request.continues else ""
         parser = Parser(format, tools, tail, strict=request.tools.strict) if request.parsed else None
         pieces = self._pieces_showing([*request.stop, *(format.markers(calls=bool(tools)) if parser else ())])
-        references = [*encoded.references, *self._respellings(request, encoded.texts)] if request.draft else []
+        max_tokens = self.n_ctx - len(tokens)
+        if request.max_tokens is not None:
+            max_tokens = min(max_tokens, request.max_tokens)
+        sources = None
+        if request.draft and max_tokens > 0:
+            references = [*encoded.references, *self._respellings(request, encoded.texts)]
+            sources = Sources(lookup, prediction, references, request.draft_model, owner)
         generation = Generation(
             list(tokens),
-            min(request.max_tokens or self.n_ctx, self.n_ctx - len(tokens)),
+            max_tokens,
             self._sampler(request, tokens),
             self.tokenizer.end_tokens,
-            sources=Sources(lookup, prediction, references, request.draft_model, owner) if request.draft else None,
+            sources=sources,
             stops=Stops(
                 pieces, [stop.encode() for stop in request.stop], request.least_indent, request.line_deadline_s
             ),
@@ -88,6 +94,7 @@ class Prompter:
             keeps_scores=request.keeps_scores,
             owner=owner,
             one_off=request.one_off,
+            keeps_history=request.keeps_history,
             boundaries=[at for at, token in enumerate(tokens) if not self.tokenizer.pieces[token]],
         )
         return Completion(

@@ -47,7 +47,7 @@ class Tools:
 @dataclass(frozen=True)
 class ChatRequest:
     prompt: Prompt | Infill | Spliced = ""  # a string is completed as it is; messages go through the template
-    max_tokens: int | None = None  # None runs to the end of the context
+    max_tokens: int | None = None  # None runs to the end of the context, and 0 only reads the prompt
     sampling: SamplingParams = field(default_factory=SamplingParams)
     stop: Sequence[str] = ()
     prediction: str | Sequence[int] | None = None
@@ -68,13 +68,16 @@ class ChatRequest:
     after_sampling: bool = False  # whether they are of the distribution that is sampled from, not the model's own
     keeps_scores: bool = False  # of every token at every step
     thinking_budget: int = -1  # tokens of reasoning, after which it is closed; -1 for no limit
+    thinking_budget_message: str = ""  # is written at the end of reasoning that the budget closes
     one_off: bool = False  # a batch's row: nobody watches it, and only a shared start is worth caching
     cold: bool = False  # whether the whole prompt is read, even if the prompt cache holds it
+    keeps_history: bool = True  # whether the answer joins the history that later drafts draw on, and its file
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
-            check_integer("max_tokens", self.max_tokens, 1)
+            check_integer("max_tokens", self.max_tokens, 0)
         check_integer("The thinking budget", self.thinking_budget, -1)
+        check_text("reasoning_budget_message", self.thinking_budget_message)
         if self.ignores_end and (self.schema is not None or self.grammar or self.tools.choice == "required"):
             cause = "ignore_eos cannot go with a schema, a grammar or a required call, which must end."
             raise EchodraftError(cause, param="ignore_eos")
@@ -115,7 +118,9 @@ def request_for(prompt: Prompt, options: GenerateOptions) -> ChatRequest:
         parsed=is_chat,
         top_logprobs=options.logprobs,
         thinking_budget=options.reasoning_budget,
+        thinking_budget_message=options.reasoning_budget_message,
         cold=not options.cache_prompt,
+        keeps_history=options.cache_prompt,
     )
 
 

@@ -12,10 +12,10 @@ from echodraft.files import as_utf8, read_filled, read_text
 
 class RequestParams(SamplingParams):
     max_tokens: Annotated[
-        Annotated[int, Field(ge=1, le=INT32)] | None,
+        Annotated[int, Field(ge=0, le=INT32)] | None,
         Flag(
             "-n --n-predict --predict --max-tokens",
-            "The most tokens to generate; -1 or None runs to the end of the context.",
+            "The most tokens to generate; -1 or None runs to the end of the context, and 0 only reads the prompt.",
             env="LLAMA_ARG_N_PREDICT",
             parse=lambda text: None if text in ("-1", "-2") else text,
             usual=True,
@@ -39,11 +39,16 @@ class RequestParams(SamplingParams):
     grammar: Annotated[
         str,
         Flag("--grammar", "A GBNF grammar that the answer follows.", parse=as_utf8),
-        Flag("--grammar-file", "The same from a file.", parse=read_filled),
+        Flag("--grammar-file", "A file with a GBNF grammar that the answer follows.", parse=read_filled),
     ] = ""
     draft: Annotated[bool, Flag("--draft/--no-draft", "Whether to draft.")] = True
     cache_prompt: Annotated[
-        bool, Flag("--cache-prompt/--no-cache-prompt", "Use the prompt cache.", env="LLAMA_ARG_CACHE_PROMPT")
+        bool,
+        Flag(
+            "--cache-prompt/--no-cache-prompt",
+            "Use the prompt cache, and keep the answer in the history that later drafts draw on.",
+            env="LLAMA_ARG_CACHE_PROMPT",
+        ),
     ] = True
     chat_template_kwargs: Annotated[
         dict[str, Any],
@@ -71,6 +76,15 @@ class RequestParams(SamplingParams):
         Field(ge=-1, le=INT32),
         Flag("--reasoning-budget", "The most tokens of thinking; -1 is no limit.", env="LLAMA_ARG_THINK_BUDGET"),
     ] = -1
+    reasoning_budget_message: Annotated[
+        str,
+        Flag(
+            "--reasoning-budget-message",
+            "Text that is written at the end of the thinking when its budget is spent.",
+            env="LLAMA_ARG_THINK_BUDGET_MESSAGE",
+            parse=as_utf8,
+        ),
+    ] = ""
     reasoning_preserve: Annotated[
         bool | None,
         Flag(

@@ -78,7 +78,7 @@ class Generation:
     """Once it is submitted, only the scheduler's thread touches it."""
 
     tokens: list[int]  # the prompt, then the output
-    max_tokens: int
+    max_tokens: int  # with 0, the prompt is only read into the cache
     sampler: Sampler
     end_tokens: Collection[int]
     sources: Sources | None = None  # None for plain decoding
@@ -90,6 +90,7 @@ class Generation:
     keeps_scores: bool = False
     owner: Hashable = None  # the KV cache is reused only between generations of one owner
     one_off: bool = False  # a batch's row: nobody watches it, and it leaves the prompt cache with its slot
+    keeps_history: bool = True  # whether later requests' drafts may draw on its output
     boundaries: Sequence[int] = ()  # where messages meet in the prompt
 
     def __post_init__(self) -> None:
@@ -125,6 +126,10 @@ class Generation:
 
     def verify(self, draft: Draft, logits: Logits) -> list[int]:
         """Choose a token from each row, for as long as the choices are the drafted tokens. Returns the choices."""
+        if self.max_tokens == 0:
+            self.finish_reason = "length"
+            self._count_pass(draft, 0)
+            return []
         chosen, accepted = [], 0
         for row in logits:
             allowed = self.constraint.allowed() if self.constraint else None

@@ -46,12 +46,12 @@ class Decoder:
         slot.generation, slot.started = generation, False
 
     def release(self, generation: Generation, *, finished: bool) -> None:
-        """Free a generation's slot. Later requests may draw on the output of one that is `finished`."""
+        """Free a generation's slot. Later requests may draw on the output of a `finished` one that keeps history."""
         for slot in self._slots:
             if slot.generation is generation:
                 if slot.proposing:
                     with _failing_alone(generation):
-                        self.proposer.release(slot.index, finished=finished)
+                        self.proposer.release(slot.index, finished=finished and generation.keeps_history)
                 slot.generation, slot.proposing = None, False
 
     def step(self, generations: Collection[Generation]) -> None:
