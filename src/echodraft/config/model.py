@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from echodraft.config.settings import AUTOMATIC, INT32, ONE_OR_MORE, Flag, Settings, commas
+from echodraft.config.settings import INT32, ONE_OR_MORE, Flag, Settings, commas
 
 Count = Annotated[int, Field(ge=0, le=INT32)]
-Positive = Annotated[float, Field(gt=0, le=1e30)]
+Frequency = Annotated[float, Field(ge=0, le=1e30)]  # 0 stands for the model's own
 MetadataValue = bool | Annotated[int, Field(ge=-(2**63), lt=2**63)] | float | str
 _METADATA_TYPES: dict[str, Any] = {
     "int": int,
@@ -18,6 +18,33 @@ _METADATA_TYPES: dict[str, Any] = {
     "str": str,
 }
 _MOST_METADATA_BYTES = 127
+# llama.cpp's other spellings of on, off and auto.
+_SWITCH_WORDS = {"true": "on", "enabled": "on", "1": "on", "false": "off", "disabled": "off", "0": "off", "-1": "auto"}
+
+
+def _switch_word(given: Any) -> str:
+    word = str(given).lower()
+    return _SWITCH_WORDS.get(word, word)
+
+
+FlashAttention = Annotated[
+    Literal["on", "off", "auto"],
+    BeforeValidator(_switch_word),
+    Flag(
+        "-fa --flash-attn",
+        "Flash attention: on, off or auto. off leaves attention to llama.cpp's kernels, so the output is not exact.",
+        env="LLAMA_ARG_FLASH_ATTN",
+    ),
+]
+
+
+def _layers_or_all(given: Any) -> Any:
+    """llama.cpp takes any negative number for all layers."""
+    return None if re.fullmatch(r"all|auto|-\d+", str(given)) else given
+
+
+def _none_for_zero(scale: float | None) -> float | None:
+    return scale or None
 
 
 def _check_override(text: str) -> str:
@@ -58,12 +85,11 @@ class Placement(Settings):
 
     gpu_layers: Annotated[
         Count | None,
-        AUTOMATIC,
+        BeforeValidator(_layers_or_all),
         Flag(
             "-ngl --n-gpu-layers --gpu-layers",
             "Layers on the GPU. Default: all.",
             env="LLAMA_ARG_N_GPU_LAYERS",
-            parse=lambda text: None if text in ("all", "-2") else text,
             usual=True,
         ),
     ] = None
@@ -84,7 +110,11 @@ class Placement(Settings):
             parse=lambda text: commas(text.replace("/", ",")),
         ),
     ] = []
-    main_gpu: Annotated[Count, Flag("-mg --main-gpu", "The GPU for what is not shared.", env="LLAMA_ARG_MAIN_GPU")] = 0
+    main_gpu: Annotated[
+        int,
+        Field(ge=-INT32, le=INT32),
+        Flag("-mg --main-gpu", "The GPU to use with -sm none, or -1 for no GPU.", env="LLAMA_ARG_MAIN_GPU"),
+    ] = 0
     override_tensor: Annotated[
         list[Annotated[str, AfterValidator(_check_override)]],
         ONE_OR_MORE,
@@ -116,11 +146,12 @@ class Rope(Settings):
         Flag("--rope-scaling", "none, linear or yarn.", env="LLAMA_ARG_ROPE_SCALING_TYPE"),
     ] = None
     rope_freq_base: Annotated[
-        Annotated[float, Field(ge=0, le=1e30)] | None,
+        Frequency | None,
         Flag("--rope-freq-base", "RoPE's base frequency.", env="LLAMA_ARG_ROPE_FREQ_BASE"),
     ] = None
     rope_freq_scale: Annotated[
-        Positive | None,
+        Frequency | None,
+        AfterValidator(_none_for_zero),
         Flag("--rope-freq-scale", "The factor for RoPE's frequencies.", env="LLAMA_ARG_ROPE_FREQ_SCALE"),
         Flag("--rope-scale", "Its inverse.", env="LLAMA_ARG_ROPE_SCALE", parse=lambda text: 1 / float(text)),
     ] = None

@@ -19,7 +19,10 @@ class _TensorOverride(ctypes.Structure):
 
 
 def uses_gpu(placement: Placement) -> bool:
-    return placement.gpu_layers != 0 and placement.devices != ["none"] and bool(api.llama_supports_gpu_offload())
+    no_main_gpu = placement.split_mode == "none" and placement.main_gpu < 0
+    if no_main_gpu or placement.gpu_layers == 0 or placement.devices == ["none"]:
+        return False
+    return bool(api.llama_supports_gpu_offload())
 
 
 def load_params(config: EngineConfig, *, repack: bool = True, mtp: bool = False) -> Any:
@@ -60,7 +63,8 @@ def _tensor_overrides(placement: Placement) -> Any:
     pairs = [each.rpartition("=")[::2] for each in placement.override_tensor]
     for layers, weights in ((placement.n_cpu_moe, _EXPERTS), (placement.n_cpu_ffn, _DENSE)):
         pairs += [(rf"blk\.{layer}{weights}", "CPU") for layer in range(min(layers, _MOST_LAYERS))]
-    pairs += [(_EXPERTS, "CPU")] * placement.cpu_moe
+    if placement.cpu_moe:
+        pairs.append((_EXPERTS, "CPU"))
     types = [ctypes.c_void_p(native_call("ggml_backend_dev_buffer_type", ctypes.c_void_p, d)) for d in _all_devices()]
     overrides = [
         _TensorOverride(pattern.encode(), _named("buft", types, name, "--override-tensor")) for pattern, name in pairs
