@@ -3,7 +3,9 @@
 import gzip
 import json
 import random
+import tempfile
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,17 +93,25 @@ def test_hidden_files_are_skipped_unless_named(tmp_path):
     assert found(".ssh") == (["key"], 0)
 
 
+@pytest.fixture
+def public_folder():
+    """One that everyone may enter, which pytest's own are not."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)
+
+
 @pytest.mark.parametrize("mode", [0o600, 0o644])
-def test_a_cache_of_private_files_is_private(tmp_path, monkeypatch, mode):
-    monkeypatch.chdir(tmp_path)
-    write_gguf(tmp_path / "tiny.gguf", "attention")
-    (tmp_path / "plain").touch()
-    (tmp_path / "text").write_text(CODE)
-    (tmp_path / "text").chmod(mode)
+def test_a_cache_of_private_files_is_private(public_folder, monkeypatch, mode):
+    monkeypatch.chdir(public_folder)
+    write_gguf(public_folder / "tiny.gguf", "attention")
+    (public_folder / "plain").touch()
+    (public_folder / "text").write_text(CODE)
+    (public_folder / "text").chmod(mode)
     for command in ("build text -m tiny.gguf -o a", "merge a -o b", "export b -o c"):
         assert CliRunner().invoke(app, ["cache", *command.split()]).exit_code == 0
-    expected = 0o600 if mode == 0o600 else (tmp_path / "plain").stat().st_mode & 0o777
-    assert [(tmp_path / name).stat().st_mode & 0o777 for name in "abc"] == [expected] * 3
+    expected = 0o600 if mode == 0o600 else (public_folder / "plain").stat().st_mode & 0o777
+    assert [(public_folder / name).stat().st_mode & 0o777 for name in "abc"] == [expected] * 3
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])

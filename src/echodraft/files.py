@@ -1,16 +1,17 @@
 """Reading text as people save it, and writing files so that a crash loses nothing."""
 
+import codecs
+import errno
 import os
 import secrets
-import shutil
 import stat
 import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from glob import escape
-from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from echodraft.errors import EchodraftError
 from echodraft.progress import warn_once
@@ -18,8 +19,7 @@ from echodraft.progress import warn_once
 PathLike = str | os.PathLike[str]
 
 _ABANDONED_AFTER_S = 24 * 3600  # where files cannot be locked
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_FIRST_LINES = 20
+_PRIVATE = 0o600
 
 
 def cache_folder() -> Path:
@@ -29,55 +29,111 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ECHODRAFT_CACHE") or platformdirs.user_cache_path("echodraft"))
 
 
-def encoding_of(data: bytes, *, windows: bool = False) -> str:
-    """Name the encoding of a text: one of Unicode's or, with `windows`, Windows-1252, which is what Excel saves."""
+class Guess(NamedTuple):
+    encoding: str
+    confidence: float
+
+
+def guess_encoding(data: bytes) -> Guess:
+    """Name the likeliest codec. ASCII counts as UTF-8, and so does binary data, which then fails to decode."""
     import chardet
 
-    found = chardet.detect(data, include_encodings=_UNICODE + ("cp1252",) * windows, no_match_encoding="utf-8")
-    return (found["encoding"] or "utf-8").lower()
+    found = chardet.detect(
+        data, max_bytes=len(data) or 1, encoding_era=chardet.EncodingEra.MODERN_WEB, compat_names=False
+    )
+    encoding = found["encoding"] or "utf-8"
+    if data.isascii() and not encoding.startswith("utf"):
+        encoding = "utf-8"
+    return Guess(encoding, found["confidence"])
+
+
+def read_bytes(path: PathLike) -> bytes:
+    """Read a file, or standard input for "-"."""
+    try:
+        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+    except OSError as error:
+        raise EchodraftError(f"Cannot read {_name_of(path)}: {error.strerror}.") from None
 
 
 def read_text(path: PathLike) -> str:
     """Read a Unicode text file, or standard input for "-", with its line ends as they are."""
-    name = "Standard input" if path == "-" else path
+    data = read_bytes(path)
+    encoding = guess_encoding(data).encoding
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-        return data.decode(encoding_of(data))
-    except OSError as error:
-        raise EchodraftError(f"Cannot read {name}: {error.strerror}.") from None
+        return data.decode(encoding if encoding.startswith("utf") else "utf-8")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise EchodraftError(
-            f"{name} is not valid {error.encoding.upper()} text (line {line:,}). Save it as UTF-8."
+            f"{_name_of(path)} is not valid {error.encoding.upper()} text (line {line:,}). Save it as UTF-8."
         ) from None
 
 
-def file_encoding(path: Path) -> str:
-    """Name a file's encoding without holding all of it. Only its start and its lines beyond ASCII can tell."""
-    try:
-        with path.open("rb") as file:
-            telling = (line for number, line in enumerate(file) if number < _FIRST_LINES or not line.isascii())
-            encoding = encoding_of(b"".join(islice(telling, 20 * _FIRST_LINES)), windows=True)
-    except OSError as error:
-        raise EchodraftError(f"Cannot read {path}: {error.strerror}.") from None
-    if not encoding.startswith("utf"):
-        warn_once(f"{as_text(path)} is not Unicode, so it is read as Windows-1252. If that is wrong, save it as UTF-8.")
+def _name_of(path: PathLike) -> PathLike:
+    return "Standard input" if path == "-" else path
+
+
+def file_encoding(path: Path, named: str | None = None) -> str:
+    """Return the codec for a file that may be in a code page. `named` is the value of --encoding."""
+    import chardet
+
+    if named:
+        return _named_encoding(path, named)
+    data = read_bytes(path)
+    encoding, confidence = guess_encoding(data)
+    if encoding.startswith("utf"):
+        return encoding
+    # A few accents give little confidence in any code page, and a Western Excel saves them as Windows-1252.
+    if data.decode(encoding, "replace") == data.decode("cp1252", "replace"):
+        encoding = "cp1252"
+    elif confidence < chardet.MINIMUM_THRESHOLD:
+        raise EchodraftError(
+            f"{path} is not UTF-8, and its encoding is unclear. Save it as UTF-8, or name its encoding, "
+            f"as in --encoding {encoding} or --encoding cp1252."
+        )
+    warn_once(f"{as_text(path)} is not UTF-8, and is read as {encoding}. If that is wrong, give --encoding.")
     return encoding
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Stream a file's lines, with line feeds for their ends."""
+def _named_encoding(path: Path, named: str) -> str:
+    encoding = codec_name(named)
     try:
-        with path.open(encoding=encoding) as file:
+        with path.open("rb") as file:
+            has_mark = file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+    except OSError as error:
+        raise EchodraftError(f"Cannot read {path}: {error.strerror}.") from None
+    return "utf-8-sig" if encoding == "utf-8" and has_mark else encoding
+
+
+def codec_name(named: str) -> str:
+    """Return Python's own name for an encoding that a user named."""
+    try:
+        "a".encode(named)  # unlike `lookup`, this refuses codecs that are not for text, such as base64
+        return codecs.lookup(named).name
+    except (LookupError, ValueError):
+        raise EchodraftError(
+            f"--encoding: {named!r:.40} is not a known encoding. Try utf-8, cp1252, cp1251 or gbk."
+        ) from None
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Stream a file's lines, with their ends as they are."""
+    try:
+        with path.open(encoding=encoding, newline="") as file:
             yield from file
     except UnicodeError:
-        raise EchodraftError(f"{path} is not valid {encoding.upper()} text throughout. Save it as UTF-8.") from None
+        raise wrong_encoding(path, encoding) from None
+
+
+def wrong_encoding(path: Path, encoding: str) -> EchodraftError:
+    return EchodraftError(
+        f"{path} is not valid {encoding.upper()} text throughout. Save it as UTF-8, or name its --encoding."
+    )
 
 
 def read_filled(path: PathLike) -> str:
     """Read text that the work cannot do without. A shell empties the file in `-f notes.txt > notes.txt`."""
     if not (text := read_text(path)).strip():
-        raise EchodraftError(f"{'Standard input' if path == '-' else path} is empty.")
+        raise EchodraftError(f"{_name_of(path)} is empty.")
     return text
 
 
@@ -95,13 +151,32 @@ def as_utf8(text: str) -> str:
 
 def mode_like(sources: Iterable[Path]) -> int:
     """Return the mode for a file that shows what is in `sources`: private, unless everyone may read them all."""
-    private = any(source.is_file() and not source.stat().st_mode & stat.S_IROTH for source in sources)
-    return 0o600 if private else 0o666
+    return 0o666 if all(map(_is_public, sources)) else _PRIVATE
+
+
+def _is_public(source: Path) -> bool:
+    """A pipe is private, and so is a file under a folder that others cannot enter."""
+    if source == Path("-") or not source.is_file():
+        return False
+    real = real_path(source)
+    if not real.stat().st_mode & stat.S_IROTH:
+        return False
+    return all(folder.stat().st_mode & stat.S_IXOTH for folder in real.parents)
+
+
+def real_path(path: PathLike) -> Path:
+    """Follow symbolic links to a file that need not exist yet. `Path.resolve` treats a loop differently by version."""
+    try:
+        Path(path).stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise EchodraftError(f"{path} is a loop of symbolic links.") from None
+    return Path(os.path.realpath(path))
 
 
 def check_writable(path: PathLike) -> None:
     """Fail now, and not after the work, if `path` cannot be written."""
-    target = Path(path)
+    target = real_path(path) if Path(path).is_symlink() else Path(path)
     if target.is_dir():
         raise EchodraftError(f"Cannot write {path}: it is a folder.")
     if not target.parent.is_dir():
@@ -112,8 +187,11 @@ def check_writable(path: PathLike) -> None:
 
 @contextmanager
 def replacing(path: PathLike, mode: int = 0o666) -> Iterator[Path]:
-    """Yield a scratch file that takes the place of `path` only once it is whole and on disk."""
-    target = Path(path).resolve()
+    """Yield a scratch file that takes the place of `path` only once it is whole and on disk.
+
+    A file that exists keeps its permissions, unless they would show a private content to everyone.
+    """
+    target = real_path(path)
     if target.exists() and not target.is_file():
         raise EchodraftError(f"Cannot write {path}: it is not a regular file.")
     try:
@@ -123,14 +201,16 @@ def replacing(path: PathLike, mode: int = 0o666) -> Iterator[Path]:
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
             with suppress(FileNotFoundError):
-                shutil.copymode(target, scratch)
+                former_mode = stat.S_IMODE(target.stat().st_mode)
+                if mode & stat.S_IROTH or not former_mode & stat.S_IROTH:
+                    scratch.chmod(former_mode)
             scratch.replace(target)
     except OSError as error:
         raise EchodraftError(f"Cannot write {path}: {error.strerror or error}. Nothing was changed.") from None
 
 
-def write_text(path: PathLike, text: str) -> None:
-    with replacing(path) as scratch:
+def write_text(path: PathLike, text: str, mode: int = _PRIVATE) -> None:
+    with replacing(path, mode) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
@@ -151,12 +231,17 @@ def remove_abandoned(folder: Path, pattern: str) -> int:
     return live
 
 
+def scratch_name(target: Path) -> Path:
+    """Return a new name beside `target`, of the form that `remove_abandoned` knows."""
+    return target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
+
+
 @contextmanager
 def _scratch_for(target: Path, mode: int) -> Iterator[Path]:
     """Yield a new file, locked to show that its writer lives. The lock ends with the process, however that ends."""
     with ExitStack() as stack:
         while True:
-            scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.part")
+            scratch = scratch_name(target)
             scratch.touch(mode, exist_ok=False)
             with suppress(FileNotFoundError):  # until it is locked, another process may take it for abandoned
                 if try_lock(scratch, stack) is not False and scratch.exists():
@@ -171,7 +256,7 @@ def _scratch_for(target: Path, mode: int) -> Iterator[Path]:
 def try_lock(path: Path, stack: ExitStack) -> bool | None:
     """Lock a file until `stack` closes. Returns False if another holds the lock, and None if there are no locks."""
     if sys.platform == "win32":
-        return None
+        return _try_lock_beside(path, stack)
     import fcntl
 
     file = stack.enter_context(path.open("rb+"))
@@ -179,4 +264,17 @@ def try_lock(path: Path, stack: ExitStack) -> bool | None:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         return False if isinstance(error, BlockingIOError) else None
+    return True
+
+
+def _try_lock_beside(path: Path, stack: ExitStack) -> bool | None:
+    """On Windows a lock would keep its own holder from writing or renaming the file, so another file bears it."""
+    import filelock
+
+    try:
+        stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=0, thread_local=False))
+    except filelock.Timeout:
+        return False
+    except OSError:
+        return None
     return True

@@ -15,7 +15,7 @@ from typing import Any, TextIO
 import pathspec
 
 from echodraft.errors import EchodraftError
-from echodraft.files import encoding_of
+from echodraft.files import guess_encoding
 
 Document = Iterable[str]  # its text, a block at a time
 
@@ -52,7 +52,7 @@ def read_documents(path: Path, advance: Callable[[int], None], skip: Callable[[s
         if stream.peek(2)[:2] == b"\x1f\x8b":
             stream = io.BufferedReader(_Metered(gzip.GzipFile(fileobj=stream), path, lambda _: None), _BLOCK)
         head = stream.peek(_BLOCK)
-        encoding = encoding_of(head, windows=True)
+        encoding = guess_encoding(head).encoding  # a corpus may be a pipe, or larger than the memory
         if "\0" in head[:_HEAD].decode(encoding, "replace"):
             skip(f"{path}: binary")
             return

@@ -14,7 +14,7 @@ from echodraft.caches.cache import CLASSIC_ORDERS, Cache, Identity, Text, count_
 from echodraft.caches.counts import Counts, by_order, run_starts
 from echodraft.caches.storage import open_cache, save_cache
 from echodraft.errors import EchodraftError
-from echodraft.files import PathLike, check_writable, remove_abandoned, replacing
+from echodraft.files import PathLike, check_writable, real_path, remove_abandoned, replacing
 from echodraft.progress import logger
 from echodraft.tokenizer import Tokenizer
 
@@ -31,7 +31,7 @@ def read_dynamic(path: PathLike, tokenizer: Tokenizer | None) -> Cache:
 class DynamicFile:
     def __init__(self, path: PathLike, tokenizer: Tokenizer | None) -> None:
         check_writable(path)
-        self._path = Path(path).resolve()
+        self._path = real_path(path)
         remove_abandoned(self._path.parent, escape(self._path.name))
         self._tokenizer = tokenizer
         self._unsaved: deque[Text] = deque()
@@ -96,7 +96,7 @@ class DynamicFile:
         if stored.llama_format:  # keep it a file that llama.cpp can go on using
             counts = by_order([*stored.counts(), *count_texts(texts, CLASSIC_ORDERS)])
             room = max(MAX_LLAMA_COUNTS, sum(len(table.followers) for table in stored.tables))
-            with replacing(self._path) as scratch, scratch.open("wb") as file:
+            with replacing(self._path, 0o600) as scratch, scratch.open("wb") as file:
                 llama_format.write(_commonest(counts, room), file)
             return
         identity = stored.identity or Identity.of(self._tokenizer)

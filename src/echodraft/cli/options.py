@@ -12,6 +12,7 @@ from echodraft import __version__
 from echodraft.cli.settings import Flags
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
+from echodraft.errors import EchodraftError
 from echodraft.progress import logger
 
 if TYPE_CHECKING:
@@ -34,6 +35,9 @@ Prompts = Annotated[
 ]
 Template = Annotated[
     str | None, Option("-p", "--prompt", help="The prompt for each row of a table, with {Column name} for its cells.")
+]
+Encoding = Annotated[
+    str | None, Option("--encoding", help="The input's encoding, such as cp1251 or gbk. Default: found from its bytes.")
 ]
 Limit = Annotated[int | None, Option(help="Use only this many prompts of each workload.", min=1)]
 Output = Annotated[Path, Option("-o", "--output", help="The file to write.")]
@@ -58,4 +62,6 @@ def promptless(params: RequestParams) -> "ChatRequest":
     from echodraft.chat.request import ChatRequest
     from echodraft.config.sampling import SamplingParams
 
+    if params.max_tokens == 0:
+        raise EchodraftError("-n 0 leaves no output to measure.")
     return ChatRequest(max_tokens=params.max_tokens, sampling=SamplingParams.of(params))
