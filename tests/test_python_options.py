@@ -4,6 +4,7 @@ import asyncio
 import doctest
 import inspect
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -12,13 +13,14 @@ from typing import Literal
 
 import pytest
 from families import TOOL, Actor, acting, call_in, thought_in
-from helpers import SMALL_MODEL, wait_until
-from pydantic import BaseModel, Field
+from helpers import ROOT, SMALL_MODEL, wait_until
+from pydantic import BaseModel, Field, field_validator
 from scripted import ScriptedBackend, repeats, runtime_on
 
 import echodraft
 from echodraft import EchodraftError, Engine
 from echodraft.config.engine import MODEL
+from echodraft.decoding.backend import PassFailed
 
 PROMPTS = [[40 + number] * (3 + number) for number in range(9)]
 
@@ -26,6 +28,19 @@ PROMPTS = [[40 + number] * (3 + number) for number in range(9)]
 class Invoice(BaseModel):
     currency: Literal["EUR", "USD"] = Field(description="Of the total")
     total: int
+
+
+class Pairs(BaseModel):
+    count: int
+
+    @field_validator("count")
+    @classmethod
+    def check_count(cls, count):
+        if count % 2:
+            raise ValueError("it must be even")
+        if not count:
+            raise ZeroDivisionError("pydantic lets this kind through")
+        return count
 
 
 @pytest.fixture
@@ -60,14 +75,72 @@ def test_a_result_and_a_stream_have_reasoning_and_calls(acted):
     assert "".join(chunk.reasoning for chunk in chunks) == "Hm."
 
 
-def test_a_schema_is_shown_at_the_start_and_parsed(acted, logged):
+def test_a_schema_is_shown_at_the_start_and_parsed(acted):
     engine, actor = acted
     actor.answers = ['{"currency": "EUR", "total": 12}'] * 3
     assert engine.generate("A bill.", schema=Invoice, system="Extract.").parsed == Invoice(currency="EUR", total=12)
     places = [actor.prompts[0].index(text) for text in ("Extract.", "Of the total", "A bill.")]
     assert places == sorted(places)
     assert engine.generate("Another.", schema=Invoice.model_json_schema()).parsed == json.loads(actor.answers[0])
-    assert engine.generate("A third.", 5, schema=Invoice).parsed is None and "cut off" in logged()
+
+
+async def read_all(chunks):
+    return [chunk async for chunk in chunks]
+
+
+WAYS = {
+    "generate": lambda engine, **options: engine.generate("Go.", **options),
+    "agenerate": lambda engine, **options: asyncio.run(engine.agenerate("Go.", **options)),
+    "stream": lambda engine, **options: list(engine.stream("Go.", **options)),
+    "astream": lambda engine, **options: asyncio.run(read_all(engine.astream("Go.", **options))),
+}
+NO_WHOLE_VALUE = [
+    ("123456", {"schema": {"type": "integer"}, "max_tokens": 3}, "cut off at 3 tokens"),
+    ("123456", {"schema": {"type": "integer"}, "stop": "4"}, "stop string '4'"),
+    ('"a, b"', {"schema": {"type": "string"}, "stop": ","}, "stop string ','"),
+    ('{"currency": "EUR", "total": 12}', {"schema": Invoice, "max_tokens": 5}, "cut off at 5 tokens"),
+    ('{"count": 3}', {"schema": Pairs}, "not a valid Pairs .count: .*must be even"),
+]
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("answer", "options", "cause"), NO_WHOLE_VALUE)
+def test_an_answer_that_is_no_whole_and_valid_value_raises(acted, way, answer, options, cause):
+    engine, actor = acted
+    actor.answers = [answer]
+    with pytest.raises(EchodraftError, match=cause):
+        WAYS[way](engine, **options)
+
+
+def test_answers_that_fail_their_schema_leave_the_others(acted):
+    engine, actor = acted
+    actor.answers = [json.dumps({"count": count}) for count in (2, 3, 0, 22222222222222, 4)]
+    results = engine.generate_many(list("abcde"), schema=Pairs, max_tokens=20)
+    assert [result.parsed for result in results] == [Pairs(count=2), None, None, None, Pairs(count=4)]
+    assert results[0].error is None and results[4].error is None
+    assert "must be even" in results[1].error and results[1].text == '{"count": 3}'
+    assert "ZeroDivisionError" in results[2].error
+    assert "cut off" in results[3].error and results[3].finish_reason == "length"
+
+
+@pytest.mark.parametrize("failure", [PassFailed("Out of memory."), MemoryError("Out of memory.")])
+def test_a_prompt_that_fails_in_a_pass_leaves_the_others(own_cache_folder, failure):
+    def model(history):
+        if history[: len(PROMPTS[4])] == PROMPTS[4]:
+            raise failure
+        return repeats(history)
+
+    with Engine(runtime_on(ScriptedBackend(model))) as engine:
+        results = engine.generate_many(PROMPTS, max_tokens=10)
+    assert "Out of memory." in results.pop(4).error
+    assert [(len(result.tokens), result.error) for result in results] == [(10, None)] * 8
+
+
+def test_the_classes_that_the_manual_names_are_exported():
+    manual = (ROOT / "docs/python.md").read_text("utf-8")
+    named = set(re.findall(r"`([A-Z][a-z]\w+)`", manual)) - {"None", "ValueError"}
+    assert {"ToolCall", "CallEnd"} <= named <= set(echodraft.__all__)
+    assert [getattr(echodraft, name).__name__ for name in echodraft.__all__] == echodraft.__all__
 
 
 def test_an_answer_is_not_cut_by_default(acted):

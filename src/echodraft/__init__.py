@@ -6,24 +6,49 @@ from typing import TYPE_CHECKING
 from echodraft.errors import EchodraftError
 
 if TYPE_CHECKING:
+    from echodraft.chat.events import CallArguments, CallEnd, CallStart, Reasoning, Text, ToolCall
     from echodraft.chat.reply import ReplyParser
-    from echodraft.chat.results import Chunk, Result
+    from echodraft.chat.results import Chunk, Logprob, Result
     from echodraft.decoding.generation import Stats
     from echodraft.drafter import Drafter, Request
     from echodraft.engine import Engine, load
 
 __version__ = "0.1.0"
-__all__ = ["Chunk", "Drafter", "EchodraftError", "Engine", "ReplyParser", "Request", "Result", "Stats", "load"]
+__all__ = [
+    "CallArguments",
+    "CallEnd",
+    "CallStart",
+    "Chunk",
+    "Drafter",
+    "EchodraftError",
+    "Engine",
+    "Logprob",
+    "Reasoning",
+    "ReplyParser",
+    "Request",
+    "Result",
+    "Stats",
+    "Text",
+    "ToolCall",
+    "load",
+]
 
 # Imported on first use, so that the command line starts without numpy.
 _HOMES = {
+    "CallArguments": "chat.events",
+    "CallEnd": "chat.events",
+    "CallStart": "chat.events",
     "Chunk": "chat.results",
     "Drafter": "drafter",
     "Engine": "engine",
+    "Logprob": "chat.results",
+    "Reasoning": "chat.events",
     "ReplyParser": "chat.reply",
     "Request": "drafter",
     "Result": "chat.results",
     "Stats": "decoding.generation",
+    "Text": "chat.events",
+    "ToolCall": "chat.events",
     "load": "engine",
 }
 

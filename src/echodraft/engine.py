@@ -10,12 +10,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from echodraft.chat.completion import Completion
 from echodraft.chat.events import Event
 from echodraft.chat.request import ChatRequest, Prompt, request_for
-from echodraft.chat.results import Chunk, Chunker, Result, result_of
+from echodraft.chat.results import Chunk, Chunker, Result, parsed_answer, result_of
 from echodraft.config.engine import MODEL, EngineConfig
 from echodraft.config.request import GenerateOptions
+from echodraft.decoding.generation import Stats
 from echodraft.errors import EchodraftError, naming
 from echodraft.files import PathLike
-from echodraft.handle import Delivery
+from echodraft.handle import Delivery, Handle
 from echodraft.progress import warn_once
 from echodraft.runtime import Runtime
 
@@ -108,29 +109,42 @@ class Engine:
         >>> for chunk in engine.stream("Count to five.", chat=True, max_tokens=20):
         ...     print(chunk.text, end="")
         """
-        request = request_for(prompt, self._options(ordered, options))
+        chosen = self._options(ordered, options)
+        request = request_for(prompt, chosen)
 
         def chunks(completion: Completion, chunker: Chunker) -> Iterator[Chunk]:
-            yield from filter(_says_something, map(chunker, self._runtime.submit(completion, Delivery(stream=True))))
+            events: list[Event] = []
+            for new_events in self._runtime.submit(completion, Delivery(stream=True)):
+                if chosen.json_schema is not None:
+                    events += new_events
+                chunk = chunker(new_events)
+                if _says_something(chunk):
+                    yield chunk
+            if chosen.json_schema is not None:
+                parsed_answer(events, chosen.json_schema)
             self._explain_silence(request, completion.generation.stats.output_tokens)
 
         return chunks(self._runtime.prepare(request), Chunker(self._runtime.tokenizer))
 
     @_then_takes(GenerateOptions)
     def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Result]:
-        """Answer prompts in shared passes, and return their results in order. Each equals what it would be alone.
+        """Answer prompts in shared passes, and return their results in order.
+
+        A bad prompt raises before any work. One that fails later has its `error`, and the others keep their answers.
 
         >>> results = engine.generate_many(["Name a rose.", "Name a tree."], chat=True, max_tokens=20)
         """
         if isinstance(prompts, str):
             raise EchodraftError("generate_many takes a list of prompts, and this is one string. Use generate.")
-        chosen, requests = self._options((), options), []
-        for index, prompt in enumerate(prompts):  # a bad one is found before any work is done
+        chosen = self._options((), options)
+        requests = []
+        for index, prompt in enumerate(prompts):
             with naming(f"prompts[{index}]"):
-                self._runtime.prepare(replace(request := request_for(prompt, chosen), draft=False))
+                request = request_for(prompt, chosen)
+                self._runtime.prepare(replace(request, draft=False))
             requests.append(request)
-        handles = self._runtime.in_order((handle, [handle]) for handle in map(self._runtime.submit, requests))
-        return [self._result(handle.result(), each, chosen) for each, handle in zip(requests, handles, strict=True)]
+        submitted = (self._submit_one_of_many(request, chosen) for request in requests)
+        return [finish() for finish in self._runtime.in_order(submitted)]
 
     @_then_takes(GenerateOptions)
     async def agenerate(self, prompt: Prompt, **options: Any) -> Result:
@@ -139,7 +153,8 @@ class Engine:
         >>> result = asyncio.run(engine.agenerate("Name a rose.", chat=True, max_tokens=20))
         """
         chosen = self._options((), options)
-        completion = await asyncio.to_thread(self._runtime.prepare, request := request_for(prompt, chosen))
+        request = request_for(prompt, chosen)
+        completion = await asyncio.to_thread(self._runtime.prepare, request)
         return self._result(await self._runtime.submit(completion), request, chosen)
 
     @_then_takes(GenerateOptions)
@@ -151,15 +166,23 @@ class Engine:
         ...         print(chunk.text, end="")
         >>> asyncio.run(show())
         """
-        request, chunker = request_for(prompt, self._options((), options)), Chunker(self._runtime.tokenizer)
+        chosen = self._options((), options)
+        request = request_for(prompt, chosen)
+        chunker = Chunker(self._runtime.tokenizer)
         completion = await asyncio.to_thread(self._runtime.prepare, request)
         handle = self._runtime.submit(completion, Delivery(stream=True))
+        events: list[Event] = []
         try:
-            async for events in handle:
-                if _says_something(chunk := chunker(events)):
+            async for new_events in handle:
+                if chosen.json_schema is not None:
+                    events += new_events
+                chunk = chunker(new_events)
+                if _says_something(chunk):
                     yield chunk
         finally:
             handle.cancel()
+        if chosen.json_schema is not None:
+            parsed_answer(events, chosen.json_schema)
         self._explain_silence(request, completion.generation.stats.output_tokens)
 
     def close(self) -> None:
@@ -184,9 +207,39 @@ class Engine:
         self._explain_silence(request, len(result.tokens))
         return result
 
+    def _submit_one_of_many(
+        self, request: ChatRequest, options: GenerateOptions
+    ) -> tuple[Callable[[], Result], list[Handle]]:
+        """Return a function that gives the result, and the handles to wait for first.
+
+        Any exception becomes the result's error, since a caller's validator may raise whatever it likes.
+        """
+        try:
+            handle = self._runtime.submit(request)
+        except Exception as error:
+            failed = _with_error(Result("", [], "stop", Stats()), error)
+            return lambda: failed, []
+
+        def finish() -> Result:
+            events = None
+            try:
+                events = handle.result()
+                return self._result(events, request, options)
+            except Exception as error:
+                if events is None:
+                    return _with_error(Result("", [], "stop", handle.ended.result().stats), error)
+                return _with_error(result_of(events, self._runtime.tokenizer), error)
+
+        return finish, [handle]
+
     def _explain_silence(self, request: ChatRequest, output_tokens: int) -> None:
         if not output_tokens and isinstance(request.prompt, str) and self._runtime.tokenizer.chat_template:
             warn_once("The answer is empty, since a string is completed as it is. To ask a question, add chat=True.")
+
+
+def _with_error(result: Result, error: Exception) -> Result:
+    cause = str(error) if isinstance(error, EchodraftError) else f"{type(error).__name__}: {error}"
+    return replace(result, error=cause)
 
 
 def _says_something(chunk: Chunk) -> bool:

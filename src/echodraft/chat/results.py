@@ -4,14 +4,16 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from echodraft.chat.completion import outcome_of, steps_of
-from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, ToolCall, calls_in
+from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Finish, ToolCall, calls_in
 from echodraft.chat.reply import reply_of
 from echodraft.decoding.generation import FinishReason, Stats
-from echodraft.progress import logger
+from echodraft.errors import EchodraftError
 from echodraft.tokenizer import Tokenizer
+
+AnswerSchema = dict[str, Any] | type[BaseModel]
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Result:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] | None = None  # one for each token, if they were asked for
     parsed: Any = None  # the value of a whole answer under a schema
+    error: str | None = None  # why this prompt of `generate_many` has no answer
 
 
 class Chunker:
@@ -72,17 +75,11 @@ class Chunker:
         return Logprob(token, self._tokenizer.decode([token]), logprob, top)
 
 
-def result_of(
-    events: list[Event], tokenizer: Tokenizer, schema: dict[str, Any] | type[BaseModel] | None = None
-) -> Result:
-    whole, outcome, parsed = Chunker(tokenizer)(events), outcome_of(events), None
-    if schema is not None and outcome.reason == "length":
-        logger.warning("An answer was cut off by max_tokens or the context, so it has no parsed value.")
-    elif schema is not None and not whole.tool_calls:
-        try:
-            parsed = json.loads(whole.text) if isinstance(schema, dict) else schema.model_validate_json(whole.text)
-        except ValueError as error:  # a stop string cut it, or the model's own validators refuse it
-            logger.warning(f"An answer has no parsed value: {error}")
+def result_of(events: list[Event], tokenizer: Tokenizer, schema: AnswerSchema | None = None) -> Result:
+    """Gather an answer's events. Under a schema, an answer that is not a whole and valid value raises."""
+    whole = Chunker(tokenizer)(events)
+    outcome = outcome_of(events)
+    parsed = None if schema is None else parsed_answer(events, schema)
     return Result(
         whole.text,
         whole.tokens,
@@ -93,3 +90,45 @@ def result_of(
         whole.logprobs,
         parsed,
     )
+
+
+def parsed_answer(events: list[Event], schema: AnswerSchema) -> Any:
+    """Return the value of an answer under a schema, or None if the model called a tool instead.
+
+    That the text is valid JSON does not show that it is whole: the start of a number is another number.
+    """
+    finish = events[-1]
+    assert isinstance(finish, Finish)
+    if finish.outcome.reason == "length":
+        raise EchodraftError(
+            f"The answer was cut off at {finish.outcome.stats.output_tokens:,} tokens, before its JSON was whole. "
+            "Raise the length limit (-n, max_tokens) or the context (-c, n_ctx)."
+        )
+    reply = reply_of(events)
+    if reply.tool_calls:
+        return None
+    if finish.stop is not None and not _is_closed_json(reply.content):
+        raise EchodraftError(f"The answer was cut off by the stop string {finish.stop!r}, before its JSON was whole.")
+    if not isinstance(schema, dict):
+        return _validated(reply.content, schema)
+    try:
+        return json.loads(reply.content)
+    except (ValueError, RecursionError) as error:
+        raise EchodraftError(f"The answer is not valid JSON ({error}).") from None
+
+
+def _is_closed_json(text: str) -> bool:
+    """Tell whether the text is a value that nothing more could be added to."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return not text[-1].isdigit()
+
+
+def _validated(text: str, model: type[BaseModel]) -> BaseModel:
+    try:
+        return model.model_validate_json(text)
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, fault['loc'])) or 'as a whole'}: {fault['msg']}" for fault in error.errors())
+        raise EchodraftError(f"The answer is not a valid {model.__name__} ({'; '.join(faults)}).") from error

@@ -61,3 +61,8 @@ class Drafters:
         if self._learns:
             request.finish()
             request.lookup.save_if_due()
+
+    def forget(self) -> None:
+        """Go back to what the files held at the start. They are not read again, since one worker may have written."""
+        assert self._shared, "the guard runs nothing after a failure"
+        self._shared.rule = self._shared.fork().rule

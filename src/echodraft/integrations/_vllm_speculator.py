@@ -1,5 +1,7 @@
 """The speculator that vLLM 0.34 and later load for the method "echodraft"."""
 
+import re
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,9 @@ from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 from echodraft.drafting.lookup import LookupRequest
 from echodraft.integrations._guard import Guard, require
 from echodraft.integrations._vllm_drafters import Drafters
+
+# The ids of the made-up requests that vLLM runs as it starts, such as _warmup_0_ and _context_warmup_0_.
+_WARM_UP_ID = re.compile(r"(_\w+)?_warmup")
 
 
 class Config(SpeculatorConfig):  # type: ignore[misc]
@@ -27,9 +32,8 @@ class Speculator(BaseSpeculator):  # type: ignore[misc]
         self._states = req_states
         self._guard = Guard()
         self._drafters = Drafters(vllm_config, self._guard)
-        self._requests: dict[
-            int, tuple[LookupRequest, int]
-        ] = {}  # by slot, with the number of tokens that each knows of
+        # By slot, with the number of tokens that each knows of.
+        self._requests: dict[int, tuple[LookupRequest, int]] = {}
 
     def init_cudagraph_manager(self, cudagraph_mode: object) -> None:
         """Drafting runs on the processor, so there is no graph to capture."""
@@ -43,9 +47,16 @@ class Speculator(BaseSpeculator):  # type: ignore[misc]
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         # Sorted, since a set's order differs between workers and what is learned depends on it.
-        for slot in map(self._states.req_id_to_index.get, sorted(finished_req_ids)):
-            if entry := self._requests.pop(slot, None):
-                self._guard.run(lambda: self._drafters.finish(entry[0]))
+        for request_id in sorted(finished_req_ids):
+            entry = self._requests.pop(self._states.req_id_to_index.get(request_id), None)
+            # A finished request may be saved at once, which `reset_state` could not undo.
+            if entry and not _WARM_UP_ID.match(request_id):
+                self._guard.run(partial(self._drafters.finish, entry[0]))
+
+    def reset_state(self) -> None:
+        """From 0.36 on, vLLM calls this after each round of warm-up, if it runs any."""
+        self._requests.clear()
+        self._guard.run(self._drafters.forget)
 
     def propose(
         self,
