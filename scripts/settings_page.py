@@ -13,8 +13,9 @@ from echodraft.config.settings import Flag, Settings
 PAGE = Path(__file__).resolve().parent.parent / "docs/settings.md"
 OPENING = """# Settings
 
-`scripts/settings_page.py` writes this page from the code. A request goes before a flag, a flag before a variable, and a
-variable before the model's file. Only `serve` reads the variables, in which `…` stands for `LLAMA_ARG_`."""
+`scripts/settings_page.py` writes this page from the code. A request goes before a flag, a flag before a variable, a
+variable before llama.cpp's `config.ini`, and that before the model's file. Only `serve` reads `config.ini` and the
+variables, in which `…` stands for `LLAMA_ARG_`."""
 
 
 def code(*words: str) -> str:
@@ -34,8 +35,10 @@ def rows(kind: type[Settings], *, in_python: bool) -> Iterator[str]:
 
 
 def others(*, refused: bool) -> Iterator[str]:
-    for reason, flags in groupby((each for each in llama_flags() if each.refused == refused), lambda each: each.reason):
-        yield f"| {reason} | {code(*(max(flag.on, key=len) for flag in flags))} |"
+    listed = [flag for flag in llama_flags() if bool(flag.refused) == refused]
+    for reason, flags in groupby(listed, lambda flag: flag.reason):
+        names = [max(flag.off if flag.refused == "off" else flag.on, key=len) for flag in flags]
+        yield f"| {reason} | {code(*names)} |"
 
 
 def page() -> str:

@@ -6,7 +6,7 @@ spellings that turn a switch off. Turning off what we lack is always accepted.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 # These tune something that we choose ourselves. None can change an answer, or who gets in.
 IGNORED = {
@@ -16,7 +16,7 @@ IGNORED = {
         --threads-http = THREADS_HTTP
     """,
     "Passes are sized from measured costs": """
-        -b --batch-size = BATCH | -ub --ubatch-size = UBATCH | -fa --flash-attn =? FLASH_ATTN
+        -b --batch-size = BATCH | -ub --ubatch-size = UBATCH
         -cb --cont-batching / -nocb --no-cont-batching CONT_BATCHING | --warmup / --no-warmup
         -bs --backend-sampling BACKEND_SAMPLING | --op-offload / --no-op-offload
     """,
@@ -33,7 +33,7 @@ IGNORED = {
         --cache-idle-slots / --no-cache-idle-slots CACHE_IDLE_SLOTS
     """,
     "Each pass takes the drafts that pay": """
-        --spec-type = SPEC_TYPE | --spec-default | --spec-draft-n-min = SPEC_DRAFT_N_MIN
+        --spec-default | --spec-draft-n-min = SPEC_DRAFT_N_MIN
         --draft-n --draft-max = DRAFT_MAX | --draft-min --draft-n-min = DRAFT_MIN
         --spec-draft-p-split --draft-p-split = SPEC_DRAFT_P_SPLIT | --spec-draft-p-min --draft-p-min = SPEC_DRAFT_P_MIN
         --spec-draft-sampling = SPEC_DRAFT_SAMPLING | --spec-draft-n-ubatch = SPEC_DRAFT_N_UBATCH
@@ -58,14 +58,14 @@ IGNORED = {
         -ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe = SPEC_DRAFT_N_CPU_MOE
         -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl = N_GPU_LAYERS_DRAFT
     """,
-    "Templates are always Jinja, /metrics is always on, and the log and the timeouts are fixed": """
-        --jinja / --no-jinja JINJA | -e --escape / --no-escape | --metrics ENDPOINT_METRICS
+    "/metrics is always on, and the log and the timeouts are fixed": """
+        --metrics ENDPOINT_METRICS
         -to --timeout = TIMEOUT | --sse-ping-interval = SSE_PING_INTERVAL | --perf / --no-perf PERF
         -lv --verbosity --log-verbosity = LOG_VERBOSITY | --log-colors =? LOG_COLORS
         --log-prefix / --no-log-prefix LOG_PREFIX | --log-timestamps / --no-log-timestamps LOG_TIMESTAMPS
     """,
     "These only tune what is refused below": """
-        --keep = | --mirostat-lr = | --mirostat-ent = | --adaptive-decay = | --pooling = POOLING | --embd-normalize =
+        --keep = | --pooling = POOLING | --embd-normalize =
         --mmproj-offload / --no-mmproj-offload MMPROJ_OFFLOAD | -mmdev --mmproj-device =
         --image-min-tokens = IMAGE_MIN_TOKENS | --image-max-tokens = IMAGE_MAX_TOKENS | --video-fps = VIDEO_FPS
         --mtmd-batch-max-tokens = MTMD_BATCH_MAX_TOKENS | --video-timestamp-interval = VIDEO_TIMESTAMP_INTERVAL
@@ -85,7 +85,6 @@ REFUSED = {
     """,
     "It serves one model. For several, use llama-swap": "--models-dir = MODELS_DIR | --models-preset = MODELS_PRESET",
     "It never drops part of a prompt. Raise -c": "--context-shift / --no-context-shift CONTEXT_SHIFT",
-    "It has no such sampler": "--mirostat =0 | --adaptive-target =-1",
     "It runs no tools and no proxy, and opens no tunnel": """
         --tools = TOOLS | --tools-runtime = TOOLS_RUNTIME | --allow-unauthenticated-tools ALLOW_UNAUTHENTICATED_TOOLS
         --mcp-servers-config = MCP_SERVERS_CONFIG | --mcp-servers-json = MCP_SERVERS_JSON
@@ -105,10 +104,13 @@ REFUSED = {
     "It lacks this": """
         --control-vector = | --control-vector-scaled = | --control-vector-layer-range = = | --lora-init-without-apply
         --rpc = RPC | --list-devices | --reuse-port REUSE_PORT | --props ENDPOINT_PROPS | -sp --special | --spm-infill
-        --reasoning-budget-message = THINK_BUDGET_MESSAGE | --log-jsonl / --no-log-jsonl LOG_JSONL | --log-prompts-dir =
+        --log-jsonl / --no-log-jsonl LOG_JSONL | --log-prompts-dir =
         --spec-synth-len = SPEC_SYNTH_LEN | --spec-synth-rates = SPEC_SYNTH_RATES | --completion-bash
     """,
 }
+
+# These are accepted, and turning them off is refused.
+ALWAYS_ON = {"It always uses a Jinja template. Give another with --chat-template-file": "--jinja / --no-jinja JINJA"}
 
 _CODER = "-hf ggml-org/Qwen2.5-Coder-{}-Q8_0-GGUF --port 8012"
 _DRAFTED = " -md ggml-org/Qwen2.5-Coder-0.5B-Q8_0-GGUF"
@@ -126,17 +128,19 @@ PRESETS = {
 class LlamaFlag(NamedTuple):
     on: list[str]
     off: list[str]
-    values: list[str]  # for each, what follows its `=`: `?` if it may be left out, or a value that asks for nothing
+    values: list[str]  # for each, what follows its `=`: `?` if it may be left out
     variable: str
     reason: str
-    refused: bool
+    refused: Literal["on", "off"] | None  # the side of it that is refused
 
 
 def llama_flags() -> Iterator[LlamaFlag]:
-    for table in (IGNORED, REFUSED):
+    tables: list[tuple[dict[str, str], Literal["on", "off"] | None]]
+    tables = [(IGNORED, None), (REFUSED, "on"), (ALWAYS_ON, "off")]
+    for table, refused in tables:
         for reason, text in table.items():
             for entry in filter(str.strip, text.replace("\n", "|").split("|")):
                 on, _, off = ([word for word in part.split() if word[0] == "-"] for part in entry.partition("/"))
                 values = [word[1:] for word in entry.split() if word[0] == "="]
                 variable = "".join(f"LLAMA_ARG_{word}" for word in entry.split() if word[0].isupper())
-                yield LlamaFlag(on, off, values, variable, reason, table is REFUSED)
+                yield LlamaFlag(on, off, values, variable, reason, refused)

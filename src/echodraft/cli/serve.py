@@ -9,23 +9,26 @@ from echodraft.cli import options as o
 from echodraft.cli.settings import Flags
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
+from echodraft.config.sampling import SERVED_SAMPLING
 from echodraft.config.server import HubConfig, ServerConfig
 from echodraft.progress import logger
 
 if TYPE_CHECKING:
     from echodraft.protocols.responder import Responder
 
+_SHOWN_SAMPLING = {name: f"the model's, or {value}" for name, value in SERVED_SAMPLING.items()}
+
 
 def serve(
     engine: Annotated[EngineConfig, Flags(defaults={"slots": 1}, environment=True)],
     config: Annotated[ServerConfig, Flags(environment=True)],
-    defaults: Annotated[RequestParams, Flags(shown_defaults={"temperature": "the model's, or 1"}, environment=True)],
+    defaults: Annotated[RequestParams, Flags(shown_defaults=_SHOWN_SAMPLING, environment=True)],
     hub: Annotated[HubConfig, Flags(environment=True)],
     version: o.Version = False,
 ) -> None:
     """Serve a model over the protocols of OpenAI, Anthropic and llama-server.
 
-    It takes llama-server's flags and LLAMA_ARG_* variables. Those for sampling are defaults for requests.
+    It takes llama-server's flags, LLAMA_ARG_* variables and config.ini. Those for sampling are defaults for requests.
     """
     os.environ |= {"HF_HUB_OFFLINE": "1"} if hub.offline else {}  # before Hugging Face's library is imported
     os.environ |= {"HF_TOKEN": hub.hf_token} if hub.hf_token else {}
@@ -40,6 +43,8 @@ def serve(
         from echodraft.models.splits import name_and_count
 
         engine = engine.but(model=f"{name.partition(':')[0]}:{name_and_count(Path(hub.hf_file).name)[0]}")
+    if not config.drafts:
+        engine, defaults = engine.but(head=False, draft_model=None), defaults.but(draft=False)
     # Each key has a drafter of its own, which opens the corpus and history files.
     with bound(config) as listeners, o.running(engine.but(static=None, dynamic=None)) as runtime:
         responder = Responder(runtime, min(config.alias, default=name), served_defaults(runtime, defaults), config)

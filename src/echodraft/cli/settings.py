@@ -58,11 +58,14 @@ def is_on(variable: str, *, negatable: bool = True) -> bool | None:
     """Read a switch from the environment as llama.cpp does, where LLAMA_ARG_NO_X turns LLAMA_ARG_X off."""
     if negatable and variable.replace("LLAMA_ARG_", "LLAMA_ARG_NO_") in os.environ:
         return False
-    if not (text := os.environ.get(variable, "").lower()):
-        return None
-    if text not in (*_TRUE, *_FALSE):
-        raise EchodraftError(f"{variable} must be on or off, or 1 or 0, not {text!r:.40}.")
-    return text in _TRUE
+    text = os.environ.get(variable)
+    return switch_value(text, variable) if text else None
+
+
+def switch_value(text: str, source: str) -> bool:
+    if text.lower() not in (*_TRUE, *_FALSE):
+        raise EchodraftError(f"{source} must be on or off, or 1 or 0, not {text!r:.40}.")
+    return text.lower() in _TRUE
 
 
 def _key(flag: Flag) -> str:
@@ -98,12 +101,12 @@ def _settings(kind: type[Settings], flags: Flags, arguments: dict[str, Any]) -> 
     from_environment: dict[str, Any] = {}
     for name, flag in flags.of(kind):
         value = arguments.pop(_key(flag))
-        if value not in (None, []) and (value is not False or "/" in flag.names):
+        if value not in (None, []) and (value is not False or flag.off):
             _add(given, kind, name, flag, value, flag.spellings[0])
     for name, flag in flags.of(kind) if flags.environment else ():
         for variable in flag.env.split() if name not in given else ():
             is_switch = _form(kind, name) is bool
-            value = is_on(variable, negatable="/" in flag.names) if is_switch else os.environ.get(variable)
+            value = is_on(variable, negatable=bool(flag.off)) if is_switch else os.environ.get(variable)
             # An empty variable is as good as none, unless leaving it out would let anyone in.
             if value is not None and (value != "" or name == "api_keys"):
                 _add(from_environment, kind, name, flag, value, variable)

@@ -1,13 +1,14 @@
 """The engine's configuration: what `load` takes, and every command that runs a model."""
 
+import re
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, model_validator
 from typing_extensions import Self
 
-from echodraft.config.model import ModelChanges, Placement
-from echodraft.config.settings import AUTOMATIC, INT32, Flag, Settings
+from echodraft.config.model import FlashAttention, ModelChanges, Placement
+from echodraft.config.settings import AUTOMATIC, INT32, Flag, Settings, clamped
 from echodraft.files import as_utf8
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -19,6 +20,10 @@ _MOST_SLOTS, _MOST_BATCH_SLOTS = 4, 8  # unless a number is given
 KvType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
 KV_TYPE: KvType = "f16"
 Threads = Annotated[Annotated[int, Field(ge=1, le=512)] | None, AUTOMATIC]
+
+
+def _count_or_automatic(text: str) -> str | None:
+    return None if re.fullmatch(r"0+|-\d+", text.strip()) else text
 
 
 class _Engine(Settings):
@@ -49,16 +54,23 @@ class _Engine(Settings):
             f"Requests decoded together. -1 or None is up to {_MOST_SLOTS}, or {_MOST_BATCH_SLOTS} for batch, "
             "where that costs no memory and changes no token.",
             env="LLAMA_ARG_N_PARALLEL",
+            parse=clamped(-1),
             usual=True,
         ),
     ] = None
     threads: Annotated[
         Threads,
         Flag(
-            "-t --threads", "Default: one a core, and fewer while some are busy.", env="LLAMA_ARG_THREADS", usual=True
+            "-t --threads",
+            "Default, and for 0 or less: one a core, and fewer while some are busy.",
+            env="LLAMA_ARG_THREADS",
+            parse=_count_or_automatic,
+            usual=True,
         ),
     ] = None
-    batch_threads: Annotated[Threads, Flag("-tb --threads-batch", "Threads for prefill. Default: the same.")] = None
+    batch_threads: Annotated[
+        Threads, Flag("-tb --threads-batch", "Threads for prefill. Default: the same.", parse=_count_or_automatic)
+    ] = None
     backend: Annotated[Literal["llama.cpp", "transformers"], Flag("--backend", "llama.cpp or transformers.")] = (
         "llama.cpp"
     )
@@ -68,6 +80,7 @@ class _Engine(Settings):
     exact: Annotated[
         bool, Flag("--exact", "Never let drafting change a token, even where echodraft's kernels do not run.")
     ] = False
+    flash_attn: FlashAttention = "auto"
     cache_type_k: Annotated[
         KvType | None,
         Flag(
@@ -108,6 +121,7 @@ class _Engine(Settings):
             "-cram --cache-ram",
             f"MiB for the prompt cache; -1 is no limit. Default: {CACHE_RAM_MIB}, or half of what is free.",
             env="LLAMA_ARG_CACHE_RAM",
+            parse=clamped(-1),
         ),
     ] = None
     cache_dir: Annotated[Path | None, Flag("--cache-dir", "A folder that keeps the prompt cache across runs.")] = None
@@ -149,6 +163,8 @@ class EngineConfig(Placement, ModelChanges, _Engine):
         for_llama = ("cache_type_k", "cache_type_v", *ModelChanges.model_fields)
         if self.backend != "llama.cpp" and (names := [name for name in for_llama if getattr(self, name)]):
             raise ValueError(f"{self.label(names[0])} is for the llama.cpp back end only.")
+        if self.backend != "llama.cpp" and self.flash_attn == "off":
+            raise ValueError(f"{self.label('flash_attn')} is for the llama.cpp back end only.")
         if self.draft_model is not None and self.rule != "mixer":
             raise ValueError("A draft model (-md) votes in the mixer, so it cannot go with the classic rule.")
         return self

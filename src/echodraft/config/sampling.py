@@ -1,12 +1,13 @@
 """The sampling parameters, with llama.cpp's names and order."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from echodraft.config.settings import INT32, Flag, Settings
+from echodraft.config.settings import INT32, Flag, Settings, clamped
 from echodraft.errors import EchodraftError, check_text
 from echodraft.files import as_utf8
 from echodraft.progress import warn_once
@@ -23,9 +24,21 @@ SAMPLERS = {
     "xtc": "x",
     "temperature": "t",
 }
-_IGNORED_SAMPLERS = {"infill": "i", "adaptive_p": "a"}  # editors always list the first, and the second is off
+ADAPTIVE_P = "adaptive_p"  # runs only if it is listed, and then last
+_IGNORED_SAMPLER = "infill"  # editors always list it
+_LETTERS = SAMPLERS | {ADAPTIVE_P: "a", _IGNORED_SAMPLER: "i"}
+# llama-server's defaults. A server uses each where neither a flag nor the model's file gives a value.
+SERVED_SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+# llama.cpp takes a value past one of these limits to mean the limit.
+SOFT_LIMITS: dict[str, tuple[float, float]] = {
+    **dict.fromkeys(("top_p", "min_p", "typical_p", "xtc_probability", "xtc_threshold"), (0, 1)),
+    **dict.fromkeys(("temperature", "dynatemp_range"), (0, math.inf)),
+    "top_k": (0, INT32),
+    "adaptive_target": (-1, 1),
+}
 _ALIASES = {"nucleus": "top_p", "temp": "temperature", "typ": "typ_p", "typicalp": "typ_p"}
 RANDOM_SEEDS = (-1, 2**32 - 1)  # llama.cpp's clients send either
+DRY_BASE = 1.75
 MAX_BIASED_CHARACTERS = 16_384
 _BAN = -100.0  # the lowest bias
 # GGUF's keys under general.sampling, and our names for them.
@@ -34,22 +47,23 @@ FILE_KEYS = {name: name for name in ("top_k", "top_p", "min_p", "xtc_probability
     "temp": "temperature",
     "penalty_last_n": "repeat_last_n",
     "penalty_repeat": "repeat_penalty",
+    **{name: name for name in ("mirostat", "mirostat_tau", "mirostat_eta")},
 }
 
 
 def _sampler_names(given: Any) -> Any:
     """Take a list of names, names with semicolons between them, or a string of letters."""
-    known = SAMPLERS | _IGNORED_SAMPLERS
-    by_name, by_letter = {name.replace("_", ""): name for name in known} | _ALIASES, {v: k for k, v in known.items()}
+    by_name = {name.replace("_", ""): name for name in _LETTERS} | _ALIASES
+    by_letter = {letter: name for name, letter in _LETTERS.items()}
     if isinstance(given, str):
         as_letters = set(given) <= by_letter.keys() and given not in by_name
         given = [by_letter[letter] for letter in given] if as_letters else given.split(";")
     if not isinstance(given, list | tuple):
         return given
     names = [by_name.get(re.sub(r"[-_\s]", "", str(name).lower()), name) for name in given if name != ""]
-    if unknown := [name for name in names if str(name) not in known]:
-        raise ValueError(f"there is no sampler {unknown[0]!r:.40}. There are {', '.join(SAMPLERS)}.")
-    return [name for name in names if name in SAMPLERS]
+    if unknown := [name for name in names if str(name) not in _LETTERS]:
+        raise ValueError(f"there is no sampler {unknown[0]!r:.40}. There are {', '.join([*SAMPLERS, ADAPTIVE_P])}.")
+    return [name for name in names if name != _IGNORED_SAMPLER]
 
 
 def _biases(given: Any) -> Any:
@@ -73,7 +87,17 @@ def _bias_flag(text: str) -> list[tuple[int, float]]:
 
 
 def _breaker_flag(text: str) -> list[str]:
-    return [] if text == "none" else [as_utf8(text).replace("\\n", "\n")]
+    return [] if text == "none" else [as_utf8(text)]
+
+
+def _dry_base_flag(text: str) -> float:
+    """llama.cpp keeps its default for a base under 1."""
+    base = float(text)
+    return DRY_BASE if base < 1 else base
+
+
+def _within_limits(name: str) -> Callable[[str], Any]:
+    return clamped(*SOFT_LIMITS[name])
 
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -85,7 +109,13 @@ class SamplingParams(Settings):
     temperature: Annotated[
         float,
         Field(ge=0, le=100),
-        Flag("--temp --temperature", "0 is greedy.", env="LLAMA_ARG_TEMPERATURE", usual=True),
+        Flag(
+            "--temp --temperature",
+            "0 is greedy.",
+            parse=_within_limits("temperature"),
+            env="LLAMA_ARG_TEMPERATURE",
+            usual=True,
+        ),
     ] = 0.0
     seed: Annotated[
         Annotated[int, Field(ge=-(2**63), lt=2**64)] | None,
@@ -96,22 +126,59 @@ class SamplingParams(Settings):
             usual=True,
         ),
     ] = None
-    top_k: Annotated[Count, Flag("--top-k", "Keep this many tokens; 0 is off.", env="LLAMA_ARG_TOP_K", usual=True)] = 0
+    top_k: Annotated[
+        Count,
+        Flag(
+            "--top-k",
+            "Keep this many tokens; 0 is off.",
+            parse=_within_limits("top_k"),
+            env="LLAMA_ARG_TOP_K",
+            usual=True,
+        ),
+    ] = 0
     top_p: Annotated[
-        Share, Flag("--top-p", "Keep this much of the probability.", env="LLAMA_ARG_TOP_P", usual=True)
+        Share,
+        Flag(
+            "--top-p",
+            "Keep this much of the probability.",
+            parse=_within_limits("top_p"),
+            env="LLAMA_ARG_TOP_P",
+            usual=True,
+        ),
     ] = 1.0
     min_p: Annotated[
-        Share, Flag("--min-p", "Keep tokens this likely, relative to the best.", env="LLAMA_ARG_MIN_P", usual=True)
+        Share,
+        Flag(
+            "--min-p",
+            "Keep tokens this likely, relative to the best.",
+            parse=_within_limits("min_p"),
+            env="LLAMA_ARG_MIN_P",
+            usual=True,
+        ),
     ] = 0.0
-    typical_p: Annotated[Share, Flag("--typical --typical-p", "Locally typical sampling; 1 is off.")] = 1.0
+    typical_p: Annotated[
+        Share, Flag("--typical --typical-p", "Locally typical sampling; 1 is off.", parse=_within_limits("typical_p"))
+    ] = 1.0
     top_n_sigma: Annotated[
         float, Flag("--top-nsigma --top-n-sigma", "Keep logits within this many deviations of the best; -1 is off.")
     ] = -1.0
-    xtc_probability: Annotated[Share, Flag("--xtc-probability", "How often XTC removes the top choices.")] = 0.0
-    xtc_threshold: Annotated[Share, Flag("--xtc-threshold", "The probability that makes a top choice.")] = 0.1
+    xtc_probability: Annotated[
+        Share,
+        Flag("--xtc-probability", "How often XTC removes the top choices.", parse=_within_limits("xtc_probability")),
+    ] = 0.0
+    xtc_threshold: Annotated[
+        Share,
+        Flag("--xtc-threshold", "The probability that makes a top choice.", parse=_within_limits("xtc_threshold")),
+    ] = 0.1
     min_keep: Annotated[Count, Flag("--min-keep", "The fewest tokens that top-p, min-p, typical and XTC leave.")] = 0
     dynatemp_range: Annotated[
-        float, Field(ge=0, le=100), Flag("--dynatemp-range", "How far the temperature moves with the entropy.")
+        float,
+        Field(ge=0, le=100),
+        Flag(
+            "--dynatemp-range",
+            "How far the temperature moves with the entropy.",
+            parse=_within_limits("dynatemp_range"),
+        ),
     ] = 0.0
     dynatemp_exponent: Annotated[
         float, Field(ge=0, le=100), Flag("--dynatemp-exp", "The power of the entropy in that.")
@@ -136,7 +203,9 @@ class SamplingParams(Settings):
     dry_multiplier: Annotated[
         Penalty, Flag("--dry-multiplier", "DRY's penalty for a token that would extend a repeat; 0 is off.")
     ] = 0.0
-    dry_base: Annotated[float, Field(ge=0, le=100), Flag("--dry-base", "Its growth with each further token.")] = 1.75
+    dry_base: Annotated[
+        float, Field(ge=0, le=100), Flag("--dry-base", "Its growth with each further token.", parse=_dry_base_flag)
+    ] = DRY_BASE
     dry_allowed_length: Annotated[
         int, Field(ge=0, le=INT32), Flag("--dry-allowed-length", "The length of repeat at which it starts.")
     ] = 2
@@ -144,8 +213,30 @@ class SamplingParams(Settings):
     dry_sequence_breakers: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=40)]],
         Field(max_length=32, fail_fast=True),
-        Flag("--dry-sequence-breaker", "Texts that end a repeat; none for no such text.", parse=_breaker_flag),
+        Flag(
+            "--dry-sequence-breaker",
+            "Texts that end a repeat; none for no such text.",
+            parse=_breaker_flag,
+            escapes=True,
+        ),
     ] = ["\n", ":", '"', "*"]
+    mirostat: Annotated[
+        int, Field(ge=0, le=2), Flag("--mirostat", "Mirostat 1 or 2, in place of every sampler but the temperature.")
+    ] = 0
+    mirostat_tau: Annotated[Penalty, Flag("--mirostat-ent", "The surprise that it aims for, in bits.")] = 5.0
+    mirostat_eta: Annotated[Penalty, Flag("--mirostat-lr", "Its learning rate.")] = 0.1
+    adaptive_target: Annotated[
+        float,
+        Field(le=1),
+        Flag(
+            "--adaptive-target",
+            "If the samplers list adaptive_p, prefer tokens of about this probability; under 0 is off.",
+            parse=_within_limits("adaptive_target"),
+        ),
+    ] = -1.0
+    adaptive_decay: Annotated[
+        float, Field(ge=0, le=0.99), Flag("--adaptive-decay", "How slowly adaptive_p forgets its earlier choices.")
+    ] = 0.9
     logit_bias: Annotated[
         dict[int | str, Penalty],
         BeforeValidator(_biases),

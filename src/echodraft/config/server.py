@@ -10,6 +10,8 @@ from typing_extensions import Self
 from echodraft.config.settings import Flag, Settings, commas
 from echodraft.files import as_utf8, read_text
 
+ReasoningFormat = Literal["auto", "deepseek", "deepseek-legacy", "none"]
+
 
 def _checked_keys(keys: list[str]) -> list[str]:
     """A source of keys that holds none is an error, since the server would otherwise answer anyone."""
@@ -28,6 +30,15 @@ def _listed_keys(text: str) -> list[str]:
 
 def _file_keys(file: str) -> list[str]:
     return _checked_keys([line for line in (read_text(file) if file else "").splitlines() if not line.startswith("#")])
+
+
+def _spec_types(text: str) -> list[str]:
+    """As in llama-server, none cancels the types that are listed with it."""
+    types = commas(text)
+    for name in types:
+        if name != "none" and not name.startswith(("draft", "ngram", "mtp", "eagle")):
+            raise ValueError(f"it must be none, or a type that begins with draft- or ngram-, not {name!r:.40}.")
+    return ["none"] if "none" in types else types
 
 
 class ServerConfig(Settings):
@@ -101,15 +112,15 @@ class ServerConfig(Settings):
         bool | None,
         Flag(
             "--pace/--no-pace",
-            "Stream equal pieces on a fixed clock, and withhold timings. Default: pace only what leaves this machine.",
+            "Pad responses in size and time, and withhold timings. Default: pad only what leaves this machine.",
         ),
     ] = None
     pace_rate: Annotated[
         Annotated[float, Field(gt=0)] | Literal["strict"] | None,
-        Flag("--pace-rate", "Pace, and hide the duration too: tokens a second, or strict to measure a safe rate."),
+        Flag("--pace-rate", "Pace, and end no sooner than at so many tokens a second, or strict for a safe rate."),
     ] = None
     reasoning_format: Annotated[
-        Literal["auto", "deepseek", "deepseek-legacy", "none"],
+        ReasoningFormat,
         Flag(
             "--reasoning-format",
             "In chat completions, none puts thinking in the content, in <think> tags, and deepseek-legacy in both.",
@@ -140,6 +151,24 @@ class ServerConfig(Settings):
         Path | None, Flag("--log-file", "Add the log of requests to this file too.", env="LLAMA_ARG_LOG_FILE")
     ] = None
     log_disable: Annotated[bool, Flag("--log-disable", "Log no requests.")] = False
+    spec_types: Annotated[
+        list[str],
+        Flag(
+            "--spec-type",
+            "none turns drafting off. Any other of llama-server's types leaves each pass to take the drafts that pay.",
+            env="LLAMA_ARG_SPEC_TYPE",
+            parse=_spec_types,
+        ),
+    ] = []
+    # These two decide how the other flags are read, so cli/command.py acts on them.
+    escape: Annotated[
+        bool, Flag("--escape/--no-escape -e", r"Read \n, \t, \xNN and the like in stop strings and DRY's breakers.")
+    ] = True
+    no_llama_config: Annotated[bool, Flag("--no-llama-config", "Do not read llama.cpp's config.ini.")] = False
+
+    @property
+    def drafts(self) -> bool:
+        return set(self.spec_types) != {"none"}
 
     @model_validator(mode="after")
     def _check(self) -> Self:

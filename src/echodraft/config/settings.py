@@ -1,6 +1,8 @@
 """How a setting is declared: as a field with a type, a range, a default and a `Flag`."""
 
 import json
+import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -12,6 +14,7 @@ from echodraft.errors import EchodraftError
 from echodraft.files import as_utf8, read_filled
 
 INT32 = 2**31 - 1  # llama.cpp takes most numbers in 32 bits
+_ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,19 @@ class Flag:
     env: str = ""  # the variables that `serve` reads for it, of which the first that is set counts
     parse: Callable[[str], Any] | None = None  # for text that pydantic cannot convert by itself
     usual: bool = False  # whether --help lists it, and not only --help-all
+    escapes: bool = False  # whether \n and the like in its value stand for characters, as in llama.cpp
 
     @property
     def spellings(self) -> list[str]:
         return self.names.replace("/", " ").split()
+
+    @property
+    def on(self) -> list[str]:
+        return [pair.partition("/")[0] for pair in self.names.split()]
+
+    @property
+    def off(self) -> list[str]:
+        return [pair.partition("/")[2] for pair in self.names.split() if "/" in pair]
 
 
 class Settings(BaseModel):
@@ -91,6 +103,31 @@ AUTOMATIC = BeforeValidator(_automatic)  # llama.cpp's ways to leave a number to
 
 def commas(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def clamped(lowest: float, highest: float = math.inf) -> Callable[[str], Any]:
+    """Make the parser of a flag for which llama.cpp takes a number past a limit to mean that limit."""
+
+    def parse(text: str) -> Any:
+        try:
+            number = float(text)
+        except ValueError:
+            return text  # the field's own check words the error
+        if number < lowest:
+            return lowest
+        return highest if number > highest else text
+
+    return parse
+
+
+def unescaped(text: str) -> str:
+    r"""Read \n, \r, \t, \', \", \\ and the bytes \xNN. Any other backslash stays, as in llama.cpp."""
+
+    def character(found: re.Match[bytes]) -> bytes:
+        return bytes([int(found["byte"], 16)]) if found["byte"] else _ESCAPES.get(found["letter"], found[0])
+
+    data = text.encode("utf-8", "surrogateescape")
+    return re.sub(rb"\\(?:x(?P<byte>[0-9A-Fa-f]{2})|(?P<letter>.))", character, data).decode("utf-8", "surrogateescape")
 
 
 def json_object(text: str) -> Any:

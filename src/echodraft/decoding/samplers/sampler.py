@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.backend import Logits
 from echodraft.decoding.samplers.candidates import Breakers, Candidates, History
+from echodraft.decoding.samplers.feedback import feedback_for
 from echodraft.decoding.samplers.noise import GumbelNoise
 from echodraft.decoding.samplers.steps import GREEDY_BELOW, STEPS, Step
 from echodraft.drafting.rules import KnownNoise
@@ -40,10 +41,13 @@ class Sampler:
         breakers: Breakers | None = None,
     ) -> None:
         """`biases` is `params.logit_bias` by token, with minus infinity for tokens that must never be chosen."""
+        if params.mirostat:
+            params = params.but(samplers=["temperature"], dynatemp_range=0)
         self._params, self._history = params, History(prompt, GumbelNoise(params.seed), breakers or {})
         self._biased, self._biases = np.array(list(biases), np.intp), np.array(list(biases.values()), np.float32)
         self._greedy = params.temperature < GREEDY_BELOW and not params.dynatemp_range
-        self._steps = [STEPS[name] for name in params.samplers if STEPS[name].is_on(params)]
+        self._steps = [STEPS[name] for name in params.samplers if name in STEPS and STEPS[name].is_on(params)]
+        self._feedback = None if self._greedy else feedback_for(params)
         if self._greedy:  # a temperature of 0 ends the chain, and is greedy even if the chain leaves it out
             ended = [*self._steps, STEPS["temperature"]]
             self._steps = ended[: ended.index(STEPS["temperature"])]
@@ -56,12 +60,17 @@ class Sampler:
 
     def choose(self, logits: Logits, allowed: Mask | None = None) -> Draw:
         left, history = self._run(self._steps, logits, allowed), self._history
+        if self._feedback:
+            left = self._feedback.shape(left)
         if self._greedy:
             place = int(left.logits.argmax())
         else:
             place = history.noise.winner(history.produced, left.logits, left.tokens)
         _check(left.logits[place])
-        history.append(token := int(place if left.tokens is None else left.tokens[place]))
+        if self._feedback:
+            self._feedback.observe(place)
+        token = int(place if left.tokens is None else left.tokens[place])
+        history.append(token)
         return Draw(token, left.only(np.array([place])) if self._greedy else left)
 
     def scores(self, logits: Logits, allowed: Mask | None = None) -> Logits:
