@@ -12,8 +12,8 @@ from echodraft.protocols.anthropic_tools import ToolChange, ToolSpec, after_chan
 from echodraft.protocols.bodies import Items, Schema
 from echodraft.protocols.content import plain_text, record_of, without_billing_line
 from echodraft.protocols.deferred_tools import Catalogue
-from echodraft.protocols.filters import CallGate, EventFilter, prefill_only
-from echodraft.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody, Stops, ThinkingOptions
+from echodraft.protocols.filters import CallGate, EventFilter
+from echodraft.protocols.options import LLAMA_IGNORED, MAX_MESSAGES, MAX_TOOLS, SamplingBody, Stops, ThinkingOptions
 from echodraft.protocols.wire import Json, Reply, Speaker
 
 _UNREADABLE = ("redacted_thinking", "fallback")  # blocks that only Anthropic's servers can use
@@ -102,7 +102,7 @@ class OutputConfig(Schema):
 
 
 class MessagesBody(SamplingBody, ThinkingOptions):
-    ignored = frozenset(
+    ignored = LLAMA_IGNORED | (
         {"metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed", "diagnostics"}
         | {"billing_policy", "fallbacks", "fallback_credit_token", "resumption", "server_timeout_minutes"}
         | {"container", "mcp_servers"}  # for tools that Anthropic runs
@@ -129,23 +129,31 @@ class MessagesBody(SamplingBody, ThinkingOptions):
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
         catalogue = Catalogue(offered := functions_of(self.current_tools))
         messages += [message for turn in self.messages for message in turn.messages(catalogue)]
-        variables, budget = effort_variables(self.output_config.effort), self.thinking_budget
-        if self.thinking:
-            variables |= thinking_variables(self.thinking.type in ("enabled", "adaptive"))
-            budget = budget if self.thinking.budget_tokens is None else self.thinking.budget_tokens
+        variables = self._thinking_variables(defaults)
+        budget = self.thinking.budget_tokens if self.thinking else None
         shape = self.output_config.format or self.output_format
         return self.request_with(
             defaults,
-            1 if self.max_tokens == 0 else self.max_tokens,
+            self.max_tokens,
             self.stop_sequences,
             prompt=messages,
             tools=catalogue.narrowed(self.tool_choice.of(offered)),
             schema=shape and shape.shape,
-            variables=variables | self.chat_template_kwargs,
-            thinking_budget=budget,
             continues=any(last["role"] == "assistant" and not last["tool_calls"] for last in messages[-1:]),
             parsed=True,
+            **self.template_fields(defaults, variables, budget),
         )
+
+    def _thinking_variables(self, defaults: RequestParams) -> Json:
+        """This protocol thinks only when it is asked to, and an effort alone does not ask. The server's flags may."""
+        variables = effort_variables(self.output_config.effort)
+        if self.thinking:
+            return variables | thinking_variables(self.thinking.type in ("enabled", "adaptive"))
+        switches = thinking_variables(True)
+        told = defaults.template_variables | self.chat_template_kwargs
+        has_budget = max(self.thinking_budget or 0, defaults.reasoning_budget) > 0
+        thinks = next((bool(told[name]) for name in switches if name in told), has_budget)
+        return variables | thinking_variables(thinks)
 
     def reply(self, speaker: Speaker) -> Reply:
         return MessagesReply(speaker)
@@ -153,4 +161,4 @@ class MessagesBody(SamplingBody, ThinkingOptions):
     def event_filter(self) -> EventFilter:
         """Anthropic's clients complete any unfinished JSON, so a call waits for its end unless its tool asks not to."""
         eager = {tool.name for tool in self.current_tools if tool.eager_input_streaming}
-        return prefill_only if self.max_tokens == 0 else CallGate(lambda name: name not in eager)
+        return CallGate(lambda name: name not in eager)

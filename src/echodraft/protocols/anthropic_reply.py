@@ -33,6 +33,7 @@ def model_card(name: str, created: int, n_ctx: int) -> Json:
 
 class MessagesReply:
     shows_tokens = False
+    echoed_bytes = 0
 
     def __init__(self, speaker: Speaker) -> None:
         self._speaker, self._blocks = speaker, Blocks()
@@ -90,7 +91,7 @@ class MessagesReply:
             reason = "tool_use"
         elif finish.outcome.reason == "stop":
             reason = "stop_sequence" if finish.stop else "end_turn"
-        elif finish.outcome.stats.output_tokens in (0, self._speaker.request.max_tokens):  # 0 if none were asked for
+        elif finish.outcome.stats.output_tokens == self._speaker.request.max_tokens:
             reason = "max_tokens"
         else:
             reason = "model_context_window_exceeded"

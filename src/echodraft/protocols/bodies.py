@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from echodraft.protocols.errors import ApiError
+from echodraft.protocols.spellings import our_spelling
 
 MAX_VALUES = 1 << 18  # beside one for each token of the context
 MAX_NESTING = 128
@@ -51,15 +52,9 @@ def parse_body(data: bytes, kind: type[S], n_ctx: int) -> S:
         raise ApiError(400, "The body must be a JSON object.")
     _check_nesting(raw)
     for name, value in raw.items():
-        if (
-            name not in kind.model_fields
-            and name not in kind.ignored
-            and value not in (None, kind.unsupported.get(name))
-        ):
-            allowed = f" other than {json.dumps(kind.unsupported[name])}" if name in kind.unsupported else ""
-            raise ApiError(
-                400, f"The option {name[:80]!r}{allowed} is not supported.", name[:80], "unsupported_parameter"
-            )
+        is_known = name in kind.model_fields or name in kind.ignored
+        if not is_known and value not in (None, kind.unsupported.get(name)):
+            raise ApiError(400, _refusal(name[:80], kind), name[:80], "unsupported_parameter")
     try:
         return kind.model_validate(raw)
     except ValidationError as error:
@@ -71,6 +66,13 @@ def parse_body(data: bytes, kind: type[S], n_ctx: int) -> S:
         )
         place = [str(part)[:80] for part in first["loc"] if not _FORM.match(str(part))] or ["body"]
         raise ApiError(400, f"{'.'.join(place)}: {first['msg']}.", place[0]) from None
+
+
+def _refusal(name: str, kind: type[Schema]) -> str:
+    if name in kind.unsupported:
+        return f"The option {name!r} other than {json.dumps(kind.unsupported[name])} is not supported."
+    ours = our_spelling(name, kind.model_fields)
+    return f"The option {name!r} is not supported." + (f" Use {ours}." if ours else "")
 
 
 def _check_values(text: str, most: int) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from echodraft.chat.templates import content_text
+from echodraft.protocols.errors import ApiError
 
 # Claude Code's. It changes with each request, which would defeat the prompt cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?: *[\w-]+=[^;\n]*;?)* *\n*", re.MULTILINE)
@@ -46,6 +47,9 @@ def _text_part(part: object, name: str, from_tool: bool) -> object:
     """A part that has no text is returned as it is, for `content_text` to refuse."""
     if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
         return part
+    if isinstance(citations := part.get("citations"), dict) and citations.get("enabled"):
+        cause = f"{name}: citations.enabled is not supported, since answers here have no citations. Leave it out."
+        raise ApiError(400, cause, "citations", "unsupported_parameter")
     if kind == "refusal":
         return {"type": kind, "text": part.get("refusal")}
     if kind == "search_result":

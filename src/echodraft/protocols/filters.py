@@ -1,9 +1,8 @@
 """Holding back or dropping events that a protocol's clients must not see yet, or at all."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
-from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Finish, Reasoning, Text, Tokens
+from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Reasoning, Text, Tokens
 
 EventFilter = Callable[[list[Event]], list[Event]]
 
@@ -35,10 +34,16 @@ class CallGate:
         return passed
 
 
-def prefill_only(events: list[Event]) -> list[Event]:
-    """For a request that only wants its prompt cached. The prompt's last pass gives one token, which is dropped."""
-    outcomes = (event.outcome for event in events if isinstance(event, Finish))
-    return [Finish(each._replace(reason="length", stats=replace(each.stats, output_tokens=0))) for each in outcomes]
+class Echo:
+    """Begins the answer with the text that it continues."""
+
+    def __init__(self, inner: EventFilter, text: str) -> None:
+        self._inner = inner
+        self._first: list[Event] = [Text(text)] if text else []
+
+    def __call__(self, events: list[Event]) -> list[Event]:
+        first, self._first = self._first, []
+        return [*first, *self._inner(events)]
 
 
 class ThinkTags:

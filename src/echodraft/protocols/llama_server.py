@@ -1,6 +1,5 @@
 """llama-server's own routes: /chat/completions, /completion, /infill, /tokenize, /detokenize and /props."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,8 +17,17 @@ from echodraft.errors import check_integer, check_text
 from echodraft.protocols.bodies import Items, Schema
 from echodraft.protocols.errors import ApiError
 from echodraft.protocols.openai_chat import ChatBody
-from echodraft.protocols.options import Prompts, SamplingBody, Stop, Stops, prompts_in, repeated
-from echodraft.protocols.wire import Json, Reply, Speaker, frame, logprob_entry, spelled, timings
+from echodraft.protocols.options import (
+    LLAMA_CHAT,
+    LLAMA_IGNORED,
+    LLAMA_RAW_PROMPT,
+    CompletionOptions,
+    Prompts,
+    SamplingBody,
+    prompts_in,
+    repeated,
+)
+from echodraft.protocols.wire import Json, Reply, Speaker, as_probs, encode, frame, logprob_entry, spelled, timings
 from echodraft.tokenizer import Tokenizer
 
 MAX_TOKENISED_CHARACTERS = 1 << 20
@@ -33,37 +41,29 @@ _ERROR_TYPES = {
 }
 
 
-class _NativeBody(SamplingBody):
-    ignored = frozenset({"id_slot", "n_keep", "n_cache_reuse", "t_max_prompt_ms", "backend_sampling"})
-    biases_text = True
+class _NativeBody(SamplingBody, CompletionOptions):
+    ignored = LLAMA_IGNORED | LLAMA_CHAT | {"verbose", "stream_options", "echo"}
+    unsupported = LLAMA_RAW_PROMPT
+    native = True
 
-    n: int = Field(1, ge=1)
-    n_cmpl: int | None = Field(None, ge=1)
-    n_predict: int | None = None
-    max_tokens: int | None = None
-    stop: Stop | Stops = Field([])
-    n_probs: int = Field(0, ge=0, le=100)
-    post_sampling_probs: bool = False
-    n_indent: int = Field(0, ge=0, le=1000)
-    t_max_predict_ms: float = 0
-    json_schema: dict[str, Any] | None = None
+    logprobs: int = Field(0, ge=0, le=100)  # another name for n_probs
     return_tokens: bool = False
     response_fields: Items[str] = Field([], max_length=64)
 
+    @property
+    def probs(self) -> int:
+        return self.n_probs or self.logprobs
+
     def requests_for(self, prompts: Sequence[str | Spliced | Infill], defaults: RequestParams) -> list[ChatRequest]:
-        """Editors ask for no tokens to have a prompt cached, and get one."""
-        limit = self.max_tokens if self.n_predict is None else self.n_predict
         request = self.request_with(
             defaults,
-            1 if limit == 0 else limit,
+            self.limit,
             self.stop,
             schema=self.json_schema,
-            top_logprobs=self.n_probs or None,
+            top_logprobs=self.probs or None,
             after_sampling=self.post_sampling_probs,
-            least_indent=self.n_indent,
-            line_deadline_s=self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
         )
-        return repeated([replace(request, prompt=prompt) for prompt in prompts], self.n_cmpl or self.n)
+        return repeated([replace(request, prompt=prompt) for prompt in prompts], self.repeats)
 
     def reply(self, speaker: Speaker) -> Reply:
         return _NativeReply(self, speaker)
@@ -79,7 +79,7 @@ class NativeCompletionBody(_NativeBody):
 class NativeChatBody(ChatBody):
     """OpenAI has no chat route without /v1, so this one keeps llama-server's habits."""
 
-    biases_text = True
+    native = True
     first_content = None
 
     def request(self, defaults: RequestParams) -> ChatRequest:
@@ -139,7 +139,8 @@ class DetokenizeBody(Schema):
 
 def settings(sampling: SamplingParams, max_tokens: int | None) -> Json:
     own = {name: value for name, value in sampling if name not in ("logit_bias", "repetition_penalty")}
-    return own | {"seed": -1 if sampling.seed is None else sampling.seed, "n_predict": max_tokens or -1}
+    seed = -1 if sampling.seed is None else sampling.seed
+    return own | {"seed": seed, "n_predict": -1 if max_tokens is None else max_tokens}
 
 
 def error_body(error: ApiError) -> Json:
@@ -164,6 +165,11 @@ class _NativeReply:
     def __init__(self, body: _NativeBody, speaker: Speaker) -> None:
         self._body, self._speaker = body, speaker
         self._has_new_line = False
+
+    @property
+    def echoed_bytes(self) -> int:
+        fields = self._body.response_fields
+        return len(encode(self._speaker.prompt_text)) if not fields or "prompt" in fields else 0
 
     def whole(self, events: list[Event]) -> Json:
         finish = events[-1]
@@ -203,7 +209,7 @@ class _NativeReply:
         if not events and not notes:
             return _COMMENT
         steps, text, chunks = steps_of(events), text_of(events), []
-        while self._body.n_probs and len(steps) > 1:
+        while self._body.probs and len(steps) > 1:
             piece = self._speaker.tokenizer.pieces[steps[0].token].decode(errors="replace")
             piece = piece if text.startswith(piece) else ""
             chunks.append(self._said(steps[:1], piece))
@@ -230,19 +236,10 @@ class _NativeReply:
     def _said(self, steps: Sequence[Step], text: str) -> Json:
         self._has_new_line |= "\n" in text
         said: Json = {"index": self._speaker.index, "content": text, "tokens": [step.token for step in steps]}
-        if self._body.n_probs:
+        if self._body.probs:
             entries = [logprob_entry(self._speaker.tokenizer, step, ids=True) for step in steps]
-            said["completion_probabilities"] = [*map(_as_probs, entries)] if self._body.post_sampling_probs else entries
+            said["completion_probabilities"] = [*map(as_probs, entries)] if self._body.post_sampling_probs else entries
         return said
-
-
-def _as_probs(entry: Json) -> Json:
-    """Tokens that could not be chosen are left out."""
-
-    def converted(each: Json) -> Json:
-        return {name: each[name] for name in ("id", "token", "bytes")} | {"prob": math.exp(each["logprob"])}
-
-    return converted(entry) | {"top_probs": [top for top in map(converted, entry["top_logprobs"]) if top["prob"]]}
 
 
 def _piece(tokenizer: Tokenizer, token: int) -> str | list[int]:

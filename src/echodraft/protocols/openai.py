@@ -18,8 +18,8 @@ from echodraft.config.request import RequestParams
 from echodraft.decoding.generation import Outcome, Stats
 from echodraft.protocols.bodies import Schema
 from echodraft.protocols.errors import ApiError
-from echodraft.protocols.options import SamplingBody, Stop, Stops, repeated
-from echodraft.protocols.wire import Json, Speaker, frame, logprob_entry, timings
+from echodraft.protocols.options import LLAMA_IGNORED, CompletionOptions, SamplingBody, repeated
+from echodraft.protocols.wire import Json, Speaker, encode, frame, logprob_entry, timings
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -61,11 +61,12 @@ class _Response:
     outcomes: list[Outcome] = field(default_factory=list)  # of those that have been told
 
 
-class OpenAiBody(SamplingBody):
-    ignored = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "include_reasoning", "usage"}
+class OpenAiBody(SamplingBody, CompletionOptions):
+    ignored = LLAMA_IGNORED | (
+        {"user", "metadata", "service_tier", "safety_identifier", "include_reasoning", "usage"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"}
-        | {"id_slot", "n_keep", "keep_alive", "verbosity", "web_search_options", "backend_sampling"}
+        | {"keep_alive", "verbosity", "web_search_options"}
+        | {"return_tokens", "response_fields"}  # llama-server acts on these only in its own form of reply
     )
     unsupported: ClassVar[dict[str, object]] = {
         "best_of": 1,
@@ -76,26 +77,24 @@ class OpenAiBody(SamplingBody):
     }
 
     stream_options: StreamOptions = StreamOptions()
-    n: int = Field(1, ge=1)
-    max_tokens: int | None = None
-    stop: Stop | Stops = Field([])
     prediction: Prediction | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
-    json_schema: dict[str, Any] | None = None  # llama-server's short form of it
-    verbose: bool = False  # llama-server's, too: whether a whole reply shows the prompt
+    verbose: bool = False  # llama-server's: whether a whole reply shows the prompt
 
     @cached_property
     def response(self) -> _Response:
         return _Response()
 
     def requests(self, defaults: RequestParams) -> list[ChatRequest]:
-        return repeated([self.request(defaults)], self.n)
+        return repeated([self.request(defaults)], self.repeats)
 
     def gathered(self, wholes: list[Json]) -> Json:
         """The last has the usage of them all."""
         return wholes[-1] | {"choices": [choice for whole in wholes for choice in whole["choices"]]}
 
-    def request_for(self, defaults: RequestParams, max_tokens: int | None, **more: Any) -> ChatRequest:
+    def request_for(
+        self, defaults: RequestParams, max_tokens: int | None, top_logprobs: int | None, **more: Any
+    ) -> ChatRequest:
         prediction = content_text(self.prediction.content, "prediction.content", "") if self.prediction else None
         schema, strict = self.response_format.wanted()
         if self.json_schema is not None:
@@ -103,7 +102,15 @@ class OpenAiBody(SamplingBody):
                 raise ApiError(400, "Give a schema in json_schema or in response_format, not in both.", "json_schema")
             schema = self.json_schema
         return self.request_with(
-            defaults, max_tokens, self.stop, prediction=prediction, schema=schema, strict=strict, **more
+            defaults,
+            max_tokens,
+            self.stop,
+            prediction=prediction,
+            schema=schema,
+            strict=strict,
+            top_logprobs=self.n_probs or top_logprobs,
+            after_sampling=self.post_sampling_probs,
+            **more,
         )
 
 
@@ -117,14 +124,19 @@ class OpenAiReply(ABC):
         self._speaker = speaker
         self.shows_tokens = speaker.request.top_logprobs is not None
         self._verbose = body.verbose or speaker.verbose
+        self._streams = body.stream
         self._streams_usage = body.stream_options.include_usage
-        self._outcomes, self._repeats = body.response.outcomes, body.n
+        self._outcomes, self._repeats = body.response.outcomes, body.repeats
         self._head = {
             "id": f"{self.id_prefix}-{body.response.id}",
             "created": body.response.created,
             "model": speaker.model,
             "system_fingerprint": f"echodraft-{__version__}",
         }
+
+    @property
+    def echoed_bytes(self) -> int:
+        return len(encode(self._speaker.prompt_text)) if self._verbose and not self._streams else 0
 
     @abstractmethod
     def answer(self, events: list[Event]) -> Json:
@@ -161,7 +173,8 @@ class OpenAiReply(ABC):
         return [frame(error.body()), _DONE]
 
     def envelope(self, kind: str, events: list[Event], content: Json) -> Json:
-        entries = [logprob_entry(self._speaker.tokenizer, step) for step in steps_of(events) if step.logprobs]
+        tokenizer, ids = self._speaker.tokenizer, self._speaker.request.after_sampling
+        entries = [logprob_entry(tokenizer, step, ids=ids) for step in steps_of(events) if step.logprobs]
         reasons = (
             self.called_reason if last.called else last.outcome.reason
             for last in events[-1:]

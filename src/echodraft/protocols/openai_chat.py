@@ -6,6 +6,7 @@ from pydantic import Field
 
 from echodraft.chat.request import ChatRequest, Tools
 from echodraft.config.request import RequestParams, effort_variables
+from echodraft.config.server import ReasoningFormat
 from echodraft.protocols.bodies import Items, Schema
 from echodraft.protocols.content import plain_text, without_billing_line
 from echodraft.protocols.deferred_tools import Catalogue
@@ -13,7 +14,7 @@ from echodraft.protocols.errors import ApiError
 from echodraft.protocols.filters import CallGate, EventFilter
 from echodraft.protocols.openai import OpenAiBody
 from echodraft.protocols.openai_chat_reply import ChatReply, FunctionsReply
-from echodraft.protocols.options import MAX_MESSAGES, MAX_TOOLS, ThinkingOptions
+from echodraft.protocols.options import LLAMA_RAW_PROMPT, MAX_MESSAGES, MAX_TOOLS, ThinkingOptions
 from echodraft.protocols.tools import AllowedTools, free_text_tool
 from echodraft.protocols.wire import Json, Reply, Speaker
 
@@ -62,10 +63,10 @@ class AllowedChoice(Schema):
 
 
 class ChatBody(OpenAiBody, ThinkingOptions):
+    ignored = OpenAiBody.ignored.union(LLAMA_RAW_PROMPT)
     first_content: ClassVar[str | None] = ""  # of a stream
 
     messages: Items[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
     tools: Items[ToolSpec] = Field([], max_length=MAX_TOOLS)
@@ -74,29 +75,36 @@ class ChatBody(OpenAiBody, ThinkingOptions):
     functions: Items[Function] = Field([], max_length=MAX_TOOLS)  # the older form of tools, with one call a turn
     function_call: Literal["none", "auto"] | Function = "auto"
     reasoning_effort: str | None = None
-    continue_final_message: bool = False
+    reasoning_format: ReasoningFormat | None = None
+    parse_tool_calls: bool = True
+    documents: Items[dict[str, Any]] = Field([], max_length=MAX_MESSAGES)  # for templates that have a place for them
+    continue_final_message: bool | Literal["content"] = False
     add_generation_prompt: bool | None = None
+    echo: bool = False  # whether the answer begins with the message that it continues
 
     def request(self, defaults: RequestParams) -> ChatRequest:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         if self.continue_final_message and self.add_generation_prompt:
             raise ApiError(400, "continue_final_message rules out add_generation_prompt.", "add_generation_prompt")
-        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
-        variables = effort_variables(self.reasoning_effort) | self.chat_template_kwargs
-        variables |= {"add_generation_prompt": False} if self.add_generation_prompt is False else {}
+        if self.limit == 0 and not self.native:
+            raise ApiError(400, "max_tokens must be at least 1. n_predict: 0 only caches the prompt.", "max_tokens")
+        variables = effort_variables(self.reasoning_effort)
+        if self.add_generation_prompt is False:
+            variables["add_generation_prompt"] = False
+        if self.documents:
+            variables["documents"] = self.documents
         tools = self._functions() if self.functions or isinstance(self.function_call, Function) else self._tools()
         catalogue = Catalogue(tools.offered)
         return self.request_for(
             defaults,
-            max_tokens,
+            self.limit,
+            self.top_logprobs if self.logprobs else None,
             prompt=_plain_messages(self.messages, catalogue),
             tools=catalogue.narrowed(tools),
-            variables=variables,
-            thinking_budget=self.thinking_budget,
-            continues=self.continue_final_message,
-            parsed=True,
-            top_logprobs=self.top_logprobs if self.logprobs else None,
+            continues=bool(self.continue_final_message),
+            parsed=self.parse_tool_calls or not tools.callable(),
+            **self.template_fields(defaults, variables),
         )
 
     def reply(self, speaker: Speaker) -> Reply:

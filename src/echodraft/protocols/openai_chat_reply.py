@@ -8,7 +8,7 @@ from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Fini
 from echodraft.chat.reply import reply_of
 from echodraft.protocols.openai import OpenAiBody, OpenAiReply
 from echodraft.protocols.tools import free_text_in
-from echodraft.protocols.wire import Json, Speaker, frame
+from echodraft.protocols.wire import Json, Speaker, as_probs, frame
 
 
 class ChatReply(OpenAiReply):
@@ -40,7 +40,7 @@ class ChatReply(OpenAiReply):
         return {"delta": fields or ({} if ends else {"content": ""})}
 
     def logprobs(self, entries: list[Json]) -> Json:
-        return {"content": entries}
+        return {"content": [*map(as_probs, entries)] if self._speaker.request.after_sampling else entries}
 
     def call_fields(self, calls: list[Json]) -> Json:
         return {"tool_calls": calls}

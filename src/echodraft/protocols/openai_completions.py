@@ -11,21 +11,24 @@ from echodraft.chat.request import ChatRequest, Spliced
 from echodraft.config.request import RequestParams
 from echodraft.protocols.errors import ApiError
 from echodraft.protocols.openai import OpenAiBody, OpenAiReply
-from echodraft.protocols.options import Prompts, prompts_in, repeated
+from echodraft.protocols.options import LLAMA_CHAT, LLAMA_RAW_PROMPT, Prompts, prompts_in, repeated
 from echodraft.protocols.wire import Json, Reply, Speaker
 
 _OPENAIS_LIMIT = 16  # tokens, by default
 
 
 class CompletionBody(OpenAiBody):
+    ignored = OpenAiBody.ignored | LLAMA_CHAT
+    unsupported = OpenAiBody.unsupported | LLAMA_RAW_PROMPT
+
     prompt: Prompts
     logprobs: int | None = Field(None, ge=0, le=20)
     suffix: str = ""
 
     def requests(self, defaults: RequestParams) -> list[ChatRequest]:
-        limit = (defaults.max_tokens or _OPENAIS_LIMIT) if self.max_tokens is None else self.max_tokens
-        request = self.request_for(defaults, limit, top_logprobs=self.logprobs)
-        return repeated([replace(request, prompt=self._ended(each)) for each in prompts_in(self.prompt)], self.n)
+        limit = next(each for each in (self.limit, defaults.max_tokens, _OPENAIS_LIMIT) if each is not None)
+        request = self.request_for(defaults, limit, self.logprobs)
+        return repeated([replace(request, prompt=self._ended(each)) for each in prompts_in(self.prompt)], self.repeats)
 
     def reply(self, speaker: Speaker) -> Reply:
         return _CompletionReply(self, speaker)

@@ -11,10 +11,10 @@ from echodraft.config.request import RequestParams, effort_variables
 from echodraft.protocols.bodies import Items, Schema
 from echodraft.protocols.content import plain_text, record_of, without_billing_line
 from echodraft.protocols.errors import ApiError
-from echodraft.protocols.filters import CallGate, EventFilter, prefill_only
+from echodraft.protocols.filters import CallGate, EventFilter
 from echodraft.protocols.openai_responses_reply import ResponsesReply
 from echodraft.protocols.openai_responses_tools import Callee, Toolbox, ToolChoice, ToolSpec, ToolUpdate
-from echodraft.protocols.options import MAX_MESSAGES, MAX_TOOLS, SamplingBody, ThinkingOptions
+from echodraft.protocols.options import LLAMA_IGNORED, MAX_MESSAGES, MAX_TOOLS, SamplingBody, ThinkingOptions
 from echodraft.protocols.wire import Json, Reply, Speaker
 
 _CALLS = ("function_call", "custom_tool_call")
@@ -83,8 +83,8 @@ class Item(Schema):
 
 
 class ResponsesBody(SamplingBody, ThinkingOptions):
-    ignored = frozenset(
-        {"user", "metadata", "client_metadata", "store", "service_tier", "safety_identifier", "max_tool_calls"}
+    ignored = LLAMA_IGNORED | (
+        {"user", "metadata", "client_metadata", "service_tier", "safety_identifier", "max_tool_calls"}
         | {"prompt_cache_key", "prompt_cache_retention", "stream_options", "context_management", "access_programs"}
         | {"background_options", "image", "storage_routing", "personality"}
     )
@@ -135,16 +135,15 @@ class ResponsesBody(SamplingBody, ThinkingOptions):
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.request_with(
             defaults,
-            1 if self.prompt_cache_options.prewarm else self.max_output_tokens,
+            0 if self.prompt_cache_options.prewarm else self.max_output_tokens,
             [],
             prompt=self._messages(),
             tools=self.toolbox.tools(self.tool_choice, self.parallel_tool_calls),
             schema=None if form.type == "text" else form.shape,
             strict=bool(form.strict),
-            variables=effort_variables(effort) | self.chat_template_kwargs,
-            thinking_budget=self.thinking_budget,
             top_logprobs=self.top_logprobs if wants_logprobs else None,
             parsed=True,
+            **self.template_fields(defaults, effort_variables(effort)),
         )
 
     def reply(self, speaker: Speaker) -> Reply:
@@ -155,7 +154,7 @@ class ResponsesBody(SamplingBody, ThinkingOptions):
     def event_filter(self) -> EventFilter:
         """Free text is known only when its call ends."""
         callees = self.toolbox.callees
-        return prefill_only if self.prompt_cache_options.prewarm else CallGate(lambda name: callees[name].custom)
+        return CallGate(lambda name: callees[name].custom)
 
     def _messages(self) -> list[Json]:
         instructions = without_billing_line(self.instructions)

@@ -13,7 +13,7 @@ from echodraft.protocols.errors import ApiError
 from echodraft.protocols.openai_responses_tools import Callee
 from echodraft.protocols.token_alignment import TokenAlignment
 from echodraft.protocols.tools import free_text_in
-from echodraft.protocols.wire import Json, Speaker, logprob_entry, named_frame, timings
+from echodraft.protocols.wire import Json, Speaker, encode, logprob_entry, named_frame, timings
 
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
@@ -21,12 +21,16 @@ _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "funct
 class ResponsesReply:
     def __init__(self, speaker: Speaker, callees: Mapping[str, Callee], echoed: Json, *, prewarms: bool) -> None:
         self._speaker, self._callees, self._blocks, self._numbers = speaker, callees, Blocks(), count()
-        self._prewarms = prewarms
+        self._prewarms, self._echoed = prewarms, echoed
         self.shows_tokens = speaker.request.top_logprobs is not None
         self._alignment = TokenAlignment(speaker.tokenizer.pieces)
         self._logprobs: defaultdict[int, list[list[Json]]] = defaultdict(list)  # by block, for each of its pieces
         identity = {"id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": int(time.time())}
         self._pending = identity | {"model": speaker.model, "status": "in_progress", "output": [], **echoed}
+
+    @property
+    def echoed_bytes(self) -> int:
+        return len(encode(self._echoed))
 
     def whole(self, events: list[Event]) -> Json:
         finish = events[-1]

@@ -1,22 +1,30 @@
 """Answering a request's body, with no HTTP. The server and `echodraft batch` both do it this way."""
 
+import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, cast
 
 from echodraft.chat.completion import Completion
 from echodraft.chat.events import Event
+from echodraft.chat.parsing.parser import open_reasoning
 from echodraft.chat.prompter import Encoded
 from echodraft.chat.request import ChatRequest
-from echodraft.config.request import RequestParams
+from echodraft.chat.templates import Message
+from echodraft.config.request import RequestParams, thinking_variables
+from echodraft.config.sampling import SERVED_SAMPLING
 from echodraft.config.server import ServerConfig
 from echodraft.drafting.lookup import Lookup
+from echodraft.errors import EchodraftError
 from echodraft.protocols.anthropic import MessagesBody
-from echodraft.protocols.filters import EventFilter, ThinkTags
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.filters import Echo, EventFilter, ThinkTags
 from echodraft.protocols.llama_server import InfillBody, NativeChatBody, NativeCompletionBody
 from echodraft.protocols.openai_chat import ChatBody
 from echodraft.protocols.openai_completions import CompletionBody
 from echodraft.protocols.openai_responses import ResponsesBody
+from echodraft.protocols.options import Adapter, SamplingBody
 from echodraft.protocols.truncation import truncated
 from echodraft.protocols.wire import Body, Reply, Speaker
 from echodraft.runtime import Runtime
@@ -70,21 +78,63 @@ class Responder:
             speaker = Speaker(
                 self.model, self.runtime.tokenizer, request, prompt, self.discreet, index, last, self.config.verbose
             )
-            answers.append(Answer(request, completion, self._filter(body), body.reply(speaker)))
+            answers.append(Answer(request, completion, self._filter(body, request), body.reply(speaker)))
         return answers
 
     def _requests(self, body: Body) -> list[ChatRequest]:
         if isinstance(body, NativeChatBody) and not self.config.prefill_assistant:
             body = body.but(continue_final_message=body.continue_final_message)
-        requests = body.requests(self.defaults)
-        if self.config.skip_chat_parsing:
-            requests = [replace(request, parsed=False) for request in requests]
+        if isinstance(body, SamplingBody):
+            self._check_adapters(body.lora)
+        requests = [self._adjusted(request) for request in body.requests(self.defaults)]
+        if isinstance(body, ChatBody) and body.documents:
+            self._check_documents(requests[0])
         return [truncated(request, self.runtime.prompter) for request in requests] if body.truncates else requests
 
-    def _filter(self, body: Body) -> EventFilter:
-        if isinstance(body, ChatBody) and self.config.reasoning_format in ("none", "deepseek-legacy"):
-            return ThinkTags(body.event_filter(), keeps_reasoning=self.config.reasoning_format != "none")
-        return body.event_filter()
+    def _adjusted(self, request: ChatRequest) -> ChatRequest:
+        if self.config.skip_chat_parsing:
+            request = replace(request, parsed=False)
+        if request.variables.get("enable_thinking") is False and self._always_opens_reasoning:
+            request = replace(request, thinking_budget=0, thinking_budget_message="")
+        return request
+
+    @cached_property
+    def _always_opens_reasoning(self) -> bool:
+        """Whether the template begins a thought even when it is told not to. Only a budget of 0 then closes it."""
+        prompter = self.runtime.prompter
+        probe = ChatRequest([{"role": "user", "content": "Hello."}], variables=thinking_variables(False))
+        try:
+            rendered = prompter.counter.encode(probe).rendered
+        except EchodraftError:  # the request's own rendering reports what is wrong
+            return False
+        return bool(rendered and open_reasoning(prompter.format, rendered.text))
+
+    def _check_adapters(self, asked: Sequence[Adapter]) -> None:
+        """All slots share a pass, and so its adapters. An empty list asks for those that the server started with."""
+        loaded = {index: scale for index, (_, scale) in enumerate(self.runtime.config.adapters) if scale}
+        wanted = {adapter.id: adapter.scale for adapter in asked if adapter.scale}
+        if asked and wanted != loaded:
+            allowed = json.dumps([{"id": index, "scale": scale} for index, scale in loaded.items()])
+            cause = f"lora must be {allowed}, as this server was started. Only --lora and --lora-scaled change that."
+            raise ApiError(400, cause, "lora", "unsupported_parameter")
+
+    def _check_documents(self, request: ChatRequest) -> None:
+        counter = self.runtime.prompter.counter
+        others = {name: value for name, value in request.variables.items() if name != "documents"}
+        if counter.encode(request).tokens == counter.encode(replace(request, variables=others)).tokens:
+            cause = "This model's chat template has no place for documents. Put their text in messages."
+            raise ApiError(400, cause, "documents", "unsupported_parameter")
+
+    def _filter(self, body: Body, request: ChatRequest) -> EventFilter:
+        filter = body.event_filter()
+        if not isinstance(body, ChatBody):
+            return filter
+        if body.echo and request.continues:
+            filter = Echo(filter, cast(Sequence[Message], request.prompt)[-1].get("content") or "")
+        reasoning_format = body.reasoning_format or self.config.reasoning_format
+        if reasoning_format in ("none", "deepseek-legacy"):
+            filter = ThinkTags(filter, keeps_reasoning=reasoning_format != "none")
+        return filter
 
 
 def whole_response(body: Body, answers: Sequence[Answer], filtered: Sequence[list[Event]]) -> object:
@@ -92,5 +142,5 @@ def whole_response(body: Body, answers: Sequence[Answer], filtered: Sequence[lis
 
 
 def served_defaults(runtime: Runtime, given: RequestParams) -> RequestParams:
-    """A flag goes before the model's file, and that before OpenAI's temperature."""
-    return given.over(RequestParams.of(runtime.model_sampling)).over(RequestParams(temperature=1))
+    """A flag goes before the model's file, and that before llama-server's defaults."""
+    return given.over(RequestParams.of(runtime.model_sampling)).over(RequestParams(**SERVED_SAMPLING))

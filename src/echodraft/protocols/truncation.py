@@ -33,6 +33,6 @@ def truncated(request: ChatRequest, prompter: Prompter) -> ChatRequest:
     starts = [at for at, message in enumerate(messages) if message["role"] not in ("tool", *_INSTRUCTIONS)]
     if not starts or leaves_room(request, 1):
         return request
-    room = min(request.max_tokens or n_ctx, n_ctx // 4)
+    room = min(n_ctx if request.max_tokens is None else request.max_tokens, n_ctx // 4)
     first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: leaves_room(beginning_at(start), room))
     return beginning_at(starts[first])

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from pydantic import Field
+
 from echodraft.chat.events import Event, Finish
 from echodraft.chat.request import ChatRequest
 from echodraft.config.request import RequestParams
+from echodraft.config.settings import INT32
 from echodraft.decoding.generation import Stats, Step
 from echodraft.protocols.bodies import Schema
 from echodraft.protocols.errors import ApiError
@@ -42,6 +45,10 @@ class Reply(Protocol):
 
     shows_tokens: bool  # whether a pass that completes no text is worth a chunk
 
+    @property
+    def echoed_bytes(self) -> int:
+        """How much of a whole reply, or of a stream's closing, only repeats the request."""
+
     def whole(self, events: list[Event]) -> Json: ...
 
     def opening(self) -> bytes: ...
@@ -58,6 +65,9 @@ class Body(Schema):
     stream: bool = False
     return_progress: bool = False
     timings_per_token: bool = False
+    sse_ping_interval: int | None = Field(
+        default=None, ge=-1, le=INT32
+    )  # seconds; with 0 or -1, a silent stream stays so
     return_sources: bool = False  # ours: where the guess for each piece of a stream's text came from
 
     @property
@@ -123,6 +133,15 @@ def logprob_entry(tokenizer: Tokenizer, step: Step, *, ids: bool = False) -> Jso
 
     assert step.logprobs
     return entry(step.token, step.logprobs.chosen) | {"top_logprobs": [entry(*pair) for pair in step.logprobs.top]}
+
+
+def as_probs(entry: Json) -> Json:
+    """Give an entry with ids in llama-server's form for post_sampling_probs, without tokens that had no chance."""
+
+    def converted(each: Json) -> Json:
+        return {name: each[name] for name in ("id", "token", "bytes")} | {"prob": math.exp(each["logprob"])}
+
+    return converted(entry) | {"top_probs": [top for top in map(converted, entry["top_logprobs"]) if top["prob"]]}
 
 
 def timings(stats: Stats) -> Json:
