@@ -75,7 +75,7 @@ def test_every_flag_and_variable_of_llama_server_is_in_one_class():
             "serve -m MODEL.gguf -c 512 --jinja -ngl 99 -fa on -sm row --temp 0.6 --presence-penalty 1.5 -n 64 "
             "--no-context-shift",
             {"n_ctx": 512, "temperature": 0.6, "presence_penalty": 1.5, "max_tokens": 64, "split_mode": "row"},
-            "--jinja -fa --no-context-shift",
+            "--jinja --no-context-shift",
         ),
         (
             """serve --model=MODEL.gguf --threads -1 -ot .ffn_.*_exps.=CPU --prio 3 -s -1 -fa --top_k 20 -ngl auto
@@ -83,13 +83,13 @@ def test_every_flag_and_variable_of_llama_server_is_in_one_class():
             --samplers 'top_k;temp' --chat-template-kwargs '{"a": false}' -l 5-inf -l 6+1""",
             {"threads": None, "seed": None, "top_k": 20, "samplers": ["top_k", "temperature"], "rope_freq_scale": 0.25}
             | {"chat_template_kwargs": {"a": False}, "logit_bias": {5: -100, 6: 1}, "tensor_split": [1, 1]},
-            "--prio -fa --mirostat",
+            "--prio",
         ),
         (
             "LLAMA_ARG_MODEL=MODEL.gguf LLAMA_ARG_N_PARALLEL=2 LLAMA_ARG_CTX_SIZE=300 LLAMA_ARG_NO_WEBUI=1 "
             "LLAMA_ARG_TOP_K= LLAMA_ARG_JINJA=1 LLAMA_ARG_EMBEDDINGS=false serve -c 400",
-            {"slots": 2, "n_ctx": 400, "ui": False, "temperature": 1},
-            "LLAMA_ARG_JINJA LLAMA_ARG_EMBEDDINGS",
+            {"slots": 2, "n_ctx": 400, "ui": False, "temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
+            "LLAMA_ARG_EMBEDDINGS LLAMA_ARG_JINJA",
         ),
     ],
 )
@@ -127,7 +127,10 @@ def test_keys_come_from_flags_or_else_from_the_environment(launch, variables, fl
         ("serve --ssl-key-file keys --ssl-cert-file keys", "for TLS"),
         ("LLAMA_ARG_EMBEDDINGS=1 serve", "LLAMA_ARG_EMBEDDINGS. It only generates text"),
         ("serve --mmproj eyes.gguf", "--mmproj. It only generates text"),
-        ("serve --mirostat 2", "--mirostat"),
+        ("serve --mirostat 3", "--mirostat"),
+        ("serve --no-jinja", "--no-jinja. It always uses a Jinja template"),
+        ("LLAMA_ARG_JINJA=0 serve", "LLAMA_ARG_JINJA. It always uses a Jinja template"),
+        ("serve --spec-type non", "it must be none"),
         ("serve --chat-template llama3", "takes Jinja or chatml"),
         ("serve -ot exps=CUDA7", "has only CPU"),
         ("serve -l 99999+1", "logit_bias"),
@@ -156,7 +159,7 @@ def test_a_request_beats_a_flag_and_a_flag_the_models_file(tmp_path):
         def tokens(**options):
             return client.post("/completion", json={"prompt": "a", "return_tokens": True, **options}).json()["tokens"]
 
-        assert [shown[name] for name in ("temperature", "top_k", "min_p", "n_predict")] == [3, 1, 0, 9]
+        assert [shown[name] for name in ("temperature", "top_k", "min_p", "n_predict")] == [3, 1, 0.05, 9]
         assert tokens(seed=1) == tokens(seed=2) != tokens(top_k=0) == tokens(top_k=0)
         assert tokens(top_k=0, seed=2**32 - 1) != tokens(top_k=0, seed=2**32 - 1)
         assert tokens(mirostat=0, mirostat_tau=5, xtc_threshold=0.1, samplers=["dry", "top_k"]) == tokens()
