@@ -1,5 +1,6 @@
 """Converting a Llama-architecture safetensors model to a Q8_0 GGUF file, one tensor at a time and without torch."""
 
+import hashlib
 import json
 import math
 from collections import Counter
@@ -16,7 +17,10 @@ from numpy.typing import NDArray
 
 from echodraft.errors import EchodraftError
 from echodraft.files import replacing
+from echodraft.models.convert_sampling import INTEGER_KEYS, advised_sampling
+from echodraft.models.convert_version import VERSION, VERSION_KEY, Predecessor, predecessor_of, record_predecessor
 from echodraft.models.convert_vocabulary import read_json, write_vocabulary
+from echodraft.models.identity import files_identity
 from echodraft.progress import progress
 
 Floats = NDArray[np.float32]
@@ -29,6 +33,8 @@ _LAYER = (
 )
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 _Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[_Q8_0][0]
+_BLOCK_BYTES = 1 << 22
+_FIRST_SHAPE_KEY = b"general.file_type"  # the keys before it are the name, the sampling and the vocabulary
 
 
 @dataclass(frozen=True)
@@ -58,13 +64,43 @@ def convert(folder: Path, output: Path, name: str, *, vocabulary_only: bool = Fa
         writer = gguf.GGUFWriter(scratch, "llama")
         try:
             writer.add_name(name)
+            writer.add_string(VERSION_KEY, str(VERSION))
+            _write_sampling(writer, folder / "generation_config.json")
             write_vocabulary(writer, folder, config)
             tensors = [] if vocabulary_only else _write_shape(writer, config) + _weights(folder, config)
-            _write_tensors(writer, tensors, f"Converting {name}")
+            weight_bytes = _write_tensors(writer, tensors, f"Converting {name}")
         except (KeyError, TypeError, json.JSONDecodeError) as error:
             raise EchodraftError(f"Cannot convert {name}: its settings lack or garble {error}.") from None
         finally:
             writer.close()
+        if tensors and output.is_file() and _model_digest(output, weight_bytes) == _model_digest(scratch, weight_bytes):
+            _hand_on_identity(output, scratch)
+
+
+def _model_digest(path: Path, weight_bytes: int) -> str:
+    """Hash what a converted file computes with: its hyperparameters, its list of tensors, and their data."""
+    with path.open("rb") as file:
+        header = file.read(max(0, path.stat().st_size - weight_bytes))
+        digest = hashlib.sha256(header.rpartition(_FIRST_SHAPE_KEY)[2].rstrip(b"\0"))  # without the padding
+        while block := file.read(_BLOCK_BYTES):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _hand_on_identity(earlier: Path, later: Path) -> None:
+    status, identity = earlier.stat(), files_identity([earlier])
+    first = predecessor_of(identity) or Predecessor(identity, status.st_size, status.st_mtime_ns)
+    record_predecessor(files_identity([later]), first)
+
+
+def _write_sampling(writer: gguf.GGUFWriter, path: Path) -> None:
+    for key, value in advised_sampling(read_json(path, optional=True)).items():
+        if not isinstance(value, int | float) or not abs(value) < 2**31:
+            raise EchodraftError(f"{path} has {value!r:.40} for a sampler's setting, where a number belongs.")
+        if key in INTEGER_KEYS:
+            writer.add_int32(f"general.sampling.{key}", int(value))
+        else:
+            writer.add_float32(f"general.sampling.{key}", value)
 
 
 def _write_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> list[_Tensor]:
@@ -163,13 +199,15 @@ def _read_tensor(stored: Any, rotated_heads: int | None) -> Floats:
     return np.ascontiguousarray(values, np.float32).reshape(shape)
 
 
-def _write_tensors(writer: gguf.GGUFWriter, tensors: list[_Tensor], title: str) -> None:
+def _write_tensors(writer: gguf.GGUFWriter, tensors: list[_Tensor], title: str) -> int:
+    """Write the whole file, and return how many bytes at its end are weights."""
     for tensor in tensors:
         if tensor.quantised:
             shape = gguf.quant_shape_to_byte_shape(tensor.shape, _Q8_0)
             writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), math.prod(shape), _Q8_0)
         else:
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), 4 * math.prod(tensor.shape))
+    sizes = [writer.ggml_pad(info.nbytes, writer.data_alignment) for info in writer.tensors[0].values()]
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -178,3 +216,4 @@ def _write_tensors(writer: gguf.GGUFWriter, tensors: list[_Tensor], title: str) 
             values = tensor.read()
             writer.write_tensor_data(gguf.quantize(values, _Q8_0) if tensor.quantised else values)
             advance(values.size)
+    return sum(sizes)

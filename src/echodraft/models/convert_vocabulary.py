@@ -10,6 +10,8 @@ import numpy as np
 import tokenizers
 
 from echodraft.errors import EchodraftError
+from echodraft.files import read_text
+from echodraft.models.metaspace import PREPEND_SCHEME_KEY
 from echodraft.models.splitters import SPLITTER_NAMES, tokenizer_json
 from echodraft.tokenizer import PROBE_TEXT
 
@@ -49,7 +51,7 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, An
                 kinds[token] = gguf.TokenType.BYTE
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(rank.get(name, len(merges))) for name in names])
-        writer.add_add_space_prefix(names[_encode(description, "a")[0]].startswith("▁"))
+        _write_space_prefix(writer, description, names)
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_splitter_name(description, folder))
@@ -57,6 +59,19 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, An
     writer.add_token_list(names)
     writer.add_token_types(kinds)
     _write_roles(writer, folder, config, len(names))
+
+
+def _write_space_prefix(writer: gguf.GGUFWriter, description: dict[str, Any], names: list[str]) -> None:
+    """llama.cpp's prefix is SentencePiece's: a space before every run of text, even one that begins with a space."""
+    splitter = description.get("pre_tokenizer") or {}
+    metaspace = next(
+        (each for each in splitter.get("pretokenizers", [splitter]) if each.get("type") == "Metaspace"), {}
+    )
+    prefixed = names[_encode(description, "a")[0]].startswith("▁")
+    by_metaspace = prefixed and bool(metaspace) and _encode(description, " a") == _encode(description, "a")
+    writer.add_add_space_prefix(prefixed and not by_metaspace)
+    if by_metaspace:
+        writer.add_string(PREPEND_SCHEME_KEY, metaspace.get("prepend_scheme", "always"))
 
 
 def _encode(description: dict[str, Any], text: str) -> list[int]:
@@ -91,4 +106,13 @@ def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any], 
     ends = dict.fromkeys(token for ids in listed if ids is not None for token in np.ravel(ids).tolist())
     special.special_token_ids |= dict(zip(("eos", "eot", "eom"), ends, strict=False))
     special.add_special_token = {"bos": special.add_special_token.get("bos", False)}
+    special.chat_template = _templates_in_files(folder) or special.chat_template
     special.add_to_gguf(writer, quiet=True)
+
+
+def _templates_in_files(folder: Path) -> list[dict[str, str]]:
+    """transformers prefers these to anything that tokenizer_config.json says of templates."""
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (default := folder / "chat_template.jinja").is_file():
+        files["default"] = default
+    return [{"name": name, "template": read_text(path).replace("\r\n", "\n")} for name, path in files.items()]

@@ -16,6 +16,7 @@ from echodraft.config.sampling import FILE_KEYS
 from echodraft.errors import EchodraftError
 from echodraft.models.llama_library import api, load_model, metadata
 from echodraft.models.load_params import load_params
+from echodraft.models.metaspace import PREPEND_SCHEME_KEY, Metaspace
 from echodraft.tokenizer import Tokenizer
 
 
@@ -42,6 +43,7 @@ class LlamaTokenizer(Tokenizer):
         count = ctypes.c_int32()
         suppressed = api.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
         self.suppressed = [token for token in suppressed[: count.value] if 0 <= token < self.size]
+        self._prepend_scheme = metadata(self._model, PREPEND_SCHEME_KEY)
         self._bos: int = api.llama_vocab_bos(self._vocab)
         self.bos_text = self._name(self._bos)
         self.eos_text = self._name(api.llama_vocab_eos(self._vocab))
@@ -53,6 +55,8 @@ class LlamaTokenizer(Tokenizer):
         return tokens
 
     def encode_array(self, text: str, *, control: bool) -> NDArray[np.int32]:
+        if self._prepend_scheme:
+            text = self._metaspace.prefixed(text, control=control)
         data = text.encode()
         room = len(data) + 8
         while True:
@@ -81,6 +85,10 @@ class LlamaTokenizer(Tokenizer):
     def added_tokens(self) -> Sequence[str]:
         attributes = np.fromiter(self._of_each(api.llama_vocab_get_attr), int)
         return list(compress(self.names, (attributes & api.LLAMA_TOKEN_ATTR_USER_DEFINED).tolist()))
+
+    @cached_property
+    def _metaspace(self) -> Metaspace:
+        return Metaspace(self.control_tokens, self.added_tokens, only_first=self._prepend_scheme == "first")
 
     def _of_each(self, function: Callable[[Any, int], Any]) -> Iterator[Any]:
         return map(function, repeat(self._vocab), range(self.size))

@@ -9,6 +9,7 @@ from typing import Any
 
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
+from echodraft.models.convert_sampling import advised_sampling
 from echodraft.tokenizer import Tokenizer
 
 try:
@@ -50,15 +51,16 @@ class TransformersTokenizer(Tokenizer):
     def load(cls, model: PathLike, *, downloads: bool = True) -> "TransformersTokenizer":
         config = from_pretrained(transformers.AutoConfig.from_pretrained, model, downloads=downloads).get_text_config()
         tokenizer = from_pretrained(transformers.AutoTokenizer.from_pretrained, model, downloads=downloads)
-        ends = getattr(config, "eos_token_id", None)
+        generation: dict[str, Any] = {}
         with suppress(EchodraftError):  # not every model has one
-            ends = (
-                from_pretrained(transformers.GenerationConfig.from_pretrained, model, downloads=downloads).eos_token_id
-                or ends
-            )
-        return cls(
-            tokenizer, config.vocab_size, [tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
-        )
+            stated = from_pretrained(transformers.GenerationConfig.from_pretrained, model, downloads=downloads)
+            generation = stated.to_diff_dict()
+        ends = generation.get("eos_token_id") or getattr(config, "eos_token_id", None)
+        if not isinstance(ends, list):
+            ends = [ends]
+        loaded = cls(tokenizer, config.vocab_size, [tokenizer.eos_token_id, *ends])
+        loaded.advised_sampling = {key: str(value) for key, value in advised_sampling(generation).items()}
+        return loaded
 
     def encode(self, text: str, *, control: bool = False, start: bool = False) -> list[int]:
         backend = self._reading_controls if control else self._reading_text

@@ -1,0 +1,40 @@
+"""The converter's version, which each converted file carries, and what a file inherits from the one it replaced."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from echodraft.remembered import recall, remember
+
+# Raise it whenever the same checkpoint would give another file. Files of version 1 do not have the key.
+VERSION = 2
+VERSION_KEY = "echodraft.conversion.version"
+_KIND = "replaced-conversion-1"
+
+
+class Predecessor(NamedTuple):
+    """An earlier conversion with the same weights. Saved prompts and unfinished batches know the model by these."""
+
+    identity: str
+    size: int
+    mtime_ns: int
+
+
+def is_current(path: Path) -> bool:
+    """A later version's file counts too, so that two installs which share a cache do not take turns replacing it."""
+    from echodraft.models.gguf_header import read_values  # loads llama.cpp
+
+    (version,) = read_values(path, [VERSION_KEY])
+    return isinstance(version, str) and version.isdecimal() and int(version) >= VERSION
+
+
+def predecessor_of(identity: str) -> Predecessor | None:
+    """Return what the file with this hash replaced.
+
+    This is kept outside the file, since a quantiser copies every key into a file whose weights do differ.
+    """
+    found = recall(_KIND, identity)
+    return Predecessor(*found) if found else None
+
+
+def record_predecessor(identity: str, predecessor: Predecessor) -> None:
+    remember(_KIND, identity, predecessor)

@@ -1,0 +1,115 @@
+"""A converted file says what transformers reads from the checkpoint, and an earlier release's file is made again."""
+
+import json
+
+import pytest
+import tokenizers
+import transformers
+from test_models import folder  # noqa: F401
+
+from echodraft import EchodraftError
+from echodraft.chat.templates import ChatTemplate
+from echodraft.config.sampling import from_model_file
+from echodraft.models import convert
+from echodraft.models.convert_version import VERSION, is_current
+from echodraft.models.finding import find_gguf
+from echodraft.models.tokenizers import open_tokenizer
+
+# ruff: noqa: F811
+NEW = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %} é\n"
+
+
+def write_json(path, **content):
+    path.write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize("older", ["{{ 'old' }}", None, [{"name": "tool_use", "template": "old tools"}]])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_template_file_comes_before_the_tokenizers_configuration(folder, older, line_end):
+    write_json(folder / "tokenizer_config.json", chat_template=older)
+    (folder / "chat_template.jinja").write_text(NEW, "utf-8", newline=line_end)
+    ours = open_tokenizer(folder)
+    assert (ours.chat_template, ours.tool_template) == (NEW, None)
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(folder).chat_template == NEW
+
+
+def test_template_files_need_no_configuration_beside_them(folder):
+    (folder / "chat_template.jinja").write_text(NEW, "utf-8")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    ours = open_tokenizer(folder)
+    assert (ours.chat_template, ours.tool_template) == (NEW, "tools")
+
+
+@pytest.mark.parametrize("backend", ["llama.cpp", "transformers"])
+@pytest.mark.parametrize(
+    ("stated", "advice"),
+    [
+        ({"eos_token_id": 2}, {}),
+        ({"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": None}, {"temperature": 0.6, "top_p": 0.95}),
+        (
+            {"do_sample": True, "top_k": 20, "min_p": 0.1, "temperature": 1},
+            {"top_k": 20, "min_p": 0.1, "temperature": 1},
+        ),
+        ({"repetition_penalty": 1.1}, {"repeat_penalty": 1.1, "repeat_last_n": -1}),
+        ({"do_sample": False, "temperature": 0.7}, {"temperature": 0}),
+    ],
+)
+def test_the_checkpoints_sampling_is_the_models_advice(folder, backend, stated, advice):
+    write_json(folder / "generation_config.json", **stated)
+    write_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    assert from_model_file(open_tokenizer(folder, backend).advised_sampling).given() == advice
+
+
+def test_sampling_that_is_no_number_is_refused(folder):
+    write_json(folder / "generation_config.json", temperature="warm")
+    with pytest.raises(EchodraftError, match=r"generation_config\.json has 'warm'"):
+        find_gguf(folder)
+
+
+def metaspace(scheme):
+    splitter = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return {"normalizer": None, "pre_tokenizer": splitter}
+
+
+PREPEND = [{"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}]
+SPACINGS = {
+    **{scheme: metaspace(scheme) for scheme in ("first", "always", "never")},
+    "in a sequence": metaspace("first")
+    | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": [metaspace("first")["pre_tokenizer"]]}},
+    "by a normaliser": {"normalizer": {"type": "Sequence", "normalizers": PREPEND}, "pre_tokenizer": None},
+}
+TEXTS = [
+    "return",
+    " return",
+    "  total",
+    "\ntotal",
+    " ",
+    "",
+    "<s>return</s> total<s></s>\nitem",
+    "item<s> <s>price </s>",
+]
+
+
+@pytest.mark.parametrize("spacing", SPACINGS)
+def test_spaces_are_put_before_text_where_the_checkpoint_puts_them(folder, spacing):
+    path = folder / "tokenizer.json"
+    write_json(path, **json.loads(path.read_text()) | SPACINGS[spacing])
+    ours, theirs = open_tokenizer(folder), tokenizers.Tokenizer.from_file(str(path))
+    for text in TEXTS:
+        assert ours.encode(text, control=True) == theirs.encode(text).ids, text
+    template = ChatTemplate(ours, NEW)
+    rendered = template.render([{"role": "user", "content": "total"}, {"role": "user", "content": "item <z>"}])
+    assert rendered.tokens == theirs.encode(rendered.text).ids
+    spelled = template.encode([{"role": "user", "content": "total"}, {"role": "user", "content": "item <s>"}])
+    assert ours.decode(spelled) == ours.decode(rendered.tokens).replace("<z>", "<s>")
+
+
+@pytest.mark.parametrize(("version", "current"), [(None, False), (VERSION - 1, False), (VERSION + 1, True)])
+def test_only_an_earlier_version_is_stale(folder, monkeypatch, version, current):
+    assert is_current(find_gguf(folder))
+    if version is None:
+        monkeypatch.setattr(convert, "VERSION_KEY", "general.unrelated")
+    monkeypatch.setattr(convert, "VERSION", version)
+    convert.convert(folder, folder / "other.gguf", "tiny")
+    assert is_current(folder / "other.gguf") == current
