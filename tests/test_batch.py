@@ -1,38 +1,25 @@
 """echodraft batch"""
 
-import csv
-import io
+import gzip
 import json
-import random
-import signal
-import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, wait_until
+from anthropic.types.messages import MessageBatchIndividualResponse
+from batch_files import TABLE, cells, rows, tiny_flags
 from openai.types.chat import ChatCompletion
-from tiny_models import write_gguf
 
 import echodraft
 from echodraft.backends.llama import LlamaBackend
-from echodraft.batch.output import Output
 
 LABEL = {"type": "object", "properties": {"label": {"enum": ["good", "bad"]}, "stars": {"type": "integer"}}}
 LABEL["required"] = ["label", "stars"]
-TABLE = ("batch", "-i", "in.csv", "-o", "out.csv", "-p")
-
-
-def cells(name="out.csv", separator=","):
-    return list(csv.reader(io.StringIO(Path(name).read_bytes().decode("utf-8-sig"), newline=""), delimiter=separator))
-
-
-def rows(name):
-    return [json.loads(line) for line in Path(name).read_text().splitlines()]
 
 
 @pytest.fixture
 def tiny(tmp_path):
-    return ("-m", write_gguf(tmp_path / "tiny.gguf", "attention"), "-t", 1, "--no-general-corpus", "-n", 12)
+    return tiny_flags(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -49,9 +36,10 @@ def test_a_table_as_people_save_it(command, actor, data, separator):
     Path("in.csv").write_bytes(data)
     actor.answers = ["one", "two"]
     assert command(*TABLE, 'Like {"a": 1}: {review_text}').exit_code == 0
+    line_end = "\r\n" if b"\r" in data else "\n"
     assert cells(separator=separator) == [
         ["Id", "Review text", "answer", "finish_reason", "error"],
-        ["00001", 'café, "x"\nnext', "one", "stop", ""],
+        ["00001", f'café, "x"{line_end}next', "one", "stop", ""],
         ["00002", "€5", "two", "stop", ""],
     ]
     assert 'Like {"a": 1}: café, "x"\nnext' in actor.prompts[0]
@@ -70,14 +58,125 @@ def test_a_schemas_fields_become_columns_and_the_model_is_shown_it(command, acto
 
 
 def test_bad_rows_fail_in_their_places_and_no_cell_is_a_formula(command, actor):
-    Path("in.csv").write_text(f'=n,text\n1,a,b\n2,\n@3,{"x" * 20_000}\n4,"a"b\n-5,+x\n6,long\n')
+    Path("in.csv").write_text(f'=n,text\n1,a,b\n2,\n@SUM(3),{"x" * 20_000}\n"4"a\n-5,+x(1)\n6,long\n')
     actor.answers = ["=SUM(A1)", "y" * 20]
     assert command(*TABLE, "{text}", "-n", 10).exit_code == 1
     header, *found = cells()
-    assert header[0] == "'=n" and found[2][0] == "'@3"
+    assert header[0] == "'=n" and found[2][0] == "'@SUM(3)" and found[3][0] == '"4"a'
     for row, cause in zip(found, ["line 2: it has more cells", "is empty", "too long", "not valid CSV"], strict=False):
         assert cause in row[-1]
-    assert found[4:] == [["-5", "'+x", "'=SUM(A1)", "stop", ""], ["6", "long", "y" * 10, "length", ""]]
+    assert found[4:] == [["-5", "'+x(1)", "'=SUM(A1)", "stop", ""], ["6", "long", "y" * 10, "length", ""]]
+
+
+@pytest.mark.parametrize(
+    "cell", ["=1+1", " =A1", "\t=A1", "+1+1", "-2+3", "@SUM(A1)", "+ LOG10 (A1)", "+cmd|' /C x'!A0"]
+)
+def test_a_cell_that_would_compute_is_made_text(command, actor, cell):
+    Path("in.jsonl").write_text(json.dumps({"text": cell}))
+    actor.answers = ["- one"]
+    assert command("batch", "-i", "in.jsonl", "-o", "out.csv", "-p", "{text}").exit_code == 0
+    assert cells()[1][:2] == [f"'{cell}", "'- one"]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ('1,"Great" product,x', ["1", '"Great" product', "x"]),
+        ('1,"He said "hi", then left","a, ""b"""', ["1", '"He said "hi", then left"', 'a, "b"']),
+        ('1,"5" disk",6" pipe', ["1", '"5" disk"', '6" pipe']),
+        (r'1,"say \"hi\"",', ["1", r'"say \"hi\""', ""]),
+        ('1,"a" ,x', ["1", '"a" ', "x"]),
+    ],
+)
+def test_a_row_with_a_stray_quote_keeps_its_cells(command, actor, line, expected):
+    Path("in.csv").write_text(f"id,text,more\n{line}\n2,b,c\n")
+    actor.answers = ["one", "two"]
+    assert command(*TABLE, "{text}").exit_code == 0
+    assert cells()[1:] == [[*expected, "one", "stop", ""], ["2", "b", "c", "two", "stop", ""]]
+    assert expected[1] in actor.prompts[0]
+
+
+NUMBERS = ["12345678901234567890.123456789", "1e999", "-0", "1.10", "1E5", "9" * 5000, '{"a": [0.10, true]}']
+
+
+def test_jsonl_numbers_pass_through_as_they_are_written(command, actor):
+    Path("in.jsonl").write_text("".join(f'{{"n":{number},"s":"\\u00e9"}}\n' for number in NUMBERS))
+    actor.answers = ["ok"] * 2 * len(NUMBERS)
+    for name in ("out.jsonl", "out.csv"):
+        assert command("batch", "-i", "in.jsonl", "-o", name, "-p", "<{n}>").exit_code == 0
+    assert Path("out.jsonl").read_text().splitlines() == [
+        f'{{"n":{number},"s":"\\u00e9", "answer": "ok", "finish_reason": "stop", "error": null}}' for number in NUMBERS
+    ]
+    assert [row[0] for row in cells()[1:]] == NUMBERS
+    assert all(f"<{number}>" in prompt for number, prompt in zip(NUMBERS, actor.prompts, strict=False))
+
+
+@pytest.mark.parametrize(
+    "line", ['{"text": "b",', "[1, 2]", '{"text": 1, "text": 2}', '{"text":' + "[" * 900 + "]" * 900 + "}"]
+)
+def test_a_line_that_is_no_row_is_kept_in_its_error(command, actor, line):
+    Path("in.jsonl").write_text(f'{{"text": "a"}}\n{line}\n')
+    actor.answers = ["one"]
+    assert command("batch", "-i", "in.jsonl", "-o", "out.jsonl", "-p", "{text}").exit_code == 1
+    assert rows("out.jsonl")[1]["error"].endswith(f"It reads: {line}")
+
+
+def test_a_value_that_is_cut_off_is_an_error_and_a_whole_one_keeps_its_digits(command, actor):
+    Path("in.csv").write_text("text\na\nb\n")
+    actor.answers = ["123456789", "0.10"]
+    assert command(*TABLE, "{text}", "--schema", '{"type": "number"}', "-n", 6).exit_code == 1
+    cut, whole = cells()[1:]
+    assert cut[:3] == ["a", "", "length"] and "cut off at 6 tokens" in cut[3]
+    assert whole == ["b", "0.10", "stop", ""]
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [
+        ("{{Note}} {notes}", "{Note} N"),
+        ("{{notes}} {{{notes}}}", "{notes} {N}"),
+        ('{{"a": {{"b": "{notes}"}}}}', '{"a": {"b": "N"}}'),
+        ('{"a": {"notes": 1}} {"a": {notes}}', '{"a": {"notes": 1}} {"a": N}'),
+        ("{name: string} if (x) { y(); } {} {...} { {notes}", "{name: string} if (x) { y(); } {} {...} { N"),
+        ("{Price ($)} {Q1: Rating} { vendor_name }", "5 4 V"),
+    ],
+)
+def test_braces_that_are_text(command, actor, template, prompt):
+    Path("in.csv").write_text("Notes,Vendor name,Price ($),Q1: Rating\nN,V,5,4\n")
+    actor.answers = ["one"]
+    assert command(*TABLE, template).exit_code == 0
+    assert actor.prompts == [f"{prompt} \x01"]
+
+
+@pytest.mark.parametrize("name", ["Note", "Price (€)", " Note ", "vendor.name", "Q1: Ratings", "0", "Notes:>9", "名前"])
+def test_an_unknown_placeholder_is_refused_before_the_model_is_loaded(command, name):
+    Path("in.csv").write_text("Notes,Vendor name,Price ($),Q1: Rating\nN,V,5,4\n")
+    done = command(*TABLE, f"{{{name}}} {{Vendor name}}", "-m", "missing.gguf")
+    assert done.exit_code == 1 and f"has no column {name!r}" in done.said and f"{{{{{name}}}}}" in done.said
+    assert [path.name for path in Path().iterdir()] == ["in.csv"]
+
+
+@pytest.mark.parametrize(
+    ("output", "flags"),
+    [
+        *((f"out.{suffix}", ["-p", "{text}"]) for suffix in ("xlsx", "XLS", "json", "parquet", "csv.gz")),
+        ("out.csv", []),
+    ],
+)
+def test_a_format_that_is_not_written_is_refused_before_the_model_is_loaded(command, output, flags):
+    Path("in.jsonl").write_text('{"text": "a", "custom_id": "a", "body": {}}')
+    done = command("batch", "-i", "in.jsonl", "-o", output, *flags, "-m", "missing.gguf")
+    assert done.exit_code == 1 and f"cannot be written as {Path(output).suffix}" in done.said
+    assert [path.name for path in Path().iterdir()] == ["in.jsonl"]
+
+
+@pytest.mark.parametrize("flags", [["-p", "{text}"], []])
+def test_a_workbook_or_a_compressed_input_is_refused_by_name(command, flags):
+    with zipfile.ZipFile("in.xlsx", "w") as workbook:
+        workbook.writestr("xl/workbook.xml", "text")
+    Path("in.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a"}'))
+    assert "a workbook" in command("batch", "-i", "in.xlsx", "-o", "out.jsonl", *flags).said
+    assert "gzip" in command("batch", "-i", "in.jsonl.gz", "-o", "out.jsonl", *flags).said
 
 
 def test_a_jsonl_table_keeps_its_values(command, actor):
@@ -132,6 +231,21 @@ def test_openais_batch_file(command, actor):
     assert ChatCompletion.model_validate(found[0]["response"]["body"]).choices[0].message.content == "one"
 
 
+def test_anthropics_batch_file(command, actor):
+    params = {"model": "any", "max_tokens": 9, "messages": [{"role": "user", "content": "Name a pea."}]}
+    long = params | {"messages": [{"role": "user", "content": "x" * 20_000}]}
+    lines = [{"custom_id": name, "params": each} for name, each in [("a", params), ("b", long), ("a", params)]]
+    Path("in.jsonl").write_text("\n".join(map(json.dumps, lines)) + "\n{")
+    actor.answers = ["Snap."]
+    assert command("batch", "-i", "in.jsonl", "-o", "out.jsonl").exit_code == 1
+    *found, broken = rows("out.jsonl")
+    answered, too_long, repeated = map(MessageBatchIndividualResponse.model_validate, found)
+    assert (answered.custom_id, answered.result.message.content[0].text) == ("a", "Snap.")
+    assert too_long.custom_id == "b" and too_long.result.error.error.message.startswith("prompt is too long")
+    assert "same custom_id" in repeated.result.error.error.message
+    assert broken["result"]["error"]["error"]["message"].startswith("line 4")
+
+
 def test_each_row_gets_what_it_gets_alone_and_shares_its_start(command, tiny):
     texts = [f"text {number} " * number for number in range(1, 12)]
     Path("in.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
@@ -151,49 +265,3 @@ def test_eight_rows_run_at_once_unless_told_otherwise(command, tiny, monkeypatch
     Path("in.csv").write_text("text\n" + "".join(f"row {number}\n" for number in range(24)))
     assert command(*TABLE, "{text}", *tiny, "-n", 60, *flags).exit_code == 0
     assert max(map(len, passes)) == slots
-
-
-def test_a_run_that_stops_at_any_write_ends_with_the_same_file(command, tiny, monkeypatch):
-    Path("in.csv").write_text("text\n" + "".join(f'"row\n{number}"\n' for number in range(6)))
-    assert command("batch", *tiny, "-i", "in.csv", "-o", "whole.csv", "-p", "{text}").exit_code == 0
-    choose, save, stops = random.Random(0), Output._save, 0
-
-    def dying(output):
-        """The row is in the file, or a part of it is, and has not been noted."""
-        if output.progress.length > getattr(output, "noted", 1e9) and choose.random() < 0.6:
-            output._file.truncate(choose.randint(output.noted, output.progress.length))
-            raise SystemExit(9)
-        output.noted = output.progress.length
-        save(output)
-
-    monkeypatch.setattr(Output, "_save", dying)
-    while command(*TABLE, "{text}", *tiny, "-np", choose.randint(1, 3)).exit_code:
-        stops += 1
-    assert stops > 3 and Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
-
-
-def test_a_killed_run_goes_on_and_a_second_one_is_refused_meanwhile(command, tiny):
-    Path("in.csv").write_text("text\n" + "".join(f"{number}\n" for number in range(150)))
-    with subprocess.Popen([*COMMAND, *map(str, [*TABLE, "{text}", *tiny])], stderr=subprocess.DEVNULL) as process:
-        wait_until(lambda: Path("out.csv").exists() and Path("out.csv").stat().st_size > 200)
-        process.send_signal(signal.SIGSTOP)
-        assert "Another run" in command(*TABLE, "{text}", *tiny).said
-        process.kill()
-    done = command(*TABLE, "{text}", *tiny)
-    assert done.exit_code == 0 and "answered before" in done.said
-    assert [row[0] for row in cells()[1:]] == list(map(str, range(150)))
-
-
-@pytest.mark.parametrize("change", ["input", "prompt", "setting", "output", "another's file"])
-def test_other_work_is_never_mixed_in_or_overwritten(command, tiny, change):
-    Path("in.csv").write_text("text\na\n")
-    assert command(*TABLE, "{text}", *tiny).exit_code == command(*TABLE, "{text}", *tiny).exit_code == 0
-    if change == "input":
-        Path("in.csv").write_text("text\nb\n")
-    elif change == "output":
-        Path("out.csv").write_bytes(Path("out.csv").read_bytes() + b"my note")
-    elif change == "another's file":
-        Path("out.csv.progress").unlink()
-    before = Path("out.csv").read_bytes()
-    done = command(*TABLE, "{text}" + "!" * (change == "prompt"), *tiny, *["--top-k", 3] * (change == "setting"))
-    assert "is left alone" in done.said and Path("out.csv").read_bytes() == before

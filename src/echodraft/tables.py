@@ -57,7 +57,16 @@ def find_header(lines: Sequence[str], is_wanted: Callable[[str], bool]) -> Heade
 
 def records(lines: Iterable[str], header: Header, name: str) -> Iterator[Record]:
     """Yield the rows under the header that are not empty. A fault that hides where its row ends is an error."""
-    reader, width = _reader(lines, header.separator, padded=header.padded), len(header.columns)
+    latest_line = ""
+
+    def remembering() -> Iterator[str]:
+        nonlocal latest_line
+        for text in lines:
+            latest_line = text
+            yield text
+
+    reader = _reader(remembering(), header.separator, padded=header.padded)
+    width = len(header.columns)
     next(islice(reader, header.rows_above, None))
     while True:
         line, fault = reader.line_num + 1, ""
@@ -67,13 +76,33 @@ def records(lines: Iterable[str], header: Header, name: str) -> Iterator[Record]
         except csv.Error as error:
             if reader.line_num > line or "end of data" in str(error):
                 raise EchodraftError(f"{name}, line {line}: not valid CSV ({error}). Is a quote left open?") from None
-            cells, fault = [], f"not valid CSV ({error})"
+            cells = _split_with_stray_quotes(latest_line, header)
+            if len(cells) < width:  # a stray quote may have joined two of them
+                fault = f"not valid CSV ({error})"
         if width > 1 and "".join(cells[width:]).strip():  # a sheet of one column does not quote other separators
             fault = f"it has more cells than the header, so put text with {header.separator!r} in quotes"
         if width == 1 or fault:
             cells[width - 1 :] = [header.separator.join(cells[width - 1 :])]
         if fault or "".join(cells).strip():
             yield Record(line, [*cells, *[""] * width][:width], fault)
+
+
+def _split_with_stray_quotes(line: str, header: Header) -> list[str]:
+    """Split a line that the csv module refuses. A cell that is not properly quoted stays as it is written.
+
+    That module's lenient mode would not do, since it drops some of such a cell's quotes.
+    """
+    separator = re.escape(header.separator)
+    padding = " *" if header.padded else ""
+    properly_quoted = r'"(?P<inside>(?:[^"]|"")*)"'
+    # As in "He said "hi", then left". A quote after a digit is an inch mark, and ends no pair: "5" disk",6" pipe
+    with_paired_quotes = rf'"[^"]*"(?:"[^"]*(?<!\d)"|[^"{separator}])*'
+    plain = rf"[^{separator}]*"
+    cell = re.compile(rf"{padding}(?:{properly_quoted}|(?P<written>{with_paired_quotes}|{plain})){separator}")
+    return [
+        found["written"] if found["inside"] is None else found["inside"].replace('""', '"')
+        for found in cell.finditer(line.rstrip("\r\n") + header.separator)
+    ]
 
 
 def _reader(lines: Iterable[str], separator: str, *, padded: bool, strict: bool = True) -> Any:

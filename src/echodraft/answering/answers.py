@@ -19,11 +19,15 @@ from echodraft.runtime import Runtime
 
 
 class AnswerFile:
-    """JSONL with a row for each answer, written as soon as it is whole. `model` keeps two models' answers apart."""
+    """JSONL with a row for each answer, written as soon as it is whole. Call `claim` before `answer`."""
 
     def __init__(self, path: Path, model: str) -> None:
+        """`model` is its name, by which most mix-ups are found before it is loaded."""
         self._path, self._model = path, model
+        self._run = ""
         self._outputs: dict[str, str] = {}  # by prompt and settings
+        self._earlier_runs: set[str] = set()
+        self._without_run: list[Sample] = []  # the rows of release 0.1 have only the model's name
         try:
             data = path.read_bytes() if path.exists() else b""
             whole = data[: data.rfind(b"\n") + 1]  # a run that was killed may have left half a row
@@ -34,6 +38,10 @@ class AnswerFile:
                     )
                 answered = Sample("", "", row.get("messages", row.get("prompt")), options=row.get("settings", {}))
                 self._outputs[_key(answered)] = str(row["output"])
+                if "run" in row:
+                    self._earlier_runs.add(row["run"])
+                else:
+                    self._without_run.append(answered)
             if whole != data:
                 os.truncate(path, len(whole))
         except EchodraftError:
@@ -43,14 +51,29 @@ class AnswerFile:
                 f"Cannot go on from {path} ({error!r:.100}). Remove it, or choose another -o."
             ) from None
 
+    def claim(self, run: str, runtime: Runtime, asked: ChatRequest) -> None:
+        """Refuse the file unless its answers are those of `run`, a hash of the model's content and the settings."""
+        self._run = run
+        if self._earlier_runs:
+            is_same = self._earlier_runs == {run}
+        elif self._without_run:  # each prompt has its own seed, so the same model and settings repeat its answer
+            longest = max(self._without_run, key=lambda sample: len(self._outputs[_key(sample)]))
+            is_same = text_of(_submit(runtime, longest, asked).result()) == self._outputs[_key(longest)]
+        else:
+            is_same = True
+        if not is_same:
+            raise EchodraftError(
+                f"{self._path} holds the answers of another model named {self._model}, or of other settings. "
+                "Remove it, or choose another -o."
+            )
+
     def answer(self, runtime: Runtime, samples: Sequence[Sample], asked: ChatRequest) -> list[str]:
         """Return an output for each sample, and generate those that the file lacks."""
         missing = [sample for sample in samples if _key(sample) not in self._outputs]
         check_prompts(runtime, asked, missing)
 
         def submit(sample: Sample) -> tuple[tuple[Sample, Handle], list[Handle]]:
-            sampling = asked.sampling.but(seed=zlib.crc32(_key(sample).encode()))  # so a resumed run is the same
-            handle = runtime.submit(sample.request(replace(asked, sampling=sampling)))
+            handle = _submit(runtime, sample, asked)
             return (sample, handle), [handle]
 
         with progress(f"Answering {len(missing):,} of {len(samples):,} prompts", len(missing)) as advance:
@@ -63,6 +86,7 @@ class AnswerFile:
         output = self._outputs[_key(sample)] = text_of(events)
         row = {
             "model": self._model,
+            "run": self._run,
             "prompt" if isinstance(sample.prompt, str) else "messages": sample.prompt,
             "output": output,
             "finish_reason": outcome_of(events).reason,
@@ -74,6 +98,11 @@ class AnswerFile:
                 print(json.dumps(row), file=file)
         except OSError as error:
             raise EchodraftError(f"Cannot write {self._path}: {error.strerror}. The answers so far are kept.") from None
+
+
+def _submit(runtime: Runtime, sample: Sample, asked: ChatRequest) -> Handle:
+    sampling = asked.sampling.but(seed=zlib.crc32(_key(sample).encode()))  # so a resumed run is the same
+    return runtime.submit(sample.request(replace(asked, sampling=sampling)))
 
 
 def _key(sample: Sample) -> str:

@@ -1,45 +1,40 @@
 """Answering a table: the output is the same table, with further columns."""
 
-import csv
-import io
-import json
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from echodraft.batch.table_input import Row, Table, cell_text
-from echodraft.batch.work import Task, Written, row_fault
+from echodraft.batch.json_rows import Value, parse_object, parse_value
+from echodraft.batch.table_input import Row, Table
+from echodraft.batch.table_output import TableWriter
+from echodraft.batch.work import Task, Written, filled_context, row_fault
+from echodraft.chat.completion import outcome_of, text_of
+from echodraft.chat.events import Event
+from echodraft.chat.limits import ContextOverflow
+from echodraft.chat.reply import reply_of
 from echodraft.chat.request import request_for
-from echodraft.chat.results import Result, result_of
+from echodraft.chat.results import parsed_answer
 from echodraft.config.request import GenerateOptions
 from echodraft.errors import EchodraftError
 from echodraft.handle import Handle
-from echodraft.progress import logger
 from echodraft.runtime import Runtime
 
-_FORMULA = re.compile(r"\s*[-+=@]|[\t\r]")
 _OPEN_ENDED = {"patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
-_NUMBER = re.compile(r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*%?")
 
 
 class TableWork:
     def __init__(self, table: Table, options: GenerateOptions, output: Path) -> None:
-        self._table, self._options, self.count = table, options.but(chat=True), table.count
+        self._table = table
+        self._options = options.but(chat=True)
         self._fields = _fields_of(options.answer_schema)
-        wanted = [*(self._fields or ["answer"]), "finish_reason", "error"]
-        self._added = _unique([*table.columns, *wanted])[len(table.columns) :]
-        for name in (new for old, new in zip(wanted, self._added, strict=True) if new != old):
-            logger.info(f"A new column is named {name}, since {name.rpartition('_')[0]} is taken.")
-        own = table.header.separator if table.header else None
-        by_suffix = {".csv": own if own and own != "\t" else ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None}
-        self._separator = by_suffix.get(output.suffix.lower(), own)
-        # Excel needs the mark to know UTF-8, and some programs trip over it. So it follows the input.
-        mark = b"" if table.encoding == "utf-8" else "\ufeff".encode()
-        self.opening = mark + self._csv([*table.columns, *self._added]) if self._separator else b""
+        self._answer_columns = self._fields or ["answer"]
+        self._writer = TableWriter(table, [*self._answer_columns, "finish_reason", "error"], output)
+        self.count = table.count
+        self.encoding = table.encoding
+        self.opening = self._writer.opening()
 
     def tasks(self, runtime: Runtime, done: int) -> Iterator[Task]:
         options = runtime.with_model_sampling(self._options)
@@ -54,43 +49,39 @@ class TableWork:
                 handle = runtime.submit(replace(request, prompt=request_for(row.prompt, options).prompt))
                 yield Task(partial(self._finish, runtime, row, handle), [handle])
             except EchodraftError as error:
-                yield Task(partial(self._written, row, None, row_fault(error)))
+                yield Task(partial(self._failed, row, error, row.unparsed))
 
     def _finish(self, runtime: Runtime, row: Row, handle: Handle) -> Written:
         try:
-            result = result_of(handle.result(), runtime.tokenizer)
+            events = handle.result()
         except EchodraftError as error:
-            return self._written(row, None, row_fault(error))
-        if self._options.json_schema is None:
-            return self._written(row, result, "", [result.text])
+            return self._failed(row, error)
+        outcome = outcome_of(events)
         try:
-            parsed = json.loads(result.text)
-        except ValueError:
-            return self._written(row, result, f"the answer was cut off at {len(result.tokens):,} tokens: {result.text}")
-        return self._written(row, result, "", [parsed.get(field) for field in self._fields] or [parsed])
+            written = Written(self._writer.row(row, [*self._answer_cells(events), outcome.reason, None]), row.line)
+        except EchodraftError as error:
+            written = self._failed(row, error, text_of(events), outcome.reason)
+        return written._replace(cut=outcome.reason == "length", context_full=filled_context(outcome, runtime))
 
-    def _written(self, row: Row, result: Result | None, error: str, values: Iterable[Any] = ()) -> Written:
-        values = list(values) or [None] * (len(self._added) - 2)
-        added = [*values, result and result.finish_reason, f"line {row.line}: {error}" if error else None]
-        cells = [value for _, value in row.cells]
-        if not self._separator:
-            names = [*_unique(column for column, _ in row.cells), *self._added]
-            data = (json.dumps(dict(zip(names, [*cells, *added], strict=True)), ensure_ascii=False) + "\n").encode(
-                errors="backslashreplace"
-            )
-        else:
-            data = self._csv(
-                [*(cells if self._table.header else map(dict(row.cells).get, self._table.columns)), *added]
-            )
-        return Written(data, row.line, error, bool(result and result.finish_reason == "length"))
+    def _answer_cells(self, events: list[Event]) -> list[Value]:
+        text = reply_of(events).content
+        schema = self._options.json_schema
+        if schema is None:
+            return [text]
+        parsed_answer(events, schema)  # only as a check, since its floats would round the model's numbers
+        if not self._fields:
+            return [parse_value(text)]
+        answer = parse_object(text)
+        return [answer.get(field) for field in self._fields]
 
-    def _csv(self, values: Iterable[Any]) -> bytes:
-        """A spreadsheet would run a cell that looks like a formula. An apostrophe makes it text."""
-        cells = (
-            "'" * bool(_FORMULA.match(text) and not _NUMBER.fullmatch(text)) + text for text in map(cell_text, values)
-        )
-        csv.writer(line := io.StringIO(), delimiter=self._separator or ",").writerow(cells)
-        return line.getvalue().encode(errors="backslashreplace")
+    def _failed(self, row: Row, error: EchodraftError, text: str = "", finish_reason: str | None = None) -> Written:
+        """`text` is what could not be used. It is kept after the message, so that the output loses nothing."""
+        cause = row_fault(error)
+        message = f"line {row.line}: {cause}"
+        if text:
+            message = f"{message.removesuffix('.')}. It reads: {text}"
+        data = self._writer.row(row, [*(None for _ in self._answer_columns), finish_reason, message])
+        return Written(data, row.line, cause, context_full=isinstance(error, ContextOverflow))
 
 
 def _fields_of(schema: dict[str, Any] | None) -> list[str]:
@@ -99,10 +90,3 @@ def _fields_of(schema: dict[str, Any] | None) -> list[str]:
         return []
     properties = schema.get("properties")
     return list(properties) if isinstance(properties, dict) and not schema.keys() & _OPEN_ENDED else []
-
-
-def _unique(names: Iterable[str]) -> list[str]:
-    taken: dict[str, None] = {}
-    for name in names:
-        taken[next(each for n in count(1) if (each := name if n == 1 else f"{name}_{n}") not in taken)] = None
-    return list(taken)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from echodraft.decoding.backend import PassFailed
+from echodraft.decoding.generation import Outcome
 from echodraft.errors import Closed, EchodraftError
 from echodraft.handle import Handle
 from echodraft.runtime import Runtime
@@ -16,6 +17,8 @@ class Written(NamedTuple):
     line: int  # of the input
     error: str = ""
     cut: bool = False
+    context_full: bool = False  # whether the context was too short for its prompt or its answer
+    fixed_start: bytes = b""  # for a row that differs from run to run, the start of `data` that does not
 
 
 class Task(NamedTuple):
@@ -25,10 +28,16 @@ class Task(NamedTuple):
 
 class Work(Protocol):
     count: int  # of rows
+    encoding: str  # of the input
     opening: bytes  # of the output, before its rows
 
     def tasks(self, runtime: Runtime, done: int) -> Iterator[Task]:
         """Submit each row but the first `done`, as it is drawn."""
+
+
+def filled_context(outcome: Outcome, runtime: Runtime) -> bool:
+    tokens = outcome.stats.prompt_tokens + outcome.stats.output_tokens
+    return outcome.reason == "length" and tokens >= runtime.prompter.n_ctx
 
 
 def row_fault(error: EchodraftError) -> str:

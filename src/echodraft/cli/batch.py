@@ -1,5 +1,6 @@
 """echodraft batch"""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -18,14 +19,19 @@ ROW_LIMIT = 4096  # tokens, so that one answer that never ends cannot hold up th
 
 
 def batch(
-    source: Annotated[Path, Option("-i", "--input", help="OpenAI's batch JSONL or, with -p, a CSV or JSONL table.")],
+    source: Annotated[
+        Path, Option("-i", "--input", help="OpenAI's or Anthropic's batch JSONL or, with -p, a CSV or JSONL table.")
+    ],
     output: o.Output,
     engine: Annotated[BatchConfig, Flags()],
     options: Annotated[GenerateOptions, Flags(without="prediction", defaults={"max_tokens": ROW_LIMIT})],
     template: o.Template = None,
+    encoding: o.Encoding = None,
     as_json: o.Json = False,
 ) -> None:
     """Answer a file of requests, or each row of a table. If it is stopped, the same command goes on."""
+    from echodraft.batch.file_kinds import JSONL_SUFFIXES, check_output_suffix
+    from echodraft.batch.identity import version_1_identity
     from echodraft.batch.openai_work import OpenAiWork
     from echodraft.batch.output import writing
     from echodraft.batch.runner import run_batch, run_identity
@@ -40,18 +46,23 @@ def batch(
         raise EchodraftError(f"{source} is not a regular file. It is read several times, so a pipe will not do.")
     work: Work
     if template is not None:
-        work = TableWork(Table(source, template := as_utf8(template)), options, output)
+        template = as_utf8(template)
+        work = TableWork(Table(source, template, encoding), options, output)
     elif options.system:
         raise EchodraftError("--system is for a table with -p. In a batch file, each request has its own messages.")
     else:
-        work = OpenAiWork(source, RequestParams.of(options))
+        work = OpenAiWork(source, RequestParams.of(options), encoding)
+        check_output_suffix(output, JSONL_SUFFIXES)
     with writing(output, mode_like([source])) as file, o.running(engine) as runtime:
-        done = run_batch(runtime, work, file, run_identity(runtime, source, template, options), source)
+        identity = run_identity(runtime, work, source, template, options)
+        version_1_run = partial(version_1_identity, runtime.config, options, source, template)
+        done = run_batch(runtime, work, file, identity, source, version_1_run)
     if as_json:
         print_json({"path": str(output), **done.model_dump(include={"rows", "failed", "cut"})})
     logger.info(f"Wrote {done.rows:,} rows to {output}.")
     if done.cut:
-        logger.warning(f"{done.cut:,} of the answers were cut off by the length limit, and are marked so. Raise -n.")
+        limits = "-n or the context (-c)" if done.context_full else "-n"
+        logger.warning(f"{done.cut:,} of the answers were cut off, and are marked so. Raise {limits}.")
     if done.failed:
         logger.error(f"{done.failed:,} of the rows failed. Each has its error in the output.")
         raise Exit(1)

@@ -95,6 +95,7 @@ def generate(
 
     from echodraft.answering.answers import AnswerFile
     from echodraft.answering.prompts import MOST_PROMPTS, built_in_prompts, follow_ups
+    from echodraft.batch.identity import answers_identity
     from echodraft.caches.build import build_cache
     from echodraft.caches.cache import CORPUS_ORDERS
     from echodraft.caches.storage import save_cache
@@ -104,12 +105,16 @@ def generate(
     if output.resolve() in (file.resolve() for file in files or ()):
         raise EchodraftError(f"{output} is both an input and the output. Choose another -o.")
     if not files:
-        check_integer("--limit, for the built-in prompts,", limit := limit or 1000, 1, MOST_PROMPTS)
+        limit = limit or 1000
+        check_integer("--limit, for the built-in prompts,", limit, 1, MOST_PROMPTS)
+    if params.max_tokens == 0:
+        raise EchodraftError("-n 0 would leave no answers to count.")
     samples = load_samples(files)[:limit] if files else built_in_prompts(limit or 0)
     asked = o.promptless(params)
     kept = output.with_name(f"{output.name}.answers.jsonl")
     answers = AnswerFile(kept, Path(engine.model).name)
     with o.running(engine) as runtime:
+        answers.claim(answers_identity(runtime.config, params, runtime.prompter.n_ctx), runtime, asked)
         texts = answers.answer(runtime, samples, asked)
         texts += [] if files else answers.answer(runtime, follow_ups(texts), asked)
     tokenizer = runtime.tokenizer
