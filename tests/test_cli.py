@@ -33,7 +33,7 @@ def test_generate_rules(model, flags, drafts):
     assert bool(result["stats"]["accepted"]) == drafts
 
 
-def test_every_source_of_a_prompt_is_used_and_an_idle_pipe_does_not_hang(tmp_path):
+def test_every_source_of_a_prompt_is_used_and_a_slow_pipe_is_waited_for(tmp_path):
     for name in "ab":
         (tmp_path / name).write_text(name * 100)
     common = (
@@ -51,10 +51,11 @@ def test_every_source_of_a_prompt_is_used_and_an_idle_pipe_does_not_hang(tmp_pat
     )
     whole = report(*common, "-f", "a", "-f", "b", stdin=b"c" * 1000, cwd=tmp_path)
     with subprocess.Popen([*COMMAND, *map(str, common), "--json"], stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
-        assert process.wait(120) == 0
-        assert b"-f -" in process.stderr.read()
-        alone = json.load(process.stdout)
-    assert whole["stats"]["prompt_tokens"] - alone["stats"]["prompt_tokens"] == 1200 + len("\n\n") * 3
+        assert b"Waiting for the end of standard input" in process.stderr.readline()
+        late = json.loads(process.communicate(b"c" * 1000, timeout=120)[0])
+    alone = report(*common)["stats"]["prompt_tokens"]
+    assert whole["stats"]["prompt_tokens"] - alone == 1200 + len("\n\n") * 3
+    assert late["stats"]["prompt_tokens"] - alone == 1000 + len("\n\n")
 
 
 def test_generate_keeps_a_long_prompt_for_the_next_run(model, tmp_path):

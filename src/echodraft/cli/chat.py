@@ -66,6 +66,7 @@ def _questions() -> Iterator[str]:
 
 def _answer(runtime: "Runtime", messages: list[Any], options: GenerateOptions, console: "Console") -> dict[str, Any]:
     """Print the answer as it comes, and return as much as was printed, as a message."""
+    from rich.console import Console
     from rich.text import Text as Styled
 
     from echodraft.chat.completion import outcome_of, steps_of
@@ -74,18 +75,26 @@ def _answer(runtime: "Runtime", messages: list[Any], options: GenerateOptions, c
     from echodraft.chat.request import request_for
     from echodraft.handle import Delivery
 
-    said, handle, last = list[Event](), None, None
+    # Reasoning is no part of an answer that goes to a file or a pipe.
+    aside = console if console.is_terminal else Console(stderr=True, highlight=False, soft_wrap=True, emoji=False)
+    said, handle, in_reasoning = list[Event](), None, False
     try:
         request = request_for(messages, options.over(GenerateOptions.of(runtime.model_sampling)))
-        for events in (handle := runtime.submit(request, Delivery(stream=True, by_token=True))):
+        handle = runtime.submit(request, Delivery(stream=True, by_token=True))
+        for events in handle:
             said += events
             colour = next((_COLOURS.get(step.source, "") for step in steps_of(events)), "")
             for event in events:
-                if isinstance(event, Text | Reasoning):
-                    gap = "\n\n" * (isinstance(event, Text) and isinstance(last, Reasoning))
-                    style = f"{'dim' * isinstance(event, Reasoning)} {colour}".strip()
-                    console.print(Styled(gap + printable((last := event).text), style), end="")
-        stats, cut = outcome_of(said).stats, ", cut short" * (outcome_of(said).reason == "length")
+                if isinstance(event, Reasoning):
+                    in_reasoning = True
+                    aside.print(Styled(printable(event.text), f"dim {colour}".strip()), end="")
+                elif isinstance(event, Text):
+                    if in_reasoning:
+                        aside.print("\n")
+                    in_reasoning = False
+                    console.print(Styled(printable(event.text), colour), end="")
+        outcome = outcome_of(said)
+        stats, cut = outcome.stats, ", cut short" if outcome.reason == "length" else ""
         ending = f"{stats.output_tokens} tokens{cut}, {stats.tokens_per_second:.1f} tokens/s, {stats.accepted} guessed"
     except KeyboardInterrupt:
         ending = "Stopped"

@@ -1,12 +1,12 @@
 """echodraft generate"""
 
 import os
-import select
 import stat
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -18,7 +18,10 @@ from echodraft.errors import EchodraftError, check_text
 from echodraft.files import as_utf8, read_filled, read_text
 from echodraft.progress import logger
 
-_PIPE_WAIT_S = 2.0
+if TYPE_CHECKING:
+    from echodraft.chat.events import Event
+
+_SILENT_PIPE_S = 2.0  # after this long, the user is told what the command waits for
 _CUT_SHORT = 3  # the exit status, so that `generate > new && mv new old` does not keep half an answer
 
 
@@ -34,7 +37,6 @@ def generate(
     """Stream the answer to one prompt, which is its argument or -p, then each -f, then standard input."""
     from dataclasses import asdict, replace
 
-    from echodraft.chat.completion import text_of
     from echodraft.chat.request import request_for
     from echodraft.chat.results import result_of
     from echodraft.handle import Delivery
@@ -48,24 +50,24 @@ def generate(
     with o.running(engine if engine.cache_dir else engine.but(cache_ram=0)) as runtime:
         options = options.but(chat=bool(runtime.tokenizer.chat_template or runtime.config.chat_template))
         request = request_for(text, runtime.with_model_sampling(options))
-        # Thinking is printed as the model writes it, except under a schema, where programs read the output.
-        request = replace(
-            request, prompt=text if raw else request.prompt, parsed=not raw and request.schema is not None
-        )
+        if raw:
+            request = replace(request, prompt=text, parsed=False)
         completion = runtime.prepare(request)
         passes = iter(runtime.submit(completion, Delivery(stream=True, progress=True)))
+        # Under a schema, programs read the output, so none is printed until it is known to be whole.
+        printer = _Printer(streams_text=request.schema is None)
         events = []
         for new in after_prefill(passes, completion.generation.stats.prompt_tokens):
             events += new
             if not as_json:
-                piece = text_of(new)
-                print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+                printer.show(new)
+        printer.end_reasoning()
         result = result_of(events, runtime.tokenizer, options.json_schema)
         stats = result.stats
         if as_json:
             print_json(asdict(result) | {"tokens_per_second": stats.tokens_per_second} | runtime.opened.report())
-        elif not result.text.endswith("\n"):
-            print(flush=True)
+        else:
+            printer.finish(result.text)
         at_limit = result.finish_reason == "length"
         cut_short = ", cut short by the length limit" if at_limit else ""
         logger.info(
@@ -80,14 +82,50 @@ def generate(
         raise Exit(_CUT_SHORT)
 
 
+class _Printer:
+    """Prints the answer on standard output, and the reasoning on standard error."""
+
+    def __init__(self, *, streams_text: bool) -> None:
+        self._streams_text = streams_text
+        self._in_reasoning = False
+
+    def show(self, events: "list[Event]") -> None:
+        from echodraft.chat.events import Reasoning, Text
+
+        for event in events:
+            if isinstance(event, Reasoning):
+                self._in_reasoning = True
+                print(printable(event.text), end="", file=sys.stderr, flush=True)
+            elif isinstance(event, Text) and self._streams_text:
+                self.end_reasoning()
+                self._print(event.text)
+
+    def end_reasoning(self) -> None:
+        if self._in_reasoning:
+            print(end="\n\n", file=sys.stderr, flush=True)
+        self._in_reasoning = False
+
+    def finish(self, text: str) -> None:
+        if not self._streams_text:
+            self._print(text)
+        if not text.endswith("\n"):
+            self._print("\n")
+
+    def _print(self, text: str) -> None:
+        print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
 def _read_prompt(prompt: str | None, files: list[Path]) -> str:
     piped = sys.stdin is not None and not sys.stdin.isatty()
     if prompt is None and not files and not piped:
         raise EchodraftError("There is no prompt. Give -p TEXT or -f FILE, or pipe it in.")
     parts = [] if prompt is None else [as_utf8(prompt)]
-    parts += [read_filled("-" if file == Path("-") else file) for file in files]
-    if piped and Path("-") not in files and (not parts or _pipe_is_ready()):
-        parts += filter(None, [read_filled("-") if _input_is_an_empty_file() else read_text("-")])
+    for file in files:
+        parts.append(_read_input(needed=True) if file == Path("-") else read_filled(file))
+    if piped and Path("-") not in files:
+        piped_text = _read_input(needed=_input_is_an_empty_file())
+        if piped_text:
+            parts.append(piped_text)
     text = "\n\n".join(parts)
     check_text("The prompt", text)
     if not text.strip():
@@ -103,10 +141,12 @@ def _input_is_an_empty_file() -> bool:
     return False
 
 
-def _pipe_is_ready() -> bool:
-    """Scripts often leave a pipe open that they never write to."""
-    with suppress(OSError, ValueError):  # Windows cannot tell
-        if select.select([sys.stdin], [], [], _PIPE_WAIT_S)[0]:
-            return True
-    logger.info("Nothing has come on standard input, so it is not read. To wait for it, add -f -.")
-    return False
+def _read_input(*, needed: bool) -> str:
+    """Read standard input to its end. A slow command and a pipe that a script left open look alike, so both wait."""
+    note = "Waiting for the end of standard input. If it is no part of the prompt, close it or add < " + os.devnull
+    timer = threading.Timer(_SILENT_PIPE_S, logger.info, [note])
+    timer.start()
+    try:
+        return read_filled("-") if needed else read_text("-")
+    finally:
+        timer.cancel()

@@ -25,7 +25,10 @@ _NOT_SETTINGS = frozenset(
     {"messages", "prompt", "prediction", "output", "workload", "id", "custom_id", "model", "stream", "stream_options"}
 )
 # Each command runs a prompt once in each of its own modes, and reads only the text.
-_SET_BY_COMMANDS = frozenset({"n", "draft", "cache_prompt", "logprobs", "top_logprobs"})
+_SET_BY_COMMANDS = frozenset(
+    {"n", "n_cmpl", "draft", "cache_prompt", "store", "echo", "lora", "sse_ping_interval"}
+    | {"logprobs", "top_logprobs", "n_probs", "post_sampling_probs"}
+)
 
 
 class _OfWorkload(Protocol):
