@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 _WINDOW_S = 0.1  # of passes; the system counts idle time in hundredths of a second
-_SLACK = 0.25  # of a core, which the server's other threads and its clients may take
+SLACK = 0.25  # of a core, which the server's other threads and its clients may take
 # On a shared host no core may ever be idle, although our share of it would give us all that we ask for.
 _RETRY_S = 30
 
@@ -54,7 +54,7 @@ class ThreadCount:
         cores_free = (idle - self._idle_at_start + end.own - since.own) / (end.wall - since.wall)
         self._window_start, self._idle_at_start, self._in_passes = end, idle, Usage(0, 0)
         # Threads that wait for the disk get no time either, but then cores are idle.
-        if (cores := max(int(max(cores_had, cores_free) + _SLACK), 1)) < self.threads:
+        if (cores := max(int(max(cores_had, cores_free) + SLACK), 1)) < self.threads:
             self.threads, self._lowered_at = cores, end.wall
         elif end.wall > self._lowered_at + _RETRY_S:
             self.threads = self._most

@@ -44,8 +44,9 @@ def bench(
     from echodraft.backends.machine import describe_machine
     from echodraft.measure import bench as timing
     from echodraft.measure.capacity import capacity, parse_mix
+    from echodraft.measure.cores import threads_for_timing
     from echodraft.measure.report import render_report
-    from echodraft.measure.subjects import LocalModel, RemoteModel, Subject
+    from echodraft.measure.subjects import LocalModel, RemoteModel, Subject, check_has_output
     from echodraft.measure.tables import bench_tables, setting, verdict
     from echodraft.measure.workloads import built_in, by_workload, load_samples
 
@@ -68,6 +69,7 @@ def bench(
             f"{engine.label(local[0])} is one of the settings of the server, so it cannot go with --url."
         )
     asked = o.promptless(params)
+    check_has_output(asked)
 
     rows: list[timing.Measured] = []
     stopped: BaseException | None = None
@@ -79,6 +81,8 @@ def bench(
             model = remote.name
             logger.warning("A server may remember answers. If it has met these prompts, it will look too fast.")
         else:
+            # Left open, the number would follow the free cores under our kernels, and not under llama.cpp's.
+            engine = engine.but(threads=engine.threads or threads_for_timing())
             model, runtime = str(engine.model), stack.enter_context(o.running(engine, saves=False))
             subject = LocalModel(runtime, asked, samples, _stock_beside(runtime, stack))
         try:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.measure.cores import had_cores
 from echodraft.measure.subjects import Subject, Timing
 from echodraft.measure.workloads import Sample, by_workload
 
@@ -58,10 +59,12 @@ def summarise(rows: Sequence[Measured]) -> dict[str, Any]:
     bands: dict[str, list[Measured]] = {name: [] for name in _BANDS}
     for row in rows:
         bands[next(name for name, limit in _BANDS.items() if row.copied < limit)].append(row)
+    comparable = _had_cores(rows)
     return {
-        "workloads": {name: _summary(group) for name, group in by_workload(rows).items()},
+        "had_cores": comparable,
+        "workloads": {name: _summary(group, comparable) for name, group in by_workload(rows).items()},
         "whole_request": _whole_request([row for row in rows if row.workload != FLOOR] or rows),
-        "by_copied_share": {name: _summary(group) for name, group in bands.items() if group},
+        "by_copied_share": {name: _summary(group, comparable) for name, group in bands.items() if group},
         "prompts": [
             {"place": row.place, "workload": row.workload, "copied": row.copied}
             | {
@@ -71,6 +74,16 @@ def summarise(rows: Sequence[Measured]) -> dict[str, Any]:
             for row in rows
         ],
     }
+
+
+def _had_cores(rows: Sequence[Measured]) -> bool:
+    """Judge each mode of each workload by itself, since a short burst of other work may have met only one."""
+    for group in by_workload(rows).values():
+        for mode in group[0].timings:
+            times = [row.timings[mode].cores for row in group]
+            if not had_cores([each for each in times if each is not None]):
+                return False
+    return True
 
 
 def _whole_request(rows: Sequence[Measured]) -> dict[str, float]:
@@ -83,7 +96,7 @@ def _whole_request(rows: Sequence[Measured]) -> dict[str, float]:
     return {mode: fmean(seconds(row.timings[mode], row.timings[last].tokens) for row in rows) for mode in modes}
 
 
-def _summary(rows: Sequence[Measured]) -> dict[str, Any]:
+def _summary(rows: Sequence[Measured], comparable: bool) -> dict[str, Any]:
     # Row 0 is the sample itself. The other rows resample its prompts, the same ones for every mode.
     picks = np.vstack(
         [np.arange(len(rows)), np.random.default_rng(0).integers(len(rows), size=(_RESAMPLES, len(rows)))]
@@ -108,9 +121,9 @@ def _summary(rows: Sequence[Measured]) -> dict[str, Any]:
         "modes": modes,
     }
     if "plain" in speeds:
-        summary["speedup"] = _interval(_ratio(speeds["drafted"], speeds["plain"]), len(rows))
-        if "stock" in speeds:
-            summary["over_stock"] = _interval(_ratio(speeds["drafted"], speeds["stock"]), len(rows))
+        for key, baseline in (("speedup", "plain"), ("over_stock", "stock")):
+            if baseline in speeds:
+                summary[key] = _interval(_ratio(speeds["drafted"], speeds[baseline]), len(rows)) if comparable else None
         summary["same_text"] = sum(row.timings["plain"].text == row.timings["drafted"].text for row in rows)
     return summary
 

@@ -14,6 +14,7 @@ from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.drafting.rules import SOURCES
 from echodraft.errors import EchodraftError, naming
+from echodraft.measure.cores import CoreTime, CoreWatch
 from echodraft.measure.workloads import Sample
 from echodraft.runtime import Runtime
 
@@ -26,6 +27,7 @@ class Timing:
     spans: list[tuple[str, str]]  # the output's text, with where each part came from
     drafted: int = 0
     accepted: int = 0
+    cores: CoreTime | None = None  # not known of a server
 
     @property
     def text(self) -> str:
@@ -41,7 +43,8 @@ class Subject(Protocol):
 class LocalModel:
     """With a draft model or head, "drafted" is both it and lookup. Each mode learns apart from the others.
 
-    `stock` is the same model on llama.cpp's kernels, for a mode of that name, which does not draft.
+    `stock` is the same model on llama.cpp's kernels, for a mode of that name, which does not draft. Both must have been
+    given the same number of threads.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class LocalModel:
             self._lookups |= {"lookup-only": runtime.lookup.fork(), "model-only": runtime.lookup.fork(without=SOURCES)}
         self._lookups["drafted"] = runtime.lookup
         self.modes: Sequence[str] = tuple(self._lookups)
+        self._threads = max(runtime.config.threads or 1, runtime.config.batch_threads or 1)
         check_prompts(runtime, asked, samples)
 
     def time(self, sample: Sample, mode: str) -> Timing:
@@ -64,16 +68,27 @@ class LocalModel:
         )
         request = replace(request, prediction=None) if mode == "model-only" else request
         runtime = self._stock if self._stock and mode == "stock" else self._runtime
-        events = runtime.submit(runtime.prompter.prepare(request, self._lookups[mode])).result()
+        prepared = runtime.prompter.prepare(request, self._lookups[mode])
+        watch = CoreWatch(self._threads)
+        events = runtime.submit(prepared).result()
+        cores = watch.stop()
         stats, spans = outcome_of(events).stats, list(runtime.spans(steps_of(events)))
-        return Timing(stats.output_tokens, stats.first_token_s, stats.decode_s, spans, stats.drafted, stats.accepted)
+        return Timing(
+            stats.output_tokens, stats.first_token_s, stats.decode_s, spans, stats.drafted, stats.accepted, cores
+        )
 
 
 def check_prompts(runtime: Runtime, asked: ChatRequest, samples: Sequence[Sample]) -> None:
     """Find a prompt that cannot be run now, and not an hour into the work."""
     for sample in samples:
         with naming(sample.place):
+            check_has_output(sample.request(asked))
             runtime.prepare(replace(sample.request(asked), draft=False))
+
+
+def check_has_output(request: ChatRequest) -> None:
+    if request.max_tokens == 0:
+        raise EchodraftError("max_tokens (-n) is 0, which leaves no output to measure.")
 
 
 class RemoteModel:
@@ -123,9 +138,9 @@ class RemoteModel:
         except (httpx.HTTPError, LookupError, TypeError, AttributeError, json.JSONDecodeError) as error:
             raise EchodraftError(f"{sample.place}: the stream from {self._url} broke: {error!r:.300}") from None
         arrivals = arrivals or [time.perf_counter() - started]
-        drafts = (each if isinstance(each := counts.get(name), int) else 0 for name in ("draft_n", "draft_n_accepted"))
+        drafted, accepted = _count(counts, "draft_n"), _count(counts, "draft_n_accepted")
         spans = [(word, "model") for word in re.findall(r" ?\w+|\W", "".join(texts))]  # its tokens are not known
-        return Timing(tokens or len(texts), arrivals[0], arrivals[-1] - arrivals[0], spans, *drafts)
+        return Timing(tokens or len(texts), arrivals[0], arrivals[-1] - arrivals[0], spans, drafted, accepted)
 
     def _body(self, sample: Sample, mode: str) -> dict[str, Any]:
         sampling = self._asked.sampling
@@ -142,6 +157,11 @@ class RemoteModel:
             **sample.options,
         }
         return {name: value for name, value in body.items() if value is not None}
+
+
+def _count(timings: dict[str, Any], name: str) -> int:
+    value = timings.get(name)
+    return value if isinstance(value, int) else 0
 
 
 def _read_chunk(chunk: dict[str, Any]) -> tuple[str, int]:

@@ -45,6 +45,11 @@ def setting(report: Mapping[str, Any]) -> str:
 
 def verdict(report: Mapping[str, Any]) -> str:
     """Say in one sentence what a whole request takes, prefill included."""
+    if not report["had_cores"]:
+        return (
+            "No ratio is given, and these speeds are too low: the threads did not each get a core. "
+            "Close other programs or lower -t, and run it again."
+        )
     seconds = report["whole_request"]
     (baseline, before), after = next(iter(seconds.items())), list(seconds.values())[-1]
     if len(seconds) == 1:
@@ -56,8 +61,10 @@ def verdict(report: Mapping[str, Any]) -> str:
 
 def _speeds(title: str, label: str, groups: Mapping[str, Any]) -> Table:
     first = next(iter(groups.values()))
-    ratios = {key: title for key, title in (("over_stock", "over stock"), ("speedup", "over plain")) if key in first}
-    columns = [label, "n", "copied", "accepted", *first["modes"], *ratios.values(), *["same"] * bool(ratios)]
+    ratios = {key: title for key, title in (("over_stock", "over stock"), ("speedup", "over plain")) if first.get(key)}
+    columns = [label, "n", "copied", "accepted", *first["modes"], *ratios.values()]
+    if "same_text" in first:
+        columns.append("same")
     rows = []
     for name, summary in groups.items():
         *_, last = summary["modes"].values()
@@ -65,7 +72,9 @@ def _speeds(title: str, label: str, groups: Mapping[str, Any]) -> Table:
         row = [name, str(summary["prompts"]), f"{summary['copied']:.0%}", accepted]
         row += [_interval(times["tokens_per_second"], 1) for times in summary["modes"].values()]
         row += [_interval(summary[key], 2) for key in ratios]
-        rows.append(row + ([str(summary["same_text"])] if ratios else []))
+        if "same_text" in summary:
+            row.append(str(summary["same_text"]))
+        rows.append(row)
     return Table(title, columns, rows)
 
 
