@@ -4,14 +4,18 @@ import hashlib
 import json
 import os
 import threading
-from functools import partial
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
-import huggingface_hub.hf_api
 import pytest
+import tiny_families as tiny
+import tokenizers
+from helpers import refusal, report
+from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
+from tiny_models import torch_model
 
 from echodraft import EchodraftError
 from echodraft.models import head_download, identity
@@ -82,6 +86,14 @@ def test_a_folder_of_several_models_is_not_guessed_at(tmp_path):
         ("M-Q4_0", ["mtp-M-Q4_0-00001-of-00002"], None),
         ("mtp-M-Q4_0", [], None),
         ("M-mtp-Q4_0", [], None),
+        ("Qwen3.8-27B-UD-Q4_K_XL", ["MTP/mtp-Qwen3.8-27B-Q4_0"], "MTP/mtp-Qwen3.8-27B-Q4_0"),
+        ("Q8_0/M-Q8_0", ["MTP/M-BF16-MTP", "MTP/M-Q8_0-MTP", "MTP/N-Q4_0-MTP"], "MTP/M-Q8_0-MTP"),
+        ("M-Q4_K_M", ["mtp/M-MTP-Q8_0"], "mtp/M-MTP-Q8_0"),
+        ("M-Q4_K_M", ["MTP/M-Q8_0"], "MTP/M-Q8_0"),
+        ("M-Q4_K_M", ["M-Q8_0-mtp", "M-MTP-Q8_0"], None),
+        ("MTP/M-Q8_0-MTP", [], None),
+        ("gemma-4-12B-it-qat-UD-Q4_K_XL", ["mtp-gemma-4-12B-it", "mtp-gemma-4-12B"], "mtp-gemma-4-12B-it"),
+        ("M-qat-Q4_0", ["mtp-M-Q4_0", "mtp-M-qat-BF16"], "mtp-M-qat-BF16"),
     ],
 )
 def test_only_a_models_own_head_is_found(tmp_path, model, others, head):
@@ -95,6 +107,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, unquote(urlsplit(self.path).path)
         server.asked.append(f"{self.command} {path}")
+        server.tokens.add(self.headers.get("Authorization"))
         server.answering.wait()
         commit = next((each for each in server.commits if each in path), [*server.commits][-1])
         files = server.commits[commit]
@@ -122,27 +135,31 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
+@contextmanager
+def mock_hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.commits, server.asked, server.tokens, server.forbidden = {}, [], set(), None
+        server.url, server.answering = f"http://127.0.0.1:{server.server_port}", threading.Event()
+        server.answering.set()
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server
+        finally:
+            server.answering.set()
+            server.shutdown()
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.commits, server.asked, server.forbidden, server.answering = {}, [], None, threading.Event()
-        server.answering.set()
-        url, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+    with mock_hub() as server:
+        constants = huggingface_hub.constants
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
-        monkeypatch.setattr("huggingface_hub.scan_cache_dir", _scanner(tmp_path / "hub"))
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         yield server
-        server.answering.set()
-        server.shutdown()
-
-
-def _scanner(folder, scan=huggingface_hub.scan_cache_dir):
-    return lambda: scan(folder)
 
 
 MODEL, HEADS = {"M-Q4_K_M.gguf": b"model"}, {"mtp-M-Q4_0.gguf": b"head", "mtp-M-BF16.gguf": b"large"}
@@ -190,6 +207,78 @@ def test_a_model_loads_without_its_head_until_the_hub_is_back(hub, monkeypatch, 
     assert find_head(find_gguf("some/repo", head=True)).name == "mtp-M-Q4_0.gguf"
 
 
+@pytest.mark.parametrize("head", ["MTP/Garden-Q8_0-MTP", "mtp/Garden-Q8_0", "MTP-Garden-Q8_0"])
+def test_a_head_is_never_taken_for_the_model(hub, monkeypatch, head):
+    hub.commits["a" * 40] = {"Garden-UD-Q4_K_XL.gguf": b"model", f"{head}.gguf": b"head"}
+    for offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        path = find_gguf("some/repo", head=True)
+        assert (path.read_bytes(), find_head(path).read_bytes()) == (b"model", b"head")
+        assert find_gguf(path.parent) == path
+        assert find_gguf(f"some/repo:{Path(head).name}") == find_head(path)
+        with pytest.raises(EchodraftError, match="has no Q8_0 file"):
+            find_gguf("some/repo:Q8_0")
+
+
+@pytest.mark.parametrize("name", ["Garden-Q8_0-mtp", "Garden-MTP-Q8_0", "Garden-mtp-Q8_0"])
+def test_a_whole_model_may_have_mtp_in_its_name(hub, name):
+    hub.commits["a" * 40] = {f"{name}.gguf": b"model", "MTP/Garden-Q8_0-MTP.gguf": b"head"}
+    assert find_gguf("some/repo:Q8_0").read_bytes() == b"model"
+
+
+@pytest.fixture
+def mirrored(tmp_path):
+    """Yield a mirror, a stand-in for Hugging Face itself, and an environment that names both."""
+    with mock_hub() as mirror, mock_hub() as origin:
+        origin.commits["a" * 40] = {}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        environment |= {"MODEL_ENDPOINT": f"{mirror.url}/", "LLAMA_CACHE": str(tmp_path / "llama")}
+        environment |= {"HF_ENDPOINT": origin.url, "HF_HOME": str(tmp_path / "hf"), "HF_TOKEN": "of-the-mirror"}
+        yield mirror, origin, environment
+
+
+def test_llama_cpps_mirror_and_folder_are_used_for_a_model_and_its_head(tmp_path, mirrored):
+    mirror, origin, environment = mirrored
+    model, head = tiny.with_head(tmp_path, "MTP file")
+    mirror.commits["a" * 40] = {"M-Q4_K_M.gguf": model.read_bytes(), "MTP/mtp-M-Q4_0.gguf": head.read_bytes()}
+    arguments = ("-hf", "some/repo", "-p", "Hi", "-n", 2, "-c", 64, "-t", 1, "--no-general-corpus")
+    assert report("generate", *arguments, env=environment)["head"] == "MTP"
+    assert mirror.tokens == {"Bearer of-the-mirror"}
+    assert origin.tokens <= {None}
+    assert not any("some/repo" in request for request in origin.asked)
+    listed = report("models", env=environment)["models"]
+    assert [Path(each["path"]).is_relative_to(tmp_path / "llama") for each in listed] == [True, True]
+    assert "must begin with http" in refusal("generate", "-hf", "a/b", "Hi", env=environment | {"MODEL_ENDPOINT": "x"})
+
+
+def test_the_transformers_back_end_uses_the_mirror_and_the_folder(tmp_path, mirrored):
+    mirror, origin, environment = mirrored
+    torch_model("attention").save_pretrained(tmp_path / "tiny")
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([], special_tokens=["<unk>", "<s>", "</s>"])
+    files = {file.name: file.read_bytes() for file in (tmp_path / "tiny").iterdir()}
+    mirror.commits["a" * 40] = files | {"tokenizer.json": tokenizer.to_str().encode()}
+    arguments = ("-hf", "some/repo", "--backend", "transformers", "--no-general-corpus")
+    assert report("generate", *arguments, "-p", "Hi", "-n", 2, "-c", 64, "-t", 1, env=environment)
+    assert origin.tokens <= {None}
+    assert list((tmp_path / "llama").glob("models--some--repo/snapshots/*/model.safetensors"))
+
+
+def test_a_shared_blob_is_freed_with_the_last_model_that_has_it(command, tmp_path, monkeypatch):
+    cache = tmp_path / "hub"
+    for name in ("one", "two"):
+        (blob,) = create(cache / f"models--me--{name}", "blobs/" + "e" * 64)
+        (snapshot := blob.parents[1] / "snapshots" / ("0" * 40)).mkdir(parents=True)
+        (snapshot / "m-Q8_0.gguf").symlink_to(f"../../blobs/{blob.name}")
+        size = blob.stat().st_size
+        assert publish_blob_to_shared_store(blob_path=str(blob), xet_hash="f" * 64, cache_dir=cache, expected_size=size)
+    monkeypatch.setenv("LLAMA_CACHE", str(cache))
+    assert "share the rest" in command("models", "--remove", "me/one:Q8_0").said
+    assert find_gguf("me/two:Q8_0").stat().st_size == size
+    assert command("models", "--remove", "me/two:Q8_0").exit_code == 0
+    assert sum(file.lstat().st_size for file in cache.rglob("*") if not file.is_dir()) < 1000
+
+
 def test_models_lists_what_is_on_disk_and_removes_one(command, tmp_path, own_cache_folder, monkeypatch):
     repository = tmp_path / "hub/models--me--tiny-GGUF"
     for folder in (
@@ -202,7 +291,7 @@ def test_models_lists_what_is_on_disk_and_removes_one(command, tmp_path, own_cac
         (repository / f"blobs/{blob}").write_bytes(b"x" * 10)
         (snapshot / name).symlink_to(f"../../blobs/{blob}")
     (own_cache_folder / "models/me--small-Q8_0.gguf").write_bytes(b"x")
-    monkeypatch.setattr("huggingface_hub.scan_cache_dir", partial(huggingface_hub.scan_cache_dir, tmp_path / "hub"))
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "hub"))
     listed = {each["name"]: each["bytes"] for each in json.loads(command("models", "--json").stdout)["models"]}
     assert listed == {"me/small": 1, "me/tiny-GGUF:Q4_K_M": 20, "me/tiny-GGUF:Q8_0": 10}
     assert command("models", "--remove", "../hub").exit_code == 1

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ import tokenizers
 import torch
 import transformers
 from helpers import CODE, EDIT_CHAT, SMALL_MODEL, refusal, run
-from huggingface_hub import hf_hub_download, scan_cache_dir
+from huggingface_hub import hf_hub_download
 
 from echodraft import EchodraftError
 from echodraft.backends.llama import LlamaBackend
@@ -170,9 +169,9 @@ def test_the_model_is_told_from_the_files_beside_it(files, quant, chosen):
 def test_a_cached_quantisation_does_not_become_the_default(tmp_path, monkeypatch, logged):
     (snapshot := tmp_path / "models--some--repo/snapshots/abc").mkdir(parents=True)
     (snapshot / "m-IQ1_S.gguf").touch()
-    monkeypatch.setattr("huggingface_hub.scan_cache_dir", partial(scan_cache_dir, tmp_path))
-    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda _: ["m-IQ1_S.gguf", "m-Q4_K_M.gguf"])
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: snapshot)
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.HfApi.list_repo_files", lambda *_: ["m-IQ1_S.gguf", "m-Q4_K_M.gguf"])
+    monkeypatch.setattr("huggingface_hub.HfApi.snapshot_download", lambda *_, **__: snapshot)
     assert find_gguf("some/repo:IQ1_S").name == "m-IQ1_S.gguf"
     assert find_gguf("some/repo", vocabulary_only=True).name == "m-Q4_K_M.gguf"
     assert "all of it, since the tokenizer is inside" in logged()

@@ -14,7 +14,7 @@ from echodraft.backends.sizing import asked_length
 from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import BatchEntry, Logits, State
 from echodraft.files import PathLike
-from echodraft.models.transformers_tokenizer import from_pretrained
+from echodraft.models.pretrained import from_pretrained
 from echodraft.progress import warn_once
 
 
@@ -24,7 +24,8 @@ def load_model(model: PathLike, threads: int | None, *, on_gpu: bool) -> Any:
     device = torch.accelerator.current_accelerator() if on_gpu and torch.accelerator.is_available() else None
     # Most processors are far slower in 16 bits.
     dtype = "auto" if device else torch.float32
-    return from_pretrained(transformers.AutoModelForCausalLM.from_pretrained, model, dtype=dtype).to(device).eval()
+    loaded = from_pretrained(transformers.AutoModelForCausalLM.from_pretrained, model, weights=True, dtype=dtype)
+    return loaded.to(device).eval()
 
 
 def describe(model: Any) -> str:

@@ -21,8 +21,9 @@ def models(
     if unwanted is not None:
         if not (model := next((each for each in stored if each.name.lower() == unwanted.lower()), None)):
             raise EchodraftError(f"There is no model {unwanted!r} on disk. `echodraft models` lists their names.")
-        remove(model)
-        logger.info(f"Removed {model.name} ({model.bytes / 1e9:.2f} GB).")
+        freed = remove(model)
+        kept = " Other downloaded files share the rest." if freed < model.bytes else ""
+        logger.info(f"Removed {model.name}, which freed {freed / 1e9:.2f} of its {model.bytes / 1e9:.2f} GB.{kept}")
         stored.remove(model)
     if as_json:
         print_json(

@@ -2,25 +2,35 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike, as_text, cache_folder
+from echodraft.models import hub
+from echodraft.models.convert_version import is_current
 from echodraft.models.head_download import download_head
-from echodraft.models.head_files import choose_head, is_quant, model_name
+from echodraft.models.head_files import (
+    HEAD_FOLDER,
+    choose_head,
+    is_quant,
+    is_side_file,
+    is_surely_side_file,
+    model_name,
+)
 from echodraft.models.identity import files_identity
 from echodraft.models.splits import name_and_count, parts_of
 from echodraft.progress import logger
 from echodraft.remembered import recall, remember
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(:(?P<quant>[\w.-]+))?")
-_SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja"]
+_MORE_TEMPLATES = "additional_chat_templates/*.jinja"
+_SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", _MORE_TEMPLATES]
+_WEIGHTS = "model*.safetensors"
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 _SOURCE_KIND = "converted-from-1"
 _DEEPEST_FOLDER = 3  # as in snapshots/COMMIT/QUANT
-_SIDE_FILE = re.compile(r"(imatrix|(dflash|dspark|eagle3|mtp)-)[^/]*$")  # calibration data, and draft heads
 
 
 def find_gguf(model: PathLike, *, vocabulary_only: bool = False, head: bool = False) -> Path:
@@ -45,10 +55,12 @@ def find_gguf(model: PathLike, *, vocabulary_only: bool = False, head: bool = Fa
 
 
 def find_head(model: Path) -> Path | None:
-    """Return the file of the model's own draft head, if one lies beside the model or beside its quant's folder."""
+    """Return the model's own draft head, from beside the model or its quant's folder, or a folder MTP there."""
     model = model.absolute()  # not resolved, since the files in Hugging Face's cache are links to nameless blobs
     root = model.parent.parent if is_quant(model.parent.name) else model.parent
-    files = [file for folder in {root, model.parent} for file in folder.glob("*.gguf") if file.is_file()]
+    folders = {root, model.parent}
+    folders |= {inner for folder in folders for inner in folder.glob("*") if inner.name.lower() == HEAD_FOLDER}
+    files = [file for folder in folders for file in folder.glob("*.gguf") if file.is_file()]
     names = [file.relative_to(root).as_posix() for file in files]
     parts = choose_head(model.relative_to(root).as_posix(), names)
     return root / parts[0] if parts else None
@@ -61,6 +73,7 @@ def _from_folder(folder: Path, vocabulary_only: bool) -> Path:
             return folder / chosen[0]
         if not (folder / "config.json").exists():
             raise EchodraftError(f"{folder} holds no model: it has neither a .gguf file nor a config.json.")
+    files += sorted(folder.glob(_MORE_TEMPLATES))
     return _converted_folder(folder.resolve(), [file for file in files if file.is_file()], vocabulary_only)
 
 
@@ -83,7 +96,7 @@ def _gguf_files(folder: Path) -> list[str]:
     files: list[str] = []
     for depth in range(_DEEPEST_FOLDER + 1):
         files += [file.relative_to(folder).as_posix() for file in folder.glob("[!.]*/" * depth + "[!.]*.gguf")]
-        if models := [file for file in files if not _SIDE_FILE.search(file) and "mmproj" not in file.lower()]:
+        if models := [file for file in files if not is_side_file(file)]:
             if depth and len(set(map(model_name, models))) > 1:
                 places = sorted({file.rpartition("/")[0] for file in models})
                 raise EchodraftError(f"{folder} holds several models. Name one of those in: {', '.join(places)}.")
@@ -96,13 +109,17 @@ def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path
     converts = quant is None or quant.upper() == "Q8_0"
     if converts and (path := _converted_before(stem, vocabulary_only)):
         return path
-    import huggingface_hub as hub
-
     if path := _downloaded_before(repository, quant or _PREFERRED_QUANTS[0]):
         return path
-    with _hub_errors(repository):
+    note = _on_disk_instead(repository, quant)
+    if converts and (stale := _converted_path(stem, vocabulary_only)).exists():
+        if folder := _checkpoint_on_disk(repository, vocabulary_only):
+            return _convert(folder, stem, repository, vocabulary_only)
+        note = f"{stale} was converted by an earlier release. To run it as it is, give that path to -m."
+    with hub.download_errors(repository, note):
+        client = hub.client()
         try:
-            files = hub.list_repo_files(repository)
+            files = client.list_repo_files(repository)
         except Exception:
             if quant or not (path := _downloaded_before(repository, None)):
                 raise
@@ -112,40 +129,66 @@ def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path
             if not (path := _downloaded_before(repository, quant)) or not path.as_posix().endswith(f"/{chosen[0]}"):
                 reason = ", all of it, since the tokenizer is inside" if vocabulary_only else ""
                 logger.info(f"Downloading {chosen[0]} from {repository}{reason}...")
-            return Path(hub.snapshot_download(repository, allow_patterns=chosen)) / chosen[0]
+            return hub.download(repository, chosen) / chosen[0]
         if not converts:
             raise EchodraftError(f"{repository} has no GGUF files. Leave out ':{quant}' to convert it to Q8_0.")
-        logger.info(f"Downloading {'the tokenizer of ' if vocabulary_only else ''}{repository}...")
-        folder = Path(hub.snapshot_download(repository, allow_patterns=_SETTINGS_FILES))
-        if not vocabulary_only:
-            from echodraft.models.convert import check_architecture
-            from echodraft.models.convert_vocabulary import read_json
-
-            check_architecture(read_json(folder / "config.json"), repository)
-            hub.snapshot_download(repository, allow_patterns=["model*.safetensors", "model.safetensors.index.json"])
+        folder = _download_checkpoint(repository, vocabulary_only)
     return _convert(folder, stem, repository, vocabulary_only)
 
 
-def _downloaded_before(repository: str, quant: str | None) -> Path | None:
-    from huggingface_hub import CacheNotFound, scan_cache_dir
+def _download_checkpoint(repository: str, vocabulary_only: bool) -> Path:
+    logger.info(f"Downloading {'the tokenizer of ' if vocabulary_only else ''}{repository}...")
+    folder = hub.download(repository, _SETTINGS_FILES)
+    if not vocabulary_only:
+        from echodraft.models.convert import check_architecture
+        from echodraft.models.convert_vocabulary import read_json
 
-    try:
-        revisions = [each for repo in scan_cache_dir().repos if repo.repo_id == repository for each in repo.revisions]
-    except CacheNotFound:
-        return None
-    for revision in sorted(revisions, key=lambda each: -each.last_modified):
-        with suppress(EchodraftError):  # this snapshot lacks the quantisation, or some of its parts
-            files = [file.file_path.relative_to(revision.snapshot_path).as_posix() for file in revision.files]
-            if (chosen := _choose_gguf(files, quant, repository)) and not _is_draft_head(chosen[0]):
-                return revision.snapshot_path / chosen[0]
+        check_architecture(read_json(folder / "config.json"), repository)
+        hub.download(repository, [_WEIGHTS, "model.safetensors.index.json"])
+    return folder
+
+
+def _checkpoint_on_disk(repository: str, vocabulary_only: bool) -> Path | None:
+    for folder, files in hub.snapshots(repository).items():
+        if {"config.json", "tokenizer.json"} <= set(files) and (vocabulary_only or any(folder.glob(_WEIGHTS))):
+            return folder
     return None
+
+
+def _downloaded_before(repository: str, quant: str | None) -> Path | None:
+    for folder, files in hub.snapshots(repository).items():
+        with suppress(EchodraftError):  # this snapshot lacks the quantisation, or some of its parts
+            chosen = _choose_gguf(files, quant, repository)
+            # A snapshot that has only a head does not show that the repository has no model.
+            if chosen and (_is_named(chosen[0], quant) or not is_surely_side_file(chosen[0])):
+                return folder / chosen[0]
+    return None
+
+
+def _on_disk_instead(repository: str, quant: str | None) -> str:
+    files = [file for files in hub.snapshots(repository).values() for file in files if file.endswith(".gguf")]
+    names = sorted({name_and_count(file)[0] for file in files if not is_surely_side_file(file)})
+    if not (quant and names):
+        return ""
+    return f"It has no {quant} file on disk, but only {', '.join(names)}."
+
+
+def _is_named(file: str, quant: str | None) -> bool:
+    """In place of a quantisation, a user may give a file's whole name. That is the way to ask for a head."""
+    return quant is not None and name_and_count(file.rpartition("/")[2])[0].lower() == quant.lower()
 
 
 def _choose_gguf(files: Sequence[str], quant: str | None, place: str) -> list[str]:
     """Return the parts of the wanted quantisation, first part first; nothing if there is no GGUF model at all."""
     found = sorted(file for file in files if file.endswith(".gguf") and "mmproj" not in file.lower())
+    likeliest = (
+        [file for file in found if _is_named(file, quant)]
+        or [file for file in found if not is_side_file(file)]
+        or [file for file in found if not is_surely_side_file(file)]
+        or found  # a repository of heads, for -md
+    )
     models: dict[tuple[str, int], list[str]] = {}  # by name, and by how many parts there should be
-    for file in [file for file in found if not _SIDE_FILE.search(file)] or found:
+    for file in likeliest:
         models.setdefault(name_and_count(file), []).append(file)
     if not models:
         return []
@@ -161,17 +204,13 @@ def _choose_gguf(files: Sequence[str], quant: str | None, place: str) -> list[st
     return parts
 
 
-def _is_draft_head(file: str) -> bool:
-    return bool(_SIDE_FILE.match(file.rpartition("/")[2]))
-
-
 def _converted_path(stem: str, vocabulary_only: bool) -> Path:
     return cache_folder() / "models" / f"{stem}-{'vocabulary' if vocabulary_only else 'Q8_0'}.gguf"
 
 
 def _converted_before(stem: str, vocabulary_only: bool) -> Path | None:
     paths = (_converted_path(stem, False), _converted_path(stem, vocabulary_only))
-    return next((path for path in paths if path.exists()), None)
+    return next((path for path in paths if path.exists() and is_current(path)), None)
 
 
 def _convert(folder: Path, stem: str, name: str, vocabulary_only: bool) -> Path:
@@ -186,17 +225,3 @@ def _convert(folder: Path, stem: str, name: str, vocabulary_only: bool) -> Path:
         ) from None
     convert(folder, output, name, vocabulary_only=vocabulary_only)
     return output
-
-
-@contextmanager
-def _hub_errors(repository: str) -> Iterator[None]:
-    try:
-        yield
-    except EchodraftError:
-        raise
-    except Exception as error:  # the hub client raises its HTTP library's errors, and that library has changed
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-        raise EchodraftError(
-            f"{repository} is not a file here, and downloading it from Hugging Face failed: {cause}\n"
-            "Check the name and the network; a gated model needs HF_TOKEN."
-        ) from None

@@ -6,20 +6,19 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from echodraft.models import hub
 from echodraft.models.head_files import choose_head
 from echodraft.models.splits import parts_of
 from echodraft.progress import logger
 from echodraft.remembered import recall, remember
 
-_KIND = "headless-1"
+_KIND = "headless-2"
 _ASK_AGAIN_AFTER_S = 24 * 3600  # about a model that had no head
 _PATIENCE_S = 3
 
 
 def download_head(repository: str, model: Path) -> Path:
     """Put the model's head beside it, if it has one. Returns the model's path, which may be in a newer snapshot."""
-    import huggingface_hub as hub
-
     snapshot = next((folder for folder in model.parents if folder.parent.name == "snapshots"), None)
     if not snapshot or time.time() - (recall(_KIND, str(model)) or 0) < _ASK_AGAIN_AFTER_S:
         return model
@@ -38,7 +37,7 @@ def download_head(repository: str, model: Path) -> Path:
         if not all((snapshot.with_name(listing.sha) / file).exists() for file in head):
             logger.info(f"Downloading the draft head {head[0]} from {repository} (--no-head goes without)...")
         for file in (*head, *parts):  # the parts are here already, and only get links in that snapshot
-            hub.hf_hub_download(repository, file, revision=listing.sha)
+            hub.client().hf_hub_download(repository, file, revision=listing.sha, cache_dir=hub.downloads_folder())
     except Exception as error:
         logger.warning(f"Going on without the draft head, since its download failed ({type(error).__name__}).")
         return model
@@ -47,13 +46,12 @@ def download_head(repository: str, model: Path) -> Path:
 
 def _listing(repository: str, revision: str | None) -> Any:
     """Ask on a thread that can be left behind, since no timeout of the client covers looking up the host's name."""
-    import huggingface_hub as hub
-
     answer: Future[Any] = Future()
 
     def ask() -> None:
         try:
-            answer.set_result(hub.model_info(repository, revision=revision, files_metadata=True, timeout=_PATIENCE_S))
+            listing = hub.client().model_info(repository, revision=revision, files_metadata=True, timeout=_PATIENCE_S)
+            answer.set_result(listing)
         except Exception as error:
             answer.set_exception(error)
 

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from echodraft.errors import EchodraftError
+from echodraft.models.convert_version import predecessor_of
 from echodraft.models.splits import parts_of
 from echodraft.progress import logger
 from echodraft.remembered import recall, remember
@@ -20,10 +21,21 @@ _SLOW_BYTES = 1 << 30
 # File times are coarse, so a second write this soon after the first may leave them as they were.
 _SETTLED_AFTER_S = 2
 
+Stamp = tuple[str, int, int]
+
+
+def file_stamp(path: Path) -> Stamp:
+    """Return a file's path, size and time, which are good enough to name what can be measured again."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns
+
 
 def content_identity(path: Path) -> str:
     """Hash every byte of a GGUF model, in all its parts. A file is read whole only once, until it changes."""
-    return files_identity(parts_of(path))
+    identity = files_identity(parts_of(path))
+    # A model that was converted again to the same weights keeps its name, so that what was saved with it stays good.
+    predecessor = predecessor_of(identity)
+    return predecessor.identity if predecessor else identity
 
 
 def files_identity(paths: Sequence[Path]) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from echodraft.files import cache_folder
+from echodraft.models import hub
 from echodraft.models.head_files import is_quant
 from echodraft.models.splits import name_and_count
 
@@ -19,12 +20,18 @@ def stored_models() -> list[StoredModel]:
     return sorted([*_converted(), *_downloaded()])
 
 
-def remove(model: StoredModel) -> None:
-    """A file in Hugging Face's cache is a link to a blob, which goes too unless another file has the same content."""
-    others = {file.resolve() for each in stored_models() if each.name != model.name for file in each.files}
-    blobs = {file.resolve() for file in model.files if file.is_symlink() and file.resolve().parent.name == "blobs"}
-    for file in (*model.files, *blobs - others):
+def remove(model: StoredModel) -> int:
+    """Return the bytes that were freed. Content that another downloaded file shares is kept for that one."""
+    cache = hub.downloaded()
+    revisions = [revision for repository in cache.repos for revision in repository.revisions] if cache else []
+    downloaded = [file for revision in revisions for file in revision.files if file.file_path in model.files]
+    if cache and downloaded:
+        deletion = cache.delete_files(*downloaded)
+        deletion.execute()
+        return deletion.expected_freed_size
+    for file in model.files:
         file.unlink(missing_ok=True)
+    return model.bytes
 
 
 def _converted() -> Iterator[StoredModel]:
@@ -33,13 +40,8 @@ def _converted() -> Iterator[StoredModel]:
 
 
 def _downloaded() -> Iterator[StoredModel]:
-    from huggingface_hub import CacheNotFound, scan_cache_dir
-
-    try:
-        repositories = scan_cache_dir().repos
-    except CacheNotFound:
-        return
-    for repository in repositories:
+    cache = hub.downloaded()
+    for repository in cache.repos if cache else ():
         by_stem: dict[str, list[Path]] = {}
         for file in (file for revision in repository.revisions for file in revision.files):
             if file.file_name.endswith(".gguf"):
