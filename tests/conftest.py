@@ -15,6 +15,16 @@ def lasting_general_corpus():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_trial_loads():
+    """Trying each tiny model in a second process would take most of the tests' time. Real commands still do it."""
+    from echodraft.models import trial
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trial, "run_apart", lambda job: trial.Outcome())
+        yield
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     from echodraft.models.finding import find_gguf

@@ -7,7 +7,10 @@ import pytest
 import tiny_families as tiny
 from test_state_identity import cold_logits, is_shared, opened
 
+import echodraft
 from benchmarks.inputs.shapes import finish
+from echodraft.config.engine import EngineConfig
+from echodraft.models import load_params
 
 LONG = {"context_length": 262_144}
 TOKEN_BYTES = 4 * 2 * 2 * tiny.HEAD + 12  # four layers of keys and values in 16 bits, and a cell's position
@@ -29,6 +32,25 @@ def test_the_context_is_the_models_own_as_far_as_memory_holds_it(tmp_path, monke
     monkeypatch.setattr("echodraft.backends.sizing.free_memory", lambda: fitting * TOKEN_BYTES / 0.7 + 999)
     with opened(tiny.llama(tmp_path / "model.gguf", LONG), **{"n_ctx": None, "slots": None} | settings) as backend:
         assert (backend.n_ctx, backend.slots) == size
+
+
+@pytest.mark.parametrize("free_mib", [40, 300, 600])
+@pytest.mark.parametrize("settings", [{}, {"slots": 2}, {"n_ctx": 50_000, "slots": 1}, {"cache_ram": 16}], ids=str)
+def test_the_kv_cache_and_the_prompt_cache_share_one_budget(tmp_path, monkeypatch, free_mib, settings):
+    monkeypatch.setattr("echodraft.backends.sizing.free_memory", lambda: free_mib << 20)
+    path = tiny.llama(tmp_path / "model.gguf", LONG)
+    with echodraft.load(path, threads=1, general_corpus=False, **settings) as engine:
+        backend, for_prompts = engine._runtime.opened.backend, engine._runtime.decoder.prompts._ram
+        assert for_prompts > 0
+        assert backend.n_ctx * backend.slots * TOKEN_BYTES + for_prompts <= 0.9 * (free_mib << 20)
+
+
+def test_a_draft_models_cache_is_in_the_budget_and_the_user_is_told_when_nothing_is_left(tmp_path, monkeypatch, logged):
+    monkeypatch.setattr("echodraft.backends.sizing.free_memory", lambda: 40 << 20)
+    path = tiny.llama(tmp_path / "model.gguf", LONG)
+    with echodraft.load(path, 50_000, slots=1, threads=1, general_corpus=False, draft_model=path) as engine:
+        assert engine._runtime.decoder.prompts._ram == 0
+    assert "the prompt cache gets none" in logged()
 
 
 def test_a_long_context_takes_no_memory_until_it_is_used(tmp_path):
@@ -55,10 +77,13 @@ def test_free_memory_has_no_say_in_longropes_factors(tmp_path, monkeypatch, orig
                 assert np.array_equal(cold_logits(backend), cold_logits(expected))
 
 
-def write_adapter(path, seed):
+def write_adapter(path, seed, invocation=()):
     writer, random = gguf.GGUFWriter(path, "llama"), np.random.default_rng(seed)
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
+    if invocation:
+        kinds = gguf.GGUFValueType
+        writer.add_key_value("adapter.alora.invocation_tokens", invocation, kinds.ARRAY, kinds.UINT32)
     for name, shape in {"a": (8, tiny.WIDTH), "b": (tiny.HEAD, 8)}.items():
         writer.add_tensor(f"blk.0.attn_v.weight.lora_{name}", random.standard_normal(shape, np.float32) / 4)
     finish(writer)
@@ -74,6 +99,31 @@ def test_an_adapter_gives_llama_cpps_logits_stays_exact_and_keys_the_state(tmp_p
         )
         with opened(path, lora=[(adapter, 0)]) as off, opened(path, lora=write_adapter(adapter, 1)) as other:
             assert np.array_equal(cold_logits(off), cold_logits(bare)) and not is_shared(ours, other)
+
+
+def test_an_activated_adapter_is_refused(tmp_path):
+    path, adapter = tiny.llama(tmp_path / "model.gguf"), write_adapter(tmp_path / "a.gguf", 0, invocation=[5, 6])
+    with pytest.raises(echodraft.EchodraftError, match="activated LoRA"):
+        opened(path, lora=adapter)
+
+
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
+def test_flash_attention_can_be_turned_off_and_the_output_is_then_not_called_exact(tmp_path, kernels):
+    path = tiny.llama(tmp_path / "model.gguf")
+    with opened(path, kernels=kernels, flash_attn="on") as on, opened(path, kernels=kernels, flash_attn=False) as off:
+        assert (on.exact, off.exact) == (kernels == "auto", False)
+        assert 0 < abs(cold_logits(on) - cold_logits(off)).max() < 0.05
+    with pytest.raises(echodraft.EchodraftError, match=r"requires flash_attn.*-fa"):
+        opened(path, kernels=kernels, flash_attn="off", cache_type_v="q8_0")
+
+
+@pytest.mark.parametrize(
+    ("settings", "on_gpu"),
+    [({"main_gpu": -1, "split_mode": "none"}, False), ({"main_gpu": -1}, True), ({"gpu_layers": "-3"}, True)],
+)
+def test_a_negative_main_gpu_means_no_gpu_only_where_one_would_be_used_alone(monkeypatch, settings, on_gpu):
+    monkeypatch.setattr(load_params.api, "llama_supports_gpu_offload", lambda: True)
+    assert load_params.uses_gpu(EngineConfig(**settings)) == on_gpu
 
 
 def test_rope_settings_and_metadata_equal_a_file_that_has_them(tmp_path):

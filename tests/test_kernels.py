@@ -19,7 +19,7 @@ from helpers import COPY_PROMPT, EDIT_CHAT, refusal, report, run
 import echodraft
 from benchmarks.inputs.shapes import Shape, requantise, write_model
 from echodraft import _kernels
-from echodraft.backends import choosing, kernels, opening
+from echodraft.backends import kernels
 from echodraft.backends.kernels import Kernels
 from echodraft.backends.llama import LlamaBackend
 from echodraft.backends.opening import open_backend
@@ -247,21 +247,12 @@ for _ in range(2):
     assert done.stderr.count(cause) == 1
 
 
-@pytest.mark.parametrize("ours_is_faster", [True, False])
-def test_unmeasured_kernels_are_timed_once(tmp_path, own_cache_folder, monkeypatch, ours_is_faster):
-    timed, measure = [], choosing.typical_pass_time
-
-    def pass_time(backend, size):
-        timed.append(measure(backend, size))
-        return 1 if backend.exact == ours_is_faster else 2
-
-    monkeypatch.setattr(opening, "_UNMEASURED", BEST)
-    monkeypatch.setattr(choosing, "typical_pass_time", pass_time)
-    setup = EngineConfig(model=write_model(tmp_path / "model.gguf", SMALL), n_ctx=64)
-    for _ in range(2):
-        chosen = open_backend(setup, 301)
-        chosen.backend.close()
-        assert (chosen.own_kernels, len(timed)) == (ours_is_faster, 2)
+def test_on_arm_too_our_kernels_run_with_no_race_against_llama_cpps(tmp_path, monkeypatch):
+    opening = Mock()
+    monkeypatch.setattr(kernels, "instruction_set", lambda: "neon")
+    monkeypatch.setattr("echodraft.backends.llama.LlamaBackend", opening)
+    assert open_backend(EngineConfig(model=write_model(tmp_path / "model.gguf", SMALL)), 301).own_kernels
+    assert [call.args[1].instruction_set for call in opening.call_args_list] == ["neon"]
 
 
 def test_commands_say_which_kernels_run(tmp_path):

@@ -180,7 +180,7 @@ def test_a_former_file_is_read_again_when_idle_and_replaced(folder, former, cloc
 @pytest.mark.parametrize(("kind", "size", "kernels"), [("attention", 304_384, "stock"), ("hybrid", 305_568, "auto")])
 def test_a_file_that_release_0_1_wrote_is_read_again(tmp_path, monkeypatch, clock, kind, size, kernels):
     # That release knew a model by its path, size and time. These are the ones that it saw, and its kernels.
-    monkeypatch.setattr("echodraft.backends.identities._stamp", lambda path: ("/tmp/tiny.gguf", size, 0))
+    monkeypatch.setattr("echodraft.backends.identities.file_stamp", lambda path: ("/tmp/tiny.gguf", size, 0))
     monkeypatch.setenv("ECHODRAFT_ISA", "scalar")
     model, folder = write_gguf(tmp_path / "tiny.gguf", kind), tmp_path / "kept"
     folder.mkdir()

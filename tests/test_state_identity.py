@@ -26,6 +26,7 @@ CHANGES = {
     "slots": 3,
     "exact": True,
     "kernels": "stock",
+    "flash_attn": "off",
     "cache_type_k": "q8_0",
     "cache_type_v": "bf16",
     "head": False,

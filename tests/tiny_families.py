@@ -50,7 +50,7 @@ def _ends(vocabulary=VOCABULARY):
 
 
 def qwen35(path, vocabulary=VOCABULARY, *, model=True, mtp=True, spoil=None):
-    """Gated delta rule and attention. Without the `model`, it is a file of just the MTP head."""
+    """Gated delta rule and attention. Without the `model`, it is a file of just the MTP head, of `mtp` layers."""
     shared = _FEED_FORWARD | {"attn_norm": WIDTH, "post_attention_norm": WIDTH}
     linear = shared | {"attn_qkv": (256, WIDTH), "attn_gate": (128, WIDTH), "ssm_out": (WIDTH, 128), "ssm_norm": 32}
     linear |= {"ssm_beta": (4, WIDTH), "ssm_alpha": (4, WIDTH), "ssm_conv1d": (256, 4), "ssm_dt.bias.": 4}

@@ -1,7 +1,6 @@
 """A loaded model's parts, wired together for the library, the commands and the server."""
 
 import codecs
-import math
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,14 +9,15 @@ from pathlib import Path
 from typing import TypeVar
 
 from echodraft.backends.choosing import Opened
-from echodraft.backends.machine import dismiss_workers, free_memory
+from echodraft.backends.machine import dismiss_workers
 from echodraft.backends.opening import open_backend
+from echodraft.backends.sizing import prompt_cache_bytes
 from echodraft.chat.completion import Completion
 from echodraft.chat.formats import format_of
 from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import given_template
-from echodraft.config.engine import CACHE_RAM_MIB, EngineConfig
+from echodraft.config.engine import EngineConfig
 from echodraft.config.model import ModelChanges
 from echodraft.config.request import GenerateOptions
 from echodraft.config.sampling import from_model_file
@@ -64,7 +64,7 @@ class Runtime:
         self.draft_model = (
             DraftModel(draft_model, load_costs(draft_model, draft_model.vocabulary_size)) if draft_model else None
         )
-        prompts = _prompt_cache(opened, planner.costs, config)
+        prompts = _prompt_cache(opened, planner.costs, config, prompt_cache_bytes(config, [backend, draft_model]))
         self.network: DraftNetwork | None = self.draft_model
         if backend.head:
             self.network = DraftHead(backend.head, LikelyTokens(tokenizer))
@@ -83,23 +83,27 @@ class Runtime:
         """Unless it `saves`, the history file is only read."""
         config = config.but(chat_template=given_template(config.chat_template, config.chat_template_file))
         format_of("", config.chat_format)
-        tokenizer = open_tokenizer(config.model, config.backend, alone=False, override_kv=config.override_kv)
         small_model = config.draft_model
-        if head := small_model and _head_file(small_model, config):
+        head = _head_file(small_model, config) if small_model else None
+        if head:
             small_model = None
-        small_size = _check_draft_model(small_model, config, tokenizer) if small_model else 0
         if config.draft_model is not None or config.rule != "mixer" or config.max_draft == 0:
             config = config.but(head=False)
+        _try_model(config, head)
+        if small_model:
+            _try_model(_for_draft_model(config, small_model), None)
+        tokenizer = open_tokenizer(config.model, config.backend, alone=False, override_kv=config.override_kv)
+        small_size = _check_draft_model(small_model, config, tokenizer) if small_model else 0
         with ThreadPoolExecutor(1) as beside:  # indexing takes seconds with a large vocabulary, and so do the weights
             files, general = (config.static, config.dynamic), config.general_corpus
             lookup = beside.submit(Lookup, *files, rule=config.rule, tokenizer=tokenizer, general=general, saves=saves)
             if files != (None, None):
                 lookup.result()  # a file that cannot be used is refused before the weights are read
             beside.submit(lambda: (tokenizer.added_tokens, tokenizer.control_tokens))  # the prompter will ask
-            opened, small = open_backend(config, tokenizer.size, head or None), None
-        if small_model:  # its rounding cannot change the output
+            opened, small = open_backend(config, tokenizer.size, head), None
+        if small_model:
             size = {"n_ctx": opened.backend.n_ctx, "slots": opened.backend.slots}
-            small = open_backend(config.but(model=small_model, exact=False, **size, **dict(ModelChanges())), small_size)
+            small = open_backend(_for_draft_model(config, small_model).but(**size), small_size)
         return cls(config, opened, tokenizer, lookup.result(), small.backend if small else None)
 
     def with_model_sampling(self, options: GenerateOptions) -> GenerateOptions:
@@ -151,8 +155,7 @@ class Runtime:
                 self.lookup.save()
 
 
-def _prompt_cache(opened: Opened, costs: CostModel, config: EngineConfig) -> PromptCache:
-    ram = min(CACHE_RAM_MIB << 20, free_memory() // 2) if config.cache_ram is None else config.cache_ram << 20
+def _prompt_cache(opened: Opened, costs: CostModel, config: EngineConfig, ram: float) -> PromptCache:
     files = None
     if config.cache_dir is not None:
         if not opened.backend.state_identity or opened.exact_rows:
@@ -160,7 +163,19 @@ def _prompt_cache(opened: Opened, costs: CostModel, config: EngineConfig) -> Pro
             raise EchodraftError(f"A folder for the prompt cache (--cache-dir) cannot be used: {cause}.")
         identities = opened.backend.state_identity, opened.backend.former_identities
         files = PromptFiles(config.cache_dir, config.cache_dir_size << 20, *identities)
-    return PromptCache(opened.backend, costs, math.inf if ram < 0 else ram, files)
+    return PromptCache(opened.backend, costs, ram, files)
+
+
+def _for_draft_model(config: EngineConfig, model: PathLike) -> EngineConfig:
+    """Its rounding cannot change the output, so it need not be exact."""
+    return config.but(model=model, exact=False, **dict(ModelChanges()))
+
+
+def _try_model(config: EngineConfig, head: Path | None) -> None:
+    if config.backend == "llama.cpp":
+        from echodraft.backends.trial_load import try_model
+
+        try_model(find_gguf(config.model, head=config.head), config, head or config.head)
 
 
 def _head_file(draft_model: PathLike, target: EngineConfig) -> Path | None:

@@ -1,11 +1,8 @@
-"""Choosing among ways to run a model, by timing them or by probing them for exactness. Verdicts are remembered."""
+"""Choosing among ways to run a model by probing them for exactness. Verdicts are remembered."""
 
 import random
-import statistics
-import time
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from typing import NamedTuple
 
 from echodraft.decoding.backend import Backend, BatchEntry
@@ -14,7 +11,7 @@ from echodraft.errors import EchodraftError
 from echodraft.progress import logger
 from echodraft.remembered import recall, remember
 
-_KIND, _TIMED_KIND = "exact-2", "kernels-1"
+_KIND = "exact-2"
 
 
 class Opened(NamedTuple):
@@ -70,31 +67,6 @@ def _bits(backend: Backend, vocabulary_size: int) -> int:
 def open_candidate(candidate: Candidate, rows: int | None, *, probed: bool) -> Opened:
     backend = candidate.open()
     return Opened(backend, candidate.name, rows, candidate.own, probed or backend.exact)
-
-
-def fastest(candidates: Sequence[Candidate], identity: str, vocabulary_size: int) -> int:
-    if len(candidates) == 1:
-        return 0
-    if (index := recall(_TIMED_KIND, identity)) not in range(len(candidates)):
-        logger.info("Timing echodraft's kernels beside llama.cpp's (once for each model and machine)...")
-        times = []
-        for candidate in candidates:
-            with closing(candidate.open()) as backend:
-                times.append(typical_pass_time(backend, vocabulary_size))
-        remember(_TIMED_KIND, identity, index := times.index(min(times)))
-    return int(index)
-
-
-def typical_pass_time(backend: Backend, vocabulary_size: int) -> float:
-    """Return the geometric mean of the times of a plain pass, a drafted one and a short prompt, each at its best."""
-    choose, times = random.Random(0), dict[int, float]()
-    for rows in (1, 8, 32) * 3:
-        tokens = choose.choices(range(vocabulary_size), k=min(rows, backend.n_ctx))
-        started = time.perf_counter()
-        backend.forward([BatchEntry(0, tokens, len(tokens))])
-        times[rows] = min(times.get(rows, float("inf")), time.perf_counter() - started)
-        backend.truncate(0, 0)
-    return statistics.geometric_mean(times.values())
 
 
 def _probe(candidates: Sequence[Candidate], vocabulary_size: int) -> tuple[int, int | None]:

@@ -32,8 +32,7 @@ def open_context(model: LlamaModel, engine: EngineConfig, kernels: Kernels, max_
     small = ContextConfig(
         engine, CELL_STEP, 1, engine.threads or default_threads(), max_rows, kernels, weights, adapters
     )
-    lazy = bool(kernels.instruction_set) and not model.on_gpu and sys.platform == "linux"  # see hook.cpp
-    n_ctx, slots = fitted_size(engine, longest, lambda: _footprint(model, small), lazy=lazy)
+    n_ctx, slots = fitted_size(engine, longest, lambda: _footprint(model, small), lazy=fills_lazily(model, kernels))
     while True:
         shared_kv = kernels.shared_kv and model.header.architecture not in quirks.NEEDS_A_CACHE_FOR_EACH_SLOT
         shared_kv &= not cells_for(n_ctx) <= model.short_rope_limit < cells_for(n_ctx * slots)
@@ -47,14 +46,30 @@ def open_context(model: LlamaModel, engine: EngineConfig, kernels: Kernels, max_
             n_ctx = max(n_ctx // 2, LEAST_CONTEXT)
 
 
+def fills_lazily(model: LlamaModel, kernels: Kernels) -> bool:
+    """Tell whether the KV cache takes memory only as it fills. See `clear` in hook.cpp."""
+    return bool(kernels.instruction_set) and not model.on_gpu and sys.platform == "linux"
+
+
+def token_bytes(rollback: Rollback) -> int:
+    """Measure what a token takes in the KV cache, by running two in the first slot, which must be empty."""
+    context, sizes = rollback.context, []
+    for _ in range(2):
+        rollback.run([BatchEntry(0, [0], 1)])
+        size = context.state_bytes(0)
+        if context.model.window:  # the layers with a sliding window stop growing
+            size -= context.state_bytes(0, checkpoint=True)
+        sizes.append(size)
+    rollback.rewind(0, 0)
+    return sizes[1] - sizes[0]
+
+
 def _footprint(model: LlamaModel, config: ContextConfig) -> Footprint:
-    """Run two tokens in a context of their own. That also packs the weights, so that the free memory is known."""
-    rollback, sizes = _with_rollback(model, config), []
+    """Measure in a context of its own. That also packs the weights, so that the free memory is known."""
+    rollback = _with_rollback(model, config)
     with closing(rollback.context) as context:
-        for _ in range(2):
-            rollback.run([BatchEntry(0, [0], 1)])
-            sizes.append(context.state_bytes(0) - (context.state_bytes(0, checkpoint=True) if model.window else 0))
-        return Footprint(sizes[1] - sizes[0], bool(context.request and not context.request.fallback_ops))
+        size = token_bytes(rollback)
+        return Footprint(size, bool(context.request and not context.request.fallback_ops))
 
 
 def _check_causal(model: LlamaModel) -> None:
@@ -78,7 +93,8 @@ def _with_rollback(model: LlamaModel, config: ContextConfig) -> Rollback:
                     return replay
     if not model.recurrent:
         return Rollback(_causal_context(model, config))
-    return Snapshots(_causal_context(model, config, SNAPSHOTS * (config.max_rows > (SNAPSHOTS + 1) * config.slots)))
+    has_room = config.max_rows > (SNAPSHOTS + 1) * config.slots
+    return Snapshots(_causal_context(model, config, SNAPSHOTS if has_room else 0))
 
 
 def _causal_context(model: LlamaModel, config: ContextConfig, snapshots: int = 0) -> Context:

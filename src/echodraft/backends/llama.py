@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from echodraft.backends.context_opening import open_context
+from echodraft.backends.context_opening import fills_lazily, open_context, token_bytes
 from echodraft.backends.heads.base import LlamaHead
 from echodraft.backends.heads.opening import HeadChoice, load_target, open_head
 from echodraft.backends.identities import describe, former_identities, state_identity
@@ -45,9 +45,9 @@ class LlamaBackend:
             self.threads = self._threads_in_use = chosen.threads
             self._thread_count: ThreadCount | None = None
             self.head: LlamaHead | None = None
-            self.fallback_ops: Sequence[str] = self._find_fallback_ops() + ["layers on a GPU"] * (
-                bool(own) and model.on_gpu
-            )
+            self.fallback_ops: Sequence[str] = self._find_fallback_ops()
+            if own and model.on_gpu:
+                self.fallback_ops = [*self.fallback_ops, "layers on a GPU"]
             self.exact = bool(own) and not self.fallback_ops
             if self.slots > 1 and not self._shares_passes():
                 if config.slots:
@@ -57,7 +57,6 @@ class LlamaBackend:
             self._free = weakref.finalize(self, resources.pop_all().close)
         self._free.atexit = False  # another thread may still be inside a pass
         self.identity = describe(config, kernels, bool(chosen.weights))
-        self.former_identities: Sequence[str] = former_identities(config, kernels)
         # Only where the number of threads cannot change any bit.
         if config.threads is None and self.exact and self.threads > 1:
             self._thread_count = ThreadCount(self.threads, usage())
@@ -65,6 +64,17 @@ class LlamaBackend:
     @cached_property
     def state_identity(self) -> str | None:
         return state_identity(self._rollback)
+
+    @cached_property
+    def former_identities(self) -> Sequence[str]:
+        return former_identities(self._rollback)
+
+    def promised_bytes(self) -> int:
+        """Call this before any request, since it measures in the first slot."""
+        chosen = self._context.config
+        if not fills_lazily(self._context.model, chosen.kernels):
+            return 0
+        return token_bytes(self._rollback) * self.n_ctx * self.slots
 
     def forward(self, entries: Sequence[BatchEntry]) -> list[Logits]:
         rows = sum(len(entry.tokens) for entry in entries)

@@ -78,6 +78,8 @@ class Context:
             self.handle: Any = api.llama_init_from_model(model.handle, params)
         if not self.handle:
             advice = "a smaller -c" if set(kernels.kv_types) == {KV_TYPE} else "a smaller -c, or another -ctk and -ctv"
+            if kernels.flash is False:
+                advice += ", or -fa auto"
             raise NoContext(
                 f"Cannot set up a context of {config.n_ctx * config.slots:,} tokens for {model.path} "
                 f"({first_cause(errors)}). Try {advice}."

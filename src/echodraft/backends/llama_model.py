@@ -44,9 +44,15 @@ class LlamaModel:
     def load_adapter(self, path: Path) -> Any:
         """It is freed with the model."""
         with logged_errors() as errors:
-            if adapter := api.llama_adapter_lora_init(self.handle, bytes(path)):
-                return adapter
-        raise EchodraftError(f"The LoRA adapter {path} cannot be used with {self.path} ({first_cause(errors)}).")
+            adapter = api.llama_adapter_lora_init(self.handle, bytes(path))
+        if not adapter:
+            raise EchodraftError(f"The LoRA adapter {path} cannot be used with {self.path} ({first_cause(errors)}).")
+        if api.llama_adapter_get_alora_n_invocation_tokens(adapter):
+            raise EchodraftError(
+                f"{path} is an activated LoRA (aLoRA), which must apply only after its invocation tokens. echodraft "
+                "applies an adapter to every token, so it cannot use this one."
+            )
+        return adapter
 
     def token_text(self, token: int) -> bytes:
         return bytes(api.llama_vocab_get_text(self._vocabulary, token))

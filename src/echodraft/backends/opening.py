@@ -1,15 +1,14 @@
 """Opening a model with the back end and the kernels that were asked for."""
 
 from functools import partial
+from itertools import product
 from pathlib import Path
 
-from echodraft.backends.choosing import Candidate, Opened, fastest, first_exact, open_candidate
+from echodraft.backends.choosing import Candidate, Opened, first_exact, open_candidate
 from echodraft.backends.machine import usable_cores
 from echodraft.config.engine import KV_TYPE, EngineConfig
 from echodraft.errors import check_integer
 from echodraft.models.finding import find_gguf
-
-_UNMEASURED = "neon"  # we have never timed these kernels, so each machine does
 
 
 def open_backend(config: EngineConfig, vocabulary_size: int, head: Path | None = None) -> Opened:
@@ -18,7 +17,7 @@ def open_backend(config: EngineConfig, vocabulary_size: int, head: Path | None =
         check_integer(config.label(name), getattr(config, name) or 1, 1, max(64, 2 * usable_cores()))
     candidates, identity = _transformers(config) if config.backend == "transformers" else _llama(config, head)
     if not config.exact:
-        return open_candidate(candidates[fastest(candidates, identity, vocabulary_size)], None, probed=False)
+        return open_candidate(candidates[0], None, probed=False)
     if candidates[0].own:
         if (opened := open_candidate(candidates[0], None, probed=False)).exact:
             return opened
@@ -27,20 +26,25 @@ def open_backend(config: EngineConfig, vocabulary_size: int, head: Path | None =
 
 
 def _llama(config: EngineConfig, head: Path | None) -> tuple[list[Candidate], str]:
+    """List the ways to run the model, the best first."""
     from echodraft.backends.identities import describe
     from echodraft.backends.kernels import Kernels, instruction_set
     from echodraft.backends.llama import LlamaBackend
 
     config = config.but(model=find_gguf(config.model, head=config.head and not head))
     kv_types: tuple[str, str] = (config.cache_type_k or KV_TYPE, config.cache_type_v or KV_TYPE)
-    choices = [Kernels(kv_types=kv_types, shared_kv=not config.exact)]
+    flash = False if config.flash_attn == "off" else None
+    choices = []
+    own = instruction_set() if config.kernels == "auto" else None
+    if own:
+        choices.append(Kernels(flash, kv_types, instruction_set=own))
+    stock_flash = True if config.flash_attn == "on" else flash
+    # Exactness needs separate caches: in a shared one the order of cells, and so of sums, depends on other requests.
+    choices.append(Kernels(stock_flash, kv_types, shared_kv=not config.exact))
     if config.exact:
-        # Separate caches, since in a shared one the order of cells, and so of sums, depends on the other requests.
         others = [kv_types] if config.cache_type_k or config.cache_type_v else [("bf16", "bf16"), ("q8_0", "q8_0")]
-        choices += [Kernels(True, types, repack, False) for repack in (True, False) for types in others]
-    if own := instruction_set() if config.kernels == "auto" else None:
-        ours = Kernels(kv_types=kv_types, instruction_set=own)
-        choices = [ours, *choices] if config.exact or own.startswith(_UNMEASURED) else [ours]
+        for repack, types in product((True, False), others):
+            choices.append(Kernels(config.flash_attn != "off", types, repack, shared_kv=False))
     opening = partial(LlamaBackend, config, head=head or config.head)
     candidates = [Candidate(str(each), partial(opening, each), bool(each.instruction_set)) for each in choices]
     return candidates, describe(config, (config.slots or 1) > 1, min(config.n_ctx or 1024, 1024), choices)

@@ -1,16 +1,19 @@
-"""Choosing the context length and the number of slots, given what a model was trained for and what memory holds."""
+"""Sharing out the free memory: the context length and the number of slots, and what is left for the prompt cache."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from echodraft.backends.machine import free_memory
-from echodraft.config.engine import MOST_CELLS, EngineConfig
+from echodraft.config.engine import CACHE_RAM_MIB, MOST_CELLS, EngineConfig
 from echodraft.errors import EchodraftError
 from echodraft.progress import warn_once
 
 LEAST_CONTEXT = 8192  # the default is never cut below this
 AMPLE_CONTEXT = 32_768  # for a coding agent. It is the most that is taken up front, and goes before further slots
-_SHARE_OF_MEMORY = 0.7  # of what is free once the weights are in; the rest is for the prompt cache and the passes
+# Shares of what is free once the weights are in. The caches have one budget, and the rest is for the passes.
+_BUDGET = 0.9
+_MOST_FOR_KV_CACHE, _MOST_FOR_PROMPT_CACHE = 0.7, 0.5
 _STEP = 4096
 
 
@@ -22,6 +25,12 @@ class Size(NamedTuple):
 class Footprint(NamedTuple):
     token_bytes: int  # in the KV cache
     exact: bool
+
+
+@runtime_checkable
+class FillsLazily(Protocol):
+    def promised_bytes(self) -> int:
+        """Count the memory that the KV cache will take as it fills, and that the system still counts as free."""
 
 
 def asked_length(config: EngineConfig, trained: int, *, has_position_table: bool = False) -> int:
@@ -43,10 +52,33 @@ def fitted_size(config: EngineConfig, longest: int, measure: Callable[[], Footpr
     n_ctx, slots = longest, config.slots or 1
     if cuts or adds_slots:
         footprint = measure()
-        room = min(int(_SHARE_OF_MEMORY * free_memory()) // max(footprint.token_bytes, 1), MOST_CELLS)
+        room = min(_kv_cache_bytes(config) // max(footprint.token_bytes, 1), MOST_CELLS)
         if cuts:
             n_ctx = min(max(room // slots // _STEP * _STEP, LEAST_CONTEXT), longest if lazy else AMPLE_CONTEXT, longest)
         if adds_slots and footprint.exact:
             slots = min(max(room // (min(n_ctx, AMPLE_CONTEXT) if cuts else n_ctx), 1), config.most_slots)
             n_ctx = min(n_ctx, room // slots // _STEP * _STEP) if cuts and slots > 1 else n_ctx
     return Size(n_ctx, slots)
+
+
+def prompt_cache_bytes(config: EngineConfig, backends: Iterable[object]) -> float:
+    """Return the prompt cache's limit in RAM. By default, it has what the back ends' KV caches leave of the budget."""
+    if config.cache_ram is not None:
+        return math.inf if config.cache_ram < 0 else config.cache_ram << 20
+    promised = sum(backend.promised_bytes() for backend in backends if isinstance(backend, FillsLazily))
+    free = free_memory()
+    left = int(_BUDGET * free) - promised
+    if left <= 0:
+        warn_once(
+            f"A full context takes {promised / 1e9:.1f} GB and {free / 1e9:.1f} GB of memory is free, so the prompt "
+            "cache gets none. Lower -c or -np, or give --cache-ram."
+        )
+        return 0
+    return min(left, int(_MOST_FOR_PROMPT_CACHE * free), CACHE_RAM_MIB << 20)
+
+
+def _kv_cache_bytes(config: EngineConfig) -> int:
+    """A prompt cache of a given size comes out of the budget first, up to its own largest share."""
+    free = free_memory()
+    for_prompts = min(max(config.cache_ram or 0, 0) << 20, _MOST_FOR_PROMPT_CACHE * free)
+    return int(min(_MOST_FOR_KV_CACHE * free, _BUDGET * free - for_prompts))

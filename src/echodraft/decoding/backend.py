@@ -85,8 +85,11 @@ class Backend(Protocol):
     exact: bool  # whether a row's logits are known not to depend on the rest of its pass, or on earlier passes' sizes
     fallback_ops: Sequence[str]  # what our own kernels, if they run, leave to others that are not
     identity: str  # names the model, settings and machine, for remembering measurements
-    former_identities: Sequence[str]  # what release 0.1 had for `state_identity`, to know its prompt files by
     threads: int  # of the last pass
+
+    @property
+    def former_identities(self) -> Sequence[str]:
+        """What earlier releases had for `state_identity`, to know their prompt files by."""
 
     @property
     def state_identity(self) -> str | None:
