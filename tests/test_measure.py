@@ -246,9 +246,9 @@ def test_a_reference_is_checked_with_the_kernels_that_it_was_saved_under(model, 
 @pytest.mark.parametrize(
     ("weights", "saved", "excuse"),
     [
-        ("Q4_K", {}, "the kernels differ"),
+        ("Q4_K", {}, "round this model differently"),
         ("Q4_K", {"arithmetic": ARITHMETIC}, None),
-        ("Q8_0", {}, None),
+        ("Q8_0", {}, "round this model differently" if ARITHMETIC > 3 else None),
         ("Q8_0", {"kernels": "stock", "temperature": 1.0}, "other random numbers"),
     ],
 )
@@ -258,7 +258,8 @@ def test_a_change_since_release_0_1_fails_unless_it_was_meant(command, tmp_path,
     reference = json.loads((ROOT / "tests/fixtures/reference-2.json").read_text())
     (tmp_path / "saved").write_text(json.dumps(reference | {"tokenizer": open_tokenizer(path).fingerprint} | saved))
     done = command("verify", "-m", path, "-c", 64, "--no-general-corpus", "--check", "saved")
-    assert done.exit_code == (excuse is None) and (excuse or "") in done.said
+    assert done.exit_code == (4 if excuse else 1)
+    assert (excuse or "FAILED") in done.stdout
 
 
 @pytest.mark.parametrize(("version", "kernels", "keys"), [(1, "stock", None), (2, "auto", "q8_0"), (3, "auto", "q8_0")])

@@ -11,6 +11,8 @@ from echodraft.errors import EchodraftError
 from echodraft.files import check_writable
 from echodraft.progress import logger, progress
 
+_FAILED, _CHANGED_BY_RELEASE = 1, 4  # exit statuses
+
 
 def verify(
     engine: o.OneAtATime,
@@ -21,12 +23,14 @@ def verify(
     limit: o.Limit = None,
     as_json: o.Json = False,
 ) -> None:
-    """Run prompts plain and drafted, and fail on any difference that rounding does not explain."""
+    """Run prompts plain and drafted, and fail on any difference that rounding does not explain.
 
+    With --check, the status is 4 if outputs differ from the reference and this release's arithmetic explains it.
+    """
     from echodraft.backends.kernels import ARITHMETIC
     from echodraft.measure.reference import Case, Reference
-    from echodraft.measure.subjects import check_prompts
-    from echodraft.measure.verify import Verifier, describe_difference
+    from echodraft.measure.subjects import check_has_output, check_prompts
+    from echodraft.measure.verify import Verifier, describe_change
     from echodraft.measure.workloads import Sample, load_samples
 
     reference = Reference.load(check) if check else None
@@ -40,6 +44,7 @@ def verify(
     if save:
         check_writable(save)
     asked = o.promptless(params)
+    check_has_output(asked)
     with o.running(engine, saves=False) as runtime:
         if reference and reference.tokenizer != runtime.tokenizer.fingerprint:
             raise EchodraftError(f"{check} was saved with another tokenizer. Give the same model with -m.")
@@ -49,33 +54,33 @@ def verify(
             for index, sample in enumerate(samples):
                 results.append(result := verifier.check(sample))
                 if reference:
-                    result["change"] = describe_difference(runtime, reference.cases[index].tokens, result["tokens"])
+                    result["change"] = describe_change(runtime, reference.cases[index].tokens, result["tokens"])
                     result["excuse"] = result["change"] and reference.excuse(reference.cases[index], engine)
                 advance(1)
         opened, fingerprint = runtime.opened, runtime.tokenizer.fingerprint
 
-    if excuses := [result["excuse"] for result in results if result.get("excuse")]:
-        logger.warning(f"{len(excuses)} of the outputs are not those in {check}, but {excuses[0]}. Save it again.")
+    changed = sum(bool(result.get("change")) for result in results)
+    excused = sum(bool(result.get("excuse")) for result in results)
+    unexplained = sum(not result["sound"] for result in results)
+    failed = unexplained > 0 or changed > excused
     report = {
         "prompts": len(results),
         "same": sum(result["same"] for result in results),
-        "unexplained": sum(not result["sound"] for result in results),
-        "changed_from_reference": sum(bool(result["change"]) for result in results) - len(excuses)
-        if reference
-        else None,
-        "excused": len(excuses),
+        "unexplained": unexplained,
+        "changed_from_reference": changed if reference else None,
+        "excused": excused,
         "accepted": sum(result["accepted"] for result in results),
         **opened.report(),
+        "passed": not failed and not changed,
     }
-    report["passed"] = not report["unexplained"] and not report["changed_from_reference"]
     if as_json:
         print_json(report | {"results": results})
     else:
-        _print(report, results)
-    if not report["passed"]:
+        _print(report, results, failed=failed)
+    if failed:
         if save:
             logger.info(f"{save} was not written, since the check failed.")
-        raise Exit(1)
+        raise Exit(_FAILED)
     if save:
         cases = [
             Case(
@@ -93,11 +98,14 @@ def verify(
             "arithmetic": ARITHMETIC,
             "cache_type_k": engine.cache_type_k,
             "cache_type_v": engine.cache_type_v,
+            "flash_attn": engine.flash_attn,
         }
         Reference.model_validate({"tokenizer": fingerprint, "cases": cases, **settings, **rounding}).save(save)
+    if changed:
+        raise Exit(_CHANGED_BY_RELEASE)
 
 
-def _print(report: dict[str, Any], results: list[dict[str, Any]]) -> None:
+def _print(report: dict[str, Any], results: list[dict[str, Any]], *, failed: bool) -> None:
     def where(difference: dict[str, Any] | None) -> list[str]:
         if not difference:
             return ["-"] * 3
@@ -120,4 +128,13 @@ def _print(report: dict[str, Any], results: list[dict[str, Any]]) -> None:
         print_table("Changes from the reference", ("prompt", "position", "reference", "now"), changes)
     print(f"{report['same']} of {report['prompts']} are the same, with {report['accepted']:,} drafted tokens accepted.")
     print(f"Kernels: {report['kernels']}.")
-    print("Passed." if report["passed"] else "FAILED.")
+    changed = report["changed_from_reference"]
+    if changed is not None:
+        print(f"{changed} of {report['prompts']} outputs changed from the reference.")
+    if report["passed"]:
+        print("Passed.")
+    elif failed:
+        print("FAILED.")
+    else:
+        excuse = next(result["excuse"] for result in results if result["excuse"])
+        print(f"CHANGED: {excuse}. If the new outputs are good, save the reference again.")

@@ -97,7 +97,7 @@ class Verifier:
         return outcome_of(events).stats.accepted
 
     def _measure_rounding(self, sample: Sample, plain: Trail) -> float:
-        """BatchEntry the plain output in batches, with nothing ever rolled back: what moves then is rounding alone."""
+        """Run the plain output in batches, with nothing ever rolled back: what moves then is rounding alone."""
         backend = self._runtime.decoder.backend
         self._runtime.decoder.prompts.truncate(0, 0)
         generation, drifts = self._runtime.prepare(self._request(sample)).generation, [0.0]
@@ -123,10 +123,27 @@ class Verifier:
 
 
 def describe_difference(runtime: Runtime, expected: Sequence[int], found: Sequence[int]) -> dict[str, Any] | None:
-    """Runs that agree up to the end of one have both ended there, since end tokens are listed and limits are equal."""
-    tokenizer = runtime.tokenizer
-    for position, pair in enumerate(zip(expected, found, strict=False)):
-        if pair[0] != pair[1]:
-            tokens = [{"id": token, "text": tokenizer.decode([token]) or tokenizer.names[token]} for token in pair]
-            return {"position": position, "expected": tokens[0], "found": tokens[1]}
+    """Describe the first place where two runs chose different tokens."""
+    for position, (theirs, ours) in enumerate(zip(expected, found, strict=False)):
+        if theirs != ours:
+            return {"position": position, "expected": _shown(runtime, [theirs]), "found": _shown(runtime, [ours])}
     return None
+
+
+def describe_change(runtime: Runtime, saved: Sequence[int], found: Sequence[int]) -> dict[str, Any] | None:
+    """Compare with a reference. One of the two may also have stopped where the other went on."""
+    difference = describe_difference(runtime, saved, found)
+    if difference or len(saved) == len(found):
+        return difference
+    end = min(len(saved), len(found))
+    return {"position": end, "expected": _shown(runtime, saved[end:]), "found": _shown(runtime, found[end:])}
+
+
+def _shown(runtime: Runtime, rest: Sequence[int]) -> dict[str, Any]:
+    """Describe the first token of the `rest` of an output."""
+    if not rest:
+        return {"id": None, "text": "(the end)"}
+    token, tokenizer = rest[0], runtime.tokenizer
+    if token >= tokenizer.size:
+        return {"id": token, "text": "(not in the vocabulary)"}
+    return {"id": token, "text": tokenizer.decode([token]) or tokenizer.names[token]}
