@@ -83,7 +83,7 @@ def endless(beginning, digit, format="hermes", **options):
         return beginning.encode()[len(output) :] or digit.encode()
 
     runtime = runtime_on(ScriptedBackend(wishing(wish)), chat_template=template_for(format), chat_format=format)
-    events = runtime.submit(ChatRequest(HELLO, 200, parsed=True, **options)).result()
+    events = runtime.submit(ChatRequest(HELLO, 800, parsed=True, **options)).result()
     assert events[-1].outcome.reason == "stop"
     return reply_of(events)
 
@@ -97,15 +97,109 @@ def object_of(shape):
     [
         ({"type": "number"}, "39984.", "0", 39984),
         ({"type": "number"}, "1e", "0", 1),
-        ({"type": "integer"}, "-", "7", -int("7" * 24)),
-        ({}, "", "1", int("1" * 24)),
+        ({"type": "number"}, "0.", "0", 0),
         ({"const": 10**15}, "1", "0", 10**15),
         ({"type": "string", "maxLength": 40}, '"', "0", "0" * 40),
         ({"type": "string", "pattern": "^[0-9a-f]{40}$"}, '"', "0", "0" * 40),
     ],
 )
-def test_a_number_has_bounded_digits_and_a_string_does_not(shape, beginning, digit, value):
+def test_endless_zeros_are_ended_where_that_keeps_the_value(shape, beginning, digit, value):
     assert json.loads(endless('{"n":' + beginning, digit, schema=object_of(shape)).content) == {"n": value}
+
+
+@pytest.mark.parametrize(("beginning", "digit"), [("-", "7"), ("1", "0"), ("0.", "3"), ("1e", "9")])
+def test_endless_digits_that_change_the_value_are_an_error(beginning, digit):
+    with pytest.raises(EchodraftError, match="The model wrote a number"):
+        endless('{"n":' + beginning, digit, schema=object_of({"type": "number"}))
+
+
+LONG = 1234567890123456789012345
+
+
+def under_schema(shape, value, **options):
+    """Return the answer of a model that wants to write this value."""
+    wanted = f'{{"n":{value}}}'
+    return Rig(says(b"a", [*wanted.encode(), END])).run(b"a", schema=object_of(shape), **options).text
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "number"),
+    [
+        ({"type": "integer"}, LONG),
+        ({"type": "integer"}, -(10**40)),
+        ({}, "1" * 200),
+        ({"type": "number"}, "3.14159265358979323846264338327950288"),
+        ({"type": "number"}, "0." + "0" * 33 + "662607"),
+        ({"type": "number"}, "1e0005"),
+        ({"type": "integer", "minimum": 0, "maximum": 10**30}, LONG),
+        ({"type": "integer", "minimum": LONG}, LONG + 1),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**63 - 1),
+        ({"type": "number", "maximum": 1.7e308}, 12.5),
+        ({"const": LONG}, LONG),
+        ({"enum": ["none", 2**53 + 1]}, 2**53 + 1),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_long_number_is_written_whole(shape, number, strict):
+    assert under_schema(shape, number, strict=strict) == f'{{"n":{number}}}'
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "number", "cause"),
+    [
+        ({"type": "number"}, "1e1000", "infinity"),
+        ({"type": "integer", "maximum": LONG}, LONG + 1, "'maximum'"),
+        ({"const": LONG}, LONG + 1, "'const'"),
+    ],
+)
+def test_a_long_number_that_is_wrong_is_an_error(shape, number, cause, strict):
+    with pytest.raises(EchodraftError, match=cause):
+        under_schema(shape, number, strict=strict)
+
+
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+PYDANTIC_DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "right", "wrong"),
+    [
+        ("^(?!none$)[a-z]{1,10}$", "lima", "none"),
+        (ZOD_EMAIL, "a.b@example.org", "a..b@example.org"),
+        (PYDANTIC_DECIMAL, "12.50", "."),
+        (r"^(?=.*[(\d])(?=(?:.*[A-Z])).{4,}$", "Bean7", "bean7"),
+        ("^[a-z]+(?<!s)$", "bean", "beans"),
+        (r"^(\w)\1$", "aa", "ab"),
+        (r"\bbean\b", "a bean", "beans"),
+        ("^(a$|b)c?$", "bc", "ac"),
+    ],
+)
+def test_a_pattern_that_no_grammar_enforces_is_checked_afterwards_unless_strict(pattern, right, wrong):
+    shape = {"type": "string", "pattern": pattern}
+    assert json.loads(under_schema(shape, json.dumps(right))) == {"n": right}
+    with pytest.raises(EchodraftError, match=r"keyword 'pattern' .* at \$\.n"):
+        under_schema(shape, json.dumps(wrong))
+    with pytest.raises(EchodraftError, match=r"at properties\.n\.pattern: .*(look|backref)"):
+        under_schema(shape, json.dumps(right), strict=True)
+
+
+def test_the_rest_of_a_pattern_with_a_lookahead_is_still_enforced():
+    answer = under_schema({"type": "string", "pattern": "^(?!none$)[a-z]{1,10}$"}, '"Black Bean"')
+    assert re.fullmatch("[a-z]{1,10}", json.loads(answer)["n"])
+
+
+def test_a_lookahead_for_keys_is_checked_afterwards():
+    shape = {"type": "object", "patternProperties": {"^(?!x-)": {"type": "integer"}}, "additionalProperties": False}
+    assert json.loads(under_schema(shape, '{"a":1}')) == {"n": {"a": 1}}
+    with pytest.raises(EchodraftError, match="'additionalProperties'"):
+        under_schema(shape, '{"x-a":1}')
+
+
+def test_a_pattern_that_is_no_regular_expression_is_refused_by_its_place():
+    with pytest.raises(EchodraftError, match=r"no valid regular expression at properties\.n\.items\.pattern"):
+        under_schema({"type": "array", "items": {"type": "string", "pattern": "(a"}}, "[]")
 
 
 @pytest.mark.parametrize("format", ["hermes", "qwen-xml", "gemma4", "lfm2"])

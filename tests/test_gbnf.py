@@ -3,12 +3,15 @@
 import itertools
 import os
 import random
+import re
 from functools import cache
 
+import numpy as np
 import pytest
 from scripted import END, Rig, says
 
-from echodraft.chat.gbnf.lark import lark_of
+from echodraft.chat.constraints.vocabulary import Vocabulary
+from echodraft.chat.grammar import Grammars
 from echodraft.errors import EchodraftError
 
 SUMS = """
@@ -35,6 +38,10 @@ def under(grammar, wish, **options):
         ('root ::= "(" root ")" | ("a" | "abc") "bd"', "(abd)", "(abc)"),
         ('root ::= "(" root ")" | [é]+ "è"', "(ééè)", "(éé)"),
         ('root ::= [a-z]+ ("s" root)? "."', "sisters..", "tree.."),
+        ('root ::= [^.]+ ("s" root)? "."', "sö €😀 is so..", "so.."),
+        ('root ::= root "+" term | term\nterm ::= [^+()]+ | "(" root ")"', "a+(b+é)+c", "a++b"),
+        ('root ::= sum | "1"\nsum ::= root "+1"', "1+1+1", "1+"),
+        ('root ::= "(" root ")" | [\\u0800-\\U00010000]{2,3}', "(€\U00010000)", "(€\U00010001)"),
         (MARKUP, "a<b>b<b></b><b>c</b>d</b>e", "a<b>b"),
         ('root ::= "<" .* ">"', "<a\nb>", "a"),
         (r'root ::= "\u00e9\x41\[." [\u00e0-\u00e5\x2d/]+ "\U0001F600"', "éA[.à-/😀", "éA[.e😀"),
@@ -94,17 +101,45 @@ def test_random_grammars_allow_exactly_the_texts_that_they_derive():
             assert (constraint.valid_length(tokens) == len(tokens)) == (len(text) in rule(0)), (gbnf, text)
 
 
+PROSE = "Some sisters sell sea shells by the sea shore, and these shells (sold as souvenirs) pass as precious stones "
+
+
 @pytest.mark.parametrize(
-    "grammar",
+    ("grammar", "text"),
     [
-        'root ::= "[" ws (root ws)* "]" ws | "\'" [^\']* "\'" ws\nws ::= [ ]*',
-        MARKUP,
-        'root ::= ("(" root ")" | [^()]+ " "?)+',
+        ('root ::= [^.]+ ("s" root)? "."', PROSE * 12 + "..."),
+        ('root ::= [^\\n]+ (" and " root)? "\\n"', PROSE * 12 + "\n\n"),
+        ('root ::= [^.] root | "."', PROSE * 12 + "."),
+        ('root ::= word (" " root)?\nword ::= [^ ]+', PROSE * 30 + "end"),
+        ('root ::= (.+ | "(" root ")")+', PROSE * 4),
     ],
+    ids=lambda value: value[:30],
 )
-def test_a_wide_class_stays_in_a_long_lexeme_where_that_changes_nothing(grammar):
-    rules = [line for line in lark_of(grammar).splitlines() if "\U0010ffff" in line]
-    assert rules and all(line.startswith("T") for line in rules)
+def test_a_recursive_grammar_with_a_wide_class_holds_a_long_text_in_a_real_vocabulary(tokenizer, grammar, text):
+    constraint = Grammars(Vocabulary(tokenizer, tokenizer.pieces)).for_gbnf(grammar)
+    for token in tokenizer.encode(text):
+        assert constraint.allowed()[token]
+        constraint.accept(token)
+    assert constraint.allowed()[min(tokenizer.end_tokens)]
+
+
+def test_a_recursive_grammar_allows_the_tokens_that_llguidance_allows_without_the_recursion(tokenizer):
+    """The two grammars have one language, and each is followed by another engine."""
+    grammars, text = Grammars(Vocabulary(tokenizer, tokenizer.pieces)), "Zoë's 😀 costs 3 €,and 東京 more,."
+    recursive = grammars.for_gbnf('root ::= [^.,]+ "," root | "."')
+    flat = grammars.for_gbnf('root ::= ([^.,]+ ",")* "."')
+    for token in tokenizer.encode(text):
+        assert np.array_equal(recursive.allowed(), flat.allowed())
+        recursive.accept(token)
+        flat.accept(token)
+    assert set(np.flatnonzero(recursive.allowed())) == tokenizer.end_tokens
+
+
+def test_a_real_model_answers_under_a_recursive_grammar_with_a_wide_class(engine):
+    grammar = 'root ::= [^.]+ ("s" root)? "."'
+    result = engine.generate("What do cats like?", chat=True, grammar=grammar, max_tokens=120)
+    assert result.finish_reason == "stop"
+    assert re.fullmatch(r"[^.]{10,}\.+", result.text)
 
 
 def test_drafts_are_accepted_under_a_grammar():
@@ -143,6 +178,12 @@ def test_a_bad_grammar_is_refused_by_name(grammar):
 def test_a_grammar_with_ever_more_parses_fails_before_it_stalls_others():
     with pytest.raises(EchodraftError, match="max is 512"):
         Rig(says(b"a", b"b" * 600)).run(b"a", grammar='root ::= root root | "b" | ""', max_tokens=600)
+
+
+def test_a_recursive_grammar_that_takes_too_many_steps_fails_before_it_stalls_others(monkeypatch):
+    monkeypatch.setattr("echodraft.chat.gbnf.constraint._STEPS_FOR_A_TOKEN", 2000)
+    with pytest.raises(EchodraftError, match="so many ways"):
+        Rig(says(b"a", b"b" * 600)).run(b"a", grammar='root ::= ("b" root root "c"? | "b" root "d")?', max_tokens=600)
 
 
 def test_a_grammar_does_not_replace_a_schema_silently():

@@ -65,5 +65,6 @@ def test_each_helper_accepts_the_stream_and_all_find_the_same_text_and_calls(sta
 
 @pytest.mark.parametrize("stage", ["hermes", "llama", "granite"], indirect=True)
 def test_a_malformed_call_that_no_grammar_holds_is_only_text_if_the_tool_is_strict(stage):
-    stage.actor.answers = [broken := '{"name":"save","arguments":{"body":oops}}', broken.replace("oops", '"a"')]
-    assert [through_chat(stage, 99, True) for _ in range(2)] == [(broken, []), ("", [{"body": "a"}])]
+    broken = '{"id":1,"name":"save","arguments":{"body":oops,"copies":1}}'
+    stage.actor.answers = [broken, broken.replace("oops", '"a"')]
+    assert [through_chat(stage, 99, True) for _ in range(2)] == [(broken, []), ("", [{"body": "a", "copies": 1}])]

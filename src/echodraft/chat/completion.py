@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
-from echodraft.chat.events import CallEnd, Content, Event, Finish, Reasoning, Text, Tokens, joined
+from echodraft.chat.events import CallEnd, Content, Event, Finish, Reasoning, Text, Tokens, calls_in, joined
 from echodraft.chat.parsing.parser import Parser
+from echodraft.chat.request import Tools
 from echodraft.chat.text import TextStream
 from echodraft.decoding.generation import Generation, Outcome, Step
 from echodraft.drafting.lookup import Lookup
@@ -13,24 +14,31 @@ class Completion:
     """Give `generation` to the scheduler, and each of its updates to `read`."""
 
     def __init__(
-        self, generation: Generation, lookup: Lookup, stream: TextStream, parser: Parser | None, parallel_calls: bool
+        self, generation: Generation, lookup: Lookup, stream: TextStream, parser: Parser | None, tools: Tools
     ) -> None:
         self.generation, self.lookup = generation, lookup
         self._stream = stream
         self._parser = parser
-        self._parallel_calls = parallel_calls
+        self._tools = tools
+        self._call: list[Content] = []  # the events of the one that is being written
         self._called = False
         self._reasoning_tokens = 0
 
     def read(self, steps: list[Step], outcome: Outcome | None) -> list[Event]:
         content = [event for step in steps for event in self._parsed([step.token], final=False)]
-        content += self._parsed([], final=True) if outcome else []
-        content += self._parser.finish(outcome.reason) if self._parser and outcome else []
+        if outcome:
+            content += self._parsed([], final=True)
+            if self._stream.stopped_by:  # perhaps in text that was held back until now, as it might have been a marker
+                outcome = outcome._replace(reason="stop")
+            if self._parser:
+                content += self._parser.finish(outcome.reason)
         events: list[Event] = [Tokens(steps)] if steps else []
         for event in joined(content):
-            if self._parallel_calls or not self._called or isinstance(event, Text | Reasoning):
+            if isinstance(event, Text | Reasoning):
                 events.append(event)
-                self._called |= isinstance(event, CallEnd) and not event.broken
+            elif self._tools.parallel or not self._called:
+                self._follow_call(event)
+                events.append(event)
         if outcome:
             events.append(
                 Finish(
@@ -39,13 +47,27 @@ class Completion:
             )
         return events
 
+    def _follow_call(self, event: Content) -> None:
+        self._call.append(event)
+        if not isinstance(event, CallEnd):
+            return
+        whole, self._call = calls_in(self._call), []
+        for call in whole:
+            self._called = True
+            function = next(each for each in self._tools.callable() if each["name"] == call.name)
+            if function.get("strict"):
+                from echodraft.chat.schema_check import check_strict_call  # jsonschema is slow to import
+
+                check_strict_call(call, function.get("parameters") or {})
+
     def _parsed(self, tokens: list[int], *, final: bool) -> list[Content]:
         text = self._stream.add(tokens, final=final)
         if not self._parser:
             return [Text(text)] if text else []
         reasoned = self._parser.reasoning
         events = self._parser.feed(text)
-        self._reasoning_tokens += len(tokens) * (reasoned or self._parser.reasoning)
+        if reasoned or self._parser.reasoning:
+            self._reasoning_tokens += len(tokens)
         return events
 
 

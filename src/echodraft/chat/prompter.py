@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from numbers import Integral
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,22 +13,22 @@ import numpy as np
 from echodraft.chat.breakers import breaker_tokens
 from echodraft.chat.completion import Completion
 from echodraft.chat.constraints.no_calls import CallOpenings, NoCalls
-from echodraft.chat.constraints.thinking import ThinkingBudget
+from echodraft.chat.constraints.thinking import Thinking, ThinkingBudget
 from echodraft.chat.constraints.vocabulary import Vocabulary
 from echodraft.chat.formats import format_of, hermes, with_hermes_calls
 from echodraft.chat.formats.table import Format
 from echodraft.chat.infill import Infill, encode_infill
 from echodraft.chat.limits import Limits, strings_in
-from echodraft.chat.parsing.parser import Parser, open_reasoning
+from echodraft.chat.parsing.parser import Parser
 from echodraft.chat.presets import preset_variables
 from echodraft.chat.reply import reply_of
 from echodraft.chat.request import ChatRequest, Spliced
 from echodraft.chat.respellings import respellings
 from echodraft.chat.templates import ChatTemplate, Rendered, plain_messages
-from echodraft.chat.text import TextStream
+from echodraft.chat.text import Stops, TextStream
+from echodraft.chat.thought_spelling import ThoughtSpelling, thought_spelling
 from echodraft.decoding.generation import Cold, Constraint, Generation
 from echodraft.decoding.samplers.sampler import Sampler
-from echodraft.decoding.stops import Stops
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.proposer import Sources
 from echodraft.errors import EchodraftError, check_integer, check_text
@@ -71,6 +72,11 @@ class Prompter:
         tail = encoded.rendered.text[-_PROMPT_TAIL:] if encoded.rendered and not request.continues else ""
         parser = Parser(format, tools, tail, strict=request.tools.strict) if request.parsed else None
         pieces = self._pieces_showing([*request.stop, *(format.markers(calls=bool(tools)) if parser else ())])
+        splitting = format if parser and not request.stops_in_reasoning else None
+        new_stream = partial(TextStream, pieces, request.stop, request.least_indent, splitting, tail)
+        stops = None
+        if request.stop or request.least_indent or request.line_deadline_s:
+            stops = Stops(new_stream(), pieces, request.line_deadline_s)
         max_tokens = self.n_ctx - len(tokens)
         if request.max_tokens is not None:
             max_tokens = min(max_tokens, request.max_tokens)
@@ -84,9 +90,7 @@ class Prompter:
             self._sampler(request, tokens),
             self.tokenizer.end_tokens,
             sources=sources,
-            stops=Stops(
-                pieces, [stop.encode() for stop in request.stop], request.least_indent, request.line_deadline_s
-            ),
+            stops=stops,
             constraint=self._constraint(request, format, tail),
             check=self._check(request, format, tail),
             top_logprobs=request.top_logprobs,
@@ -97,15 +101,12 @@ class Prompter:
             keeps_history=request.keeps_history,
             boundaries=[at for at, token in enumerate(tokens) if not self.tokenizer.pieces[token]],
         )
-        return Completion(
-            generation, lookup, TextStream(pieces, request.stop, request.least_indent), parser, request.tools.parallel
-        )
+        return Completion(generation, lookup, new_stream(), parser, request.tools)
 
     def encode(self, request: ChatRequest) -> Encoded:
         """Turn the prompt into tokens. One that is only a little too long for the context is not refused here."""
         prompt, tools = request.prompt, request.tools.offered
         if isinstance(prompt, Infill):
-            self._limits.check_text(prompt.prefix + prompt.suffix)
             self._limits.check_nearby(prompt.files)
             check_text("The prompt", "".join([*prompt.texts, *(name for name, _ in prompt.files)]))
             tokens, others = encode_infill(
@@ -159,7 +160,7 @@ class Prompter:
 
     def _constraint(self, request: ChatRequest, format: Format, tail: str) -> Constraint | None:
         """`tail` is the end of the prompt if that leaves the model at the start of its turn."""
-        tools, opener = request.tools, open_reasoning(format, tail)
+        tools = request.tools
         # Harmony's prompt ends with the very text that closes its reasoning.
         closed = not format.channels and any(tail.rstrip().endswith(closer) for _, closer in format.reasoning)
         constraint: Constraint | None = None
@@ -169,21 +170,38 @@ class Prompter:
             from echodraft.chat.grammar import Opening
 
             may_think = not closed and (format.channels or format.reasoning[0][0] in self.template.source)
-            opening = Opening(format, opener, may_think, format is self.format)
-            constraint = self._grammars.for_request(
-                request, opening if tail else Opening(hermes.FORMAT, "", False, False)
-            )
+            if tail:
+                opening = Opening(format, tail, may_think, several_calls=format is self.format)
+            else:  # the answer has begun, or there is no template
+                opening = Opening(replace(format, answer_opener=""), "", may_think=False, several_calls=False)
+            constraint = self._grammars.for_request(request, opening)
         elif tools.choice == "none" and (tools.offered or tools.found):
             if format not in self._call_openings:
                 self._call_openings[format] = CallOpenings(self._vocabulary, format)
             constraint = NoCalls(self._call_openings[format])
-        if (budget := request.thinking_budget) >= 0 and tail:
-            constraint = ThinkingBudget(constraint, self._vocabulary, format, opener, budget)
+        if request.thinking_budget >= 0 and tail:
+            constraint = self._within_budget(constraint, request, Thinking(format, tail))
         return constraint
+
+    def _within_budget(self, inner: Constraint | None, request: ChatRequest, thinking: Thinking) -> Constraint:
+        message = request.thinking_budget_message
+        self._limits.check_text(message)
+        for _, closer in self.format.reasoning:
+            if closer in message:
+                cause = f"The reasoning budget's message holds {closer}. Leave that out, since it is added for you."
+                raise EchodraftError(cause, param="reasoning_budget_message")
+        spellings = self._thought_spellings
+        return ThinkingBudget(inner, self._vocabulary, thinking, spellings, request.thinking_budget, message)
+
+    @cached_property
+    def _thought_spellings(self) -> dict[str, ThoughtSpelling]:
+        openers = {opener for opener, _ in self.format.reasoning}
+        return {each: thought_spelling(self.template, each, self.format.closers_of(each)[0]) for each in openers}
 
     def _check(self, request: ChatRequest, format: Format, tail: str) -> Callable[[list[int]], None] | None:
         """Return a check of the finished output, if the grammar passes over a keyword of its schema."""
-        if (schema := request.schema) is None or request.strict or self._grammars.enforces_all(schema):
+        schema = request.schema
+        if schema is None or self._grammars.enforces_all(schema, strict=request.strict):
             return None
         from echodraft.chat.schema_check import check_answer
 

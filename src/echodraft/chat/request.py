@@ -64,6 +64,7 @@ class ChatRequest:
     least_indent: int = 0  # the output ends before a line that is indented less
     line_deadline_s: float | None = None  # once decoding has taken this long, the output ends with its line
     parsed: bool = False  # whether reasoning and calls are told apart from the text
+    stops_in_reasoning: bool = False  # whether stop strings end parsed reasoning too, as when it is shown as text
     top_logprobs: int | None = None  # None for no logprobs
     after_sampling: bool = False  # whether they are of the distribution that is sampled from, not the model's own
     keeps_scores: bool = False  # of every token at every step

@@ -8,12 +8,16 @@ from typing import Any
 from echodraft.chat.formats.gemma4 import QUOTE
 from echodraft.chat.formats.minimax import CLOSE, ITEM, NAMESPACE, OPEN
 from echodraft.chat.formats.table import Format, Syntax, Tags
+from echodraft.chat.schema_widening import without_large_numbers
 from echodraft.chat.schemas import Schema, alternatives_of, choices_of, properties_of, type_of
 
 Function = Mapping[str, Any]
 
 # Endless white space is valid JSON, and small models fall into it.
-_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\n]{1,24}"}
+MOST_SPACES = 24
+_JSON_OPTIONS = {"whitespace_pattern": rf"[ \t\n]{{1,{MOST_SPACES}}}"}
+_GAP = rf"/[ \t\r\n]{{1,{MOST_SPACES}}}/?"
+_BETWEEN_ENVELOPES = rf"/[ \t\r\n;,]{{1,{MOST_SPACES}}}/?"
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _ANY_TEXT = "/(?s:.*)/"
 _MAX_DEPTH = 6  # of values that are spelled here and not by llguidance; a schema may refer to itself
@@ -47,12 +51,43 @@ class Rules:
         before, after = syntax.section[0] + syntax.list_marks[0], syntax.list_marks[1] + syntax.section[1]
         return f"{_text(before)} {self._list(syntax, functions, several)} {_text(after)}"
 
-    def after_trigger(self, syntax: Syntax, functions: Sequence[Function], several: bool) -> str:
-        """The rest of a call that the model has begun, or of a list of calls."""
+    def after_trigger(self, syntax: Syntax, functions: Sequence[Function], several: bool, own: bool) -> str:
+        """The rest of a call that the model has begun, or of a list of calls.
+
+        Unless the spelling is the template's `own`, nothing shows how the model lays its JSON out, so that is free.
+        """
+        if syntax.arguments == "envelope" and not (own and syntax.beginning == syntax.opener):
+            closer = f"{_GAP} {_text(syntax.closers[0])}?" if syntax.closers else ""
+            return f"{_GAP} {self._envelopes(functions, several, unbracketed=bool(closer))} {closer}"
         before, after = syntax.list_marks
         if not before:
             return self._call(syntax, functions, syntax.written.partition(syntax.trigger)[2])
         return f"{_text(before.partition(syntax.trigger)[2])} {self._list(syntax, functions, several)} {_text(after)}"
+
+    def bare_calls(self, functions: Sequence[Function], python: Syntax | None, several: bool) -> str:
+        """Calls with no opener: in JSON, perhaps within a fence, or as a list in the `python` spelling."""
+        envelopes = self._envelopes(functions, several, unbracketed=True)
+        options = [f"{envelopes} {_GAP}", f'"```json" {_GAP} {envelopes} {_GAP} "```"']
+        if python:
+            options.append(f'"[" {self._list(python, functions, several)} "]"')
+        return self._rule(" | ".join(options))
+
+    def _envelopes(self, functions: Sequence[Function], several: bool, *, unbracketed: bool) -> str:
+        """An object with a name and arguments, or a list of such. `unbracketed` ones may follow one another too."""
+
+        def field(keys: str, value: str) -> str:
+            return f'({" | ".join(_text(json.dumps(key)) for key in keys.split())}) {_GAP} ":" {_GAP} {value} {_GAP}'
+
+        options = []
+        for function in functions:
+            name = field("name", _text(json.dumps(function["name"])))
+            arguments = field("arguments parameters", self.json(_parameters(function), bool(function.get("strict"))))
+            options += [f'{name} "," {_GAP} {arguments}', f'{arguments} "," {_GAP} {name}']
+        kind = field("type", _text('"function"'))
+        call = self._rule(f'"{{" {_GAP} ({kind} "," {_GAP})? ({" | ".join(options)}) "}}"')
+        more_in_list = f'("," {_GAP} {call} {_GAP})*' if several else ""
+        more_in_turn = f"({_BETWEEN_ENVELOPES} {call})*" if several and unbracketed else ""
+        return self._rule(f'"[" {_GAP} {call} {_GAP} {more_in_list} "]" | {call} {more_in_turn}')
 
     def _list(self, syntax: Syntax, functions: Sequence[Function], several: bool) -> str:
         call = self._call(syntax, functions, syntax.written)
@@ -62,14 +97,14 @@ class Rules:
         options = []
         for function in functions:
             name = json.dumps(function["name"])[1:-1] if syntax.arguments == "envelope" else function["name"]
-            shape = {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
-            arguments = self._arguments(syntax, shape, bool(function.get("strict")))
+            arguments = self._arguments(syntax, _parameters(function), bool(function.get("strict")))
             options.append(_filled(written, NAME=_text(name), ARGUMENTS=arguments, INDEX="/[0-9]{1,3}/"))
         return self._rule(" | ".join(options))
 
     def json(self, schema: Schema, strict: bool) -> str:
         """Unless it is `strict`, keywords that cannot be enforced are passed over."""
-        return self._rule("%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS | ({} if strict else _LENIENT)}))
+        options = _JSON_OPTIONS if strict else _JSON_OPTIONS | _LENIENT
+        return self._rule("%json " + json.dumps({**without_large_numbers(schema), "x-guidance": options}))
 
     def _arguments(self, syntax: Syntax, root: Schema, strict: bool) -> str:
         if isinstance(tags := syntax.arguments, Tags):
@@ -180,8 +215,8 @@ class Rules:
         first = rest = '""'
         for key, member in reversed(list(members.items())):
             optional = key not in (shape.get("required") or ())
-            first = self._rule(f"{member} {rest}" + f" | {first}" * optional)
-            rest = self._rule(f"({_text(comma)} {member}){'?' * optional} {rest}")
+            first = self._rule(f"{member} {rest} | {first}" if optional else f"{member} {rest}")
+            rest = self._rule(f"({_text(comma)} {member}){'?' if optional else ''} {rest}")
         return first
 
     def _string(self, shape: Schema, closer: str, character: str = ".") -> str:
@@ -208,6 +243,10 @@ class Rules:
 
 def _text(text: str) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def _parameters(function: Function) -> Schema:
+    return {"type": "object", **(function.get("parameters") or {"additionalProperties": False})}
 
 
 def _keyword(key: str) -> str:

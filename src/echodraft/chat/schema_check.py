@@ -1,4 +1,4 @@
-"""Checking a finished answer against a schema that has keywords which no grammar can enforce."""
+"""Checking a finished answer or call against its schema, which may have keywords that no grammar can enforce."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -12,6 +12,7 @@ import referencing
 import regex
 from jsonschema import ValidationError
 
+from echodraft.chat.events import ToolCall
 from echodraft.chat.limits import values_in
 from echodraft.chat.schemas import Schema
 from echodraft.errors import EchodraftError
@@ -22,13 +23,8 @@ _Errors = Iterator[ValidationError]
 
 
 def check_answer(text: str, schema: Schema) -> None:
-    keys = {each for each in values_in(schema) if isinstance(each, str)}
     try:
-        if {"unevaluatedProperties", "patternProperties"} <= keys:  # jsonschema would match those with no time limit
-            raise ValueError("unevaluatedProperties cannot go with patternProperties")
-        # An empty registry keeps jsonschema from fetching what a $ref names.
-        validator = _Keywords().validator_for(schema)(schema, registry=referencing.Registry())
-        error = next(validator.iter_errors(json.loads(text)), None)
+        error = _first_error(text, schema)
     except Exception as cause:  # jsonschema raises many kinds for a schema that is not valid
         raise EchodraftError(
             f"The answer could not be checked against the JSON schema: {cause!s:.200}.", param="response_format"
@@ -39,6 +35,29 @@ def check_answer(text: str, schema: Schema) -> None:
             "keyword cannot be enforced while the model writes. Ask for it in the prompt too, or take it out.",
             param="response_format",
         )
+
+
+def check_strict_call(call: ToolCall, schema: Schema) -> None:
+    """A grammar has held the call, unless it began in a way that showed too late that it is one."""
+    try:
+        error = _first_error(call.arguments, schema)
+    except Exception:  # llguidance takes some schemas that jsonschema does not, and its word then stands
+        return
+    if error:
+        raise EchodraftError(
+            f"The model's call of {call.name!r} breaks the keyword {error.validator!r} of that strict function's "
+            f'schema at {error.json_path:.200}. Ask again, or with tool_choice "required".',
+            param="tools",
+        )
+
+
+def _first_error(text: str, schema: Schema) -> ValidationError | None:
+    keys = {each for each in values_in(schema) if isinstance(each, str)}
+    if {"unevaluatedProperties", "patternProperties"} <= keys:  # jsonschema would match those with no time limit
+        raise ValueError("unevaluatedProperties cannot go with patternProperties")
+    # An empty registry keeps jsonschema from fetching what a $ref names.
+    validator = _Keywords().validator_for(schema)(schema, registry=referencing.Registry())
+    return next(validator.iter_errors(json.loads(text)), None)
 
 
 class _Keywords:

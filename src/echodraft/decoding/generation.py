@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from echodraft.decoding.backend import Logits
 from echodraft.decoding.samplers.sampler import Logprobs, Sampler, logprobs_of
-from echodraft.decoding.stops import Stops
 from echodraft.drafting.proposer import DraftRequest, Sources
 from echodraft.drafting.rules import SOURCES, Draft
 
@@ -71,6 +70,11 @@ class Constraint(Protocol):
     def accept(self, token: int) -> None: ...
     def forced(self) -> list[int]: ...
     def valid_length(self, tokens: Sequence[int]) -> int: ...
+
+
+class Stops(Protocol):
+    def completed_by(self, token: int, decode_s: float) -> bool:
+        """Tell whether the output ends with this token, which came so long after the first."""
 
 
 @dataclass(eq=False)

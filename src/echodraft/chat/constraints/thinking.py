@@ -1,57 +1,78 @@
 """Following whether the model is thinking, and closing its thinking when the budget is spent."""
 
 import codecs
+from collections.abc import Mapping
 
 import numpy as np
 
 from echodraft.chat.constraints.vocabulary import Vocabulary
 from echodraft.chat.constraints.wrapper import Mask, Wrapper
 from echodraft.chat.formats.table import Format
+from echodraft.chat.parsing.parser import open_reasoning
 from echodraft.chat.text import unfinished_from
+from echodraft.chat.thought_spelling import ThoughtSpelling
 from echodraft.decoding.generation import Constraint
 
 
 class Thinking:
-    """Reasoning opens at the start of the output or, in Harmony, with any message. `opener` is "" outside it."""
+    """Reasoning opens at the start of the output or, in Harmony, with any message. `opener` is "" outside it.
 
-    def __init__(self, format: Format, opener: str) -> None:
-        self._format, self.opener = format, opener
-        self._may_open = format.channels or not opener
+    `prompt` is the prompt's end, which may have opened the reasoning.
+    """
+
+    def __init__(self, format: Format, prompt: str) -> None:
+        self.format = format
+        self.opener = open_reasoning(format, prompt)
+        self.recent = prompt[len(prompt.rstrip()) :] if self.opener else ""  # the end of the text since the last marker
+        self.is_blank = True  # whether the reasoning has only white space so far
+        self._may_open = format.channels or not self.opener
         self._kept = max(len(marker) for pair in format.reasoning for marker in pair)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._recent = ""
 
     @property
     def within_character(self) -> bool:
         return bool(self._decoder.getstate()[0])
 
-    def rest_of_closer(self) -> str:
-        """Return what would close the reasoning, given that the model may have begun to."""
-        closer = self._format.closers_of(self.opener)[0]
-        return closer[len(self._recent) - unfinished_from(self._recent, closer) :]
-
     def add(self, piece: bytes) -> None:
-        text = self._recent + self._decoder.decode(piece)
+        text = self.recent + self._decoder.decode(piece)
         if self._may_open and not self.opener:
-            text, openers = text.lstrip(), [opener for opener, _ in self._format.reasoning]
-            anywhere = self._format.channels
-            self.opener = next((each for each in openers if text.startswith(each) or (anywhere and each in text)), "")
-            self._may_open = anywhere or (not self.opener and any(each.startswith(text) for each in openers))
-        for closer in self._format.closers_of(self.opener):
+            text = self._look_for_opener(text.lstrip())
+        for closer in self.format.closers_of(self.opener):
             if closer in text:
                 self.opener, text = "", text.partition(closer)[2]
-        self._recent = text[-self._kept :]
+        if text.strip():
+            self.is_blank = False
+        self.recent = text[-self._kept :]
+
+    def _look_for_opener(self, text: str) -> str:
+        """Return the text, without the opener if it has one."""
+        openers, anywhere = [opener for opener, _ in self.format.reasoning], self.format.channels
+        for opener in openers:
+            if text.startswith(opener) or (anywhere and opener in text):
+                self.opener, self.is_blank, self._may_open = opener, True, anywhere
+                return text.partition(opener)[2]
+        self._may_open = anywhere or any(opener.startswith(text) for opener in openers)
+        return text
 
 
 class ThinkingBudget(Wrapper):
-    """After `budget` tokens of reasoning, the model must write the marker that closes it."""
+    """After `budget` tokens of reasoning, the model must write `message`, and close the reasoning.
+
+    `spellings` has the template's spelling for each opener.
+    """
 
     def __init__(
-        self, inner: Constraint | None, vocabulary: Vocabulary, format: Format, opener: str, budget: int
+        self,
+        inner: Constraint | None,
+        vocabulary: Vocabulary,
+        thinking: Thinking,
+        spellings: Mapping[str, ThoughtSpelling],
+        budget: int,
+        message: str,
     ) -> None:
         super().__init__(inner)
-        self._vocabulary, self._format, self._left = vocabulary, format, budget
-        self._thinking = Thinking(format, opener)
+        self._vocabulary, self._thinking, self._spellings = vocabulary, thinking, spellings
+        self._left, self._message = budget, message
         self._closing: list[int] = []  # the tokens that must come next
         self._closed_once = False
         self._close_if_spent()
@@ -65,7 +86,8 @@ class ThinkingBudget(Wrapper):
 
     def accept(self, token: int) -> None:
         super().accept(token)
-        self._left -= bool(self._thinking.opener)
+        if self._thinking.opener:
+            self._left -= 1
         self._thinking.add(self._vocabulary.pieces[token])
         del self._closing[:1]
         self._close_if_spent()
@@ -77,7 +99,30 @@ class ThinkingBudget(Wrapper):
         thinking = self._thinking
         if self._left > 0 or self._closing or not thinking.opener or thinking.within_character:
             return
-        # A model that thinks again instead of answering or calling is taken to its answer.
-        tokens = self._vocabulary(thinking.rest_of_closer() + self._format.answer_opener * self._closed_once)
-        if self.valid_length(tokens) == len(tokens):  # the request's own grammar may not allow the marker here
-            self._closing, self._closed_once = tokens, True
+        for text in self._ways_to_close():
+            if self._closed_once:  # a model that thinks again instead of answering or calling is taken to its answer
+                text += thinking.format.answer_opener
+            tokens = self._vocabulary(text)
+            if self.valid_length(tokens) == len(tokens):
+                self._closing, self._closed_once = tokens, True
+                return
+
+    def _ways_to_close(self) -> list[str]:
+        """The first is the template's. The second is the bare marker, which a request's own grammar may insist on."""
+        thinking = self._thinking
+        spelling, closer = self._spellings[thinking.opener], thinking.format.closers_of(thinking.opener)[0]
+        begun = thinking.recent[unfinished_from(thinking.recent, closer) :]
+        if len(begun) > 1:  # one character, such as <, is more likely part of the thought
+            rest = closer.removeprefix(begun)
+            return [rest + spelling.after_closer, rest]
+        if self._message and not self._closed_once:
+            margin = self._missing(spelling.after_opener) if thinking.is_blank else ""
+            last_words = margin + self._message.removesuffix(spelling.before_closer) + spelling.before_closer
+        else:
+            last_words = self._missing(spelling.empty if thinking.is_blank else spelling.before_closer)
+        return [last_words + closer + spelling.after_closer, closer]
+
+    def _missing(self, spaces: str) -> str:
+        """Return what the reasoning lacks to end with this white space."""
+        written = next(count for count in range(len(spaces), -1, -1) if self._thinking.recent.endswith(spaces[:count]))
+        return spaces[written:]

@@ -1,16 +1,13 @@
 """A tokenizer as constraints need it: the bytes of each token, and the tokens for a text that must be written."""
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 
-import numpy as np
-from numpy.typing import NDArray
-
+from echodraft.chat.constraints.trie import Trie
 from echodraft.chat.markers import any_of
 from echodraft.tokenizer import Tokenizer
-
-_DIGITS = re.compile(rb"[0-9]*")
 
 
 class Vocabulary:
@@ -48,10 +45,20 @@ class Vocabulary:
     def spelled(self, data: bytes) -> list[int]:
         return [self.single_bytes[byte] for byte in data if byte in self.single_bytes]
 
+    def beginning_with(self, start: bytes) -> list[int]:
+        def beginning(token: int) -> bytes:
+            return self.pieces[token][: len(start)]
+
+        tokens = self._by_piece
+        return tokens[bisect_left(tokens, start, key=beginning) : bisect_right(tokens, start, key=beginning)]
+
     @cached_property
-    def leading_digits(self) -> NDArray[np.int64]:
-        """With how many digits each token begins."""
-        return np.array([found.end() if (found := _DIGITS.match(piece)) else 0 for piece in self.pieces], np.int64)
+    def trie(self) -> Trie:
+        return Trie(self.pieces)
+
+    @cached_property
+    def _by_piece(self) -> list[int]:
+        return sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
 
     def _plain(self, data: bytes) -> list[int]:
         for encode in (self._tokenizer.encode, self._tokenizer.encode_continuation):

@@ -5,6 +5,7 @@ from echodraft.chat.formats.table import Format, Syntax
 CONTROLS = ("<|start|>", "<|channel|>")
 HEADER_OPENERS = (*CONTROLS, "to=")
 BODY = "<|message|>"
+ANALYSIS = "<|channel|>analysis"  # in the header of reasoning
 ENDS = ("<|end|>", "<|call|>", "<|return|>")
 _CALL = Syntax(
     "to=functions.",

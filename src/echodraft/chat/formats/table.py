@@ -45,7 +45,15 @@ class Syntax:
 
     @property
     def trigger(self) -> str:
-        """The text that shows that a call has begun."""
+        """The text after which a grammar takes a call over.
+
+        It lacks a quote that ends the opener, since MiniMax M3's opener holds that of M2, which has none.
+        """
+        return self.opener.removesuffix('"')
+
+    @property
+    def beginning(self) -> str:
+        """The text that shows that the model has begun a call in its own way, which may be without the opener."""
         opening = self.list_marks[0] + self.written.partition("NAME")[0]
         return self.opener if self.opener in opening else opening
 
@@ -70,7 +78,7 @@ def json_list(opener: str, closer: str = "") -> Syntax:
 class Format:
     name: str
     signs: tuple[str, ...]  # a chat template is of this family if it matches one of these patterns
-    calls: tuple[Syntax, ...]  # all are read, and grammars enforce the first
+    calls: tuple[Syntax, ...]  # all are read; a call that is required is spelled as the first
     reasoning: tuple[tuple[str, str], ...] = (("<think>", "</think>"),)
     ignored: tuple[str, ...] = ()  # markers that mean nothing to the reader
     answer_opener: str = ""  # what must come between the reasoning and the text
@@ -92,8 +100,8 @@ class Format:
         return {syntax.opener: [each for each in self.calls if each.opener == syntax.opener] for syntax in self.calls}
 
     def by_trigger(self) -> dict[str, Syntax]:
-        """Return the spellings that a grammar takes over, once the model has begun a call in free text."""
-        return {syntax.trigger: syntax for syntax in (self.calls[0], self.calls[0].unwrapped())}
+        """Return the spelling to which a call is held, for each way in which one can begin in free text."""
+        return {syntaxes[0].trigger: syntaxes[0] for syntaxes in self.by_opener().values()}
 
     def section_marks(self) -> list[str]:
         return [mark.strip() for syntax in self.calls for mark in syntax.section if mark]

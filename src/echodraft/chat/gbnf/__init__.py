@@ -1,1 +1,1 @@
-"""llama.cpp's grammars, in llguidance's Lark dialect and with the same language."""
+"""llama.cpp's grammars: reading them, and holding the output to one."""

@@ -16,7 +16,7 @@ _CHARACTER = re.compile(r"\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\U[0-9A-Fa-f]{8}|
 _COUNTS = re.compile(r"\{\s*(\d{1,9})\s*(?:(,)\s*(\d{1,9})?\s*)?\}")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {sign: sign for sign in '"\\[]-'}
 _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
-_UNICODE = ((0, 0xD7FF), (0xE000, 0x10FFFF))  # surrogates are no characters
+UNICODE = ((0, 0xD7FF), (0xE000, 0x10FFFF))  # surrogates are no characters
 
 
 # Nodes are compared by identity, so that a set of them is cheap however deep they are.
@@ -115,7 +115,7 @@ def _item(part: str, names: set[str]) -> Node:
     if part in names:
         return Reference(part)
     if part == ".":
-        return Characters(_UNICODE)
+        return Characters(UNICODE)
     if part[0] not in '"[':
         raise _invalid(f"{part!r:.40} is {'no rule of it' if part[0].isalnum() else 'out of place'}")
     *spellings, closer = _CHARACTER.findall(part[1:]) or [""]
@@ -142,11 +142,11 @@ def _character_class(spellings: list[str]) -> Characters:
     for low, high in sorted(ranges):
         gaps.append((start, low - 1))
         start = max(start, high + 1)
-    return _within_unicode([*gaps, (start, _UNICODE[-1][1])])
+    return _within_unicode([*gaps, (start, UNICODE[-1][1])])
 
 
 def _within_unicode(ranges: list[tuple[int, int]]) -> Characters:
-    clipped = [(max(low, first), min(high, last)) for low, high in ranges for first, last in _UNICODE]
+    clipped = [(max(low, first), min(high, last)) for low, high in ranges for first, last in UNICODE]
     if not (kept := tuple((low, high) for low, high in clipped if low <= high)):
         raise _invalid("an escape or a class stands for no Unicode character")
     return Characters(kept)

@@ -21,7 +21,7 @@ _FENCE = "```json"
 class Parser:
     """Only the given `tools` can be called. `prompt` is the prompt's end, which may have opened the reasoning.
 
-    Clients of `strict` tools raise at a malformed call. So one that no grammar holds is given only once it is whole.
+    Clients of `strict` tools raise at a malformed call. So one that may yet be plain JSON is given only when whole.
     """
 
     def __init__(self, format: Format, tools: Sequence[Tool], prompt: str, *, strict: bool = False) -> None:
@@ -35,7 +35,7 @@ class Parser:
         self._text = Prose(Text, self._events, trims=False)
         self._reasoning = Prose(Reasoning, self._events, trims=True)
         self._syntaxes = format.by_opener() if tools else {}
-        self._strict, self._triggers = strict, tuple(format.by_trigger())
+        self._strict = strict
         opened = open_reasoning(format, prompt)
         self._reading = self._read_messages(bool(opened)) if format.channels else self._read_answer(opened)
 
@@ -103,9 +103,7 @@ class Parser:
             if marker in ends:
                 break
             if marker in self._syntaxes:
-                read = partial(CallReader.read, options=self._syntaxes[marker])
-                streams = not self._strict or marker in self._triggers
-                yield from self._or_as_text(self._read_calls(read, streams=streams), marker)
+                yield from self._or_as_text(self._calls.read(self._syntaxes[marker]), marker)
         return marker
 
     def _read_bare_calls(self) -> Reading[None]:
@@ -124,7 +122,7 @@ class Parser:
             yield from self._read_calls(partial(CallReader.read_list, python=True, unbracketed=False), streams=False)
             return
         yield from scanner.skip(_FENCE)
-        streams = not self._strict or bool((yield from scanner.upcoming(*self._triggers)))
+        streams = not self._strict or bool((yield from scanner.upcoming(self._format.calls[0].beginning)))
         yield from self._read_calls(partial(CallReader.read_list, python=False, unbracketed=True), streams=streams)
         if start == _FENCE:
             yield from scanner.token("```")
@@ -160,7 +158,7 @@ class Parser:
             spaces, header = (yield from scanner.spaces()), list[str]()
             if (yield from scanner.upcoming(*gpt_oss.HEADER_OPENERS)):
                 yield from scanner.until((gpt_oss.BODY, *gpt_oss.ENDS), header.append)
-                in_reasoning = "<|channel|>analysis" in "".join(header)
+                in_reasoning = gpt_oss.ANALYSIS in "".join(header)
                 if not (yield from scanner.skip(gpt_oss.BODY)):
                     if scanner.maybe_cut_off and not scanner.unread:
                         return

@@ -23,7 +23,7 @@ class Thought:
         self._format, self._schemas, self._sink = format, schemas, sink
         self._scanner = Scanner()
         self._syntaxes = format.by_opener() if schemas and not format.channels else {}
-        bare = format.calls[0].trigger
+        bare = format.calls[0].beginning
         self._bare = (bare,) if self._syntaxes and bare not in self._syntaxes else ()
         self._headers = gpt_oss.CONTROLS if schemas and format.channels else ()
         self._margins = (*format.section_marks(), *format.ignored) if schemas else ()
