@@ -28,6 +28,12 @@ def test_reasoning_goes_to_standard_error(command, thinker, name):
     assert "It is on the Seine." in done.stderr
 
 
+def test_chat_reads_a_pipe_as_utf_8(command, thinker):
+    assert command("chat", input="Zoë?\r\n".encode("utf-8-sig")).exit_code == 0
+    assert thinker.prompts == ["Zoë? \x01"]
+    assert "not valid UTF-8" in command("chat", input="Zoë?\n".encode("cp1252")).said
+
+
 def test_json_has_the_reasoning_apart(command, thinker):
     result = json.loads(command("generate", "The capital of France?", "--json").stdout)
     assert (result["reasoning"], result["text"]) == ("It is on the Seine.", "Paris.")

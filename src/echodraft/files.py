@@ -90,7 +90,7 @@ def file_encoding(path: Path, named: str | None = None) -> str:
             f"{path} is not UTF-8, and its encoding is unclear. Save it as UTF-8, or name its encoding, "
             f"as in --encoding {encoding} or --encoding cp1252."
         )
-    warn_once(f"{as_text(path)} is not UTF-8, and is read as {encoding}. If that is wrong, give --encoding.")
+    warn_once(f"{as_text(path)} is read as {encoding}. If that is wrong, save it as UTF-8 or give --encoding.")
     return encoding
 
 

@@ -53,7 +53,9 @@ def chat(
 
 def _questions() -> Iterator[str]:
     if not sys.stdin.isatty():
-        yield from (line.rstrip("\r\n") for line in sys.stdin)
+        # The locale says nothing of a pipe. A line that is not UTF-8 is refused when it is asked.
+        for line in sys.stdin.buffer:
+            yield line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
         return
     from prompt_toolkit import PromptSession
 

@@ -23,6 +23,7 @@ from echodraft.tables import is_table
 # The fields of a row that give its prompt, name it, or say how a server should send the answer.
 _NOT_SETTINGS = frozenset(
     {"messages", "prompt", "prediction", "output", "workload", "id", "custom_id", "model", "stream", "stream_options"}
+    | {"run", "finish_reason"}  # in the answers that `cache generate` keeps
 )
 # Each command runs a prompt once in each of its own modes, and reads only the text.
 _SET_BY_COMMANDS = frozenset(
