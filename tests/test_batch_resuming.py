@@ -212,6 +212,13 @@ def test_a_run_of_release_0_1_goes_on(command, tiny, suffix, added):
     assert "6 of 6 rows were answered before" in command(*arguments, *tiny).said
 
 
+def test_release_0_1s_errors_of_a_short_context_are_not_kept_under_a_longer_one(command, tiny):
+    shutil.copytree(FIXTURES / "batch-1", ".", dirs_exist_ok=True)
+    arguments = ("batch", "-i", "long.csv", "-o", "too-long.csv", "-p", "{text}", *tiny)
+    assert "Give -c 1024 to go on" in command(*arguments, "-c", 2048).said
+    assert "1 of the rows failed" in command(*arguments, "-c", 1024).said and len(cells("too-long.csv")) == 7
+
+
 @pytest.mark.parametrize("released", [False, True], ids=["this release", "release 0.1"])
 @pytest.mark.parametrize("change", ["nothing", "model", "setting"])
 def test_cache_generate_keeps_other_answers_apart(command, tiny, released, change):

@@ -5,6 +5,7 @@ output has past its noted length is either a part of that row, and is cut, or is
 """
 
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +19,7 @@ from echodraft.errors import EchodraftError
 from echodraft.files import try_lock
 
 _BLOCK = 1 << 20
+_VERSION_1_TOO_LONG = re.compile(rb"this model's maximum context length is ([\d,]+) tokens, the answer included")
 
 
 class Output:
@@ -85,8 +87,9 @@ class Output:
         expected_run = version_1_run() if self._was_version_1 else start.run
         if noted.run != expected_run:
             raise self._refusal("it holds the answers to another input, or of another model or settings")
-        if not self._was_version_1:
-            self._check_context(noted, start)
+        if self._was_version_1:
+            noted = self._with_context_of_errors(noted)
+        self._check_context(noted, start)
         if self._size() < noted.length or self._checksum(noted.length) != noted.checksum:
             raise self._refusal("it was changed after it was written")
         self.progress = noted.model_copy(
@@ -99,6 +102,15 @@ class Output:
             raise self._rows_were_added()
         if not pending.startswith(tail):
             self._unexplained = tail
+
+    def _with_context_of_errors(self, noted: Progress) -> Progress:
+        """Version 1 has no context, but a row that was too long for it names it. Without one, take this run's."""
+        if noted.failed:
+            with self._path.open("rb") as file:
+                for line in file:
+                    if found := _VERSION_1_TOO_LONG.search(line):
+                        return noted.model_copy(update={"n_ctx": int(found[1].replace(b",", b"")), "context_full": 1})
+        return noted.model_copy(update={"n_ctx": self.progress.n_ctx})
 
     def _check_context(self, noted: Progress, start: Progress) -> None:
         """A context that only followed the free memory may change, so long as it has made no difference."""
