@@ -3,10 +3,10 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from copy import deepcopy
 from datetime import datetime
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jinja2
@@ -14,10 +14,12 @@ import jinja2.sandbox
 
 from echodraft.chat.formats import format_of
 from echodraft.chat.markers import Markers
-from echodraft.chat.repairs import LABEL, Conversation, Repair, repairs, skeleton, to_json
+from echodraft.chat.outlines import Outline, is_garbled
+from echodraft.chat.presets import with_reasoning_switches
+from echodraft.chat.probing import Prober, fallbacks
+from echodraft.chat.repairs import Conversation, Repairs, to_json
 from echodraft.errors import EchodraftError, check_text
 from echodraft.files import PathLike, read_text
-from echodraft.progress import warn_once
 from echodraft.tokenizer import Tokenizer
 
 Message = Mapping[str, Any]
@@ -42,6 +44,7 @@ class ChatTemplate:
         self.tool_source = source or tokenizer.tool_template or self.source
         self._format = format_of(self.tool_source)
         self._markers = Markers(tokenizer, self.source + self.tool_source)
+        self._probed = lru_cache(32)(self._probe)
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
         return self.render(messages, tools).tokens
@@ -54,48 +57,64 @@ class ChatTemplate:
         continues: bool = False,
     ) -> Rendered:
         """If it `continues`, the prompt ends within the last message, which is the assistant's."""
-        disarm, end = self._markers.disarm, f"ECHODRAFT{secrets.token_hex(8)}"
         try:
-            conversation = Conversation(*_map_strings([plain_messages(messages), tools], disarm))
+            plain, tools, variables = _map_strings([plain_messages(messages), tools, variables], self._markers.disarm)
         except RecursionError:
             raise EchodraftError("A call's arguments are nested too deeply.", param="messages") from None
+        end = f"ECHODRAFT{secrets.token_hex(8)}"
         if continues:
-            if (last := conversation.messages[-1])["role"] != "assistant" or "tool_calls" in last:
+            if plain[-1]["role"] != "assistant" or "tool_calls" in plain[-1]:
                 raise EchodraftError("Only an assistant's text can be continued.", param="continue_final_message")
-            last["content"] += end
-        settings = {"add_generation_prompt": not continues, **_map_strings(variables, disarm)}
-        text, repair = self._whole_rendering(conversation, settings)
-        check_text("The prompt", text := text.partition(end)[0])
-        return Rendered(self._markers.plain(text), self._markers.encode(text), repair.tools_as_text)
+            plain[-1]["content"] += end
+        settings = {"add_generation_prompt": not continues, **with_reasoning_switches(variables)}
+        text, repairs = self._whole_rendering(Conversation(plain, list(tools)), settings)
+        text = text.partition(end)[0]
+        check_text("The prompt", text)
+        return Rendered(self._markers.plain(text), self._markers.encode(text), repairs.tools_as_text)
 
-    def _whole_rendering(self, conversation: Conversation, settings: Mapping[str, Any]) -> tuple[str, Repair]:
-        """Use the mildest repair under which the template shows every part, or else the one that shows most."""
+    def _whole_rendering(self, conversation: Conversation, settings: Mapping[str, Any]) -> tuple[str, Repairs]:
+        """Use the first repairs under which the template shows every part."""
+        outline = Outline(conversation)
         source = self.tool_source if conversation.tools else self.source
-        outline, labels = skeleton(conversation)
-        failure, partial = "", []
-        for repair in repairs(bool(re.search(r"\btools\b", source)), self._format):
+        failure, missing = "", list[str]()
+        for repairs in self._candidates(source, bool(conversation.tools), settings):
             try:
-                shown = self._run(source, outline, repair, settings)
-                if "{'key': " in shown or "'text': 'echodraft" in shown:  # it printed Python's own notation
+                shown = self._run(source, settings, outline.conversation, repairs)
+                if is_garbled(shown):
                     continue
-                text = self._run(source, conversation, repair, settings)
+                left_out = outline.missing_from(shown)
+                if not left_out:
+                    return self._run(source, settings, conversation, repairs), repairs
             except Exception as error:  # a template is a program, and may raise anything
                 failure = failure or str(error)
                 continue
-            if not (lost := len(set(labels).difference(re.findall(LABEL, shown)))):
-                return text, repair
-            partial.append((lost, text, repair))
-        if not partial:
-            raise EchodraftError(f"The model's chat template refused these messages: {failure}")
-        warn_once("The model's chat template leaves out some messages. --chat-template-file gives it another.")
-        return min(partial, key=lambda each: each[0])[1:]
+            missing = min(missing or left_out, left_out, key=len)
+        if missing:
+            raise EchodraftError(
+                f"The model's chat template leaves out {missing[0]}, so the model would not see it. "
+                "Send it in another role, or give another template with --chat-template-file.",
+                param="messages",
+            )
+        raise EchodraftError(f"The model's chat template refused these messages: {failure}")
 
-    def _run(self, source: str, conversation: Conversation, repair: Repair, settings: Mapping[str, Any]) -> str:
-        messages, tools = deepcopy(repair.applied(conversation))  # a template may change them
+    def _candidates(self, source: str, with_tools: bool, settings: Mapping[str, Any]) -> Iterator[Repairs]:
+        switches = frozenset((name, value) for name, value in settings.items() if isinstance(value, bool))
+        knows_tools = bool(re.search(r"\btools\b", source))
+        for tools_as_text in (False, True) if knows_tools else (True,):
+            repairs = self._probed(source, switches, with_tools, tools_as_text)
+            yield repairs
+            yield from fallbacks(repairs, self._format)
+
+    def _probe(self, source: str, switches: Set[tuple[str, bool]], with_tools: bool, tools_as_text: bool) -> Repairs:
+        render = partial(self._run, source, dict(switches) | {"add_generation_prompt": True})
+        return Prober(render, self._format, with_tools=with_tools).repairs(tools_as_text=tools_as_text)
+
+    def _run(self, source: str, settings: Mapping[str, Any], conversation: Conversation, repairs: Repairs) -> str:
+        messages, tools = deepcopy(repairs.applied(conversation))  # a template may change them
         ours = {"bos_token": self._tokenizer.bos_text, "eos_token": self._tokenizer.eos_text}
-        if repair.tidiness:  # firefunction's template needs these
+        if repairs.fill_variables:  # firefunction's template needs these
             ours |= {"functions": "[]", "datetime": datetime.now().strftime("%b %d %Y")}
-        given = {"messages": messages, "tools": tools if repair.tidiness else tools or None}
+        given = {"messages": messages, "tools": tools if repairs.fill_variables else tools or None}
         return compile_template(source).render({**ours, **settings, **given})
 
 
