@@ -6,12 +6,19 @@ from dataclasses import dataclass
 from echodraft.errors import EchodraftError
 from echodraft.tokenizer import Tokenizer
 
+_MARKS = {"prefix", "suffix", "middle"}
+# Tokens around the cursor that are kept of a text too long for the context: what llama-server keeps of any text.
+# A window as large as the context would move with each keystroke, and have to be prefilled whole each time.
+_WINDOW = 2048
+_MOST_CHARACTERS_A_TOKEN = 16  # on average; more text than this is not tokenised to learn that it does not fit
+
 
 @dataclass(frozen=True)
 class Infill:
     prefix: str
     suffix: str
     files: Sequence[tuple[str, str]] = ()  # the name and the text of each nearby file, the most relevant last
+    trims: bool = True  # whether a prefix and a suffix that do not fit lose their far ends, or are refused
 
     @property
     def texts(self) -> list[str]:
@@ -19,9 +26,9 @@ class Infill:
 
 
 def encode_infill(infill: Infill, tokenizer: Tokenizer, room: int) -> tuple[list[int], list[list[int]]]:
-    """Return the prompt, with as many nearby files as fit in `room` tokens, and the others, for drafting."""
+    """Return the prompt, with as much as fits in `room` tokens, and the texts that were left out, for drafting."""
     marks = tokenizer.infill_tokens
-    if not marks.keys() >= {"prefix", "suffix", "middle"}:
+    if not marks.keys() >= _MARKS:
         raise EchodraftError(
             "This model has no fill-in-the-middle tokens. Use a code model, such as Qwen2.5-Coder.", param="suffix"
         )
@@ -34,16 +41,30 @@ def encode_infill(infill: Infill, tokenizer: Tokenizer, room: int) -> tuple[list
     opening = tokenizer.encode("", start=True)
     if infill.files and "repository" in marks:
         opening += [marks["repository"], *tokenizer.encode("project\n")]
-    middle = headed("current", "") if infill.files else []
-    middle += [
-        marks["prefix"],
-        *tokenizer.encode(infill.prefix),
-        marks["suffix"],
-        *tokenizer.encode(infill.suffix),
-        marks["middle"],
-    ]
+    heading = headed("current", "") if infill.files else []
+    room -= len(opening) + len(heading) + len(_MARKS)
+    if infill.trims:
+        prefix, suffix, far_ends = _around_the_cursor(infill, tokenizer, room)
+    else:
+        prefix, suffix, far_ends = tokenizer.encode(infill.prefix), tokenizer.encode(infill.suffix), []
     files = [headed(name, text) for name, text in infill.files]
-    first, size = 0, len(opening) + len(middle) + sum(map(len, files))
+    first, size = 0, len(prefix) + len(suffix) + sum(map(len, files))
     while size > room and first < len(files):
         size, first = size - len(files[first]), first + 1
-    return [*opening, *(token for file in files[first:] for token in file), *middle], files[:first]
+    nearby = [token for file in files[first:] for token in file]
+    current = [*heading, marks["prefix"], *prefix, marks["suffix"], *suffix, marks["middle"]]
+    return [*opening, *nearby, *current], [*files[:first], *far_ends]
+
+
+def _around_the_cursor(infill: Infill, tokenizer: Tokenizer, room: int) -> tuple[list[int], list[int], list[list[int]]]:
+    """Return the prefix, the suffix, and what was cut from them. If both are long, the suffix gets a quarter."""
+    room = max(room, 1)
+    most = room * _MOST_CHARACTERS_A_TOKEN
+    prefix, suffix = tokenizer.encode(infill.prefix[-most:]), tokenizer.encode(infill.suffix[:most])
+    if len(prefix) + len(suffix) <= room:
+        return prefix, suffix, []
+    window = min(room, _WINDOW)
+    suffix_end = min(len(suffix), max(window // 4, window - len(prefix)))
+    prefix_start = max(0, len(prefix) - (window - suffix_end))
+    far_ends = [end for end in (prefix[:prefix_start], suffix[suffix_end:]) if end]
+    return prefix[prefix_start:], suffix[:suffix_end], far_ends
