@@ -1,18 +1,21 @@
 """A converted file says what transformers reads from the checkpoint, and an earlier release's file is made again."""
 
 import json
+import os
 
 import pytest
 import tokenizers
 import transformers
 from test_models import folder  # noqa: F401
 
+import echodraft
 from echodraft import EchodraftError
 from echodraft.chat.templates import ChatTemplate
 from echodraft.config.sampling import from_model_file
 from echodraft.models import convert
 from echodraft.models.convert_version import VERSION, is_current
 from echodraft.models.finding import find_gguf
+from echodraft.models.identity import content_identity
 from echodraft.models.tokenizers import open_tokenizer
 
 # ruff: noqa: F811
@@ -113,3 +116,50 @@ def test_only_an_earlier_version_is_stale(folder, monkeypatch, version, current)
     monkeypatch.setattr(convert, "VERSION", version)
     convert.convert(folder, folder / "other.gguf", "tiny")
     assert is_current(folder / "other.gguf") == current
+
+
+def test_every_end_token_of_the_checkpoint_ends_an_answer(folder):
+    write_json(folder / "generation_config.json", eos_token_id=[2, 280, 281, 282, 283])
+    assert open_tokenizer(folder).end_tokens == {2, 280, 281, 282, 283}
+
+
+def converted_without_a_version(folder, monkeypatch):
+    """Convert as the first converter did: with no version, no sampling, and the template of the configuration."""
+    write_json(folder / "tokenizer_config.json", chat_template="{{ 'old' }}")
+    write_json(folder / "generation_config.json", do_sample=True, temperature=0.6)
+    (folder / "chat_template.jinja").write_text(NEW, "utf-8")
+    with monkeypatch.context() as patch:
+        patch.setattr(convert, "VERSION_KEY", "general.unrelated")
+        patch.setattr(convert, "advised_sampling", lambda _: {})
+        patch.setattr("echodraft.models.convert_vocabulary._templates_in_files", lambda _: [])
+        path = find_gguf(folder)
+    assert open_tokenizer(path).chat_template == "{{ 'old' }}"
+    return path
+
+
+def test_a_stale_file_is_made_again_once_and_its_saved_prompts_still_serve(folder, monkeypatch, tmp_path):
+    path = converted_without_a_version(folder, monkeypatch)
+    identity, prompt = content_identity(path), list(range(100, 250)) * 2
+    settings = {"n_ctx": 512, "threads": 1, "cache_dir": tmp_path / "prompts"}
+    with echodraft.load(path, **settings) as engine:
+        before = engine.generate(prompt, max_tokens=4)
+    with echodraft.load(folder, **settings) as engine:
+        after = engine.generate(prompt, max_tokens=4)
+    assert (open_tokenizer(path).chat_template, content_identity(path)) == (NEW, identity)
+    assert (after.tokens, after.stats.cached_tokens) == (before.tokens, len(prompt) - 1)
+    status = path.stat()
+    assert os.path.samestat(find_gguf(folder).stat(), status)
+
+
+@pytest.mark.parametrize("changed", ["weights", "a hyperparameter"])
+def test_a_file_that_computes_otherwise_inherits_no_identity(folder, monkeypatch, changed):
+    path = converted_without_a_version(folder, monkeypatch)
+    identity = content_identity(path)
+    if changed == "weights":
+        shard = max(folder.glob("*.safetensors"))
+        shard.write_bytes(shard.read_bytes()[:-64] + bytes(64))
+    else:
+        config = json.loads((folder / "config.json").read_text())
+        write_json(folder / "config.json", **config | {"rms_norm_eps": 0.1})
+    convert.convert(folder, path, "tiny")
+    assert content_identity(path) != identity

@@ -8,6 +8,7 @@ from echodraft.remembered import recall, remember
 # Raise it whenever the same checkpoint would give another file. Files of version 1 do not have the key.
 VERSION = 2
 VERSION_KEY = "echodraft.conversion.version"
+END_TOKENS_KEY = "echodraft.tokenizer.end_tokens"  # those for which GGUF has no place, with spaces between
 _KIND = "replaced-conversion-1"
 
 

@@ -11,9 +11,12 @@ import tokenizers
 
 from echodraft.errors import EchodraftError
 from echodraft.files import read_text
+from echodraft.models.convert_version import END_TOKENS_KEY
 from echodraft.models.metaspace import PREPEND_SCHEME_KEY
 from echodraft.models.splitters import SPLITTER_NAMES, tokenizer_json
 from echodraft.tokenizer import PROBE_TEXT
+
+_END_ROLES = ("eos", "eot", "eom")  # GGUF's three places for a model's end tokens
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -64,14 +67,12 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, An
 def _write_space_prefix(writer: gguf.GGUFWriter, description: dict[str, Any], names: list[str]) -> None:
     """llama.cpp's prefix is SentencePiece's: a space before every run of text, even one that begins with a space."""
     splitter = description.get("pre_tokenizer") or {}
-    metaspace = next(
-        (each for each in splitter.get("pretokenizers", [splitter]) if each.get("type") == "Metaspace"), {}
-    )
+    metaspaces = [each for each in splitter.get("pretokenizers", [splitter]) if each.get("type") == "Metaspace"]
     prefixed = names[_encode(description, "a")[0]].startswith("▁")
-    by_metaspace = prefixed and bool(metaspace) and _encode(description, " a") == _encode(description, "a")
+    by_metaspace = prefixed and bool(metaspaces) and _encode(description, " a") == _encode(description, "a")
     writer.add_add_space_prefix(prefixed and not by_metaspace)
     if by_metaspace:
-        writer.add_string(PREPEND_SCHEME_KEY, metaspace.get("prepend_scheme", "always"))
+        writer.add_string(PREPEND_SCHEME_KEY, metaspaces[0].get("prepend_scheme", "always"))
 
 
 def _encode(description: dict[str, Any], text: str) -> list[int]:
@@ -99,12 +100,14 @@ def _splitter_name(description: dict[str, Any], folder: Path) -> str:
 
 
 def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any], size: int) -> None:
-    """Write the chat template and the special tokens. GGUF has three places for a model's end tokens."""
+    """Write the chat template and the special tokens."""
     special = gguf.SpecialVocab(folder, special_token_types=("bos", "eos"), n_vocab=size)
     generation = read_json(folder / "generation_config.json", optional=True)
     listed = (special.special_token_ids.get("eos"), generation.get("eos_token_id"), config.get("eos_token_id"))
-    ends = dict.fromkeys(token for ids in listed if ids is not None for token in np.ravel(ids).tolist())
-    special.special_token_ids |= dict(zip(("eos", "eot", "eom"), ends, strict=False))
+    ends = list(dict.fromkeys(token for ids in listed if ids is not None for token in np.ravel(ids).tolist()))
+    special.special_token_ids |= dict(zip(_END_ROLES, ends, strict=False))
+    if others := [token for token in ends[len(_END_ROLES) :] if 0 <= token < size]:
+        writer.add_string(END_TOKENS_KEY, " ".join(map(str, others)))
     special.add_special_token = {"bos": special.add_special_token.get("bos", False)}
     special.chat_template = _templates_in_files(folder) or special.chat_template
     special.add_to_gguf(writer, quiet=True)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import FILE_KEYS
 from echodraft.errors import EchodraftError
+from echodraft.models.convert_version import END_TOKENS_KEY
 from echodraft.models.llama_library import api, load_model, metadata
 from echodraft.models.load_params import load_params
 from echodraft.models.metaspace import PREPEND_SCHEME_KEY, Metaspace
@@ -35,6 +36,8 @@ class LlamaTokenizer(Tokenizer):
             raise EchodraftError(f"{path} has no tokenizer, so it cannot generate text.")
         self.size = api.llama_vocab_n_tokens(self._vocab)
         self.end_tokens = frozenset(compress(range(self.size), self._of_each(api.llama_vocab_is_eog)))
+        other_ends = (metadata(self._model, END_TOKENS_KEY) or "").split()
+        self.end_tokens |= {int(token) for token in other_ends if token.isdecimal() and int(token) < self.size}
         self.chat_template = self._template(None)
         self.tool_template = self._template(b"tool_use")
         roles = {"prefix": "pre", "suffix": "suf", "middle": "mid", "repository": "rep", "separator": "sep"}

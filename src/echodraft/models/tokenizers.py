@@ -18,5 +18,8 @@ def open_tokenizer(
         return TransformersTokenizer.load(model)
     path = find_gguf(model, vocabulary_only=alone)
     from echodraft.models.llama_tokenizer import LlamaTokenizer
+    from echodraft.models.trial import try_vocabulary
 
+    if alone:  # otherwise the whole model is tried
+        try_vocabulary(path)
     return LlamaTokenizer(path, override_kv)

@@ -1,15 +1,15 @@
 """A Hugging Face tokenizer, for the transformers back end."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike
 from echodraft.models.convert_sampling import advised_sampling
+from echodraft.models.pretrained import from_pretrained
 from echodraft.tokenizer import Tokenizer
 
 try:
@@ -22,18 +22,6 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
 }
-
-
-def from_pretrained(load: Callable[..., Any], model: PathLike, *, downloads: bool = True, **options: Any) -> Any:
-    """Use what is on disk without asking the network, and download only what is missing."""
-    if Path(model).is_file():
-        raise EchodraftError(f"The transformers back end takes a model folder or a Hugging Face name, not {model}.")
-    with suppress(Exception):
-        return load(str(model), local_files_only=True, **options)
-    try:
-        return load(str(model), local_files_only=not downloads, **options)
-    except Exception as error:  # transformers raises many kinds
-        raise EchodraftError(f"transformers cannot load {model}: {str(error).strip().splitlines()[0]}") from None
 
 
 class TransformersTokenizer(Tokenizer):
