@@ -85,13 +85,13 @@ def settled(prompt):
 
 def rewriting_steps(prompter, steps, tools=TOOLS, **options):
     """Return the steps after which the prompt did not extend the last, though no thought was dropped from it."""
-    rewriting, previous = set(), None
+    rewriting, previous = set(), ""
     for step, messages in zip((None, *steps), turns(steps, **options), strict=True):
         prompt = rendered(prompter, messages, tools).text
         assert set(TEXT.findall(prompt)) == set(TEXT.findall(json.dumps(messages))), (step, prompt)
-        if previous and not prompt.startswith(settled(previous)):
-            if set(THOUGHT.findall(previous)) <= set(THOUGHT.findall(prompt)):
-                rewriting.add(step)
+        thoughts_kept = set(THOUGHT.findall(previous)) <= set(THOUGHT.findall(prompt))
+        if previous and thoughts_kept and not prompt.startswith(settled(previous)):
+            rewriting.add(step)
         previous = prompt
     return rewriting
 

@@ -167,7 +167,7 @@ def _spelling_of(format: Format) -> Syntax:
 
 
 def fallbacks(repairs: Repairs, format: Format) -> list[Repairs]:
-    """List repairs for what the made-up conversations lack, such as a tool with no description. The mildest is first."""
+    """List repairs for what the made-up conversations lack, such as a tool with no description, the mildest first."""
     filled = replace(repairs, fill_tools=True)
     spelled = replace(filled, spelling=_spelling_of(format), remarks="beside the call")
     strict = replace(filled, fill_variables=True, short_ids=True, late_system="as user", join_turns=True)
