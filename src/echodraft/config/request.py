@@ -9,6 +9,8 @@ from echodraft.config.sampling import SamplingParams
 from echodraft.config.settings import INT32, ONE_OR_MORE, Flag, json_object
 from echodraft.files import as_utf8, read_filled, read_text
 
+_LLAMA_SWITCH_WORDS = {"enabled": "on", "disabled": "off", "-1": "auto"}  # pydantic itself reads true, false, 1 and 0
+
 
 class RequestParams(SamplingParams):
     max_tokens: Annotated[
@@ -24,7 +26,12 @@ class RequestParams(SamplingParams):
     stop: Annotated[
         SkipValidation[Sequence[str]],
         ONE_OR_MORE,
-        Flag("--stop -r --reverse-prompt", "End before any of these texts.", parse=as_utf8),
+        Flag(
+            "--stop -r --reverse-prompt",
+            "End the answer before any of these texts. In a flag, \\n is a newline.",
+            parse=as_utf8,
+            escapes=True,
+        ),
     ] = []
     ignore_eos: Annotated[bool, Flag("--ignore-eos", "Never let the model end its answer.")] = False
     json_schema: Annotated[
@@ -65,6 +72,7 @@ class RequestParams(SamplingParams):
             "-rea --reasoning",
             "Whether the model thinks: on, off, or auto for as its template has it.",
             env="LLAMA_ARG_REASONING",
+            parse=lambda text: _LLAMA_SWITCH_WORDS.get(text, text),
             usual=True,
         ),
     ] = "auto"
