@@ -46,8 +46,7 @@ def test_every_source_of_a_prompt_is_used_and_a_slow_pipe_is_waited_for(tmp_path
         1,
         "--raw",
         "--no-general-corpus",
-        "-p",
-        "-fa",
+        "--prompt=-fa",
     )
     whole = report(*common, "-f", "a", "-f", "b", stdin=b"c" * 1000, cwd=tmp_path)
     with subprocess.Popen([*COMMAND, *map(str, common), "--json"], stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:

@@ -76,6 +76,14 @@ def test_an_unclear_encoding_is_refused_until_it_is_named(tmp_path):
     assert read(tmp_path / "a.csv", text.encode("cp1250"), "Windows-1250") == text
 
 
+@pytest.mark.parametrize("english_rows", [30, 3000])
+@pytest.mark.parametrize(("encoding", "name"), [("cp1251", "Ольга Смирнова"), ("gbk", "王小明"), ("cp1253", "Ελένη")])
+def test_another_script_among_english_does_not_pass_for_windows_1252(tmp_path, encoding, name, english_rows):
+    text = table_of(["The parcel came late, and the box was already open."] * english_rows + [name])
+    with pytest.raises(EchodraftError, match="--encoding"):
+        read(tmp_path / "a.csv", text.encode(encoding))
+
+
 def test_a_mark_is_not_text_when_utf_8_is_named(tmp_path):
     assert read(tmp_path / "a.csv", "id\n".encode("utf-8-sig"), "UTF8") == "id\n"
 

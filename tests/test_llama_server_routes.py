@@ -195,7 +195,9 @@ def test_a_paced_stream_tells_neither_progress_nor_timings():
     assert not any("timings" in chunk or "prompt_progress" in chunk for chunk in chunks)
 
 
-@pytest.mark.parametrize(("options", "kept"), [({"temperature": 0}, 1), ({"temperature": 50, "top_k": 3, "top_p": 1, "min_p": 0}, 3)])
+@pytest.mark.parametrize(
+    ("options", "kept"), [({"temperature": 0}, 1), ({"temperature": 50, "top_k": 3, "top_p": 1, "min_p": 0}, 3)]
+)
 def test_probabilities_after_sampling_are_those_of_the_tokens_that_were_kept(post, options, kept):
     bias = [[65, 1], [66, 2]]
     reply = post(

@@ -3,6 +3,7 @@
 import codecs
 import errno
 import os
+import re
 import secrets
 import stat
 import sys
@@ -82,16 +83,24 @@ def file_encoding(path: Path, named: str | None = None) -> str:
     encoding, confidence = guess_encoding(data)
     if encoding.startswith("utf"):
         return encoding
-    # A few accents give little confidence in any code page, and a Western Excel saves them as Windows-1252.
-    if data.decode(encoding, "replace") == data.decode("cp1252", "replace"):
+    if _reads_as_western(data, encoding):
         encoding = "cp1252"
     elif confidence < chardet.MINIMUM_THRESHOLD:
         raise EchodraftError(
-            f"{path} is not UTF-8, and its encoding is unclear. Save it as UTF-8, or name its encoding, "
-            f"as in --encoding {encoding} or --encoding cp1252."
+            f"{path} is not UTF-8, and its encoding is unclear. Save it as UTF-8, or name it with --encoding: "
+            "cp1252 (Western), cp1250 (Central European), cp1251 (Cyrillic), gbk, or another."
         )
     warn_once(f"{as_text(path)} is read as {encoding}. If that is wrong, save it as UTF-8 or give --encoding.")
     return encoding
+
+
+def _reads_as_western(data: bytes, encoding: str) -> bool:
+    """A few accents give no confidence in any code page, but need no refusal: Excel saves them as Windows-1252.
+
+    Western words never have four accented letters in a row, as those of other scripts would seem to.
+    """
+    same = data.decode(encoding, "replace") == data.decode("cp1252", "replace")
+    return same and not re.search(rb"[\xa1-\xff]{4}", data)
 
 
 def _named_encoding(path: Path, named: str) -> str:

@@ -32,6 +32,7 @@ def demo(
     from echodraft.chat.results import Result, result_of
     from echodraft.decoding.generation import Step
     from echodraft.handle import Delivery
+    from echodraft.measure.cores import CoreTime, CoreWatch, had_cores, threads_for_timing
     from echodraft.runtime import Runtime
 
     path = file or Path("remembered.py")
@@ -42,6 +43,9 @@ def demo(
     stop = [] if file else ["\n```\n"]  # the default model goes on to explain itself
     request = ChatRequest([{"role": "user", "content": task}], params.max_tokens, stop=stop)
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
+    threads = engine.threads or threads_for_timing()
+    engine = engine.but(threads=threads)
+    times: list[CoreTime] = []
 
     def edit(runtime: Runtime, title: str, drafted: bool = False) -> Result:
         console.rule(Text(f"{title}: {printable(path.name)}"))
@@ -52,8 +56,10 @@ def demo(
                 events.extend(new)
                 yield from steps_of(new)
 
+        watch = CoreWatch(threads)
         for text, source in runtime.spans(steps()):
             console.print(Text(printable(text), "" if source == "model" else "green"), end="")
+        times.append(watch.stop())
         console.print()
         return result_of(events, runtime.tokenizer)
 
@@ -66,14 +72,17 @@ def demo(
     speeds = {name: run.stats.tokens_per_second for name, run in runs.items()}
     slowest, stats = next(iter(speeds.values())), runs["drafted"].stats
     same = runs["plain"].text == runs["drafted"].text
+    comparable = all(had_cores([time]) for time in times)
     console.rule()
     labels = {"stock": "stock plain", "plain": "our plain" if opened.own_kernels else "plain", "drafted": "drafted"}
     for index, (name, speed) in enumerate(speeds.items()):
-        gain = f": {speed / slowest:.2f} times as fast" if index and slowest else ""
+        gain = f": {speed / slowest:.2f} times as fast" if index and slowest and comparable else ""
         console.print(f"{labels[name]:12}{speed:6.1f} tokens/s{gain}")
+    if not comparable:
+        console.print("Other programs took cores from these runs, so their speeds cannot be compared.")
     verdict = "matches our plain text" if same else "differs from plain, since batched passes round differently"
     console.print(f"{stats.accepted} of {stats.drafted} drafted tokens were accepted, and the text {verdict}.")
     if as_json:
         report = {name: asdict(run.stats) | {"tokens_per_second": speeds[name]} for name, run in runs.items()}
-        speedup = speeds["drafted"] / speeds["plain"] if speeds["plain"] else 1.0
+        speedup = speeds["drafted"] / speeds["plain"] if comparable and speeds["plain"] else None
         print_json(report | {"speedup": speedup, "same_text": same} | opened.report())
