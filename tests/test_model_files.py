@@ -242,7 +242,7 @@ def test_llama_cpps_mirror_and_folder_are_used_for_a_model_and_its_head(tmp_path
     model, head = tiny.with_head(tmp_path, "MTP file")
     mirror.commits["a" * 40] = {"M-Q4_K_M.gguf": model.read_bytes(), "MTP/mtp-M-Q4_0.gguf": head.read_bytes()}
     arguments = ("-hf", "some/repo", "-p", "Hi", "-n", 2, "-c", 64, "-t", 1, "--no-general-corpus")
-    assert report("generate", *arguments, env=environment)["head"] == "MTP"
+    assert report("generate", *arguments, env=environment)["head"] == "MTP from mtp-M-Q4_0.gguf"
     assert mirror.tokens == {"Bearer of-the-mirror"}
     assert origin.tokens <= {None}
     assert not any("some/repo" in request for request in origin.asked)
