@@ -126,6 +126,16 @@ def test_a_negative_main_gpu_means_no_gpu_only_where_one_would_be_used_alone(mon
     assert load_params.uses_gpu(EngineConfig(**settings)) == on_gpu
 
 
+def test_an_override_that_llama_cpp_would_skip_is_not_passed_over_in_silence(tmp_path, logged):
+    path = tiny.llama(tmp_path / "model.gguf")
+    with pytest.raises(echodraft.EchodraftError, match="freq_base must be of the type float, not int"):
+        opened(path, override_kv={"llama.rope.freq_base": 500})
+    with opened(path, override_kv={"llama.rope.base": 500.0, "tokenizer.ggml.add_bos_token": False}):
+        said = logged()
+    assert "no key llama.rope.base" in said
+    assert "add_bos_token" not in said
+
+
 def test_rope_settings_and_metadata_equal_a_file_that_has_them(tmp_path):
     plain, scaled = tiny.llama(tmp_path / "a.gguf"), tiny.llama(tmp_path / "b.gguf", {"rope.freq_base": 500.0})
     for settings in ({"rope_freq_base": 500}, {"override_kv": {"llama.rope.freq_base": 500.0}}):

@@ -46,6 +46,8 @@ class LlamaBackend:
             self._thread_count: ThreadCount | None = None
             self.head: LlamaHead | None = None
             self.fallback_ops: Sequence[str] = self._find_fallback_ops()
+            if self.fallback_ops and kernels.flash is False:
+                self.fallback_ops = ["attention under -fa off", *self.fallback_ops]
             if own and model.on_gpu:
                 self.fallback_ops = [*self.fallback_ops, "layers on a GPU"]
             self.exact = bool(own) and not self.fallback_ops

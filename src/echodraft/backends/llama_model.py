@@ -1,6 +1,8 @@
 """A model's weights in llama.cpp, apart from the contexts that run them."""
 
 import math
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from echodraft.errors import EchodraftError
 from echodraft.models.gguf_header import Header
 from echodraft.models.llama_library import api, first_cause, load_model, logged_errors, metadata
 from echodraft.models.load_params import load_params, uses_gpu
+from echodraft.progress import warn_once
 
 
 class LlamaModel:
@@ -18,11 +21,16 @@ class LlamaModel:
         self.path, self.header, self.on_gpu = path, header, uses_gpu(config)
         self._params, self._overrides = load_params(config, repack=repack, mtp=mtp), config.override_kv
         self.watch = ModelWatch(path)
-        earlier = self.watch.mappings()
+        earlier, log = self.watch.mappings(), list[str]()
         try:
-            self.handle = load_model(path, self._params)
+            self.handle = load_model(path, self._params, log)
         except BaseException:
             self.watch.close()
+            raise
+        try:
+            _check_overrides(config.override_kv, "".join(log))
+        except EchodraftError:
+            self.close()
             raise
         self.watch.guard_mappings(earlier)
         self._vocabulary = api.llama_model_get_vocab(self.handle)
@@ -72,3 +80,14 @@ class LlamaModel:
     def close(self) -> None:
         self.watch.close()
         api.llama_model_free(self.handle)
+
+
+def _check_overrides(keys: Iterable[str], log: str) -> None:
+    """llama.cpp goes on with the file's own value where it cannot use an override, and only its log tells."""
+    if wrong := re.search(r"Bad metadata override type for key '(.*)', expected (\w+) but got (\w+)", log):
+        key, expected, given = wrong.groups()
+        raise EchodraftError(f"override_kv (--override-kv): {key} must be of the type {expected}, not {given}.")
+    used = re.findall(r"Using metadata override \(.*?\) '(.*?)' = ", log)
+    for key in keys:
+        if key not in used:
+            warn_once(f"llama.cpp reads no key {key} of this model, so its override (--override-kv) changes nothing.")

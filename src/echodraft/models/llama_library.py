@@ -23,13 +23,15 @@ _LOG_LEVEL_ERROR = 4
 
 
 @contextmanager
-def logged_errors() -> Iterator[deque[str]]:
-    """Collect llama.cpp's error lines in place of printing its log, then silence it."""
+def logged_errors(log: list[str] | None = None) -> Iterator[deque[str]]:
+    """Collect llama.cpp's error lines in place of printing its log, then silence it. `log` gets the other lines."""
     lines: deque[str] = deque(maxlen=8)
 
     def record(level: int, text: bytes, _: object) -> None:
         if level == _LOG_LEVEL_ERROR:
             lines.append(text.decode(errors="replace").strip())
+        elif log is not None:
+            log.append(text.decode(errors="replace"))
 
     callback = api.llama_log_callback(record)
     with _interrupts_deferred():
@@ -40,7 +42,7 @@ def logged_errors() -> Iterator[deque[str]]:
             api.llama_log_set(_DISCARD, None)
 
 
-def load_model(path: Path, params: Any) -> Any:
+def load_model(path: Path, params: Any, log: list[str] | None = None) -> Any:
     try:
         with path.open("rb") as file:
             magic = file.read(4)
@@ -48,7 +50,7 @@ def load_model(path: Path, params: Any) -> Any:
         raise EchodraftError(f"Cannot read the model {path}: {error.strerror}.") from None
     if magic != b"GGUF":
         raise EchodraftError(f"{path} is not a GGUF model. Give a .gguf file, a model folder or a Hugging Face name.")
-    with logged_errors() as errors:
+    with logged_errors(log) as errors:
         model = api.llama_model_load_from_file(bytes(path), params)
     if not model:
         raise EchodraftError(
