@@ -32,6 +32,8 @@ def launch(command, monkeypatch, tmp_path):
     model, served = write_gguf(tmp_path / "tiny.gguf", "attention"), []
     monkeypatch.setattr("echodraft.server.running.Server.serve_on", lambda server, _: served.append(server._service))
     monkeypatch.setattr(os, "environ", dict(os.environ))
+    os.environ["XDG_CONFIG_HOME"] = os.environ["APPDATA"] = str(tmp_path)
+    Path("llama.cpp").mkdir()
     Path("keys").write_text("# staff\nann\n\nbob\n")
     Path("none").write_text("# staff\n")
 
@@ -142,6 +144,83 @@ def test_keys_come_from_flags_or_else_from_the_environment(launch, variables, fl
 def test_what_cannot_be_done_is_refused_by_name(launch, line, cause):
     said, settings = launch(line.replace("serve", "serve -m MODEL.gguf"))
     assert not settings and cause in said
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (r"-r '\n' -r 'a\tb\\n' --stop '\xc3\xa9\q'", {"stop": ["\n", "a\tb\\n", "é\\q"]}),
+        (r"--dry-sequence-breaker '\t' --dry-sequence-breaker '\"'", {"dry_sequence_breakers": ["\t", '"']}),
+        (r"-r '\n' --no-escape", {"stop": ["\\n"]}),
+        ("--spec-type none", {"draft": False, "head": False}),
+        ("--spec-type none --spec-type ngram-mod", {"draft": True}),
+        ("-t 0 -tb -4 -n 0 -mg -1", {"threads": None, "batch_threads": None, "max_tokens": 0}),
+        ("--temp -1 --top-k -5 --top-p 1.5 --min-p -1", {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}),
+        ("--dry-base 0 --typical 2 -cram -7", {"dry_base": 1.75, "typical_p": 1, "cache_ram": -1}),
+        ("--mirostat 2 --mirostat-ent 4 --mirostat-lr 0.2", {"mirostat": 2, "mirostat_tau": 4, "mirostat_eta": 0.2}),
+        ("-fa off -c256", {"flash_attn": "off", "n_ctx": 256}),
+        ("-fa --api-key -x1 --alias=--odd -r ---", {"api_keys": ["-x1"], "alias": ["--odd"], "stop": ["---"]}),
+    ],
+)
+def test_values_mean_what_they_mean_to_llama_server(launch, flags, expected):
+    said, settings = launch(f"serve -m MODEL.gguf {flags}")
+    assert {name: settings.get(name) for name in expected} == expected, said
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--alias --api-key=secret",
+        "-a --api_key=secret",
+        "--tags --api-kye=secret",
+        "-b --api-key=secret",
+        "--control-vector-layer-range 1 --api-key=secret",
+        "--api-key --secret",
+        "-va --api-key=secret",
+        "-api-key=secret",
+    ],
+)
+def test_a_flag_is_never_taken_for_a_value(launch, flags):
+    said, settings = launch(f"serve -m MODEL.gguf {flags}")
+    assert not settings and "secret" not in said
+    assert re.search("needs a value, and is followed by|no option '-va'|two dashes", said)
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "expected"),
+    [
+        ("api-key = a,b ; ours", "serve", {"api_keys": ["a", "b"]}),
+        ("\ufeffversion = 1\r\n[*]\r\n  c=300\r\n  LLAMA_API_KEY=a\r\n", "serve", {"api_keys": ["a"], "n_ctx": 300}),
+        ("[*]\napi_key_file = keys", "serve", {"api_keys": ["ann", "bob"]}),
+        ("temp = 0.1\n[*]\ntemp = 0.2\n[other]\ntemp = 0.3", "serve", {"temperature": 0.1}),
+        ("no-webui = true\nignore-eos = 0\nmlock = on\nmmproj-auto = off", "serve", {"ui": False, "ignore_eos": False}),
+        ("api-key = a\ntop-k = 1\ntop-p = 0.1", "LLAMA_ARG_TOP_K=2 serve --api-key b", {"top_k": 2, "api_keys": ["b"]}),
+        ("hf-repo = some/other\nreverse-prompt = \\n", "serve", {"stop": ["\n"]}),
+        ("api-key = a\nmmproj = eyes.gguf", "serve --no-llama-config", {"api_keys": []}),
+    ],
+)
+def test_llama_cpps_config_file_comes_after_flags_and_variables(launch, text, line, expected):
+    Path("llama.cpp/config.ini").write_bytes(text.encode())
+    said, settings = launch(line.replace("serve", "serve -m MODEL.gguf"))
+    assert {name: settings.get(name) for name in expected} == expected, said
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("api-key =", "it is empty"),
+        ("apikey = secret", "would protect nothing"),
+        ("[server]\napi-key = secret", "would protect nothing"),
+        ("# keys\napi-key secret", "config.ini, line 2"),
+        ("ssl-cert-file = keys", "TLS needs both"),
+        ("ssl-cert-file = keys\nssl-key-file = keys", "for TLS"),
+        ("embeddings = true", "It only generates text"),
+    ],
+)
+def test_a_config_file_that_cannot_be_followed_is_refused(launch, text, cause):
+    Path("llama.cpp/config.ini").write_text(text)
+    said, settings = launch("serve -m MODEL.gguf")
+    assert not settings and cause in said and "secret" not in said
 
 
 def test_a_request_beats_a_flag_and_a_flag_the_models_file(tmp_path):

@@ -97,6 +97,37 @@ def test_each_sampler_and_any_chain_gives_llama_cpps_probabilities():
         assert np.abs(ours - probabilities(llama_logits(params, prompt, logits))).sum() < 5e-3, options
 
 
+@pytest.mark.parametrize(
+    ("options", "kind", "arguments"),
+    [
+        ({"mirostat": 1, "mirostat_tau": 3, "top_k": 1}, "mirostat", (500, 0, 3.0, 0.1, 100)),
+        ({"mirostat": 2, "mirostat_tau": 3, "mirostat_eta": 0.3, "top_k": 1}, "mirostat_v2", (0, 3.0, 0.3)),
+        ({"adaptive_target": 0.3, "samplers": ["adaptive_p"]}, "adaptive_p", (0.3, 0.9, 0)),
+    ],
+)
+def test_samplers_with_feedback_follow_llama_cpps_over_a_whole_answer(monkeypatch, options, kind, arguments):
+    """Ours is made to choose what theirs chose, so that both steer from the same history."""
+    random, ours = np.random.default_rng(0), Sampler(SamplingParams(temperature=1, **options), [])
+    theirs, spreads = getattr(llama_cpp, f"llama_sampler_init_{kind}")(*arguments), set()
+    for _ in range(40):
+        logits = (3 * random.standard_normal(500)).astype(np.float32)
+        rows = np.rec.fromarrays([np.arange(500), logits, 0 * logits], "i4,f4,f4").view(np.ndarray)
+        array = llama_cpp.llama_token_data_array(rows.ctypes.data_as(llama_cpp.llama_token_data_p), 500, -1, False)
+        llama_cpp.llama_sampler_apply(theirs, ctypes.byref(array))
+        chosen, expected = int(rows["f0"][array.selected]), np.zeros(500)
+        expected[rows["f0"][: array.size]] = rows["f2"][: array.size]
+        llama_cpp.llama_sampler_accept(theirs, chosen)
+
+        def winner(self, position, logits, tokens, chosen=chosen):
+            return chosen if tokens is None else tokens.tolist().index(chosen)
+
+        monkeypatch.setattr(GumbelNoise, "winner", winner)
+        assert probabilities(ours.choose(logits).candidates.dense()) == pytest.approx(expected, abs=1e-4)
+        spreads.add(round(float(expected.max()), 3))
+    llama_cpp.llama_sampler_free(theirs)
+    assert len(spreads) > 10
+
+
 def test_dry_stops_at_breakers_as_llama_cpps_does(tokenizer):
     random, breakers = np.random.default_rng(0), ["\n", ":", "sow, ho", "é!"]
     params = SamplingParams(temperature=1, dry_multiplier=1, dry_sequence_breakers=breakers)
