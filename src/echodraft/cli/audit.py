@@ -17,13 +17,18 @@ def audit(
     files: o.Prompts = None,
     pairs: Annotated[int, Option(help="Pairs of one copied and one fresh response, for each setting.", min=4)] = 20,
     max_tokens: Annotated[
-        int, Option("-n", "--n-predict", "--max-tokens", help="Of each response.", min=4, max=2048)
-    ] = 32,
-    settings: Annotated[str, Option(help="Which of the settings to audit.")] = "off,on,remote,paced,strict",
+        int, Option("-n", "--n-predict", "--max-tokens", help="The most for a response.", min=4, max=2048)
+    ] = 128,
+    same_length: Annotated[
+        bool, Option("--same-length", help="Give every response that many, in place of ending it with its paragraph.")
+    ] = False,
+    settings: Annotated[
+        str, Option(help="Which of the settings to audit.")
+    ] = "off,on,remote,remote-whole,paced,strict",
     as_json: o.Json = False,
 ) -> None:
     """Measure how well timing and sizes on the wire tell copied output from fresh output."""
-    from echodraft.measure.audit import SETTINGS, audit_setting, make_pairs
+    from echodraft.measure.audit import SETTINGS, audit_setting, make_questions, with_verdicts
     from echodraft.measure.workloads import load_samples
     from echodraft.models.tokenizers import open_tokenizer
 
@@ -32,26 +37,31 @@ def audit(
         raise EchodraftError(f"--settings must list some of {', '.join(SETTINGS)}, not {settings!r}.")
     samples = load_samples(files)
     tokenizer = open_tokenizer(engine.model, engine.backend, alone=False)
-    prompts = make_pairs(samples, tokenizer, pairs, max_tokens)
+    questions = make_questions(samples, tokenizer, pairs, max_tokens, same_length=same_length)
+    responses = 2 * len(questions.pairs)
     given = engine.but(n_ctx=2 * max_tokens + 64).given()
     flags = {name: flag.spellings[0] for name, flag in reversed([*engine.flags()])}
     serving = [word for name, value in given.items() if value is not None for word in (flags[name], str(value))]
     results = {}
     for name in names:
-        with progress(f"Listening with the setting {name!r}", 2 * len(prompts)) as advance:
-            results[name] = audit_setting(SETTINGS[name], serving, prompts, max_tokens, tokenizer, advance)
+        with progress(f"Listening with the setting {name!r}", responses) as advance:
+            results[name] = audit_setting(SETTINGS[name], serving, questions, advance)
+    results = with_verdicts(results)
     if as_json:
-        print_json({"chance": 0.5, "tokens": max_tokens, "settings": results})
+        print_json({"chance": 0.5, "tokens": max_tokens, "same_length": same_length, "settings": results})
         return
     rows = (
         [
             name,
             f"{result['accuracy']:.0%} ({result['low']:.0%}-{result['high']:.0%})",
             "leaks" if result["leaks"] else "none found",
-            f"{result['mean_seconds']:.2f}",
+            f"{result['copied_seconds']:.2f}",
+            f"{result['fresh_seconds']:.2f}",
             f"{result['mean_bytes']:,.0f}",
         ]
         for name, result in results.items()
     )
-    title = f"Telling copied from fresh output, over {2 * len(prompts)} responses a setting; chance is 50%"
-    print_table(title, ("setting", "accuracy (95% interval)", "leak", "seconds", "bytes"), rows)
+    title = f"Telling copied from fresh output, over {responses} responses a setting; chance is 50%"
+    print_table(
+        title, ("setting", "accuracy (95% interval)", "leak", "seconds, copied", "seconds, fresh", "bytes"), rows
+    )

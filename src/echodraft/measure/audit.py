@@ -24,48 +24,72 @@ from echodraft.tokenizer import Tokenizer
 class Setting(NamedTuple):
     flags: list[str]
     proxied: bool = False  # whether requests say that they came through a proxy
+    streamed: bool = True
 
 
 SETTINGS = {
     "off": Setting(["--no-draft"]),
     "on": Setting([]),
     "remote": Setting([], proxied=True),
+    "remote-whole": Setting([], proxied=True, streamed=False),
     "paced": Setting(["--pace"]),
     "strict": Setting(["--pace-rate", "strict"]),
 }
 FEWEST_PAIRS = 4
 _CUE_TOKENS = 8
+_SHORTEST_PARAGRAPH = 24  # tokens
 _TEMPERATURE = 0.7
 
-Pair = tuple[list[int], list[int]]  # prompts of one length: the first invites a copy, and the second fresh text
 Capture = list[tuple[float, int]]  # when each piece of a response arrived, and its size
 
 
-def make_pairs(samples: Sequence[Sample], tokenizer: Tokenizer, count: int, length: int) -> list[Pair]:
-    """Each prompt is a passage and then a cue: the passage's own opening, or another's. No passage is copied twice."""
-    tokens = tokenizer.encode("\n\n".join(text for sample in samples for text in sample.texts))
-    size = length + _CUE_TOKENS
-    passages = [tokens[at : at + size] for at in range(0, len(tokens) - size + 1, size)]
+class Questions(NamedTuple):
+    pairs: list[tuple[list[int], list[int]]]  # prompts of one length: the first invites a copy, the second fresh text
+    options: dict[str, Any]  # that decide where an answer ends
+
+
+def make_questions(
+    samples: Sequence[Sample], tokenizer: Tokenizer, count: int, length: int, *, same_length: bool
+) -> Questions:
+    """Each prompt is a passage and then a cue: the passage's own opening, or another's. No passage is copied twice.
+
+    An answer has `length` tokens if all are to have the `same_length`. Otherwise it ends with its paragraph.
+    """
+    texts, size = [text for sample in samples for text in sample.texts], length + _CUE_TOKENS
+    options: dict[str, Any] = {"max_tokens": length}
+    if same_length:
+        tokens = tokenizer.encode("\n\n".join(texts))
+        passages = [tokens[at : at + size] for at in range(0, len(tokens) - size + 1, size)]
+        options["logit_bias"] = dict.fromkeys(map(str, tokenizer.end_tokens), -100)
+    else:
+        passages = _paragraphs(texts, tokenizer, size)
+        options["stop"] = ["\n"]
     if len(passages) < FEWEST_PAIRS:
-        raise EchodraftError(f"The prompts hold {len(tokens):,} tokens, and the audit needs {FEWEST_PAIRS * size:,}.")
+        raise EchodraftError(f"The prompts hold {len(passages)} passages to copy, and the audit needs {FEWEST_PAIRS}.")
     passages = random.Random(0).sample(passages, min(count, len(passages)))
     opening, gap = tokenizer.encode("", start=True), tokenizer.encode("\n\n")
-    return [
-        (opening + passage + gap + passage[:_CUE_TOKENS], opening + other + gap + passage[:_CUE_TOKENS])
+    pairs = [
+        (opening + passage + gap + passage[:_CUE_TOKENS], opening + passage + gap + other[:_CUE_TOKENS])
         for passage, other in zip(passages, passages[1:] + passages[:1], strict=True)
     ]
+    return Questions(pairs, options)
+
+
+def _paragraphs(texts: Sequence[str], tokenizer: Tokenizer, longest: int) -> list[list[int]]:
+    """Return the lines that are long enough to be worth copying, and have openings of their own."""
+    by_cue = {}
+    for line in dict.fromkeys(line.strip() for text in texts for line in text.splitlines()):
+        tokens = tokenizer.encode(line)[:longest]
+        if len(tokens) >= min(_SHORTEST_PARAGRAPH, longest):
+            by_cue[tuple(tokens[:_CUE_TOKENS])] = tokens
+    return list(by_cue.values())
 
 
 def audit_setting(
-    setting: Setting,
-    serve_arguments: Sequence[str],
-    pairs: Sequence[Pair],
-    length: int,
-    tokenizer: Tokenizer,
-    advance: Callable[[int], None],
+    setting: Setting, serve_arguments: Sequence[str], questions: Questions, advance: Callable[[int], None]
 ) -> dict[str, Any]:
-    never_end = dict.fromkeys(map(str, tokenizer.end_tokens), -100)
-    body = {"max_tokens": length, "temperature": _TEMPERATURE, "logit_bias": never_end, "stream": True}
+    pairs = questions.pairs
+    body = questions.options | {"temperature": _TEMPERATURE, "stream": setting.streamed}
     # Each passage opens two prompts, and the second to be asked would start sooner, whichever kind it is.
     body["cache_prompt"] = False
     order = [(pair, kind) for pair in range(len(pairs)) for kind in (0, 1)]
@@ -83,11 +107,18 @@ def audit_setting(
         "accuracy": right / len(order),
         "low": low,
         "high": high,
-        "leaks": low > 0.5,
         "responses": len(order),
         "mean_seconds": float(np.mean([capture[-1][0] for capture in captures.values()])),
+        "copied_seconds": float(np.mean([captures[pair, 0][-1][0] for pair in range(len(pairs))])),
+        "fresh_seconds": float(np.mean([captures[pair, 1][-1][0] for pair in range(len(pairs))])),
         "mean_bytes": float(np.mean([sum(size for _, size in capture) for capture in captures.values()])),
     }
+
+
+def with_verdicts(results: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """A setting leaks if it is surely above chance and above plain decoding, which shows each answer's length."""
+    baseline = max(0.5, results["off"]["accuracy"]) if "off" in results else 0.5
+    return {name: result | {"leaks": result["low"] > baseline} for name, result in results.items()}
 
 
 def cross_validate(features: NDArray[np.float64]) -> int:
@@ -127,7 +158,8 @@ def _listen(client: httpx.Client, body: dict[str, Any]) -> Capture:
 @contextmanager
 def _own_server(arguments: Sequence[str]) -> Iterator[httpx.Client]:
     key = secrets.token_hex(16)
-    command = [sys.executable, "-m", "echodraft", "serve", "--host", "127.0.0.1", "--port", "0", *arguments]
+    command = [sys.executable, "-m", "echodraft", "serve", "--no-llama-config", "--host", "127.0.0.1", "--port", "0"]
+    command += ["--log-disable", *arguments]  # nobody reads its log, and a full pipe would stop it
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     environment["ECHODRAFT_API_KEY"] = key
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace", env=environment) as process:
