@@ -1,4 +1,4 @@
-"""Streams that leave this machine are paced by default."""
+"""Responses that leave this machine are paced by default."""
 
 import asyncio
 import json
@@ -8,9 +8,13 @@ import httpx
 import pytest
 from families import serving_in_process
 from fastapi import Request
-from scripted import END, ScriptedBackend, runtime_on, says
+from scripted import END, Rig, ScriptedBackend, runtime_on, says
+from sdk_types import CHAT, MESSAGES, RESPONSES, whole
+from stage import staged
 
+from echodraft.chat.completion import outcome_of
 from echodraft.chat.events import Finish, Text
+from echodraft.chat.request import ChatRequest
 from echodraft.decoding.generation import Outcome, Stats
 from echodraft.protocols.wire import frame
 from echodraft.server import pacing
@@ -77,26 +81,95 @@ def test_no_pace_turns_it_off():
     assert len(set(map(len, streams("/v1/completions", {}, pace=False)[1]))) > 1
 
 
-@pytest.mark.parametrize("passes", [{2: "a" * 5000}, dict.fromkeys(range(1, 7), "a")])
-def test_one_piece_goes_each_tick_and_the_end_waits_for_nothing(monkeypatch, passes):
-    exchange, clock = SimpleNamespace(parcels=asyncio.Queue()), SimpleNamespace(tick=0)
+class Clock:
+    """Stands in for the event loop's, and delivers what the model made in each tick."""
+
+    def __init__(self, monkeypatch, passes=None, last=0, plain_ticks=0):
+        self.tick, self.passes, self.last = 0, passes or {}, last
+        plain_end = (plain_ticks - 0.5) * pacing.TICK_S
+        self.exchange = SimpleNamespace(parcels=asyncio.Queue(), started=0, plain_end=plain_end)
+        monkeypatch.setattr(pacing, "_until", self.until)
+        monkeypatch.setattr(pacing, "_now", lambda: self.tick * pacing.TICK_S)
+
+    async def until(self, started, tick):
+        while self.tick < tick:
+            self.tick += 1
+            if self.tick in self.passes:
+                self.exchange.parcels.put_nowait(Parcel([Text(self.passes[self.tick])], {}))
+            if self.tick == self.last:
+                self.exchange.parcels.put_nowait(
+                    Parcel([Finish(Outcome("stop", Stats(), None, 0, 0, None, False))], {})
+                )
+
+
+def listen(clock, *, closing="", echoed_bytes=0, hurries=False):
     reply = SimpleNamespace(
         shows_tokens=False,
+        echoed_bytes=echoed_bytes,
         opening=lambda: frame({}),
         chunk=lambda events: frame({"text": "".join(event.text for event in events)}),
-        closing=lambda finish: [frame({})],
+        closing=lambda finish: [frame({"all": closing})],
     )
 
-    async def until(started, tick):
-        if tick > clock.tick:
-            clock.tick = tick
-            finish = [Finish(Outcome("stop", Stats(), None, 0, 0, None, False))] * (tick == 7)
-            exchange.parcels.put_nowait(Parcel([Text(passes[tick])] if tick in passes else finish, {}))
+    async def pieces():
+        pace = pacing.Pace(discreet=False, hurries=lambda: hurries)
+        return [(clock.tick, piece) async for piece in pace.frames(clock.exchange, reply, None)]
 
-    async def listen():
-        return [(clock.tick, piece) async for piece in pacing.Pace(discreet=False).frames(exchange, reply, None)]
+    ticks, sent = zip(*asyncio.run(pieces()), strict=True)
+    assert len(set(map(len, sent))) == 1
+    events = parsed(b"".join(sent).decode().split("\n\n"))
+    assert "".join(event.get("text", "") for event in events) == "".join(clock.passes.values())
+    return list(ticks)
 
-    monkeypatch.setattr(pacing, "_until", until)
-    ticks, pieces = zip(*asyncio.run(listen()), strict=True)
-    assert (ticks[:7], set(ticks[7:]), len(set(map(len, pieces)))) == (tuple(range(7)), {7}, 1)
-    assert "".join(event.get("text", "") for event in parsed(map(bytes.decode, pieces))) == "".join(passes.values())
+
+@pytest.mark.parametrize(
+    ("passes", "closing", "plain_ticks", "end"),
+    [
+        (dict.fromkeys(range(1, 7), "a"), "", 7, 7),
+        ({2: "a"}, "", 40, 40),  # drafts saved 33 ticks
+        ({2: "a" * 5000}, "", 7, 20),  # more text than the ticks had room for
+        ({2: "a"}, "a" * 5000, 7, 12),  # a protocol that ends by repeating the text
+    ],
+)
+def test_one_piece_goes_each_tick_to_the_very_end(monkeypatch, passes, closing, plain_ticks, end):
+    assert listen(Clock(monkeypatch, passes, 7, plain_ticks), closing=closing) == list(range(end + 1))
+
+
+def test_an_echo_of_the_request_takes_no_time_and_a_stopping_server_holds_nothing(monkeypatch):
+    assert listen(Clock(monkeypatch, {2: "a"}, 7, 7), closing="a" * 50_000, echoed_bytes=50_000)[-1] <= 8
+    assert listen(Clock(monkeypatch, {2: "a" * 5000}, 7, 400), hurries=True)[-1] == 7
+
+
+@pytest.mark.parametrize(("length", "plain_ticks", "end"), [(10, 9, 9), (4000, 9, 9), (10, 30, 30), (10_000, 9, 20)])
+def test_a_whole_responses_size_follows_from_its_duration(monkeypatch, length, plain_ticks, end):
+    clock, watcher = Clock(monkeypatch, plain_ticks=plain_ticks), SimpleNamespace(done=lambda: False)
+    answer = SimpleNamespace(request=ChatRequest(), reply=SimpleNamespace(echoed_bytes=0))
+    sent = asyncio.run(pacing.Pace(discreet=False).whole(b"1" * length, [clock.exchange], [answer], watcher))
+    assert (clock.tick, len(sent), sent.rstrip()) == (end, 512 * end, b"1" * length)
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
+def test_a_proxied_whole_response_is_padded_and_still_json(route):
+    for stage in staged("hermes"):
+        local, remote = (stage.ask(route, "Quite so.", headers) for headers in ({}, PROXIED))
+    assert local.content.endswith(b"}") and len(remote.content) % 512 == 0
+    assert "Quite so." in remote.text and whole(remote).keys() == whole(local).keys()
+    assert "no-transform" in remote.headers["cache-control"]
+
+
+@pytest.mark.parametrize("draft", [True, False])
+def test_the_time_that_drafts_saved_is_known(monkeypatch, draft):
+    """A pass takes a second here, and 2% more for each drafted row, as the rig's cost curve has it."""
+    rig, now = Rig(says(PROMPT.encode(), [*ANSWER.encode(), END])), [0.0]
+    forward = rig.backend.forward
+
+    def timed(entries):
+        now[0] += 1 + 0.02 * entries[0].drafted
+        return forward(entries)
+
+    rig.backend.forward = timed
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    handle = rig.runtime.submit(ChatRequest(PROMPT, draft=draft))
+    stats = outcome_of(handle.result()).stats
+    assert (stats.accepted > 30) == draft
+    assert stats.decode_s + handle.saved_s == pytest.approx(len(ANSWER.encode()), rel=0.02)

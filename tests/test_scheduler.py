@@ -16,7 +16,9 @@ from scripted import ScriptedBackend, repeats, runtime_on
 
 from echodraft import EchodraftError, Engine
 from echodraft.caches.storage import open_cache
+from echodraft.chat.request import ChatRequest
 from echodraft.decoding.scheduler import UNREAD_TOKENS
+from echodraft.handle import Delivery
 
 PROMPTS = [random.Random(seed).choices(range(33, 127), k=300) for seed in range(2)]
 
@@ -73,6 +75,22 @@ def test_a_dropped_stream_is_cancelled(scripted, backend):
     dropped.set()
     scripted.generate(PROMPTS[1], 1)
     assert len(backend.passes) <= 3
+
+
+@pytest.mark.parametrize("how", ["cancelled", "dropped"])
+def test_a_paused_stream_frees_its_slot_with_no_further_request(backend, how):
+    runtime = runtime_on(backend)
+    scheduler = runtime.scheduler
+    handle = runtime.submit(ChatRequest(PROMPTS[0], draft=False), Delivery(stream=True))
+    ended = handle.ended
+    wait_until(lambda: len(backend.passes) > UNREAD_TOKENS and not scheduler._thread)
+    assert len(scheduler.running) == 1
+    if how == "cancelled":
+        handle.cancel()
+    else:
+        del handle
+    assert ended.result(60).cancelled
+    assert not scheduler.running
 
 
 @pytest.mark.parametrize("method", ["truncate", "forward"])

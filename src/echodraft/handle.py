@@ -87,10 +87,15 @@ class Handle:
         return gather().__await__()
 
     def cancel(self) -> None:
-        """Free its slot before the next pass. Any thread may call this, and so may a finaliser, so it wakes nothing."""
-        self._job.cancelled = True
+        """Free its slot before the next pass, or at once if it is paused. Any thread may call this."""
+        self._scheduler.cancel(self._job)
 
     __del__ = cancel
+
+    @property
+    def saved_s(self) -> float:
+        """Once it has ended: about how much sooner that was than with plain decoding."""
+        return self._job.saved.seconds
 
     def _read(self, link: _Link) -> list[list[Event]]:
         steps, outcome, stats, prefilled = link.update
@@ -101,7 +106,7 @@ class Handle:
             self._scheduler.note_read(self._job, len(steps))
         alone = steps[:-1] if self._delivery.by_token else []
         parts = [*(([step], None) for step in alone), (steps[len(alone) :], outcome)]
-        progress = [Progress(prefilled, stats)] * self._delivery.progress
+        progress = [Progress(prefilled, stats)] if self._delivery.progress else []
         return [[*progress, *self._completion.read(*part)] for part in parts]
 
 

@@ -54,7 +54,10 @@ def serve(
         if server.pace and config.pace_rate == "strict":
             logger.info(f"Pacing at {server.pace.rate:.1f} tokens/s.")
         addresses = [each.getsockname() for each in listeners]
-        if not config.api_keys and any(isinstance(each, tuple) and not is_loopback(each[0]) for each in addresses):
+        is_public = any(isinstance(each, tuple) and not is_loopback(each[0]) for each in addresses)
+        if is_public and config.pace is None and not server.pace:
+            logger.info("Answers to other machines end no sooner than undrafted ones would. --no-pace lifts that.")
+        if is_public and not config.api_keys:
             logger.warning(
                 "Anyone who can reach this port can use the model, and all share one drafter. Set --api-key."
             )

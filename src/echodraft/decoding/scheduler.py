@@ -4,19 +4,22 @@ Its thread admits them between passes, and hands their updates on. The thread li
 idle engine holds no OpenMP team, and survives a fork. A timer starts it again when the prompt cache has work to do.
 """
 
+import _thread
 import atexit
 import math
 import os
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from weakref import WeakSet
 
 from echodraft.decoding.generation import Generation, Update
 from echodraft.decoding.loop import Decoder
+from echodraft.decoding.saved_time import SavedTime
 from echodraft.errors import Closed, EchodraftError
 from echodraft.progress import warn_once
 
@@ -32,7 +35,10 @@ class Job:
     live: bool = True  # if not, everything comes in one update
     tokens_read: float = math.inf
     follows_prefill: bool = False  # whether it gets an update for each pass over its prompt too
-    cancelled: bool = False  # any thread may set this
+    cancelled: bool = False  # any thread may set this, by `Scheduler.cancel`
+
+    def __post_init__(self) -> None:
+        self.saved = SavedTime(self.generation)
 
     @property
     def unread(self) -> float:
@@ -70,6 +76,16 @@ class Scheduler:
         """A job that paused for its reader goes on."""
         job.tokens_read += tokens
         self._wake()
+
+    def cancel(self, job: Job) -> None:
+        """End a job before the next pass. Any thread may call this, and so may a finaliser."""
+        was_wanted, job.cancelled = not job.cancelled, True
+        may_be_paused = job.unread > 0 and not job.generation.done
+        if was_wanted and may_be_paused and not sys.is_finalizing():
+            # Our thread has ended if every job is paused. A finaliser may run while its thread holds any lock, ours or
+            # one of `threading`, so the waking is left to a bare thread, which takes no lock to start.
+            with suppress(RuntimeError):  # Python is exiting, or has no thread to spare; the next job wakes it
+                _thread.start_new_thread(self._wake, ())
 
     def start_idle_work(self) -> None:
         """Let the prompt cache use the back end before the first job, to read old prompt files again."""
@@ -125,8 +141,11 @@ class Scheduler:
 
     def _run_pass(self, jobs: list[Job]) -> None:
         started = time.perf_counter()
+        decoding = [job for job in jobs if job.generation.stats.output_tokens]
+        drafted_before = _drafted(decoding)
         with _failing(*jobs):
             self._decoder.step([job.generation for job in jobs])
+            self._note_time(decoding, _drafted(decoding) - drafted_before, time.perf_counter() - started)
         for job in jobs:
             if job.live and not job.generation.done:
                 update = job.generation.take_update()
@@ -134,6 +153,15 @@ class Scheduler:
                     with _failing(job):
                         job.deliver(update)
         self.busy_s += time.perf_counter() - started
+
+    def _note_time(self, decoding: list[Job], drafted: int, seconds: float) -> None:
+        slowdown = 1.0
+        if drafted:
+            costs, rows = self._decoder.planner.costs, len(decoding)
+            context = sum(len(job.generation.tokens) for job in decoding) // rows
+            slowdown = costs.seconds(rows + drafted, context) / costs.seconds(rows, context)
+        for job in decoding:
+            job.saved.note_pass(seconds, slowdown)
 
     @contextmanager
     def _storing(self) -> Iterator[None]:
@@ -218,6 +246,10 @@ class Scheduler:
         if self._process == os.getpid():
             self._lock.wait_for(lambda: self._thread in (None, threading.current_thread()) or self.load())
             self._decoder.prompts.wait_for_writer()  # a lock that its thread held would stay locked in the child
+
+
+def _drafted(jobs: list[Job]) -> int:
+    return sum(job.generation.stats.drafted for job in jobs)
 
 
 @contextmanager

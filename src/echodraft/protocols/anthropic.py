@@ -36,7 +36,7 @@ class Part(ToolChange):
     def result(self, catalogue: Catalogue) -> Json:
         text = plain_text(catalogue.resolved(self.content), "A tool_result", from_tool=True)
         failed = self.is_error or self.status == "failed"
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": "Error: " * failed + text}
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": f"Error: {text}" if failed else text}
 
     def prose(self) -> str:
         if self.type == "text":

@@ -59,5 +59,8 @@ class ThinkTags:
             if thinks != self._open and not isinstance(event, Tokens):
                 passed.append(Text("<think>" if thinks else "</think>"))
                 self._open = thinks
-            passed += [Text(event.text), *[event] * self._keeps_reasoning] if isinstance(event, Reasoning) else [event]
+            if isinstance(event, Reasoning):
+                passed.append(Text(event.text))
+            if self._keeps_reasoning or not thinks:
+                passed.append(event)
         return passed

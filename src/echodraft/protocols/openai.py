@@ -167,7 +167,8 @@ class OpenAiReply(ABC):
         if self._streams_usage and self._speaker.last:
             chunks.append({**chunks[0], "choices": [], "usage": self._usage()})
         chunks[-1] |= self._timings(finish.outcome.stats)
-        return [*map(frame, chunks), *[_DONE] * self._speaker.last]
+        frames = [frame(chunk) for chunk in chunks]
+        return [*frames, _DONE] if self._speaker.last else frames
 
     def failure(self, error: ApiError) -> list[bytes]:
         return [frame(error.body()), _DONE]

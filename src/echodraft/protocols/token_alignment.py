@@ -31,5 +31,6 @@ class TokenAlignment:
         self._found, steps = end, []
         while self._unclaimed and self._unclaimed[0][0] < end:
             _, token_end, step = self._unclaimed.popleft()
-            steps += [step] * (token_end > begin)
+            if token_end > begin:
+                steps.append(step)
         return steps

@@ -1,13 +1,14 @@
 """One request on the event loop: its events, as they wait to be sent, with notes on how the work goes."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.events import Event, Finish, Progress, Reasoning, Text, Tokens
-from echodraft.decoding.generation import Outcome
+from echodraft.decoding.generation import Outcome, Stats
 from echodraft.handle import Handle
 from echodraft.protocols.errors import ApiError
 from echodraft.protocols.filters import EventFilter
@@ -29,21 +30,25 @@ class Exchange:
         self.handle, self.failed = handle, False
         self._filter, self._ended, self._noting = filter, ended, noting
         self._loop = asyncio.get_running_loop()
-        self._started = self._loop.time()
+        self.started = self._loop.time()
+        # These two are known once it has ended.
+        self.stats = Stats()
+        self.plain_end = math.inf  # when that would have been, had nothing been drafted
         self._noted_tokens = -1  # of the prompt
         self._following = asyncio.create_task(self._follow())
 
-    async def frames(self, reply: Reply) -> AsyncIterator[bytes]:
-        """Stream the events as soon as they come."""
+    async def frames(self, reply: Reply, heartbeat_s: float | None) -> AsyncIterator[bytes]:
+        """Stream the events as soon as they come, and an empty one after each silence of `heartbeat_s`."""
         yield reply.opening()
         spoke = self._loop.time()
         while True:
             events, notes = Parcel([], {})
             with suppress(asyncio.TimeoutError):
-                events, notes = await asyncio.wait_for(self.parcels.get(), HEARTBEAT_S)
+                events, notes = await asyncio.wait_for(self.parcels.get(), heartbeat_s)
             said: list[Event] = [event for event in events if not isinstance(event, Finish)]
             tells = any(reply.shows_tokens or not isinstance(event, Tokens) for event in said)
-            if tells or notes or self._loop.time() - spoke >= HEARTBEAT_S:
+            heartbeat_is_due = heartbeat_s is not None and self._loop.time() - spoke >= heartbeat_s
+            if tells or notes or heartbeat_is_due:
                 yield reply.chunk(said, **notes)
                 spoke = self._loop.time()
             if events and isinstance(finish := events[-1], Finish):
@@ -61,6 +66,8 @@ class Exchange:
             outcome = outcome._replace(error=error, cancelled=outcome.cancelled and error is outcome.error)
             self.failed = True
             self.parcels.put_nowait(Parcel([Finish(outcome)], {}))
+        self.stats = outcome.stats
+        self.plain_end = self._loop.time() + self.handle.saved_s
         self._ended(outcome)
 
     def _deliver(self, events: list[Event]) -> list[Event]:
@@ -83,11 +90,17 @@ class Exchange:
         stats, prefilled = progress.stats, progress.prefilled
         if prefilled <= max(stats.cached_tokens, self._noted_tokens):
             return []
-        marks = [(stats.cached_tokens, 0)] * (self._noted_tokens < 0)
-        marks.append((prefilled, round(1000 * (self._loop.time() - self._started))))
+        marks = [(stats.cached_tokens, 0)] if self._noted_tokens < 0 else []
+        marks.append((prefilled, round(1000 * (self._loop.time() - self.started))))
         self._noted_tokens = prefilled
         known = {"total": stats.prompt_tokens, "cache": stats.cached_tokens}
         return [known | {"processed": tokens, "time_ms": time} for tokens, time in marks]
+
+
+def heartbeat_for(body: Body) -> float | None:
+    if body.sse_ping_interval is None:
+        return HEARTBEAT_S
+    return body.sse_ping_interval if body.sse_ping_interval > 0 else None
 
 
 def last_frames(reply: Reply, finish: Finish) -> list[bytes]:

@@ -49,7 +49,7 @@ class Metrics:
         # These keep the dashboards of llama-server working.
         self._llama_counters = [
             (Counter(f"llamacpp:{name}", text, registry=registry), amount)
-            for name, text, amount in _LLAMA_COUNTERS + _LLAMA_TIMINGS * shows_drafts
+            for name, text, amount in (_LLAMA_COUNTERS + _LLAMA_TIMINGS if shows_drafts else _LLAMA_COUNTERS)
         ]
 
     def record(self, outcome: str, stats: Stats) -> None:

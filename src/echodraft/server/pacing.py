@@ -2,15 +2,14 @@
 
 import asyncio
 import math
-import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from echodraft.chat.completion import steps_of
 from echodraft.chat.events import CallArguments, Content, Event, Finish, Reasoning, Text, Tokens, joined
-from echodraft.decoding.generation import Stats
+from echodraft.protocols.responder import Answer
 from echodraft.protocols.wire import Reply, encode
 from echodraft.server.exchange import Exchange, Parcel, last_frames
 
@@ -25,36 +24,32 @@ _TEXT = 128  # as JSON, within the spare bytes
 _TOKEN_ID = 7
 _LOGPROB = 100
 _TOKENS_WITH_LOGPROBS = 4  # that a frame has room for
+_WHOLE = 512  # of a response that is not streamed, for each tick and each answer
 
 
 @dataclass(frozen=True)
 class Pace:
-    """Every pace sends pieces of one size on a fixed tick.
+    """Under every pace, a response's size follows from its duration, and that from the answer's length.
 
-    A discreet one also withholds the fields that show how drafting went, and ends only on a boundary.
+    A stream has one piece of one size for each tick. A whole response is padded to so many bytes for each tick. Neither
+    ends before plain decoding would have. What only repeats the request takes no time, since its size is no secret.
+
+    A discreet pace also withholds the fields that show how drafting went, and ends only on a boundary.
     """
 
     rate: float | None = None  # tokens a second; no response ends sooner than its length would take at this rate
     discreet: bool = True
-
-    def last_tick(self, stats: Stats, now_tick: int) -> int:
-        earliest = (stats.first_token_s + stats.output_tokens / self.rate) / TICK_S if self.rate else 0
-        return BOUNDARY_TICKS * math.ceil(max(earliest, now_tick) / BOUNDARY_TICKS)
-
-    def hold_s(self, stats: Stats, elapsed_s: float) -> float:
-        """Return how much longer to delay a response that is not streamed, so that it ends when a stream would."""
-        return self.last_tick(stats, math.ceil(elapsed_s / TICK_S)) * TICK_S - elapsed_s
+    hurries: Callable[[], bool] = lambda: False  # whether the server is stopping, so that a held answer would be lost
 
     async def frames(self, exchange: Exchange, reply: Reply, top_logprobs: int | None) -> AsyncIterator[bytes]:
         """Send one piece of one size every tick, whether or not there is anything to say."""
-        started, opening = time.monotonic(), reply.opening()
-        token_bytes = _TOKEN_ID if top_logprobs is None else _LOGPROB * (1 + top_logprobs)
-        for_logprobs = 0 if top_logprobs is None else _TOKENS_WITH_LOGPROBS * token_bytes
-        size = min(len(opening), _MOST_ENVELOPE) + _SPARE + (0 if self.discreet else _SPARE_FOR_TIMINGS + for_logprobs)
-        backlog = _Backlog(
-            room=_TEXT if self.discreet else _SPARE + for_logprobs,
-            token_bytes=token_bytes if reply.shows_tokens and not self.discreet else 0,
-        )
+        started, opening = _now(), reply.opening()
+        size = min(len(opening), _MOST_ENVELOPE) + _SPARE
+        backlog = _Backlog(room=_TEXT, token_bytes=0)
+        if not self.discreet:
+            size += _SPARE_FOR_TIMINGS + _room_for_logprobs(top_logprobs)
+            token_bytes = _token_bytes(top_logprobs) if reply.shows_tokens else 0
+            backlog = _Backlog(_SPARE + _room_for_logprobs(top_logprobs), token_bytes)
         for piece in _padded(opening, size):  # it tells nothing of the answer, so all of it goes at once
             yield piece
         pieces, tick = deque[bytes](), 1
@@ -62,20 +57,51 @@ class Pace:
             await _until(started, tick)
             while not exchange.parcels.empty():
                 backlog.add(exchange.parcels.get_nowait())
-            finish = backlog.finish
-            if finish and not self.discreet:
-                break
-            if finish and not (pieces or backlog.waiting) and tick >= self.last_tick(finish.outcome.stats, tick):
-                break
-            pieces += [] if pieces else _padded(backlog.next_chunk(reply), size)
+            if finish := backlog.finish:
+                all_is_sent = not pieces and not backlog.waiting
+                if self.hurries() or (all_is_sent and tick >= self._last_tick([exchange], started, tick)):
+                    break
+            if not pieces:
+                pieces += _padded(backlog.next_chunk(reply), size)
             yield pieces.popleft()
             tick += 1
-        while backlog.waiting:
+        while backlog.waiting:  # only in a hurry
             pieces += _padded(backlog.next_chunk(reply), size)
         pieces += (piece for frame in last_frames(reply, finish) for piece in _padded(frame, size))
-        for offset, piece in enumerate(pieces):
-            await _until(started, tick + offset * self.discreet)
+        echoed = reply.echoed_bytes // size
+        for index, piece in enumerate(pieces):
+            if not self.hurries():
+                await _until(started, tick + max(index - echoed, 0))
             yield piece
+
+    async def whole(
+        self, data: bytes, exchanges: Sequence[Exchange], answers: Sequence[Answer], watcher: asyncio.Task[None]
+    ) -> bytes:
+        """Hold a response that is not streamed, and return it padded with white space, which JSON ignores."""
+        per_tick = sum(_WHOLE + _room_for_logprobs(answer.request.top_logprobs) for answer in answers)
+        echoed = sum(answer.reply.echoed_bytes for answer in answers) // per_tick
+        ticks = await self.hold(exchanges, watcher, math.ceil(len(data) / per_tick) - echoed)
+        return data.ljust((ticks + echoed) * per_tick)
+
+    async def hold(self, exchanges: Sequence[Exchange], watcher: asyncio.Task[None], least_ticks: int = 0) -> int:
+        """Wait until the response to these ended exchanges may go, or its client has gone. Returns that tick."""
+        started = exchanges[0].started
+        now_tick = math.ceil((_now() - started) / TICK_S)
+        last_tick = self._last_tick(exchanges, started, max(now_tick, least_ticks))
+        for tick in range(now_tick, last_tick + 1):
+            if watcher.done() or self.hurries():
+                break
+            await _until(started, tick)
+        return last_tick
+
+    def _last_tick(self, exchanges: Sequence[Exchange], started: float, least_tick: int) -> int:
+        ends = [exchange.plain_end for exchange in exchanges]
+        if self.rate:
+            ends += (
+                each.started + each.stats.first_token_s + each.stats.output_tokens / self.rate for each in exchanges
+            )
+        boundary = BOUNDARY_TICKS if self.discreet else 1
+        return boundary * math.ceil(max((max(ends) - started) / TICK_S, least_tick) / boundary)
 
 
 @dataclass(frozen=True)
@@ -140,8 +166,20 @@ class _Backlog:
             at += len(text)
 
 
+def _token_bytes(top_logprobs: int | None) -> int:
+    return _TOKEN_ID if top_logprobs is None else _LOGPROB * (1 + top_logprobs)
+
+
+def _room_for_logprobs(top_logprobs: int | None) -> int:
+    return 0 if top_logprobs is None else _TOKENS_WITH_LOGPROBS * _token_bytes(top_logprobs)
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
+
+
 async def _until(started: float, tick: int) -> None:
-    await asyncio.sleep(started + tick * TICK_S - time.monotonic())
+    await asyncio.sleep(started + tick * TICK_S - _now())
 
 
 def _padded(frame: bytes, size: int) -> list[bytes]:

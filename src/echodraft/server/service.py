@@ -1,9 +1,8 @@
 """Answering one generating request, in any protocol: keys, limits, the queue and pacing."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from anyio import CapacityLimiter, to_thread
@@ -19,7 +18,7 @@ from echodraft.protocols.bodies import S, parse_body
 from echodraft.protocols.errors import ApiError
 from echodraft.protocols.responder import Answer, Responder, whole_response
 from echodraft.protocols.wire import Body, Json, encode
-from echodraft.server.exchange import Exchange
+from echodraft.server.exchange import Exchange, heartbeat_for
 from echodraft.server.log import RequestLog
 from echodraft.server.metrics import Metrics
 from echodraft.server.pacing import Pace
@@ -29,7 +28,7 @@ from echodraft.server.uploads import Uploads
 
 T = TypeVar("T")
 _WORKERS = 4  # each more thread that runs Python makes the event loop wait longer for its turn
-_REMOTE_PACE = Pace(discreet=False)
+_UNCHANGED = {"Cache-Control": "no-store, no-transform"}  # a proxy that compressed a response would undo its padding
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Service:
             self.metrics.record(ending, outcome.stats)
             self.log.answered(request, ending, outcome.stats)
 
-        pace = self.pace or (_REMOTE_PACE if self.responder.config.pace is None and is_remote(request) else None)
+        pace = self._pace_for(request)
         noting = body if body.stream and not self.pace else Body()
         self._check_room(len(answers))
         exchanges = []
@@ -69,13 +68,16 @@ class Service:
         watcher = asyncio.create_task(_wait_for_disconnect(request))
         watcher.add_done_callback(lambda _: _cancel(exchanges))
         if body.stream:
-            headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_frames(exchanges, answers, pace, watcher), 200, headers, "text/event-stream")
+            frames = _frames(exchanges, answers, pace, watcher, heartbeat_for(body))
+            return StreamingResponse(frames, 200, _UNCHANGED | {"X-Accel-Buffering": "no"}, "text/event-stream")
         try:
-            said = [await self._whole(exchange, watcher) for exchange in exchanges]
+            said = [await _whole(exchange, pace, watcher) for exchange in exchanges]
+            data = await self._aside(lambda: encode(whole_response(body, answers, said)))
+            if pace:
+                data = await pace.whole(data, exchanges, answers, watcher)
         finally:
             watcher.cancel()
-        return await self._aside(lambda: json_response(whole_response(body, answers, said)))
+        return Response(data, 200, _UNCHANGED if pace else None, "application/json")
 
     def answering(self, kind: type[S], answer: Callable[[S], Json]) -> Callable[[Request], Awaitable[Response]]:
         """Make the handler of a route that runs no model."""
@@ -94,16 +96,12 @@ class Service:
         async with self.uploads.body_of(request) as data:
             return await self._aside(lambda: work(data))
 
-    async def _whole(self, exchange: Exchange, watcher: asyncio.Task[None]) -> list[Event]:
-        started = time.monotonic()
-        events, _ = await exchange.parcels.get()
-        if error := outcome_of(events).error:
-            raise ApiError.of(error)
-        if self.pace:
-            await asyncio.wait(
-                [watcher], timeout=self.pace.hold_s(outcome_of(events).stats, time.monotonic() - started)
-            )
-        return events
+    def _pace_for(self, request: Request) -> Pace | None:
+        pace = self.pace
+        if self.responder.config.pace is None and not pace and is_remote(request):
+            pace = Pace(discreet=False)
+        scheduler = self.responder.runtime.scheduler
+        return pace and replace(pace, hurries=lambda: not scheduler.accepting)
 
     def _check_room(self, answers: int = 1) -> None:
         scheduler = self.responder.runtime.scheduler
@@ -125,14 +123,27 @@ class Service:
         return body, answers
 
 
+async def _whole(exchange: Exchange, pace: Pace | None, watcher: asyncio.Task[None]) -> list[Event]:
+    events, _ = await exchange.parcels.get()
+    if error := outcome_of(events).error:
+        if pace:
+            await pace.hold([exchange], watcher)
+        raise ApiError.of(error)
+    return events
+
+
 async def _frames(
-    exchanges: list[Exchange], answers: list[Answer], pace: Pace | None, watcher: asyncio.Task[None]
+    exchanges: list[Exchange],
+    answers: list[Answer],
+    pace: Pace | None,
+    watcher: asyncio.Task[None],
+    heartbeat_s: float | None,
 ) -> AsyncIterator[bytes]:
     try:
         for exchange, (request, _, _, reply) in zip(exchanges, answers, strict=True):
             try:
                 async for frame in (
-                    pace.frames(exchange, reply, request.top_logprobs) if pace else exchange.frames(reply)
+                    pace.frames(exchange, reply, request.top_logprobs) if pace else exchange.frames(reply, heartbeat_s)
                 ):
                     yield frame
                     if watcher.done():

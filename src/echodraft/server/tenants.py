@@ -33,9 +33,8 @@ class Tenants:
         if not self.keyed:
             return self.all[0]
         scheme, _, token = authorization.partition(" ")
-        offered = [
-            hashlib.sha256(key.strip().encode()).digest() for key in (token * (scheme.lower() == "bearer"), api_key)
-        ]
+        bearer = token if scheme.lower() == "bearer" else ""
+        offered = [hashlib.sha256(key.strip().encode()).digest() for key in (bearer, api_key)]
         matches = [hmac.compare_digest(digest, known) for digest in offered for known in self._digests]
         if not any(matches):
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
