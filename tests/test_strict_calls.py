@@ -96,6 +96,11 @@ def test_json_that_is_no_call_stays_free(format, text):
     assert (reply.content, reply.tool_calls) == (text, [])
 
 
+def test_text_may_follow_a_call_with_no_opener():
+    reply = reply_to("hermes", f"{ENVELOPE}\nDone.")
+    assert ([json.loads(call.arguments) for call in reply.tool_calls], reply.content) == ([HELD], "Done.")
+
+
 def test_a_call_that_showed_too_late_to_be_held_is_checked():
     output = f'{{"id": 1, "name": "save", "arguments": {WANTED}}}'
     with pytest.raises(EchodraftError, match=r"'save' breaks the keyword 'maximum' .* at \$\.copies"):

@@ -66,8 +66,8 @@ class Rules:
 
     def bare_calls(self, functions: Sequence[Function], python: Syntax | None, several: bool) -> str:
         """Calls with no opener: in JSON, perhaps within a fence, or as a list in the `python` spelling."""
-        envelopes = self._envelopes(functions, several, unbracketed=True)
-        options = [f"{envelopes} {_GAP}", f'"```json" {_GAP} {envelopes} {_GAP} "```"']
+        fenced = self._envelopes(functions, several, unbracketed=True)
+        options = [self._envelopes(functions, several, unbracketed=False), f'"```json" {_GAP} {fenced} {_GAP} "```"']
         if python:
             options.append(f'"[" {self._list(python, functions, several)} "]"')
         return self._rule(" | ".join(options))

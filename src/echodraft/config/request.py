@@ -97,7 +97,7 @@ class RequestParams(SamplingParams):
         bool | None,
         Flag(
             "--reasoning-preserve/--no-reasoning-preserve",
-            "Whether earlier turns keep their thinking. Default: as the template has it.",
+            "Whether earlier turns keep their thinking, if the template can. Default: they do.",
             env="LLAMA_ARG_REASONING_PRESERVE",
         ),
     ] = None
@@ -111,9 +111,8 @@ class RequestParams(SamplingParams):
         variables = effort_variables(None if self.reasoning_effort == "default" else self.reasoning_effort)
         if self.reasoning != "auto":
             variables |= thinking_variables(self.reasoning in (True, "on"))
-        if (keeps := self.reasoning_preserve) is not None:
-            dropping = ("clear_thinking", "truncate_history_thinking", "drop_thinking")
-            variables |= {"preserve_thinking": keeps} | dict.fromkeys(dropping, not keeps)
+        if self.reasoning_preserve is not None:
+            variables["preserve_reasoning"] = self.reasoning_preserve
         return variables | self.chat_template_kwargs
 
 

@@ -52,7 +52,7 @@ class StrictCalls(Wrapper):
         self._calls, self._bare, self._thinking, self._vocabulary = calls, bare, thinking, vocabulary
         self._longest_trigger = max(map(len, calls))
         self._recent = b""  # the end of the free text
-        self._answer: bytes | None = b""  # all of it, for as long as it could be the start of a bare call
+        self._answer: bytes | None = b""  # since its start or its last bare call, while that could begin another
         self._call: GrammarConstraint | None = None  # it is `inner` too, unless it is only watched
         self._thought_wrongly = False
         self._barred_by_trigger: dict[tuple[bytes, int], list[int]] = {}
@@ -112,10 +112,10 @@ class StrictCalls(Wrapper):
     def _bare_call_begun_by(self, piece: bytes) -> GrammarConstraint | None:
         if not self._bare or self._answer is None:
             return None
-        answer = (self._answer + piece).lstrip()
+        answer = (self._answer + piece).lstrip(b" \t\r\n;,")
         for last, pattern in self._bare.starts.items():
             if any(pattern.fullmatch(answer[: each.start()]) for each in re.finditer(re.escape(last), answer)):
-                self._answer = None
+                self._answer = b""
                 return self._bare.grammar.after(self._vocabulary.spelled(answer))
         may_be_call = answer[:1] in (b"", b"{", b"[", b"`", b"<") and len(answer) < _LONGEST_BARE_START
         self._answer = answer if may_be_call else None

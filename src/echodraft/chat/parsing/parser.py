@@ -6,7 +6,7 @@ from functools import partial
 
 from echodraft.chat.events import Content, Reasoning, Text, calls_in, joined
 from echodraft.chat.formats import gpt_oss
-from echodraft.chat.formats.table import Format
+from echodraft.chat.formats.table import ENVELOPE, Format
 from echodraft.chat.parsing.calls import CallReader
 from echodraft.chat.parsing.prose import Prose
 from echodraft.chat.parsing.scanner import LONGEST_FIELD, Malformed, Reading, Scanner
@@ -16,6 +16,7 @@ from echodraft.chat.templates import Tool
 from echodraft.decoding.generation import FinishReason
 
 _FENCE = "```json"
+_NAME_FIRST = ENVELOPE.partition("NAME")[0]  # a grammar holds a strict call that begins so, once it has its name
 
 
 class Parser:
@@ -122,7 +123,7 @@ class Parser:
             yield from self._read_calls(partial(CallReader.read_list, python=True, unbracketed=False), streams=False)
             return
         yield from scanner.skip(_FENCE)
-        streams = not self._strict or bool((yield from scanner.upcoming(self._format.calls[0].beginning)))
+        streams = not self._strict or bool((yield from scanner.upcoming(_NAME_FIRST)))
         yield from self._read_calls(partial(CallReader.read_list, python=False, unbracketed=True), streams=streams)
         if start == _FENCE:
             yield from scanner.token("```")
