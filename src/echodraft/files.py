@@ -85,7 +85,7 @@ def file_encoding(path: Path, named: str | None = None) -> str:
         return encoding
     if _reads_as_western(data, encoding):
         encoding = "cp1252"
-    elif confidence < chardet.MINIMUM_THRESHOLD:
+    elif encoding == "cp1252" or confidence < chardet.MINIMUM_THRESHOLD:
         raise EchodraftError(
             f"{path} is not UTF-8, and its encoding is unclear. Save it as UTF-8, or name it with --encoding: "
             "cp1252 (Western), cp1250 (Central European), cp1251 (Cyrillic), gbk, or another."
