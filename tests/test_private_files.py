@@ -59,6 +59,15 @@ def test_a_loop_of_links_is_no_place_to_write(tmp_path):
         write_text(tmp_path / "a", "text")
 
 
+@pytest.mark.parametrize(
+    "arguments", ["cache build -o a.edc loop", "cache export loop -o a", "batch -i loop -o a -p x"]
+)
+def test_a_loop_of_links_is_no_input(command, arguments):
+    Path("loop").symlink_to("loop")
+    done = command(*arguments.split())
+    assert (done.exit_code, "symbolic links" in done.said) == (1, True)
+
+
 @pytest.mark.parametrize("platform", ["linux", "win32"])
 def test_a_lock_keeps_others_out_until_it_is_released(tmp_path, monkeypatch, platform):
     path = tmp_path / "out.progress"

@@ -12,7 +12,7 @@ from echodraft.cli.settings import Flags
 from echodraft.config.engine import BatchConfig
 from echodraft.config.request import GenerateOptions, RequestParams
 from echodraft.errors import EchodraftError
-from echodraft.files import as_utf8, check_writable, mode_like
+from echodraft.files import as_utf8, check_writable, mode_like, real_path
 from echodraft.progress import logger
 
 ROW_LIMIT = 4096  # tokens, so that one answer that never ends cannot hold up the run
@@ -40,7 +40,7 @@ def batch(
     from echodraft.batch.work import Work
 
     check_writable(output)
-    if output.resolve() == source.resolve():
+    if real_path(output) == real_path(source):
         raise EchodraftError(f"{output} is both the input and the output. Choose another -o.")
     if source.exists() and not source.is_file():
         raise EchodraftError(f"{source} is not a regular file. It is read several times, so a pipe will not do.")

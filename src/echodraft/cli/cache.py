@@ -12,7 +12,7 @@ from echodraft.cli.settings import Flags
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
 from echodraft.errors import EchodraftError, check_integer
-from echodraft.files import check_writable, mode_like
+from echodraft.files import check_writable, mode_like, real_path
 from echodraft.progress import logger, progress
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def build(
     if ngram_max not in CORPUS_ORDERS:
         raise EchodraftError(f"--ngram-max must be 2, 4 or 8, not {ngram_max}.")
     check_writable(output)
-    if output.resolve() in (Path(name).resolve() for name in inputs):
+    if real_path(output) in (real_path(name) for name in inputs):
         raise EchodraftError(f"{output} is both an input and the output. Choose another -o.")
     skipped: list[str] = []
 
@@ -102,7 +102,7 @@ def generate(
     from echodraft.measure.workloads import load_samples
 
     check_writable(output)
-    if output.resolve() in (file.resolve() for file in files or ()):
+    if real_path(output) in (real_path(file) for file in files or ()):
         raise EchodraftError(f"{output} is both an input and the output. Choose another -o.")
     if not files:
         limit = limit or 1000
@@ -169,7 +169,7 @@ def export(file: CacheFile, output: o.Output, as_json: o.Json = False) -> None:
     from echodraft.caches.storage import export_cache, open_cache
 
     check_writable(output)
-    if output.resolve() == file.resolve():
+    if real_path(output) == real_path(file):
         raise EchodraftError(f"Exporting would replace {file}, and llama.cpp's format holds less. Choose another -o.")
     cache = open_cache(file, thorough=True)
     export_cache(cache, output, mode=0o600 if cache.texts else mode_like([file]))
