@@ -114,6 +114,23 @@ def test_a_new_arithmetic_does_not_explain_a_change_under_llama_cpps_kernels(com
     assert command(*VERIFY, "--check", saved).exit_code == 1
 
 
+def test_a_reference_of_format_2_that_is_saved_again_keeps_its_order_of_samplers(command, saved, next_release):
+    reference = json.loads(saved.read_text()) | {"echodraft_reference": 2, "temperature": 3.0}
+    for case in reference["cases"]:
+        case["options"] = {"min_p": 0.5}
+    saved.write_text(json.dumps(reference))
+    next_release()
+    assert command(*VERIFY, "--check", saved, "--save", "new.json").exit_code == 4
+    assert command(*VERIFY, "--check", "new.json").exit_code == 0
+
+
+@pytest.mark.parametrize(("old", "new", "cause"), [('"seed":0', '"seed":"0"', "seed: "), ("}]", "},]", "valid JSON")])
+def test_a_damaged_reference_is_refused_with_the_cause(command, saved, old, new, cause):
+    saved.write_text(saved.read_text().replace(old, new))
+    done = command(*VERIFY, "--check", saved)
+    assert (done.exit_code, cause in done.said) == (1, True)
+
+
 def test_a_released_reference_is_checked_after_the_change(command, tmp_path, next_release):
     write_gguf(tmp_path / "tiny.gguf", "attention")
     next_release()

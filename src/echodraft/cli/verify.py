@@ -82,13 +82,15 @@ def verify(
             logger.info(f"{save} was not written, since the check failed.")
         raise Exit(_FAILED)
     if save:
+        # An older format implies its own order of samplers, which today's must spell out.
+        order = params.model_dump(include={"samplers"}, exclude_unset=True)
         cases = [
             Case(
                 place=sample.place,
                 prompt=sample.prompt,
                 prediction=sample.prediction,
                 tokens=result["tokens"],
-                options=dict(sample.options),
+                options={**order, **sample.options},
             )
             for sample, result in zip(samples, results, strict=True)
         ]

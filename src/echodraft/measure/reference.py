@@ -74,8 +74,14 @@ class Reference(BaseModel):
             if (version := raw["echodraft_reference"]) > VERSION:
                 raise EchodraftError(f"{path} is from a newer version of echodraft (format {version}). Upgrade it.")
             reference = cls.model_validate(raw)
-        except (json.JSONDecodeError, ValidationError, LookupError, TypeError, RecursionError):
-            raise EchodraftError(f"{path} is cut off, or is not a reference saved by verify --save.") from None
+        except json.JSONDecodeError as error:
+            raise EchodraftError(f"{path} is cut off, or is not valid JSON ({error}).") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"]))
+            raise EchodraftError(f"{path} is not a reference as verify saves it ({field}: {first['msg']}).") from None
+        except (LookupError, TypeError, RecursionError):
+            raise EchodraftError(f"{path} is not a reference saved by verify --save.") from None
         if not reference.cases or not all(case.tokens for case in reference.cases):
             raise EchodraftError(f"{path} holds no outputs to check against.")
         return reference
