@@ -118,13 +118,14 @@ def test_no_repair_costs_a_loop_of_calls_its_reasoning(prompters):
         assert thoughts[0] == thoughts[1], name
 
 
-def test_smollm3_shows_its_own_tools_and_only_the_call_is_spelled_for_it(prompters):
+def test_smollm3_shows_its_own_tools_and_only_the_call_and_its_result_are_spelled_for_it(prompters):
     first, second = (rendered(prompters["SmolLM3"], each, enable_thinking=False) for each in turns(["call"]))
     assert "### Tools" in first.text
     assert not second.tools_as_text
     assert second.text.removeprefix(first.text) == (
         '<tool_call>\n{"name": "read", "arguments": {"path": "TEXT2x"}}\n</tool_call><|im_end|>\n'
-        "<|im_start|>user\nTEXT3x<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n"
+        "<|im_start|>user\n<tool_response>\nTEXT3x\n</tool_response><|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\n"
     )
 
 

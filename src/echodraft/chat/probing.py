@@ -100,7 +100,7 @@ class Prober:
         settled = Repairs(tools_as_text=tools_as_text)
         for trial in _trials(_spelling_of(self._format)):
             settled = self._best(settled, trial)
-        return self._with_reasoning_shown(settled)
+        return self._with_reasoning_shown(self._with_results_marked(settled))
 
     def _best(self, settled: Repairs, trial: _Trial) -> Repairs:
         tried = {}
@@ -128,6 +128,15 @@ class Prober:
                 thoughts_lost += max(0, thoughts - rendering.count(_THOUGHT))
                 previous = through_last_label(rendering)
         return _Faults(refused, missing, rewritten, thoughts_lost)
+
+    def _with_results_marked(self, settled: Repairs) -> Repairs:
+        """SmolLM3's template shows a result just as the user's words, which the model often takes for a new request."""
+        call, result = _call("a")
+        as_result, as_user = (
+            self._rendering(Outline(Conversation([_USER, call, last], self._tools)), settled)
+            for last in (result, _USER)
+        )
+        return replace(settled, results_as_user=True) if as_result and as_result == as_user else settled
 
     def _with_reasoning_shown(self, settled: Repairs) -> Repairs:
         """Ministral's template takes reasoning only as a part of the content."""
