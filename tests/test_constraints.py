@@ -197,6 +197,15 @@ def test_a_lookahead_for_keys_is_checked_afterwards():
         under_schema(shape, '{"x-a":1}')
 
 
+def test_patterns_for_keys_that_overlap_are_checked_afterwards_unless_strict():
+    shape = {"type": "object", "patternProperties": {"^a": {"type": "integer"}, "b$": {"minimum": 1}}}
+    assert json.loads(under_schema(shape, '{"ab":1}')) == {"n": {"ab": 1}}
+    with pytest.raises(EchodraftError, match="'minimum'"):
+        under_schema(shape, '{"ab":0}')
+    with pytest.raises(EchodraftError, match="not disjoint"):
+        under_schema(shape, '{"ab":1}', strict=True)
+
+
 def test_a_pattern_that_is_no_regular_expression_is_refused_by_its_place():
     with pytest.raises(EchodraftError, match=r"no valid regular expression at properties\.n\.items\.pattern"):
         under_schema({"type": "array", "items": {"type": "string", "pattern": "(a"}}, "[]")

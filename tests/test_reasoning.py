@@ -23,8 +23,8 @@ def templates():
     return {path.rpartition("/")[2].removesuffix(".jinja"): text.decode() for path, text in files.items()}
 
 
-def written_under_budget(template, wanted, **options):
-    """Return all that a model writes which wants to write this, and which ends once the budget has overruled it."""
+def written_by_model(template, wanted, **options):
+    """Return all that a model writes which wants to write this, and which ends once it has been overruled."""
     runtime = runtime_on(ScriptedBackend(None, n_ctx=8192, max_rows=8192), chat_template=template)
     completion = runtime.prepare(request_for(HELLO, GenerateOptions.checked(reasoning=True, **options)))
     start = len(completion.generation.tokens)
@@ -66,9 +66,9 @@ def written_under_budget(template, wanted, **options):
 def test_a_spent_budget_closes_the_thought_as_the_template_does(templates, name, opening, closing, without_thought):
     template, wanted = templates[name], opening + "~" * 50
     thought = opening + "~" * (9 if opening.endswith("\n") else 10)
-    assert written_under_budget(template, wanted, reasoning_budget=10) == thought + closing
-    assert written_under_budget(template, wanted, reasoning_budget=0) == without_thought
-    with_message = written_under_budget(template, wanted, reasoning_budget=10, reasoning_budget_message=" Enough.")
+    assert written_by_model(template, wanted, reasoning_budget=10) == thought + closing
+    assert written_by_model(template, wanted, reasoning_budget=0) == without_thought
+    with_message = written_by_model(template, wanted, reasoning_budget=10, reasoning_budget_message=" Enough.")
     assert with_message == f"{thought} Enough.{closing}"
 
 
@@ -83,12 +83,24 @@ def test_a_spent_budget_closes_the_thought_as_the_template_does(templates, name,
 )
 def test_closing_goes_on_from_what_the_model_has_written(templates, wanted, budget, message, written):
     options = {"reasoning_budget": budget, "reasoning_budget_message": message}
-    assert written_under_budget(templates["HuggingFaceTB-SmolLM3-3B"], wanted, **options) == written
+    assert written_by_model(templates["HuggingFaceTB-SmolLM3-3B"], wanted, **options) == written
 
 
 def test_a_budgets_message_that_closes_the_thought_itself_is_refused(templates):
     with pytest.raises(EchodraftError, match="holds </think>"):
-        written_under_budget(templates["GLM-4.6"], "", reasoning_budget=1, reasoning_budget_message="So.</think>")
+        written_by_model(templates["GLM-4.6"], "", reasoning_budget=1, reasoning_budget_message="So.</think>")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "wanted", "budget", "written"),
+    [
+        ('root ::= "yes"', "Hm.\n</think>\n\nno", -1, "Hm.\n</think>\n\nyes"),
+        ('root ::= "yes"', "Hm, well", 2, "Hm\n</think>\n\nyes"),
+        ('root ::= "So.</think>yes"', "Hm.", -1, "So.</think>yes"),
+    ],
+)
+def test_a_grammar_starts_after_reasoning_that_the_prompt_opens(templates, grammar, wanted, budget, written):
+    assert written_by_model(templates["Qwen3.5-4B"], wanted, grammar=grammar, reasoning_budget=budget) == written
 
 
 def stopped(format, output, *stops, **options):

@@ -198,3 +198,19 @@ def test_three_turns_of_strict_calls_and_their_results(chat, thinks):
         assert asking.cached_tokens >= earlier_prompt - 8
         assert answer.cached_tokens >= asking.prompt_tokens - 8
         earlier_prompt = answer.prompt_tokens
+
+
+@pytest.mark.parametrize("url", ["granite"], indirect=True)
+@pytest.mark.parametrize("client", [OpenAIChat, AnthropicChat])
+def test_sampled_strict_calls_follow_their_schema_and_never_arrive_as_markup(url, client):
+    """Granite often opens a call with <tool_call>, where its template has <|tool_call|>."""
+    calls = []
+    for seed in range(16):
+        chat = client(url)
+        chat.say("How warm is it in Oslo now, in kelvin? Use the get_weather tool.")
+        reply = chat.reply(tools=True, temperature=1, seed=seed)
+        assert not LEAKED_MARKUP.search(reply.text), reply
+        calls += reply.calls
+    assert len(calls) >= 8
+    for _, arguments in calls:
+        jsonschema.validate(arguments, WEATHER)

@@ -65,6 +65,8 @@ class Grammars:
                 constraint = self._whole_output(request, opening, functions, request.schema)
             except Unenforceable:
                 schema = with_patterns(request.schema, partial(self._usable_pattern, _SCHEMA, request.strict))
+                if request.strict:  # for a cause other than a pattern, which would have been named above
+                    raise
                 constraint = self._whole_output(request, opening, functions, schema)
         return BoundedDigits(constraint, self._vocabulary)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from echodraft.chat.breakers import breaker_tokens
 from echodraft.chat.completion import Completion
+from echodraft.chat.constraints.after_reasoning import AfterReasoning
 from echodraft.chat.constraints.no_calls import CallOpenings, NoCalls
 from echodraft.chat.constraints.thinking import Thinking, ThinkingBudget
 from echodraft.chat.constraints.vocabulary import Vocabulary
@@ -166,6 +167,10 @@ class Prompter:
         constraint: Constraint | None = None
         if request.grammar:
             constraint = self._grammars.for_gbnf(request.grammar)
+            thinking = Thinking(format, tail)
+            spells_closer = any(closer in request.grammar for closer in format.closers_of(thinking.opener))
+            if thinking.opener and not spells_closer:
+                constraint = AfterReasoning(constraint, thinking, self._vocabulary)
         elif request.schema is not None or tools.choice == "required" or tools.strict:
             from echodraft.chat.grammar import Opening
 

@@ -56,7 +56,7 @@ class ChatRequest:
     tools: Tools = field(default_factory=Tools)
     schema: Mapping[str, Any] | None = None  # the answer is JSON of this shape
     strict: bool = False  # whether a keyword of it that cannot be enforced is an error
-    grammar: str = ""  # in GBNF, for the whole output
+    grammar: str = ""  # in GBNF, for the output after any reasoning that the prompt opens
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     presets: bool = True  # whether the template is also told today's date, and to think if it waits for that
     continues: bool = False  # whether the last message is the beginning of the answer

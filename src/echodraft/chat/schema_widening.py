@@ -48,8 +48,11 @@ def with_patterns(schema: Schema, replacement: Callable[[str, str], str | None])
             if wider is not None:
                 part["pattern"] = wider
         keys, where = part.get("patternProperties"), ".".join([*place, "patternProperties"])
-        # A wider pattern for keys would apply its schema to more of them, so all keys are left free instead.
-        if isinstance(keys, Mapping) and any(replacement(pattern, where) != pattern for pattern in keys):
+        if not isinstance(keys, Mapping):
+            return
+        # A wider pattern for keys would apply its schema to more of them, so all keys are left free instead. The same
+        # goes for several patterns, which llguidance refuses if one key could match two.
+        if any(replacement(pattern, where) != pattern for pattern in keys) or len(keys) > 1:
             del part["patternProperties"]
             part.pop("additionalProperties", None)
 
