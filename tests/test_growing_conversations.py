@@ -193,3 +193,13 @@ def test_each_request_of_which_the_template_drops_a_message_is_refused(source, r
         with pytest.raises(EchodraftError, match=f"leaves out {lost}"):
             rendered(prompter, messages, [])
     assert rendered(prompter, messages[:1], []).text == "Hello"
+
+
+@pytest.mark.parametrize("roles", ["system", "system assistant user", "user empty user"])
+def test_every_template_takes_a_conversation_of_an_unusual_shape(prompters, roles):
+    messages = [
+        {"role": "assistant", "content": ""} if role == "empty" else {"role": role, "content": f"TEXT{index}x"}
+        for index, role in enumerate(roles.split())
+    ]
+    for name, prompter in prompters.items():
+        assert set(TEXT.findall(rendered(prompter, messages).text)) == set(TEXT.findall(json.dumps(messages))), name

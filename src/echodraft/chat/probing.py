@@ -180,4 +180,11 @@ def fallbacks(repairs: Repairs, format: Format) -> list[Repairs]:
     filled = replace(repairs, fill_tools=True)
     spelled = replace(filled, spelling=_spelling_of(format), remarks="beside the call")
     strict = replace(filled, fill_variables=True, short_ids=True, late_system="as user", join_turns=True)
-    return [filled, strict, spelled, replace(strict, spelling=spelled.spelling, results_as_user=True)]
+    return [
+        filled,
+        replace(repairs, typed_parts=True),  # for an empty answer
+        replace(repairs, first_system="as user"),  # for a conversation that no user's message opens
+        strict,
+        spelled,
+        replace(strict, spelling=spelled.spelling, results_as_user=True, first_system="as user"),
+    ]
