@@ -46,6 +46,10 @@ class Echo:
         return [*first, *self._inner(events)]
 
 
+def without_reasoning(inner: EventFilter) -> EventFilter:
+    return lambda events: [event for event in inner(events) if not isinstance(event, Reasoning)]
+
+
 class ThinkTags:
     """Shows reasoning in the text, between tags, for clients that look for it there."""
 

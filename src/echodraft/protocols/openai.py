@@ -63,7 +63,7 @@ class _Response:
 
 class OpenAiBody(SamplingBody, CompletionOptions):
     ignored = LLAMA_IGNORED | (
-        {"user", "metadata", "service_tier", "safety_identifier", "include_reasoning", "usage"}
+        {"user", "metadata", "service_tier", "safety_identifier", "usage"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"}
         | {"keep_alive", "verbosity", "web_search_options"}
         | {"return_tokens", "response_fields"}  # llama-server acts on these only in its own form of reply

@@ -76,6 +76,7 @@ class ChatBody(OpenAiBody, ThinkingOptions):
     function_call: Literal["none", "auto"] | Function = "auto"
     reasoning_effort: str | None = None
     reasoning_format: ReasoningFormat | None = None
+    include_reasoning: bool = True  # vLLM's: whether the reply shows it
     parse_tool_calls: bool = True
     documents: Items[dict[str, Any]] = Field([], max_length=MAX_MESSAGES)  # for templates that have a place for them
     continue_final_message: bool | Literal["content"] = False

@@ -18,7 +18,7 @@ _OPENAIS_LIMIT = 16  # tokens, by default
 
 
 class CompletionBody(OpenAiBody):
-    ignored = OpenAiBody.ignored | LLAMA_CHAT
+    ignored = OpenAiBody.ignored | LLAMA_CHAT | {"include_reasoning"}
     unsupported = OpenAiBody.unsupported | LLAMA_RAW_PROMPT
 
     prompt: Prompts

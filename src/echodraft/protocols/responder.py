@@ -19,7 +19,7 @@ from echodraft.drafting.lookup import Lookup
 from echodraft.errors import EchodraftError
 from echodraft.protocols.anthropic import MessagesBody
 from echodraft.protocols.errors import ApiError
-from echodraft.protocols.filters import Echo, EventFilter, ThinkTags
+from echodraft.protocols.filters import Echo, EventFilter, ThinkTags, without_reasoning
 from echodraft.protocols.llama_server import InfillBody, NativeChatBody, NativeCompletionBody
 from echodraft.protocols.openai_chat import ChatBody
 from echodraft.protocols.openai_completions import CompletionBody
@@ -131,6 +131,8 @@ class Responder:
             return filter
         if body.echo and request.continues:
             filter = Echo(filter, cast(Sequence[Message], request.prompt)[-1].get("content") or "")
+        if not body.include_reasoning:
+            filter = without_reasoning(filter)
         reasoning_format = body.reasoning_format or self.config.reasoning_format
         if reasoning_format in ("none", "deepseek-legacy"):
             filter = ThinkTags(filter, keeps_reasoning=reasoning_format != "none")
