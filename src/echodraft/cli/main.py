@@ -8,9 +8,10 @@ import sys
 import typer
 
 from echodraft.cli import audit, batch, bench, cache, chat, demo, edit, generate, models, replay, serve, verify
-from echodraft.cli.command import Command, ServeCommand, add_command
+from echodraft.cli.command import Command, add_command
 from echodraft.cli.options import Version
 from echodraft.cli.output import printable, show_log
+from echodraft.cli.serve_command import ServeCommand
 from echodraft.errors import EchodraftError
 
 app = typer.Typer(
