@@ -56,6 +56,8 @@ def test_every_field_in_llama_servers_source_is_known(kind):
         ({"t_max_predict_ms": 1e-6, "draft": False}, "One.\nTwo.\nThree.", "One.\n"),
         ({"reasoning_format": "none"}, THOUGHT + "Yes.", "<think>Hm.</think>Yes."),
         ({"reasoning_format": "none", "include_reasoning": False}, THOUGHT + "Yes.", "Yes."),
+        ({"reasoning_format": "none", "stop": "m."}, THOUGHT + "Yes.", "<think>H</think>"),
+        ({"stop": "m."}, THOUGHT + "Yes.", "Yes."),
         ({"reasoning_format": "deepseek"}, THOUGHT + "Yes.", "Yes."),
         ({"parse_tool_calls": False, "tools": [TOOL]}, call_in("hermes", "a"), call_in("hermes", "a")),
         ({"parse_tool_calls": True, "lora": [], "speculative.n_max": 4, "grammar_lazy": True}, "Yes.", "Yes."),

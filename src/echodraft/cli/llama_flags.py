@@ -84,7 +84,9 @@ REFUSED = {
         --vision-gemma-4b-default | --vision-gemma-12b-default
     """,
     "It serves one model. For several, use llama-swap": "--models-dir = MODELS_DIR | --models-preset = MODELS_PRESET",
-    "It never drops part of a prompt. Raise -c": "--context-shift / --no-context-shift CONTEXT_SHIFT",
+    "A prompt that does not fit is refused, and only /infill is cut to fit. Raise -c": """
+        --context-shift / --no-context-shift CONTEXT_SHIFT
+    """,
     "It runs no tools and no proxy, and opens no tunnel": """
         --tools = TOOLS | --tools-runtime = TOOLS_RUNTIME | --allow-unauthenticated-tools ALLOW_UNAUTHENTICATED_TOOLS
         --mcp-servers-config = MCP_SERVERS_CONFIG | --mcp-servers-json = MCP_SERVERS_JSON

@@ -38,7 +38,7 @@ class CompletionBody(OpenAiBody):
             return prompt
         if not isinstance(prompt, str):
             raise ApiError(400, "suffix needs a prompt that is text.", "suffix")
-        return Infill(prompt, self.suffix)
+        return Infill(prompt, self.suffix, trims=False)
 
 
 class _CompletionReply(OpenAiReply):

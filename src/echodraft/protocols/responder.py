@@ -8,15 +8,14 @@ from typing import NamedTuple, cast
 
 from echodraft.chat.completion import Completion
 from echodraft.chat.events import Event
-from echodraft.chat.parsing.parser import open_reasoning
+from echodraft.chat.open_thoughts import always_opens_reasoning
 from echodraft.chat.prompter import Encoded
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import Message
-from echodraft.config.request import RequestParams, thinking_variables
+from echodraft.config.request import RequestParams
 from echodraft.config.sampling import SERVED_SAMPLING
-from echodraft.config.server import ServerConfig
+from echodraft.config.server import ReasoningFormat, ServerConfig
 from echodraft.drafting.lookup import Lookup
-from echodraft.errors import EchodraftError
 from echodraft.protocols.anthropic import MessagesBody
 from echodraft.protocols.errors import ApiError
 from echodraft.protocols.filters import Echo, EventFilter, ThinkTags, without_reasoning
@@ -86,28 +85,29 @@ class Responder:
             body = body.but(continue_final_message=body.continue_final_message)
         if isinstance(body, SamplingBody):
             self._check_adapters(body.lora)
-        requests = [self._adjusted(request) for request in body.requests(self.defaults)]
+        requests = [self._adjusted(body, request) for request in body.requests(self.defaults)]
         if isinstance(body, ChatBody) and body.documents:
             self._check_documents(requests[0])
         return [truncated(request, self.runtime.prompter) for request in requests] if body.truncates else requests
 
-    def _adjusted(self, request: ChatRequest) -> ChatRequest:
+    def _adjusted(self, body: Body, request: ChatRequest) -> ChatRequest:
+        if self._shows_reasoning_as_text(body):
+            request = replace(request, stops_in_reasoning=True)
         if self.config.skip_chat_parsing:
             request = replace(request, parsed=False)
         if request.variables.get("enable_thinking") is False and self._always_opens_reasoning:
             request = replace(request, thinking_budget=0, thinking_budget_message="")
         return request
 
+    def _shows_reasoning_as_text(self, body: Body) -> bool:
+        return isinstance(body, ChatBody) and body.include_reasoning and self._reasoning_format(body) == "none"
+
+    def _reasoning_format(self, body: ChatBody) -> ReasoningFormat:
+        return body.reasoning_format or self.config.reasoning_format
+
     @cached_property
     def _always_opens_reasoning(self) -> bool:
-        """Whether the template begins a thought even when it is told not to. Only a budget of 0 then closes it."""
-        prompter = self.runtime.prompter
-        probe = ChatRequest([{"role": "user", "content": "Hello."}], variables=thinking_variables(False))
-        try:
-            rendered = prompter.counter.encode(probe).rendered
-        except EchodraftError:  # the request's own rendering reports what is wrong
-            return False
-        return bool(rendered and open_reasoning(prompter.format, rendered.text))
+        return always_opens_reasoning(self.runtime.prompter)
 
     def _check_adapters(self, asked: Sequence[Adapter]) -> None:
         """All slots share a pass, and so its adapters. An empty list asks for those that the server started with."""
@@ -133,7 +133,7 @@ class Responder:
             filter = Echo(filter, cast(Sequence[Message], request.prompt)[-1].get("content") or "")
         if not body.include_reasoning:
             filter = without_reasoning(filter)
-        reasoning_format = body.reasoning_format or self.config.reasoning_format
+        reasoning_format = self._reasoning_format(body)
         if reasoning_format in ("none", "deepseek-legacy"):
             filter = ThinkTags(filter, keeps_reasoning=reasoning_format != "none")
         return filter
