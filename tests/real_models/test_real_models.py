@@ -22,6 +22,7 @@ WEATHER = {
     "additionalProperties": False,
 }
 DESCRIPTION = "Get the current temperature in a city."
+TURN_OPENING = 8  # tokens; each prompt extends the last, but for those that open the model's turn
 
 
 class Reply(NamedTuple):
@@ -34,7 +35,7 @@ class Reply(NamedTuple):
 
 
 class OpenAIChat:
-    """A conversation, which sends back each reply as the SDK gave it."""
+    """A conversation, which sends back each reply as the SDK gave it. `tools` is a tool choice, or None."""
 
     def __init__(self, url):
         self._client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
@@ -46,7 +47,7 @@ class OpenAIChat:
     def give_results(self, calls, result):
         self._messages += [{"role": "tool", "tool_call_id": id, "content": result} for id, _ in calls]
 
-    def reply(self, *, thinks=False, budget=-1, stop=(), tools=False, max_tokens=80, **extra):
+    def reply(self, *, thinks=False, budget=-1, stop=(), tools=None, max_tokens=80, **extra):
         function = {"name": "get_weather", "description": DESCRIPTION, "parameters": WEATHER, "strict": True}
         response = self._client.chat.completions.create(
             model="any",
@@ -54,6 +55,7 @@ class OpenAIChat:
             max_tokens=max_tokens,
             stop=list(stop),
             tools=[{"type": "function", "function": function}] if tools else openai.omit,
+            tool_choice=tools or openai.omit,
             reasoning_effort=openai.omit if thinks else "none",
             extra_body={"reasoning_budget_tokens": budget, **extra},
         )
@@ -82,7 +84,7 @@ class AnthropicChat:
     def give_results(self, calls, result):
         self.say([{"type": "tool_result", "tool_use_id": id, "content": result} for id, _ in calls])
 
-    def reply(self, *, thinks=False, budget=-1, stop=(), tools=False, max_tokens=80, **extra):
+    def reply(self, *, thinks=False, budget=-1, stop=(), tools=None, max_tokens=80, **extra):
         tool = {"name": "get_weather", "description": DESCRIPTION, "input_schema": WEATHER, "strict": True}
         thinking = {"type": "enabled", "budget_tokens": budget} if budget >= 0 else {"type": "adaptive"}
         with self._client.messages.stream(
@@ -91,6 +93,7 @@ class AnthropicChat:
             max_tokens=max_tokens,
             stop_sequences=list(stop),
             tools=[tool] if tools else anthropic.omit,
+            tool_choice={"type": "any" if tools == "required" else tools} if tools else anthropic.omit,
             thinking=thinking if thinks else anthropic.omit,
             extra_body=extra,
         ) as stream:
@@ -182,22 +185,29 @@ def test_a_stop_string_does_not_end_the_thinking(chat):
 @on_both
 @pytest.mark.parametrize("thinks", [False, True])
 def test_three_turns_of_strict_calls_and_their_results(chat, thinks):
-    options = {"tools": True, "thinks": thinks, "budget": 48 if thinks else -1, "max_tokens": 100}
+    """Models this small may guess where they should call, so calls after the first are required.
+
+    They may also call again, above all when the budget ends a thought before that has come to the result.
+    """
+    options = {"thinks": thinks, "budget": 64 if thinks else -1, "max_tokens": 120}
     earlier_prompt = 0
     for city, degrees in [("Paris", "17"), ("Tokyo", "23"), ("Lima", "29")]:
         chat.say(f"How warm is it in {city} now, in celsius? Use the get_weather tool.")
-        asking = chat.reply(**options)
-        assert asking.ending == "calls" and not LEAKED_MARKUP.search(asking.text), asking
-        for _, arguments in asking.calls:
-            jsonschema.validate(arguments, WEATHER)
-        assert city in asking.calls[0][1]["city"]
-        chat.give_results(asking.calls, f"It is {degrees} degrees celsius in {city}.")
-        answer = chat.reply(**options)
-        check_answer(answer, degrees)
-        # Each prompt extends the last, but for the few tokens that open the model's turn.
-        assert asking.cached_tokens >= earlier_prompt - 8
-        assert answer.cached_tokens >= asking.prompt_tokens - 8
-        earlier_prompt = answer.prompt_tokens
+        reply = chat.reply(tools="required" if earlier_prompt else "auto", **options)
+        assert reply.ending == "calls" and city in reply.calls[0][1]["city"], reply
+        for _ in range(3):
+            assert not LEAKED_MARKUP.search(reply.text), reply
+            for _, arguments in reply.calls:
+                jsonschema.validate(arguments, WEATHER)
+            assert reply.cached_tokens >= earlier_prompt - TURN_OPENING
+            earlier_prompt = reply.prompt_tokens
+            chat.give_results(reply.calls, f"It is {degrees} degrees celsius in {city}.")
+            reply = chat.reply(tools="auto", **options)
+            if not reply.calls:
+                break
+        check_answer(reply, degrees)
+        assert reply.cached_tokens >= earlier_prompt - TURN_OPENING
+        earlier_prompt = reply.prompt_tokens
 
 
 @pytest.mark.parametrize("url", ["granite"], indirect=True)
@@ -208,7 +218,7 @@ def test_sampled_strict_calls_follow_their_schema_and_never_arrive_as_markup(url
     for seed in range(16):
         chat = client(url)
         chat.say("How warm is it in Oslo now, in kelvin? Use the get_weather tool.")
-        reply = chat.reply(tools=True, temperature=1, seed=seed)
+        reply = chat.reply(tools="auto", temperature=1, seed=seed)
         assert not LEAKED_MARKUP.search(reply.text), reply
         calls += reply.calls
     assert len(calls) >= 8
