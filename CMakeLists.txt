@@ -26,6 +26,7 @@ endif()
 # No multiply-add is fused unless the code says so: every processor must round alike, in the drafter and the kernels.
 add_compile_options(-ffp-contract=off -fno-math-errno
   -Wall -Wextra -Wshadow -Wconversion $<$<BOOL:${ECHODRAFT_WERROR}>:-Werror>)
+include_directories(csrc/kernels)
 add_subdirectory(csrc/kernels)
 find_package(Threads REQUIRED)
 
@@ -33,15 +34,14 @@ if(ECHODRAFT_KERNEL_TESTS)
   add_executable(test-kernels tests/native/kernels.cpp ${KERNEL_OBJECTS})
   add_executable(limits EXCLUDE_FROM_ALL benchmarks/costs/limits.cpp ${KERNEL_OBJECTS})
   foreach(program test-kernels limits)
-    target_include_directories(${program} PRIVATE csrc/kernels)
     target_link_libraries(${program} PRIVATE Threads::Threads)
   endforeach()
 else()
   get_directory_property(OPTIONS COMPILE_OPTIONS)
   target_compile_options(_core PRIVATE ${OPTIONS})
   nanobind_add_module(_kernels ${MODULE_OPTIONS}
-    csrc/kernels/bindings.cpp csrc/kernels/ggml.cpp csrc/kernels/graph.cpp csrc/kernels/hook.cpp
-    csrc/kernels/mapped_files.cpp csrc/kernels/recurrent_graph.cpp ${KERNEL_OBJECTS})
+    csrc/kernels/bindings.cpp csrc/kernels/ggml/api.cpp csrc/kernels/ggml/graph.cpp csrc/kernels/ggml/hook.cpp
+    csrc/kernels/mapped_files.cpp csrc/kernels/ggml/recurrent_graph.cpp ${KERNEL_OBJECTS})
   target_link_libraries(_kernels PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
   install(TARGETS _kernels LIBRARY DESTINATION echodraft)
 endif()

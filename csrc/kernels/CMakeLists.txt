@@ -1,8 +1,8 @@
 # The kernels without ggml or Python, so that tests can also build them for sanitizers and for other processors.
 # Common code is linked first, so that any inline function which several files share is the copy that runs anywhere.
 add_library(kernels OBJECT
-  attention.cpp cases.cpp codebooks.cpp dispatch.cpp pack.cpp matmul.cpp memory.cpp recurrence.cpp scalar.cpp
-  short_list.cpp visibility.cpp weights.cpp)
+  cases.cpp codebooks.cpp dispatch.cpp pack.cpp memory.cpp scalar.cpp short_list.cpp weights.cpp
+  ops/attention.cpp ops/matmul.cpp ops/recurrence.cpp ops/visibility.cpp)
 set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 set(KERNEL_OBJECTS $<TARGET_OBJECTS:kernels>)
 

@@ -6,7 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "cases.h"
-#include "hook.h"
+#include "ggml/hook.h"
 #include "mapped_files.h"
 
 namespace nb = nanobind;

@@ -4,9 +4,9 @@
 #include <random>
 #include <vector>
 
-#include "attention.h"
-#include "matmul.h"
-#include "recurrence.h"
+#include "ops/attention.h"
+#include "ops/matmul.h"
+#include "ops/recurrence.h"
 
 namespace echodraft::kernels {
 

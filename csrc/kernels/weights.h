@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "job.h"
-#include "matmul.h"
+#include "ops/matmul.h"
 #include "memory.h"
 
 namespace echodraft::kernels {

@@ -1,4 +1,4 @@
-#include "visibility.h"
+#include "ops/visibility.h"
 
 #include <algorithm>
 

@@ -5,7 +5,7 @@
 
 #include "job.h"
 #include "kernels.h"
-#include "visibility.h"
+#include "ops/visibility.h"
 
 namespace echodraft::kernels {
 

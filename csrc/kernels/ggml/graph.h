@@ -5,9 +5,9 @@
 #include <mutex>
 #include <set>
 
-#include "attention.h"
-#include "ggml.h"
-#include "recurrent_graph.h"
+#include "ops/attention.h"
+#include "ggml/api.h"
+#include "ggml/recurrent_graph.h"
 #include "short_list.h"
 
 namespace echodraft::kernels {

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "graph.h"
+#include "ggml/graph.h"
 
 namespace echodraft::kernels {
 

@@ -1,4 +1,4 @@
-#include "ggml.h"
+#include "ggml/api.h"
 
 #ifdef _WIN32
 #include <windows.h>

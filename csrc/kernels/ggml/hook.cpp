@@ -3,7 +3,7 @@
 // Three of the CPU device's functions are wrapped, and pass straight through unless the calling thread has asked. Then
 // llama.cpp leaves the weights as the file has them, and the context's back end has its graphs rewritten before ggml
 // runs them. Our jobs are custom nodes there, so they run on ggml's own threads and the graph is not split.
-#include "hook.h"
+#include "ggml/hook.h"
 
 #include <cstring>
 

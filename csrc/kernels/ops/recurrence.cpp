@@ -1,4 +1,4 @@
-#include "recurrence.h"
+#include "ops/recurrence.h"
 
 #include <cmath>
 

@@ -1,4 +1,4 @@
-#include "graph.h"
+#include "ggml/graph.h"
 
 #include <bit>
 #include <ranges>

@@ -1,4 +1,4 @@
-#include "matmul.h"
+#include "ops/matmul.h"
 
 #include <cstring>
 #include <utility>

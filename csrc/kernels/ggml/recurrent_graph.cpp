@@ -1,4 +1,4 @@
-#include "recurrent_graph.h"
+#include "ggml/recurrent_graph.h"
 
 #include <string_view>
 

@@ -8,8 +8,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "ggml.h"
-#include "recurrence.h"
+#include "ggml/api.h"
+#include "ops/recurrence.h"
 
 namespace echodraft::kernels {
 
