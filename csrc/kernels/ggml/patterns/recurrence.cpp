@@ -1,0 +1,17 @@
+// The recurrent layers whose state we hold. RecurrentGraph has found them.
+#include "ggml/patterns/patterns.h"
+
+namespace echodraft::kernels {
+
+bool plan_recurrent_layer(Planner& planner) {
+    if (!planner.context.memory->recurrent.runs(planner.next())) return false;
+    const ggml::Tensor& node = planner.take();
+    planner.add_step([&node, workers = planner.workers](Binding& binding) {
+        const Request& request = *binding.context.request;
+        RecurrentGraph& recurrent = binding.context.memory->recurrent;
+        binding.schedule.add(recurrent.job_for(node, request.kernels, request.pass.entries, workers));
+    });
+    return true;
+}
+
+}  // namespace echodraft::kernels

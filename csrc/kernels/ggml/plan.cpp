@@ -1,0 +1,118 @@
+#include "ggml/plan.h"
+
+#include <ranges>
+
+#include "ggml/patterns/patterns.h"
+
+namespace echodraft::kernels {
+namespace {
+
+using ggml::api;
+using ggml::Op;
+using ggml::Tensor;
+
+bool leave_to_ggml(Planner& planner) {
+    Tensor& node = planner.take();
+    if (api.kind(node) < Op::kRowWise && !is_rotation(node)) planner.context.note_fallback(node);
+    planner.add_step([&node](Binding& binding) { binding.schedule.leave_to_ggml(&node); });
+    return true;
+}
+
+constexpr bool (*kPatterns[])(Planner&) = {
+    plan_recurrent_layer, plan_short_list, plan_matmul, plan_attention, plan_chain, leave_to_ggml,
+};
+
+// Returns the nodes that the writes to a cache depend on.
+std::vector<Tensor*> cache_writers(std::span<Tensor* const> nodes) {
+    std::unordered_set<const Tensor*> needed;
+    std::vector<Tensor*> kept;
+    for (Tensor* node : nodes | std::views::reverse) {
+        const bool writes = api.computes(*node) && std::string_view(node->root()->name).starts_with("cache_");
+        if (!writes && !needed.contains(node)) continue;
+        needed.insert(std::begin(node->src), std::end(node->src));
+        kept.push_back(node);
+    }
+    std::ranges::reverse(kept);
+    return kept;
+}
+
+std::string describe_fallback(const Tensor& node) {
+    if (is_matmul(node)) return is_weight(*node.src[0]) ? type_name(*node.src[0]) + " weights" : "other matmuls";
+    if (api.kind(node) != Op::kAttention) return api.op_desc(&node);
+    return "attention with heads of " + std::to_string(node.src[1]->ne[0]) + " over " + type_name(*node.src[1]) +
+           " and " + type_name(*node.src[2]);
+}
+
+// llama.cpp maps every page of the file at first, though a pass reads only a few rows of a table of embeddings.
+void release_table(Context& context, const Tensor& table) {
+    if (context.request->packs && is_mapped(table) && context.released_tables.insert(&table).second) {
+        release_pages(table.data, table.size(1) * table.nb[1]);
+    }
+}
+
+}  // namespace
+
+Context::Context(std::shared_ptr<Request> asked)
+    : request(std::move(asked)),
+      weights(request->weights ? request->weights : std::make_shared<PackedWeights>()),
+      memory(std::make_shared<ContextMemory>()) {
+    request->memory = memory;
+}
+
+void Context::note_fallback(const Tensor& node) {
+    const std::lock_guard lock(request->mutex);
+    request->fallback_ops.insert(describe_fallback(node));
+}
+
+void Plan::bind(Binding& binding) {
+    for (RopeTable& table : rope_tables) table.fill();
+    for (const Tensor* write : cache_writes) {
+        const Tensor& cells = *write->src[1];
+        WriteOrder& order = binding.context.memory->write_order[write->root()];
+        order.write({reinterpret_cast<const int64_t*>(cells.data), cells.size(0)});
+    }
+    for (const Step& step : steps) {
+        binding.schedule.cover(step.covered);
+        step.bind(binding);
+    }
+}
+
+Planner::Planner(Context& in, const GraphView& of, size_t threads, Plan& into)
+    : context(in), graph(of), workers(threads), plan(into) {
+    plan.nodes.assign(graph.nodes.begin(), graph.nodes.end());
+    if (context.request->pass.fills_cache_only) plan.nodes = cache_writers(graph.nodes);
+    const RecurrentGraph& recurrent = context.memory->recurrent;
+    std::erase_if(plan.nodes, [&](const Tensor* node) { return !api.computes(*node) || recurrent.drops(*node); });
+}
+
+void Planner::run() {
+    while (!rest().empty()) {
+        for (const auto pattern : kPatterns) {
+            if (pattern(*this)) break;
+        }
+    }
+}
+
+// Whichever pattern takes a node, some tell something about the pass.
+Tensor& Planner::take() {
+    Tensor& node = *plan.nodes[next_++];
+    // Without flash attention, values are written a number at a time, and nothing of ours reads them.
+    if (api.kind(node) == Op::kSetRows && is_input(node.src[1], ggml::kI64) && node.ne[0] > 1) {
+        plan.cache_writes.push_back(&node);
+    }
+    if (api.kind(node) != Op::kGetRows) return node;
+    if (is_weight(*node.src[0])) {
+        if (!tokens) tokens = node.size(1);
+        release_table(context, *node.src[0]);
+    }
+    if (is_input(node.src[1], ggml::kI32) && !is_weight(*node.src[0]->root())) has_all_rows = false;
+    return node;
+}
+
+std::span<Tensor* const> Planner::taken() {
+    const std::span<Tensor* const> nodes = std::span(plan.nodes).subspan(covered_, next_ - covered_);
+    covered_ = next_;
+    return nodes;
+}
+
+}  // namespace echodraft::kernels
