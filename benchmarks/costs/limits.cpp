@@ -38,23 +38,60 @@ double seconds(const std::function<void(Worker)>& work) {
     return std::chrono::duration<double>(std::ranges::max(ends) - std::ranges::min(starts)).count();
 }
 
-// Bytes a second, by the best of a few ways of reading.
-double bandwidth(const uint8_t* memory) {
-    double best = 0;
-    for (const size_t streams : {1u, 4u}) {
-        best = std::max(best, kBytes / seconds([&](Worker worker) {
-                                  const size_t length = kBytes / threads / streams;
-                                  const volatile uint8_t* own = memory + worker.index * streams * length;
-                                  for (size_t at = 0; at < length; at += 64) {
-                                      for (size_t stream = 0; stream < streams; ++stream) {
-                                          __builtin_prefetch(
-                                              const_cast<const uint8_t*>(own) + stream * length + at + 4096, 0, 2);
-                                          own[stream * length + at];
-                                      }
-                                  }
-                              }));
+double median(std::vector<double> values) {
+    std::ranges::sort(values);
+    return values[values.size() / 2];
+}
+
+// A plain loop, which touches one word of each cache line. `Locality` is the prefetch's, or -1 for none.
+template <int Locality>
+void read_lines(const uint8_t* first, size_t length, size_t streams, size_t distance) {
+    for (size_t at = 0; at < length; at += kCacheLine) {
+        for (const uint8_t* line = first + at; line < first + streams * length; line += length) {
+            if constexpr (Locality >= 0) __builtin_prefetch(line + distance, 0, Locality);
+            *static_cast<const volatile uint8_t*>(line);
+        }
     }
-    return best;
+}
+
+struct Loop {
+    void (*read)(const uint8_t*, size_t, size_t, size_t);
+    size_t streams, distance;
+};
+
+double bytes_a_second(const Loop& loop, const uint8_t* memory) {
+    // Streams that were a power of two apart would compete for the same sets of the cache, and banks of memory.
+    const size_t length = (kBytes / threads / loop.streams / 4096 - 3) * 4096 + 13 * kCacheLine;
+    const double taken = seconds([&](Worker worker) {
+        loop.read(memory + worker.index * loop.streams * length, length, loop.streams, loop.distance);
+    });
+    return static_cast<double>(length * loop.streams * threads) / taken;
+}
+
+// Returns the candidate with the best median speed. They take turns, since a shared machine's speed drifts.
+template <class Candidate, class Speed>
+Candidate fastest(const std::vector<Candidate>& candidates, Speed&& speed) {
+    std::vector<std::vector<double>> speeds(candidates.size());
+    for (size_t round = 0; round < 3; ++round) {
+        for (size_t at = 0; at < candidates.size(); ++at) speeds[at].push_back(speed(candidates[at]));
+    }
+    return candidates[static_cast<size_t>(std::ranges::max_element(speeds, {}, median) - speeds.begin())];
+}
+
+// Bytes a second, by the best of the plain loops.
+double bandwidth(const uint8_t* memory) {
+    static const Loop best = [&] {
+        std::vector<Loop> loops;
+        for (const size_t streams : {1u, 2u, 4u, 8u}) {
+            loops.push_back({read_lines<-1>, streams, 0});
+            for (const auto read : {read_lines<0>, read_lines<2>, read_lines<3>}) {
+                for (const size_t distance : {1024u, 2048u, 4096u, 8192u, 16384u})
+                    loops.push_back({read, streams, distance});
+            }
+        }
+        return fastest(loops, [&](const Loop& loop) { return bytes_a_second(loop, memory); });
+    }();
+    return bytes_a_second(best, memory);
 }
 
 // Multiply-adds a second from twelve independent copies of `STEP`, with nothing read from memory.
@@ -82,11 +119,6 @@ double arithmetic(const std::string& name, Type type) {
         PEAK_OF("zmm", 16, "")
     }
     PEAK_OF("ymm", 8, "%{vex%} ")
-}
-
-double median(std::vector<double> values) {
-    std::ranges::sort(values);
-    return values[values.size() / 2];
 }
 
 struct Work {
@@ -128,12 +160,24 @@ void print_matmul(const Kernels& kernels, Type type, const uint8_t* memory, size
     const size_t panels = kBytes / panel_bytes / ceil_div(rows, 16);
     const std::vector<float> inputs = random_floats(random, rows * kColumns);
     std::vector<float> result(rows * panels * kPanel);
-    const auto time = [&] {
-        const auto* data = reinterpret_cast<const uint8_t*>(inputs.data());
-        Matmul matmul(kernels, {data, kColumns, {rows, 1, 1}, {kColumns * sizeof(float)}}, {}, threads);
-        matmul.add({memory, true, type, panels * kPanel, panel_bytes, 0, result.data()});
-        return time_job(matmul);
+    const std::unique_ptr<Matmul> matmul =
+        plain_matmul(kernels, {memory, true, type, panels * kPanel, panel_bytes, 0}, kColumns,
+                     Rows::matrix(inputs.data(), rows, kColumns * sizeof(float)),
+                     Rows::matrix(result.data(), rows, panels * kPanel * sizeof(float)), threads);
+    const auto time_with = [&](const Prefetch& prefetch) {
+        matmul->bind({prefetch, prefetch});
+        return time_job(*matmul);
     };
+    // As on a machine's first load, the way to prefetch is chosen by timing.
+    std::vector<Prefetch> ways;
+    for (const size_t streams : {1u, 2u, 4u}) {
+        for (const CacheLevel level : {CacheLevel::kNonTemporal, CacheLevel::kFirst, CacheLevel::kSecond}) {
+            for (const size_t distance : {1536u, 4096u, 8192u}) ways.push_back({streams, distance, level});
+        }
+    }
+    const Prefetch best =
+        rows > 4 ? Prefetch{} : fastest(ways, [&](const Prefetch& way) { return 1 / time_with(way); });
+    const auto time = [&] { return time_with(best); };
     print_share(kernels, type, memory, {double(panels * panel_bytes), double(result.size() * kColumns), time});
 }
 

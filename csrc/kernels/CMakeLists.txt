@@ -1,10 +1,17 @@
 # The kernels without ggml or Python, so that tests can also build them for sanitizers and for other processors.
 # Common code is linked first, so that any inline function which several files share is the copy that runs anywhere.
 add_library(kernels OBJECT
-  cases.cpp codebooks.cpp dispatch.cpp pack.cpp memory.cpp scalar.cpp short_list.cpp weights.cpp
-  ops/attention.cpp ops/matmul.cpp ops/recurrence.cpp ops/visibility.cpp)
+  cases.cpp codebooks.cpp dispatch.cpp pack.cpp memory.cpp portable_math.cpp scalar.cpp short_list.cpp weights.cpp
+  ops/attention.cpp ops/chain.cpp ops/matmul.cpp ops/recurrence.cpp ops/routes.cpp ops/rows/rope.cpp ops/visibility.cpp)
 set_target_properties(kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 set(KERNEL_OBJECTS $<TARGET_OBJECTS:kernels>)
+
+# What puts them into llama.cpp's graphs.
+add_library(hook OBJECT EXCLUDE_FROM_ALL
+  ggml/api.cpp ggml/hook.cpp ggml/links.cpp ggml/open_chain.cpp ggml/plan.cpp ggml/recurrent_graph.cpp ggml/rewriter.cpp
+  ggml/schedule.cpp ggml/patterns/attention.cpp ggml/patterns/chain.cpp ggml/patterns/matmul.cpp
+  ggml/patterns/recurrence.cpp ggml/patterns/short_list.cpp)
+set_target_properties(hook PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 
 function(instruction_set name source)
   add_library(${name} OBJECT ${source})

@@ -82,6 +82,7 @@ INLINE Ints add_quad_products(Ints sums, Words codes, Words inputs) {
     return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, (__m256i)inputs);
 }
 #else
+#define ECHODRAFT_HOLDS_SUMS  // see simd/held_sums.h
 INLINE Shorts pair_products(Words codes, Words inputs) {
     return (Shorts)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs);
 }
@@ -99,9 +100,9 @@ INLINE void store_codes(const Ints (&codes)[4], int8_t* to, int (&halves)[2]) {
 }  // namespace
 
 #ifdef ECHODRAFT_VNNI
-extern const Kernels kAvxVnni = {"avx-vnni", quantise, multiply, attend, advance};
+extern const Kernels kAvxVnni = {"avx-vnni", quantise, multiply, attend, advance, kRowMath};
 #else
-extern const Kernels kAvx2 = {"avx2", quantise, multiply, attend, advance};
+extern const Kernels kAvx2 = {"avx2", quantise, multiply, attend, advance, kRowMath};
 #endif
 
 }  // namespace echodraft::kernels

@@ -131,9 +131,9 @@ INLINE void store_codes(const Ints (&codes)[2], int8_t* to, int (&halves)[2]) {
 }  // namespace
 
 #ifdef ECHODRAFT_VNNI
-extern const Kernels kAvx512Vnni = {"avx512-vnni", quantise, multiply, attend, advance};
+extern const Kernels kAvx512Vnni = {"avx512-vnni", quantise, multiply, attend, advance, kRowMath};
 #else
-extern const Kernels kAvx512 = {"avx512", quantise, multiply, attend, advance};
+extern const Kernels kAvx512 = {"avx512", quantise, multiply, attend, advance, kRowMath};
 #endif
 
 }  // namespace echodraft::kernels

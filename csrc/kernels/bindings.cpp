@@ -1,5 +1,6 @@
 // The kernels as Python sees them. src/echodraft/_kernels.pyi has the types.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -43,6 +44,48 @@ void describe_pass(const RequestHandle& handle, const std::vector<Entry>& entrie
     handle.request->used_short_lists = false;
 }
 
+// Each is streams, distance and level.
+using PrefetchChoice = std::tuple<size_t, size_t, size_t>;
+using TuningChoice = std::tuple<PrefetchChoice, PrefetchChoice, size_t, size_t>;
+
+Prefetch prefetch_of(const PrefetchChoice& choice) {
+    const auto& [streams, distance, level] = choice;
+    if (streams < 1 || streams > kMostStreams || level > static_cast<size_t>(CacheLevel::kSecond)) {
+        throw nb::value_error("The kernels have no such way to prefetch.");
+    }
+    return {streams, distance, static_cast<CacheLevel>(level)};
+}
+
+Tuning tuning_of(const TuningChoice& choice) {
+    const auto& [few_rows, many_rows, batch_bytes, private_inputs] = choice;
+    return {prefetch_of(few_rows), prefetch_of(many_rows), batch_bytes, private_inputs};
+}
+
+TuningChoice choice_of(const Tuning& tuning) {
+    const auto choice = [](const Prefetch& prefetch) {
+        return PrefetchChoice{prefetch.streams, prefetch.distance, static_cast<size_t>(prefetch.level)};
+    };
+    return {choice(tuning.few_rows), choice(tuning.many_rows), tuning.batch_bytes, tuning.private_inputs};
+}
+
+void start_timing(const RequestHandle& handle, const std::vector<TuningChoice>& trials) {
+    std::vector<Tuning> tunings;
+    for (const TuningChoice& trial : trials) tunings.push_back(tuning_of(trial));
+    handle.request->trials = std::move(tunings);
+    handle.request->times_steps = true;
+}
+
+auto stop_timing(const RequestHandle& handle) {
+    Request& request = *handle.request;
+    std::vector<std::tuple<std::string, size_t, std::optional<size_t>, double>> times;
+    for (const StepTime& step : request.step_times)
+        times.emplace_back(step.ops, step.barriers, step.trial, step.seconds);
+    request.trials.clear();
+    request.step_times.clear();
+    request.times_steps = false;
+    return times;
+}
+
 }  // namespace
 
 NB_MODULE(_kernels, module) {
@@ -53,7 +96,8 @@ NB_MODULE(_kernels, module) {
     });
     module.def("passes_self_test", [](const std::string& name) { return passes_self_test(named(name)); });
     module.def("install", [](uintptr_t library) { install(reinterpret_cast<void*>(library)); });
-    module.def("ask", [](const RequestHandle* handle) { ask(handle ? handle->request : nullptr); }, nb::arg().none());
+    module.def(
+        "ask", [](const RequestHandle* handle) { ask(handle ? handle->request : nullptr); }, nb::arg().none());
     module.def("guard_mapping", guard_mapping);
     module.def("release_mapping", release_mapping);
     nb::class_<Weights>(module, "PackedWeights").def(nb::init<>());
@@ -62,6 +106,11 @@ NB_MODULE(_kernels, module) {
              nb::arg("weights").none())
         .def("describe_pass", describe_pass, nb::arg("entries") = nb::tuple(), nb::arg("output_slots") = nb::tuple(),
              nb::arg("fills_cache_only") = false, nb::arg("unwanted_outputs") = 0)
+        .def_prop_rw(
+            "tuning", [](const RequestHandle& handle) { return choice_of(handle.request->tuning); },
+            [](const RequestHandle& handle, const TuningChoice& choice) { handle.request->tuning = tuning_of(choice); })
+        .def("start_timing", start_timing, nb::arg("trials") = nb::tuple())
+        .def("stop_timing", stop_timing)
         .def("add_short_list",
              [](const RequestHandle& handle, size_t capacity) { handle.request->short_lists.emplace_back(capacity); })
         .def("put_in_short_list",

@@ -97,20 +97,23 @@ MatmulCase::MatmulCase(Random& random, Type kind, size_t width, size_t height, s
     for (int32_t& choice : choices) choice = static_cast<int32_t>(random() % experts);
 }
 
-std::vector<float> MatmulCase::run(const Kernels& kernels, size_t workers, bool packs) const {
+std::vector<float> MatmulCase::run(const Kernels& kernels, size_t workers, bool packs, const Tuning& tuning) const {
     const size_t rows = choices.size(), row_bytes = format(type).row_bytes(columns);
     std::vector<float> result(rows * outputs, -1);
-    Matrix matrix{weights.data(), false, type, outputs, row_bytes, outputs * row_bytes, nullptr};
+    Matrix matrix{weights.data(), false, type, outputs, row_bytes, outputs * row_bytes};
     PackedWeights packed;
     std::vector<std::unique_ptr<Job>> jobs;
     if (kernels.multiply && packs) matrix = packed.find({type, weights.data(), columns, outputs, experts, false}, jobs);
     for (const auto& job : jobs) run_job(*job, workers);
-    matrix.result = result.data();
-    Matmul matmul(kernels, {bytes_of(inputs), columns, {1, rows, 1}, {0, columns * sizeof(float), 0}},
-                  {experts, experts > 1 ? bytes_of(choices) : nullptr, sizeof(int32_t)}, workers,
-                  kernels.multiply ? std::nullopt : std::optional(scalar::row_kernels(type, columns)));
-    matmul.add(matrix);
-    run_job(matmul, workers);
+    const auto routes = std::make_shared<Routes>(Routing{
+        {experts > 1 ? const_cast<uint8_t*>(bytes_of(choices)) : nullptr, {1, rows, 1}, {0, sizeof(int32_t), 0}},
+        experts});
+    routes->sort();
+    const std::unique_ptr<Matmul> product =
+        plain_matmul(kernels, matrix, columns, Rows::matrix(inputs.data(), rows, columns * sizeof(float)),
+                     Rows::matrix(result.data(), rows, outputs * sizeof(float)), workers, routes);
+    product->bind(tuning);
+    run_job(*product, workers);
     return result;
 }
 
@@ -216,8 +219,43 @@ std::vector<float> RecurrenceCase::run(const Kernels& kernels, size_t workers, u
     return outputs;
 }
 
+std::vector<uint32_t> run_row_math(const RowMath& math, const std::vector<float>& numbers,
+                                   const std::vector<float>& others) {
+    const size_t count = numbers.size();
+    std::vector<uint32_t> bits;
+    const auto run = [&](auto&& function) {
+        std::vector<float> changed = numbers;
+        function(changed.data());
+        for (const float number : changed) bits.push_back(std::bit_cast<uint32_t>(number));
+    };
+    for (const Arithmetic kind :
+         {Arithmetic::kAdd, Arithmetic::kSubtract, Arithmetic::kMultiply, Arithmetic::kDivide}) {
+        run([&](float* row) { math.combine(kind, row, others.data(), count); });
+        run([&](float* row) { math.combine_with_one(kind, row, others[0], count); });
+    }
+    using enum Activation;
+    for (const Activation kind : {kSilu, kGelu, kRelu, kSigmoid, kTanh, kSoftplus, kExp}) {
+        run([&](float* row) { math.gate({kind}, row, others.data(), count); });
+    }
+    run([&](float* row) { math.gate({kSilu, true, 1.7f, .5f}, row, others.data(), count); });
+    for (const Norm kind : {Norm::kRms, Norm::kLayer, Norm::kL2}) {
+        run([&](float* row) { math.normalise(kind, 1e-5f, row, count); });
+    }
+    run([&](float* row) { math.softmax(row, count); });
+    for (const bool neighbours : {false, true}) {
+        run([&](float* row) { math.rotate(neighbours, row, others.data(), others.data() + count / 2, count / 2); });
+    }
+    std::vector<uint16_t> halves(count);
+    math.to_halves(numbers.data(), halves.data(), count);
+    bits.insert(bits.end(), halves.begin(), halves.end());
+    return bits;
+}
+
 bool passes_self_test(const Kernels& kernels) {
     Random random(0);
+    const std::vector<float> numbers = random_floats(random, 107), others = random_floats(random, 107);
+    if (run_row_math(kernels.rows, numbers, others) != run_row_math(scalar::kKernels.rows, numbers, others))
+        return false;
     for (size_t index = 0; index < kTypes; ++index) {
         const auto type = static_cast<Type>(index);
         const MatmulCase matmul(random, type, std::max(format(type).size, 2 * kBlock), kPanel, 5, 1);

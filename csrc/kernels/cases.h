@@ -21,7 +21,7 @@ void run_job(Job& job, size_t workers);
 
 struct MatmulCase {
     MatmulCase(Random& random, Type type, size_t columns, size_t outputs, size_t rows, size_t experts);
-    std::vector<float> run(const Kernels& kernels, size_t workers, bool packs = true) const;
+    std::vector<float> run(const Kernels& kernels, size_t workers, bool packs = true, const Tuning& tuning = {}) const;
 
     Type type;
     size_t columns, outputs, experts;
@@ -68,6 +68,10 @@ struct RecurrenceCase {
     std::vector<float> rows;  // one more than the length, which stands for any wrong token
     std::vector<float> taps;
 };
+
+// Returns the bits that each function of the row math gives on some numbers. `others` has as many.
+std::vector<uint32_t> run_row_math(const RowMath& math, const std::vector<float>& numbers,
+                                   const std::vector<float>& others);
 
 // Whether a few small cases give the scalar reference's bits.
 bool passes_self_test(const Kernels& kernels);

@@ -65,10 +65,6 @@ std::vector<const Kernels*> detect() {
 
 }  // namespace
 
-#if defined(__x86_64__)
-const bool kMadeByAmd = leaf(0, 0).b == signature_AMD_ebx;
-#endif
-
 std::span<const Kernels* const> supported_kernels() {
     static const std::vector<const Kernels*> found = detect();
     return found;

@@ -107,8 +107,10 @@ struct alignas(16) Quantised {
     int8_t codes[kBlock];
     float scale;
     union {
-        float offsets[2];      // for each group: its sum times -zero, or its plain sum if the format has minimums
-        int16_t pair_sums[2];  // with whole scales: those of pair p's groups are in the pth block of the eight
+        float offsets[2];  // for each group: its sum times -zero, or its plain sum if the format has minimums
+        // With whole scales, those of pair p's groups are in the pth block of the eight. There are sums for groups of
+        // 16 and of 32, since files mix types with either, and their matrices can then share one input.
+        int16_t pair_sums[2][2];
     };
     int32_t total;  // of the codes
 };
@@ -130,5 +132,9 @@ template <size_t I = 0, class Function>
 }
 
 constexpr size_t ceil_div(size_t count, size_t step) { return (count + step - 1) / step; }
+constexpr size_t round_up(size_t count, size_t step) { return ceil_div(count, step) * step; }
+
+constexpr size_t kCacheLine = 64;
+constexpr size_t whole_lines(size_t bytes) { return round_up(bytes, kCacheLine); }
 
 }  // namespace echodraft::kernels

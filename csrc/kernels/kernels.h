@@ -4,6 +4,8 @@
 #include <span>
 
 #include "codebooks.h"
+#include "row_math.h"
+#include "tuning.h"
 
 namespace echodraft::kernels {
 
@@ -42,21 +44,23 @@ constexpr size_t attention_scratch(size_t key_size, size_t value_size, size_t ce
     return queries * kTile * (ceil_div(key_size, kTile) + ceil_div(value_size, kTile) + ceil_div(cells, kTile) + 1);
 }
 
-// The exponential that every instruction set uses, for x <= 0: 2^n times a polynomial in what is left.
-constexpr float kExpFloor = -60.f;  // gives 0 under this, so that no product is a slow subnormal
+// The exponential that every instruction set uses: 2^n times a polynomial in what is left.
+constexpr float kExpFloor = -60.f;   // gives 0 under this, so that no product is a slow subnormal
+constexpr float kExpCeiling = 88.f;  // it is wrong over this
 constexpr float kLog2E = 1.44269504f, kLn2 = 0.69314718f;
 constexpr float kRounder = 12582912.f;  // adding 1.5 * 2^23 leaves the nearest integer in the low bits
 constexpr float kExpSeries[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f};
 constexpr float kLowestScore = -3e38f;
 
-// Panels that are read side by side, since a core draws more from memory with several streams than with one.
+// Panels that are read side by side, since some cores draw more from memory with several streams than with one.
 struct Panels {
     const uint8_t* first;
     size_t count, stride;
     size_t blocks;  // of 32 columns, in each
+    size_t prefetch_distance;
+    CacheLevel prefetch_level;
 };
 
-constexpr size_t kMostStreams = 2, kMostBatchRows = 64;  // the second counts each stream's rows
 constexpr size_t kPieceBlocks = 16;
 static_assert(kPieceBlocks % kWholeParts == 0);
 
@@ -89,11 +93,11 @@ struct Kernels {
     // `scratch` holds attention_scratch() floats.
     void (*attend)(const AttentionTask& task, float* scratch);
     void (*advance)(const StateStep& step);
+    RowMath rows;
 };
 
 // Those that this processor can run, from the scalar reference to the fastest.
 std::span<const Kernels* const> supported_kernels();
-extern const bool kMadeByAmd;  // on x86 alone
 
 // Products one row and one output at a time, in the shape of ggml's own functions.
 struct RowKernels {

@@ -125,8 +125,7 @@ INLINE void dot_scaled_codes(const Weights& weights, const Quantised* inputs, si
                              const Words (&factors)[kHeld], Ints (&products)[Rows][kHeld]) {
     dot_codes<Steps, LargestCode>(weights, inputs, first, products);
     UNROLLED for (size_t r = 0; r < Rows; ++r) {
-        UNROLLED for (size_t v = 0; v < kHeld; ++v)
-            products[r][v] *= (Ints)factors[v];
+        UNROLLED for (size_t v = 0; v < kHeld; ++v) products[r][v] *= (Ints)factors[v];
     }
 }
 
@@ -135,9 +134,9 @@ INLINE void dot_scaled_codes(const Weights& weights, const Quantised* inputs, si
 }  // namespace
 
 #ifdef ECHODRAFT_I8MM
-extern const Kernels kNeonI8mm = {"neon-i8mm", quantise, multiply, attend, advance};
+extern const Kernels kNeonI8mm = {"neon-i8mm", quantise, multiply, attend, advance, kRowMath};
 #else
-extern const Kernels kNeon = {"neon", quantise, multiply, attend, advance};
+extern const Kernels kNeon = {"neon", quantise, multiply, attend, advance, kRowMath};
 #endif
 
 }  // namespace echodraft::kernels

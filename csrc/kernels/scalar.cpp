@@ -10,6 +10,8 @@
 namespace echodraft::kernels::scalar {
 namespace {
 
+#include "simd/row_math.h"
+
 template <class Number>
 Number read(const uint8_t* at) {
     Number number;
@@ -186,14 +188,6 @@ float dot(Type type, const uint8_t* weights, const float* inputs, size_t columns
     return sum;
 }
 
-float exponential(float x) {
-    if (x < kExpFloor) return 0;
-    const float shifted = std::fma(x, kLog2E, kRounder), rest = std::fma(shifted - kRounder, -kLn2, x);
-    float series = 0;
-    for (const float term : kExpSeries) series = std::fma(series, rest, term);
-    return series * std::bit_cast<float>((std::bit_cast<uint32_t>(shifted) + 127) << 23);
-}
-
 float score(const AttentionTask& task, const Query& query, size_t index) {
     const uint8_t* key = task.keys.data + static_cast<size_t>(task.cells[index]) * task.keys.stride;
     const float plain = dot(task.keys.type, key, query.vector, task.keys.size, task.scale);
@@ -269,7 +263,7 @@ void copy_row(const float* row, void* copy, int64_t columns) { std::copy_n(row, 
 
 }  // namespace
 
-const Kernels kKernels = {"scalar", quantise, nullptr, attend, advance};
+const Kernels kKernels = {"scalar", quantise, nullptr, attend, advance, kRowMath};
 
 RowKernels row_kernels(Type type, size_t columns) {
     return with_type(type, [&](auto tag) -> RowKernels {

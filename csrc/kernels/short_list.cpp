@@ -19,7 +19,7 @@ Matrix ShortList::matrix(const Source& source) {
     }
     if (source.mapped && !unpacked_.empty()) release_pages(source.data, source.outputs * row_bytes);
     unpacked_.clear();
-    return {panels_.data(), true, source.type, size_, panel_bytes, 0, nullptr};
+    return {panels_.data(), true, source.type, size_, panel_bytes, 0};
 }
 
 }  // namespace echodraft::kernels

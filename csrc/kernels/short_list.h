@@ -16,7 +16,7 @@ public:
     // Puts tokens at the places from `first` on, and makes the list `size` long.
     void put(size_t first, std::span<const uint32_t> tokens, size_t size);
     size_t size() const { return size_; }
-    // Packs the rows of the tokens that are new, and returns the matrix without a place for results.
+    // Packs the rows of the tokens that are new, and returns the matrix.
     Matrix matrix(const Source& source);
 
 private:

@@ -12,11 +12,12 @@ public:
 
     void run(Worker worker, uint8_t*) override {
         const size_t row_bytes = format(slice_.type).row_bytes(slice_.columns);
-        stage_.complete(worker, ceil_div(slice_.outputs, kPanel), [&](size_t panel) {
+        stage_.share(worker, ceil_div(slice_.outputs, kPanel), [&](size_t panel) {
             const size_t first = panel * kPanel, count = std::min(kPanel, slice_.outputs - first);
             pack_panel(slice_.type, slice_.data + first * row_bytes, count, slice_.columns,
                        panels_ + first * row_bytes);
         });
+        packed_.wait(worker);
         if (slice_.mapped && worker.index == 0) release_pages(slice_.data, slice_.outputs * row_bytes);
     }
 
@@ -24,6 +25,7 @@ private:
     const Source slice_;
     uint8_t* const panels_;
     Stage stage_;
+    Barrier packed_;
 };
 
 }  // namespace
@@ -46,7 +48,7 @@ Matrix PackedWeights::find(const Source& source, std::vector<std::unique_ptr<Job
         }
         packed = panels;
     }
-    return {packed, true, source.type, source.outputs, panel_bytes, expert_bytes, nullptr};
+    return {packed, true, source.type, source.outputs, panel_bytes, expert_bytes};
 }
 
 void PackedWeights::forget_unfinished() {
@@ -56,7 +58,7 @@ void PackedWeights::forget_unfinished() {
 
 // Matrices lie in the order of their first use, so prefetching runs on from one into the next.
 uint8_t* PackedWeights::allocate(size_t bytes) {
-    bytes = ceil_div(bytes, 64) * 64;
+    bytes = whole_lines(bytes);
     if (arenas_.empty() || used_ + bytes > arenas_.back().size()) {
         arenas_.emplace_back(std::max(bytes, kArenaBytes));
         used_ = 0;

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "job.h"
-#include "ops/matmul.h"
 #include "memory.h"
+#include "ops/matmul.h"
 
 namespace echodraft::kernels {
 
@@ -23,7 +23,7 @@ struct Source {
 
 class PackedWeights {
 public:
-    // Returns the matrix without a place for results. The first time, it is valid only once `jobs` have run.
+    // The first time, the matrix is valid only once `jobs` have run.
     Matrix find(const Source& source, std::vector<std::unique_ptr<Job>>& jobs);
     // One of these follows each round of jobs, since other contexts may be using the matrices of earlier rounds.
     void finish() { unfinished_.clear(); }

@@ -1,32 +1,12 @@
 // Every instruction set that this processor has, against the scalar reference, on seeded random shapes.
 // Usage: test-kernels ROUNDS [INSTRUCTION_SET...], where those named must be among the ones that run.
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <string>
 
-#include "cases.h"
-
-using namespace echodraft::kernels;
+#include "checks.h"
 
 namespace {
-
-size_t checks = 0, round_number = 0;
-
-void expect(bool holds, const char* what, const char* where, const char* type) {
-    ++checks;
-    if (holds) return;
-    std::printf("Round %zu, %s, %s: %s\n%zu passed, 1 failed\n", round_number, where, type, what, checks - 1);
-    std::exit(1);
-}
-
-template <class Value>
-Value pick(Random& random, std::initializer_list<Value> values) {
-    return values.begin()[random() % values.size()];
-}
-
-size_t workers(Random& random) { return pick<size_t>(random, {1, 2, 3, 8, 17}); }
 
 std::vector<float> part(const std::vector<float>& all, size_t first, size_t count) {
     return {all.data() + first, all.data() + first + count};
@@ -50,7 +30,7 @@ void test_product(Random& random, Type type) {
     const char* name = format(type).name;
     const size_t columns = format(type).size * pick<size_t>(random, {1, 2, format(type).size == kBlock ? 19u : 3u});
     const size_t rows = pick<size_t>(random, {1, 2, 3, 5, 8, 13, 67});
-    const size_t outputs = rows > 13 ? 1 + random() % 3 : pick<size_t>(random, {1, 7, 32, 33, 70});
+    const size_t outputs = rows > 13 ? 1 + random() % 3 : pick<size_t>(random, {1, 7, 32, 33, 70, 130});
     MatmulCase test(random, type, columns, outputs, rows, pick<size_t>(random, {1, 1, 4}));
     if (random() % 4 == 0) make_extreme(random, test);
     const std::vector<float> expected = test.run(scalar::kKernels, 1);
@@ -73,7 +53,8 @@ void test_product(Random& random, Type type) {
     damaged.inputs[0] = pick(random, {NAN, INFINITY, 3e38f}), damaged.choices[0] = -5;
     for (const Kernels* kernels : supported_kernels()) {
         if (kernels->multiply) {
-            expect(test.run(*kernels, workers(random)) == expected, "differs from the reference", kernels->name, name);
+            expect(test.run(*kernels, workers(random), true, any_tuning(random)) == expected,
+                   "differs from the reference", kernels->name, name);
             expect(test.run(*kernels, 2, false) == expected, "differs on the file's own rows", kernels->name, name);
         }
         expect(alone.run(*kernels, workers(random)) == part(expected, row * outputs, outputs), "depends on the batch",
@@ -141,6 +122,12 @@ int main(int count, char** arguments) {
         for (size_t type = 0; type < kTypes; ++type) test_product(random, static_cast<Type>(type));
         for (int layer = 0; layer < 4; ++layer) test_attention(random);
         for (int layer = 0; layer < 4; ++layer) test_recurrence(random, layer % 2);
+        for (int layer = 0; layer < 4; ++layer) {
+            test_row_math(random);
+            test_rope_table(random);
+            test_fusing(random);
+        }
     }
+    test_halves();
     std::printf("Instruction sets:%s\n%zu passed, 0 failed\n", names.c_str(), checks);
 }

@@ -27,22 +27,18 @@ constexpr std::string_view kViews[] = {"NONE", "RESHAPE", "VIEW", "PERMUTE", "TR
 // ggml gives each row of these to one thread, whole, so they round alike in any batch.
 // clang-format off
 constexpr std::string_view kRowWise[] = {
-    "ADD", "ADD_ID", "ARANGE", "ARGMAX", "ARGSORT", "CLAMP", "CONT", "DIV", "DSV4_HC_COMB", "DSV4_HC_POST",
-    "DSV4_HC_PRE", "DUP", "GATED_LINEAR_ATTN", "GLU", "L2_NORM", "LOG", "MEAN", "MUL", "NORM", "PAD", "POOL_1D",
-    "REPEAT", "RMS_NORM", "ROPE", "ROPE_BACK", "RWKV_WKV6", "RWKV_WKV7", "SCALE", "SET", "SOFT_MAX", "SQR", "SQRT",
-    "SUB", "SUM_ROWS", "TOP_K", "UNARY"};
+    "ARANGE", "ARGMAX", "DSV4_HC_COMB", "DSV4_HC_POST", "DSV4_HC_PRE", "DUP", "GATED_LINEAR_ATTN", "LOG", "MEAN", "PAD",
+    "POOL_1D", "REPEAT", "ROPE_BACK", "RWKV_WKV6", "RWKV_WKV7", "SET", "SQR", "SQRT", "TOP_K"};
+constexpr std::pair<std::string_view, Op> kNamedOps[] = {
+    {"MUL_MAT", Op::kMulMat}, {"MUL_MAT_ID", Op::kMulMatId}, {"FLASH_ATTN_EXT", Op::kAttention},
+    {"SET_ROWS", Op::kSetRows}, {"GET_ROWS", Op::kGetRows}, {"CPY", Op::kCopy}, {"CONT", Op::kCont},
+    {"FILL", Op::kFill}, {"CONCAT", Op::kConcat},
+    {"SSM_CONV", Op::kConvolution}, {"GATED_DELTA_NET", Op::kDeltaRule}, {"SSM_SCAN", Op::kScan},
+    {"ADD", Op::kAdd}, {"SUB", Op::kSub}, {"MUL", Op::kMul}, {"DIV", Op::kDiv}, {"SCALE", Op::kScale},
+    {"CLAMP", Op::kClamp}, {"RMS_NORM", Op::kRmsNorm}, {"NORM", Op::kLayerNorm}, {"L2_NORM", Op::kL2Norm},
+    {"UNARY", Op::kUnary}, {"GLU", Op::kGlu}, {"ROPE", Op::kRope},
+    {"SOFT_MAX", Op::kSoftmax}, {"ARGSORT", Op::kArgsort}, {"SUM_ROWS", Op::kSumRows}, {"ADD_ID", Op::kAddId}};
 // clang-format on
-constexpr std::pair<std::string_view, Op> kNamedOps[] = {{"MUL_MAT", Op::kMulMat},
-                                                         {"MUL_MAT_ID", Op::kMulMatId},
-                                                         {"FLASH_ATTN_EXT", Op::kAttention},
-                                                         {"SET_ROWS", Op::kSetRows},
-                                                         {"GET_ROWS", Op::kGetRows},
-                                                         {"CPY", Op::kCopy},
-                                                         {"FILL", Op::kFill},
-                                                         {"CONCAT", Op::kConcat},
-                                                         {"SSM_CONV", Op::kConvolution},
-                                                         {"GATED_DELTA_NET", Op::kDeltaRule},
-                                                         {"SSM_SCAN", Op::kScan}};
 
 struct CustomParams {
     CustomOp function;
@@ -76,7 +72,7 @@ void do_nothing(Tensor*, int, int, void*) {}
 
 // Has ggml build a few tensors, and reads them back through our struct.
 void check_tensors() {
-    Context* context = api.init({1 << 16, nullptr, false});
+    Arena* context = api.init({1 << 16, nullptr, false});
     require(context, "a context cannot be made");
     Tensor* matrix = api.new_tensor_2d(context, kI32, 3, 5);
     Tensor* view = api.view_1d(context, matrix, 2, 8);

@@ -14,7 +14,7 @@ struct BufferType;
 struct Backend;
 struct Device;
 struct Graph;
-struct Context;
+struct Arena;  // ggml_context
 
 struct Tensor {
     int type;
@@ -33,13 +33,14 @@ struct Tensor {
     char padding[8];
 
     size_t size(int axis) const { return static_cast<size_t>(ne[axis]); }
+    size_t count() const { return size(0) * size(1) * size(2) * size(3); }
     bool empty() const { return !ne[0] || !ne[1] || !ne[2] || !ne[3]; }
     const Tensor* root() const { return view_src ? view_src : this; }
 };
 
 constexpr int kF32 = 0, kF16 = 1, kI32 = 26, kI64 = 27, kTypeCount = 44;
 constexpr int kCustomOp = 93, kOpCount = 101;
-constexpr int32_t kInputFlag = 1, kComputeFlag = 16;
+constexpr int32_t kInputFlag = 1, kOutputFlag = 2, kComputeFlag = 16;
 constexpr int kWeightsUsage = 1;
 constexpr int kSuccess = 0, kFailed = -1, kAllocationFailed = -2;
 
@@ -73,16 +74,17 @@ struct InitParams {
     F(const TypeTraits*, get_type_traits, (int))                                                                      \
     F(const CpuTraits*, get_type_traits_cpu, (int))                                                                   \
     F(size_t, row_size, (int, int64_t))                                                                               \
+    F(size_t, nbytes, (const Tensor*))                                                                                \
     F(bool, is_contiguous, (const Tensor*))                                                                           \
-    F(Context*, init, (InitParams))                                                                                   \
-    F(void, free, (Context*))                                                                                         \
-    F(Tensor*, new_tensor_2d, (Context*, int, int64_t, int64_t))                                                      \
-    F(Tensor*, view_1d, (Context*, Tensor*, int64_t, size_t))                                                         \
-    F(Tensor*, custom_4d, (Context*, int, int64_t, int64_t, int64_t, int64_t, Tensor**, int, CustomOp, int, void*))   \
+    F(Arena*, init, (InitParams))                                                                                     \
+    F(void, free, (Arena*))                                                                                           \
+    F(Tensor*, new_tensor_2d, (Arena*, int, int64_t, int64_t))                                                        \
+    F(Tensor*, view_1d, (Arena*, Tensor*, int64_t, size_t))                                                           \
+    F(Tensor*, custom_4d, (Arena*, int, int64_t, int64_t, int64_t, int64_t, Tensor**, int, CustomOp, int, void*))     \
     F(void, set_input, (Tensor*))                                                                                     \
     F(void*, get_data, (const Tensor*))                                                                               \
     F(const char*, get_name, (const Tensor*))                                                                         \
-    F(Graph*, new_graph_custom, (Context*, size_t, bool))                                                             \
+    F(Graph*, new_graph_custom, (Arena*, size_t, bool))                                                               \
     F(void, build_forward_expand, (Graph*, Tensor*))                                                                  \
     F(Tensor**, graph_nodes, (Graph*))                                                                                \
     F(size_t, backend_dev_count, ())                                                                                  \
@@ -107,7 +109,8 @@ struct InitParams {
 enum class Op {
     kOther, kView, kMulMat, kMulMatId, kAttention,
     // In the ops from here on, ggml rounds a row alike in any batch.
-    kRowWise, kSetRows, kGetRows, kCopy, kFill, kConcat, kConvolution, kDeltaRule, kScan
+    kRowWise, kSetRows, kGetRows, kCopy, kFill, kConcat, kConvolution, kDeltaRule, kScan, kAdd, kSub, kMul, kDiv,
+    kScale, kClamp, kRmsNorm, kLayerNorm, kL2Norm, kUnary, kGlu, kRope, kSoftmax, kArgsort, kSumRows, kAddId, kCont
 };
 // clang-format on
 

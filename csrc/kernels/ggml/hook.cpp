@@ -7,14 +7,19 @@
 
 #include <cstring>
 
+#include "ggml/patterns/patterns.h"
+#include "ggml/rewriter.h"
+
 namespace echodraft::kernels {
 
 struct ggml::Graph {
     int capacity, node_count, leaf_count;
     Tensor** nodes;
-    void *gradients, *accumulators, *leaves, *use_counts;
+    void *gradients, *accumulators, *leaves;
+    int32_t* use_counts;  // for each place in a hash table of all its tensors
     size_t hash_size;
-    void *hash_used, *hash_keys;
+    uint32_t* hash_used;  // a bit for each place
+    const Tensor** hash_keys;
     int order;
     uint64_t uid;
 };
@@ -80,24 +85,26 @@ struct Hooked : Backend {
 
 std::span<Tensor*> nodes_of(Graph* graph) { return {graph->nodes, static_cast<size_t>(graph->node_count)}; }
 
-// The copy keeps the use counts, which ggml consults when it fuses the nodes that we leave to it.
-int compute_nodes(Backend* backend, Graph graph, std::span<Tensor*> nodes) {
-    graph.nodes = nodes.data();
-    graph.node_count = static_cast<int>(nodes.size());
-    return nodes.empty() ? kSuccess : stock_backend.compute(backend, &graph);
+size_t count_uses(const Graph& graph, const Tensor& tensor) {
+    size_t place = (reinterpret_cast<uintptr_t>(&tensor) >> 4) % graph.hash_size;
+    for (size_t tried = 0; tried < graph.hash_size && graph.hash_used[place / 32] >> place % 32 & 1; ++tried) {
+        if (graph.hash_keys[place] == &tensor) return static_cast<size_t>(graph.use_counts[place]);
+        if (++place == graph.hash_size) place = 0;
+    }
+    return 0;
 }
 
 int compute(Backend* backend, Graph* graph) {
-    Rewriter& rewriter = static_cast<Hooked*>(backend)->rewriter;
-    int status = kAllocationFailed;
-    try {
-        const int threads = backend->cpu->threads > 0 ? backend->cpu->threads : kDefaultThreads;
-        if (!rewriter.rewrite(nodes_of(graph), static_cast<size_t>(threads))) return kFailed;
-        status = compute_nodes(backend, *graph, rewriter.packing_nodes());
-    } catch (const std::bad_alloc&) {
-    }
-    status == kSuccess ? rewriter.keep_weights() : rewriter.forget_weights();
-    return status == kSuccess ? compute_nodes(backend, *graph, rewriter.nodes()) : status;
+    // The copy keeps the use counts, which ggml consults when it fuses the nodes that we leave to it.
+    const auto compute_nodes = [=](std::span<Tensor*> nodes) {
+        Graph copy = *graph;
+        copy.nodes = nodes.data();
+        copy.node_count = static_cast<int>(nodes.size());
+        return nodes.empty() ? kSuccess : stock_backend.compute(backend, &copy);
+    };
+    const GraphView view{nodes_of(graph), graph->uid, [=](const Tensor& tensor) { return count_uses(*graph, tensor); }};
+    const int threads = backend->cpu->threads > 0 ? backend->cpu->threads : kDefaultThreads;
+    return static_cast<Hooked*>(backend)->rewriter.run(view, static_cast<size_t>(threads), compute_nodes);
 }
 
 Backend* init_backend(Device* device, const char* parameters) {
@@ -232,13 +239,14 @@ void check_buffers(BufferType* type) {
 }
 
 void check_graph() {
-    Context* context = api.init({1 << 16, nullptr, false});
+    Arena* context = api.init({1 << 16, nullptr, false});
     require(context, "a context cannot be made");
     Graph* graph = api.new_graph_custom(context, 7, false);
     Tensor* view = api.view_1d(context, api.new_tensor_2d(context, kF32, 2, 2), 1, 0);
     api.build_forward_expand(graph, view);
     const bool matches = graph->capacity == 7 && graph->node_count == 1 && graph->nodes == api.graph_nodes(graph) &&
-                         static_cast<void*>(graph->nodes) == graph + 1 && view->flags == kComputeFlag;
+                         static_cast<void*>(graph->nodes) == graph + 1 && view->flags == kComputeFlag &&
+                         count_uses(*graph, *view->src[0]) == 1 && count_uses(*graph, *view) == 0;
     api.free(context);
     require(matches, "its graphs are laid out differently");
 }

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "ggml/graph.h"
+#include "ggml/request.h"
 
 namespace echodraft::kernels {
 

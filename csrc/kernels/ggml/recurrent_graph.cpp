@@ -1,6 +1,6 @@
 #include "ggml/recurrent_graph.h"
 
-#include <string_view>
+#include "ggml/tensors.h"
 
 namespace echodraft::kernels {
 namespace {
@@ -13,8 +13,6 @@ bool is_cache(const Tensor& tensor) {
     const std::string_view name = tensor.name;
     return name.starts_with("cache_r_l") || name.starts_with("cache_s_l") || name.starts_with("cache_ple_r_l");
 }
-
-bool has_float_rows(const Tensor* tensor) { return tensor->type == ggml::kF32 && tensor->nb[0] == sizeof(float); }
 
 Strided by_head(const Tensor* tensor) { return {tensor->data, tensor->nb[1], tensor->nb[2], tensor->nb[3]}; }
 
@@ -36,9 +34,11 @@ RecurrentLayer scan(const Tensor& node) {
 
 bool RecurrentGraph::match(std::span<Tensor* const> nodes, std::span<const BatchEntry> entries) {
     dropped_.clear(), used_caches_.clear(), layers_.clear();
-    entries_ = entries, rows_ = 0;
+    rows_ = 0;
+    sequences_ = entries.size();
+    slots_ = SIZE_MAX;
     const auto taken = [&](const Tensor* node) { return !api.computes(*node) || take(*node); };
-    if (entries.empty() || !std::ranges::all_of(nodes, taken) || layers_.empty()) {
+    if (entries.empty() || !std::ranges::all_of(nodes, taken) || layers_.empty() || !fits(entries)) {
         dropped_.clear(), layers_.clear();
         return false;
     }
@@ -85,12 +85,12 @@ bool RecurrentGraph::take(const Tensor& node) {
             return layers_.contains(src[0]) && has_float_rows(src[1]) && api.is_contiguous(src[1]) &&
                    src[1]->size(0) <= kMostTaps && node.size(1) == rows_;
         case Op::kDeltaRule:
-            return std::all_of(src, src + 5, has_float_rows) && src[3]->ne[0] == 1 && src[0]->ne[1] == src[1]->ne[1] &&
-                   src[0]->ne[3] == src[2]->ne[3] && src[1]->ne[3] == src[2]->ne[3] &&
+            return std::all_of(src, src + 5, ggml::has_float_rows) && src[3]->ne[0] == 1 &&
+                   src[0]->ne[1] == src[1]->ne[1] && src[0]->ne[3] == src[2]->ne[3] && src[1]->ne[3] == src[2]->ne[3] &&
                    take_layer(node, cache_behind(src[5]), {src[2]->size(1), src[1]->size(0), src[2]->size(0)},
                               src[2]->size(2), src[2]->size(3));
         case Op::kScan:
-            return std::all_of(src, src + 6, has_float_rows) && src[3]->ne[0] == 1 &&
+            return std::all_of(src, src + 6, ggml::has_float_rows) && src[3]->ne[0] == 1 &&
                    take_layer(node, cache_behind(src[0]), {src[1]->size(1), src[4]->size(0), src[1]->size(0)},
                               src[1]->size(2), src[1]->size(3));
         default:
@@ -101,31 +101,39 @@ bool RecurrentGraph::take(const Tensor& node) {
 bool RecurrentGraph::take_layer(const Tensor& node, const Tensor* cache, LayerState::Shape shape, size_t rows,
                                 size_t sequences) {
     if (!cache || cache->type != ggml::kF32 || cache->size(0) != shape.state_floats()) return false;
-    const auto fits = [&](const BatchEntry& entry) {
-        return entry.slot < cache->size(1) && entry.drafted <= entry.rows && entry.rows <= rows;
-    };
-    if (sequences != entries_.size() || !std::ranges::all_of(entries_, fits)) return false;
+    if (sequences != sequences_ || (rows_ && rows != rows_)) return false;
+    slots_ = std::min(slots_, cache->size(1));
     rows_ = rows;
     layers_[&node] = {cache, shape};
     return used_caches_.insert(cache).second;
 }
 
-std::unique_ptr<Job> RecurrentGraph::job_for(const Tensor& node, const Kernels& kernels, size_t workers) {
+bool RecurrentGraph::fits(std::span<const BatchEntry> entries) const {
+    return entries.size() == sequences_ && std::ranges::all_of(entries, [&](const BatchEntry& entry) {
+               return entry.slot < slots_ && entry.drafted <= entry.rows && entry.rows <= rows_;
+           });
+}
+
+// A convolution belongs to the layer of the window that it reads.
+const Tensor* RecurrentGraph::layer_node(const Tensor& node) {
+    return api.kind(node) == Op::kConvolution ? node.src[0] : &node;
+}
+
+std::unique_ptr<Job> RecurrentGraph::job_for(const Tensor& node, const Kernels& kernels,
+                                             std::span<const BatchEntry> entries, size_t workers) {
     const Op kind = api.kind(node);
-    const auto layer = layers_.find(kind == Op::kConvolution ? node.src[0] : &node);
-    if (layer == layers_.end()) return nullptr;
-    LayerState& state = states_.at(layer->second.cache);
+    LayerState& state = states_.at(layers_.at(layer_node(node)).cache);
     if (kind == Op::kDeltaRule || kind == Op::kScan) {
         const RecurrentLayer parts = kind == Op::kScan ? scan(node) : delta_rule(node);
-        return std::make_unique<Recurrence>(kernels, parts, state, entries_, workers);
+        return std::make_unique<Recurrence>(kernels, parts, state, entries, workers);
     }
     const Tensor& second = *node.src[1];
     if (kind == Op::kConcat) {
         const Strided inputs{second.data, 0, second.nb[0], second.nb[2]};
-        return std::make_unique<ConvolutionWindow>(inputs, rows_, state, entries_, floats_of(node));
+        return std::make_unique<ConvolutionWindow>(inputs, rows_, state, entries, floats_of(node));
     }
     return std::make_unique<Convolution>(Convolution::Layer{floats_of(*node.src[0]), floats_of(second), node.size(0),
-                                                            second.size(0), rows_, entries_.size(), floats_of(node)});
+                                                            second.size(0), rows_, entries.size(), floats_of(node)});
 }
 
 void RecurrentGraph::commit(const Kernels& kernels, size_t slot, size_t pending) {

@@ -15,20 +15,26 @@ namespace echodraft::kernels {
 
 class RecurrentGraph {
 public:
-    // Looks a pass over. We hold all of a model's states or none, so any use of them that is not known is refused.
+    // Looks a graph over. We hold all of a model's states or none, so any use of them that is not known is refused.
     bool match(std::span<ggml::Tensor* const> nodes, std::span<const BatchEntry> entries);
     bool holds_state() const { return !states_.empty(); }
     size_t rows() const { return rows_; }  // of each sequence in the matched pass, with padding
 
+    // Whether the matched graph can be a pass of these sequences.
+    bool fits(std::span<const BatchEntry> entries) const;
+
     bool drops(const ggml::Tensor& node) const { return dropped_.contains(&node); }
-    // Returns null if the node is not one of the matched layers.
-    std::unique_ptr<Job> job_for(const ggml::Tensor& node, const Kernels& kernels, size_t workers);
+    bool runs(const ggml::Tensor& node) const { return layers_.contains(layer_node(node)); }
+    // `entries` must outlive the job.
+    std::unique_ptr<Job> job_for(const ggml::Tensor& node, const Kernels& kernels, std::span<const BatchEntry> entries,
+                                 size_t workers);
 
     void commit(const Kernels& kernels, size_t slot, size_t pending);
     // Returns a slot's state in place of one of llama.cpp's caches, or null if we do not hold it.
     uint8_t* state_in(const ggml::Tensor& cache, size_t slot) const;
 
 private:
+    static const ggml::Tensor* layer_node(const ggml::Tensor& node);
     const ggml::Tensor* cache_behind(const ggml::Tensor* tensor) const;
     bool take(const ggml::Tensor& node);
     bool take_layer(const ggml::Tensor& node, const ggml::Tensor* cache, LayerState::Shape shape, size_t rows,
@@ -41,8 +47,7 @@ private:
         const ggml::Tensor* cache;
         LayerState::Shape shape;
     };
-    std::span<const BatchEntry> entries_;
-    size_t rows_ = 0;
+    size_t rows_ = 0, sequences_ = 0, slots_ = 0;
     std::unordered_set<const ggml::Tensor*> dropped_, used_caches_;
     std::unordered_map<const ggml::Tensor*, Layer> layers_;  // by node
 };

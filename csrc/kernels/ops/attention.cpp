@@ -3,6 +3,8 @@
 #include <bit>
 #include <cmath>
 
+#include "portable_math.h"
+
 namespace echodraft::kernels {
 namespace {
 
@@ -15,7 +17,8 @@ constexpr size_t kMostHeads = 8, kReadBoundQueries = 32;
 float alibi_slope(const AttentionLayer& layer, size_t head) {
     if (layer.alibi == 0) return 0;
     const size_t series = std::bit_floor(layer.heads), halves = head < series ? 2 * head + 2 : 2 * (head - series) + 1;
-    return std::exp2(-layer.alibi * static_cast<float>(halves) / static_cast<float>(2 * series));
+    const double halvings = double{layer.alibi} * static_cast<double>(halves) / static_cast<double>(2 * series);
+    return static_cast<float>(portable::exp(-halvings * portable::kLn2));
 }
 
 }  // namespace

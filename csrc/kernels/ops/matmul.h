@@ -1,11 +1,14 @@
 // Matrix products as jobs: one set of input rows times one or more matrices, dense or chosen by expert.
+//
+//   prologue (load, norm)  ->  quantise  ->  multiply a tile  ->  epilogue (bias, RoPE, GLU, residual, store)
+//
+// Nothing between the prologue's load and the epilogue's store leaves a worker's own memory.
 #pragma once
 
 #include <optional>
-#include <vector>
 
-#include "job.h"
 #include "kernels.h"
+#include "ops/routes.h"
 
 namespace echodraft::kernels {
 
@@ -16,26 +19,6 @@ struct Matrix {
     size_t outputs;  // weight rows
     size_t stride;   // bytes from a panel, or an unpacked row, to the next
     size_t expert_stride;
-    float* result;                   // [row][outputs]
-    size_t result_stride = outputs;  // floats from a row to the next
-};
-
-// Where the rows of input lie. Row r is at index r % counts[0] of the first axis, and so on.
-struct Rows {
-    const uint8_t* data;
-    size_t columns;
-    size_t counts[3], strides[3];
-
-    size_t count() const { return counts[0] * counts[1] * counts[2]; }
-    const float* at(size_t row) const;
-};
-
-// Which expert each row uses. A row that chooses none of them (ggml writes -1) gets zeros.
-struct Routing {
-    size_t experts = 1;
-    const uint8_t* choices = nullptr;  // int32 [token][counts[0]]; without them, experts share out the second axis
-    size_t stride = 0;                 // bytes from a token's choices to the next's
-    const uint8_t* padding = nullptr;  // for each token, whether it is only padding, which gets zeros too
 };
 
 // Matrices can share a matmul if they want their input in the same form.
@@ -43,42 +26,84 @@ bool same_input(Type a, Type b);
 
 class Matmul final : public Job {
 public:
-    // At most `workers` may run it.
-    Matmul(const Kernels& kernels, const Rows& rows, const Routing& routing, size_t workers,
-           std::optional<RowKernels> unpacked = {});
-    void add(const Matrix& matrix);
-    size_t scratch_bytes() const override { return input_bytes() + workers_ * spare_bytes_; }
+    static constexpr size_t kWidestTile = 512;  // outputs; an epilogue's granule must fit in it
+
+    struct Input {
+        std::shared_ptr<const Chain> prologue;  // it fills rows, and stores nothing
+        size_t columns;
+        size_t repeats = 1;        // how many neighbouring rows of the product use each: all of a token's experts may
+        bool overwritten = false;  // whether an epilogue stores over what the prologue reads
+    };
+
+    // The two halves of a GLU stay together: whoever multiplies some outputs of the gate takes the same ones of `up`.
+    struct Gating {
+        Chain after_gate;
+        Matrix up;
+        Chain after_up;
+        Glu glu;
+    };
+
+    struct Output {
+        Matrix matrix;
+        std::optional<Gating> gating{};
+        Chain epilogue{};  // it ends by storing
+    };
+
+    // At most `workers` may run it. Chosen routes must have been sorted by then.
+    Matmul(const Kernels& kernels, Input input, std::shared_ptr<Routes> routes, std::vector<Output> outputs,
+           size_t workers, std::optional<RowKernels> unpacked = {});
+    // Needed before each run. `padding` is for routes that are not chosen, as Routes::bind takes it.
+    void bind(const Tuning& tuning, const uint8_t* padding = nullptr);
+    size_t scratch_bytes() const override { return shared_bytes() + workers_ * workspace_bytes(); }
+    size_t barriers() const override { return converts_privately_ ? 0 : 1; }
     void run(Worker worker, uint8_t* scratch) override;
 
 private:
-    // Rows that use one expert, and so one reading of its weights.
-    struct Batch {
-        size_t expert, first, count;  // its rows are order_[first] and on
+    using Batch = Routes::Batch;
+
+    // A worker's memory.
+    struct Workspace {
+        uint8_t* inputs;  // converted, as [batch][block][row]; shared unless each converts for itself
+        float *row, *tile, *up_tile;
+        uint8_t* panel;  // to pack into
     };
 
-    size_t input_bytes() const { return ceil_div(rows_.count() * row_bytes_, 64) * 64; }
-    size_t expert_of(size_t row) const;
-    void route();
-    void convert(const Batch& batch, size_t piece, uint8_t* scratch) const;
-    void multiply(size_t begin, size_t end, const uint8_t* scratch, uint8_t* spare) const;
-    void multiply_panels(const Batch& batch, const Matrix& matrix, size_t first, size_t count, const uint8_t* inputs,
-                         uint8_t* spare) const;
-    void fill_zeros(const Batch& batch, const Matrix& matrix, size_t first, size_t count) const;
-    void multiply_rows(const Batch& batch, const Matrix& matrix, size_t first, size_t count,
-                       const uint8_t* inputs) const;
-    float* result(const Batch& batch, const Matrix& matrix, size_t row) const;
+    size_t input_bytes() const { return whole_lines(routes_->rows() * row_bytes_); }
+    size_t shared_bytes() const { return converts_privately_ ? 0 : input_bytes(); }
+    size_t tile_stride() const;
+    size_t tile_bytes() const;
+    size_t workspace_bytes() const;
+    Workspace workspace(Worker worker, uint8_t* scratch) const;
+
+    void convert(size_t row, size_t first_column, const Workspace& space) const;
+    void multiply(size_t begin, size_t end, const Workspace& space) const;
+    void compute_tile(const Batch& batch, const Output& output, size_t first, size_t count,
+                      const Workspace& space) const;
+    void multiply_tile(const Batch& batch, const Matrix& matrix, size_t first, size_t count, const Workspace& space,
+                       float* tile) const;
+    void multiply_panels(const Batch& batch, const Matrix& matrix, size_t first, size_t count, const Workspace& space,
+                         float* tile) const;
 
     const Kernels& kernels_;
-    const Rows rows_;
-    const Routing routing_;
+    const Input input_;
+    const std::shared_ptr<Routes> routes_;
+    const std::vector<Output> outputs_;
     const size_t workers_;
     const std::optional<RowKernels> unpacked_;
-    std::vector<Matrix> matrices_;
-    size_t panels_ = 0, row_bytes_ = 0, batch_rows_ = 0;
-    size_t spare_bytes_ = 0;  // for each worker, to pack a panel into
-    std::vector<uint32_t> order_, ends_;
-    std::vector<Batch> batches_;
-    Stage routing_stage_, converting_, multiplying_;
+    size_t row_bytes_ = 0;      // of a converted row
+    size_t piece_columns_ = 0;  // that are converted together
+    size_t unit_ = kPanel;      // the outputs of a task
+    size_t units_ = 0;          // in all the matrices
+    size_t tile_outputs_ = 0, panel_bytes_ = 0;
+
+    Tuning tuning_;
+    bool converts_privately_ = false;
+    Stage converting_, multiplying_;
+    Barrier converted_;
 };
+
+// A product with nothing fused to it. Without `routes`, it has one expert.
+std::unique_ptr<Matmul> plain_matmul(const Kernels& kernels, const Matrix& matrix, size_t columns, const Rows& inputs,
+                                     const Rows& results, size_t workers, std::shared_ptr<Routes> routes = {});
 
 }  // namespace echodraft::kernels

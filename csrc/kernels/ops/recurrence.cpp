@@ -94,10 +94,15 @@ StateStep Recurrence::step_of(size_t head, size_t row, size_t sequence) const {
                    .query = layer_.queries.at(key_head, row, sequence),
                    .output = layer_.output + ((sequence * layer_.rows + row) * shape.heads + head) * shape.values};
     if (layer_.delta_rule) {
-        step.decay = std::exp(gate), step.rate = rate, step.scale = 1 / std::sqrt(static_cast<float>(shape.keys));
+        step.rate = rate;
+        step.decay = gate;
+        step.scale = 1 / std::sqrt(static_cast<float>(shape.keys));
     } else {
-        step.rate = gate > 20 ? gate : std::log(1 + std::exp(gate)), step.decay = std::exp(step.rate * rate);
+        step.rate = gate;
+        kernels_.rows.activate(Activation::kSoftplus, &step.rate, 1);
+        step.decay = step.rate * rate;
     }
+    kernels_.rows.activate(Activation::kExp, &step.decay, 1);
     return step;
 }
 

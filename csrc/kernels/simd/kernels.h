@@ -8,3 +8,4 @@
 #include "cache.h"
 #include "attention.h"
 #include "recurrence.h"
+#include "row_math.h"

@@ -4,25 +4,25 @@
 // first-level cache. So the weights stream from memory exactly once, under the arithmetic, and a row costs the same
 // whether it is the second or the ninth.
 
-constexpr size_t kPrefetchAhead = 1536;  // bytes; the processor's own prefetcher stops at each 4 KiB
-constexpr size_t kFarAhead = 6144;
-
-// Zen 4 draws about a fifth more from memory when it fetches from far ahead, and only into its second-level cache.
-INLINE bool fetches_far() {
-#ifdef __AVX512F__
-    return kMadeByAmd;
-#else
-    return false;
-#endif
+template <size_t Bytes>
+INLINE void prefetch_weights(const Panels& panels, const uint8_t* from) {
+    switch (panels.prefetch_level) {
+        case CacheLevel::kFirst:
+            return prefetch<Bytes, CacheLevel::kFirst>(from, panels.prefetch_distance);
+        case CacheLevel::kSecond:
+            return prefetch<Bytes, CacheLevel::kSecond>(from, panels.prefetch_distance);
+        case CacheLevel::kNonTemporal:
+            return prefetch<Bytes, CacheLevel::kNonTemporal>(from, panels.prefetch_distance);
+    }
 }
 
+// Fetches as much as the `j`th 32 columns of a block take.
 template <Type T>
-INLINE void prefetch_part(const uint8_t* block, size_t j, bool far) {
+INLINE void prefetch_part(const Panels& panels, const uint8_t* block, size_t j) {
     constexpr size_t kBytes = format(T).bytes * kPanel, kPartBytes = kBytes / (format(T).size / kBlock);
-    // Any part of these types' blocks may be needed at the start, so they are fetched a whole block ahead.
-    constexpr size_t kNearAhead = T == Type::Q2_K || T == Type::Q3_K || has_codebook(T) ? kBytes : kPrefetchAhead;
-    far ? prefetch<kPartBytes, 2>(block, j * kPartBytes + kFarAhead)
-        : prefetch<kPartBytes>(block, j * kPartBytes + kNearAhead);
+    // Any part of these types' blocks may be needed at the start, so the distance is counted from the block's end.
+    constexpr size_t kFurther = T == Type::Q2_K || T == Type::Q3_K || has_codebook(T) ? kBytes : 0;
+    prefetch_weights<kPartBytes>(panels, block + kFurther + j * kPartBytes);
 }
 
 template <size_t Value>
@@ -42,6 +42,9 @@ INLINE void for_rows(const Quantised* input, size_t rows, Sum* sums, Add&& add) 
 }
 
 #include "whole_scales.h"
+#ifdef ECHODRAFT_HOLDS_SUMS
+#include "held_sums.h"
+#endif
 
 template <Type T, size_t Rows>
 INLINE void add_rows(const Decoded (&weights)[kHeld], const Quantised* inputs, float* sums) {
@@ -69,8 +72,7 @@ template <Type T>
 INLINE void add_columns(const uint8_t* block, size_t j, const Quantised* inputs, size_t rows, float* sums) {
     _Pragma("GCC unroll 1") for (size_t first = 0; first < kPanel; first += kHeld * kLanes) {
         Decoded weights[kHeld];
-        UNROLLED for (size_t v = 0; v < kHeld; ++v)
-            weights[v] = decode(Lanes<T>{block, first + v * kLanes}, j);
+        UNROLLED for (size_t v = 0; v < kHeld; ++v) weights[v] = decode(Lanes<T>{block, first + v * kLanes}, j);
         for_rows<kQuantisedRows>(inputs, rows, sums + first,
                                  [&](auto count, const Quantised* input, float* at)
                                      ALWAYS_INLINED { add_rows<T, count.value>(weights, input, at); });
@@ -80,12 +82,11 @@ INLINE void add_columns(const uint8_t* block, size_t j, const Quantised* inputs,
 template <Type T>
 [[gnu::noinline]] void multiply_panels(const Panels panels, const Quantised* inputs, size_t rows, float* sums) {
     constexpr size_t kParts = format(T).size / kBlock, kBytes = format(T).bytes * kPanel;
-    const bool far = fetches_far();
     for (size_t index = 0; index < panels.blocks; ++index, inputs += rows) {
         const size_t j = index % kParts;
         for (size_t panel = 0; panel < panels.count; ++panel) {
             const uint8_t* block = panels.first + panel * panels.stride + index / kParts * kBytes;
-            prefetch_part<T>(block, j, far);
+            prefetch_part<T>(panels, block, j);
             add_columns<T>(block, j, inputs, rows, sums + panel * rows * kPanel);
         }
     }
@@ -93,14 +94,16 @@ template <Type T>
 
 template <Type T>
 struct WeightTile : DenseTile<T> {
-    INLINE void look_ahead(size_t k) const { prefetch<format(T).bytes>(this->line(k), kPrefetchAhead); }
+    size_t distance;
+    INLINE void look_ahead(size_t k) const { prefetch<format(T).bytes>(this->line(k), distance); }
 };
 
 template <Type T>
 void multiply_panels(const Panels panels, const float* inputs, size_t rows, float* sums) {
     for (size_t index = 0; index < panels.blocks; ++index, inputs += rows * kBlock) {
         for (size_t panel = 0; panel < panels.count; ++panel) {
-            const WeightTile<T> tile{panels.first + panel * panels.stride + index * format(T).bytes * kPanel};
+            const uint8_t* block = panels.first + panel * panels.stride + index * format(T).bytes * kPanel;
+            const WeightTile<T> tile{{block}, panels.prefetch_distance};
             multiply_tile(inputs, tile, sums + panel * rows * kPanel, rows, false);
         }
     }
@@ -109,7 +112,9 @@ void multiply_panels(const Panels panels, const float* inputs, size_t rows, floa
 void multiply(Type type, const Panels& panels, const void* inputs, size_t rows, float* sums) {
     __builtin_memset(sums, 0, panels.count * rows * kPanel * sizeof(float));
     with_type(type, [&](auto tag) {
-        if constexpr (format(tag.value).quantised()) {
+        if constexpr (has_whole_scales(tag.value)) {
+            multiply_whole_panels<tag.value>(panels, static_cast<const Quantised*>(inputs), rows, sums);
+        } else if constexpr (format(tag.value).quantised()) {
             multiply_panels<tag.value>(panels, static_cast<const Quantised*>(inputs), rows, sums);
         } else {
             multiply_panels<tag.value>(panels, static_cast<const float*>(inputs), rows, sums);

@@ -44,19 +44,25 @@ void quantise(Type type, const float* row, size_t blocks, Quantised* output, siz
     for (size_t block = 0; block < blocks; ++block, row += kBlock) {
         Quantised& own = output[block * stride];
         Ints codes[kCount];
-        UNROLLED for (size_t v = 0; v < kCount; ++v)
-            codes[v] = round_to_ints(load<Floats>(row + v * kLanes) * inverses[block]);
+        UNROLLED for (size_t v = 0; v < kCount; ++v) codes[v] =
+            round_to_ints(load<Floats>(row + v * kLanes) * inverses[block]);
         int halves[2];
         store_codes(codes, own.codes, halves);
         own.total = halves[0] + halves[1];
-        const int sums[2] = {halved ? halves[0] : own.total, halved ? halves[1] : 0};
-        for (size_t g = 0; g < (halved ? 2 : 1); ++g) {
-            if (sharing == 1) {
-                own.offsets[g] = static_cast<float>(sums[g] * factor) * own.scale;
-            } else {
-                const size_t j = block % kWholeParts, group = halved ? 2 * j + g : j;
-                output[(block - j + pair_of(group)) * stride].pair_sums[half_of(group)] = static_cast<int16_t>(sums[g]);
-            }
+        if (has_whole_scales(type)) {
+            const size_t j = block % kWholeParts;
+            const auto put = [&](size_t size, size_t group, int sum) {
+                Quantised& holder = output[(block - j + pair_of(group)) * stride];
+                holder.pair_sums[size / kBlock][half_of(group)] = static_cast<int16_t>(sum);
+            };
+            put(kBlock / 2, 2 * j, halves[0]);
+            put(kBlock / 2, 2 * j + 1, halves[1]);
+            put(kBlock, j, own.total);
+        } else if (halved) {
+            own.offsets[0] = static_cast<float>(halves[0] * factor) * own.scale;
+            own.offsets[1] = static_cast<float>(halves[1] * factor) * own.scale;
+        } else {
+            own.offsets[0] = static_cast<float>(own.total * factor) * own.scale;
         }
     }
 }

@@ -34,7 +34,7 @@ INLINE void advance_strip(const StateStep& step) {
     const auto* later = reinterpret_cast<const uint8_t*>(step.later ? step.later : to);
     for (size_t i = 0; i < keys; ++i) {
         const Floats weight = splat(query[i]);
-        prefetch<Width * sizeof(float), 2>(later, i * Width * sizeof(float));
+        prefetch<Width * sizeof(float), CacheLevel::kSecond>(later, i * Width * sizeof(float));
         UNROLLED for (size_t v = 0; v < kCount; ++v)
             sums[v] = fma(weight, update(i, v), sums[v]);
     }

@@ -4,11 +4,12 @@
 constexpr size_t kTileVectors = kTile / kLanes;
 
 // Past the end of an array this is still allowed, since it is no pointer and never faults.
-template <size_t Bytes, int CacheLevel = 1>
+template <size_t Bytes, CacheLevel Level = CacheLevel::kFirst>
 INLINE void prefetch(const uint8_t* from, size_t ahead) {
+    constexpr int kLocality = Level == CacheLevel::kFirst ? 3 : Level == CacheLevel::kSecond ? 2 : 0;
     _Pragma("GCC unroll 32") for (size_t at = 0; at < Bytes; at += 64) {
         const uintptr_t address = reinterpret_cast<uintptr_t>(from) + ahead + at;
-        __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - CacheLevel);
+        __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
     }
 }
 

@@ -98,7 +98,8 @@ INLINE void finish_block(const uint8_t* block, const Pairs<T>* scales, const Qua
         for (size_t r = 0, at = first; r < rows; ++r, at += kPanel) {
             Ints of_sums{};
             UNROLLED for (size_t p = 0; p < factors.kCount; ++p) {
-                of_sums += short_products(factors.pairs[p], splat_word(inputs[p * rows + r].pair_sums));
+                const int16_t* pair = inputs[p * rows + r].pair_sums[format(T).group / kBlock];
+                of_sums += short_products(factors.pairs[p], splat_word(pair));
             }
             const Floats scale = splat(inputs[r].scale);
             Floats sum =
@@ -117,13 +118,12 @@ template <Type T, size_t FixedRows>
     alignas(64) int32_t whole_sums[kMostBatchRows * kPanel];
     Pairs<T> scales[kMostStreams][kVectors];
     __builtin_memset(whole_sums, 0, panels.count * rows * kPanel * sizeof(int32_t));
-    const bool far = fetches_far();
     for (size_t index = 0; index < panels.blocks; ++index) {
         const size_t j = index % kWholeParts;
         for (size_t panel = 0; panel < panels.count; ++panel) {
             const uint8_t* block = panels.first + panel * panels.stride + index / kWholeParts * kBytes;
             const size_t at = panel * rows * kPanel;
-            prefetch_part<T>(block, j, far);
+            prefetch_part<T>(panels, block, j);
             for (size_t v = 0; j == 0 && v < kVectors; ++v) scales[panel][v].decode({block, v * kLanes}, false);
             add_whole_columns<T>(block, scales[panel], j, inputs + index * rows, rows, whole_sums + at);
             if (j + 1 < kWholeParts) continue;
@@ -134,8 +134,7 @@ template <Type T, size_t FixedRows>
 
 // Up to three rows have code of their own, with no loop over the rows. That gains up to a sixth.
 template <Type T>
-    requires(has_whole_scales(T))
-INLINE void multiply_panels(const Panels panels, const Quantised* inputs, size_t rows, float* sums) {
+INLINE void multiply_whole_panels(const Panels panels, const Quantised* inputs, size_t rows, float* sums) {
     if (rows == 1) return multiply_whole_blocks<T, 1>(panels, inputs, rows, sums);
     if (rows == 2) return multiply_whole_blocks<T, 2>(panels, inputs, rows, sums);
     if (rows == 3) return multiply_whole_blocks<T, 3>(panels, inputs, rows, sums);

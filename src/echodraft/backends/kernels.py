@@ -10,16 +10,13 @@ from typing import TYPE_CHECKING
 from echodraft.backends.machine import free_memory
 from echodraft.config.engine import KV_TYPE
 from echodraft.errors import EchodraftError
-from echodraft.models.gguf_header import Header
 from echodraft.models.llama_library import LLAMA_CPP_VERSION, api
 from echodraft.progress import warn_once
 
 if TYPE_CHECKING:
     from echodraft._kernels import PackedWeights, Request
 
-ARITHMETIC = 3  # raised whenever our kernels round differently, for saved prompts and verify's references
-# ggml's numbers for the weight types whose bits are still those of release 0.1: floats, and the blocks of 32.
-_UNCHANGED_TYPES = {0, 1, 30, 2, 3, 6, 7, 8, 20, 39}
+ARITHMETIC = 4  # raised whenever our kernels round differently, for saved prompts and verify's references
 _SWITCH = "ECHODRAFT_ISA"
 _MOST_OF_MEMORY = 0.85  # the rest is for the KV cache and the passes
 
@@ -68,12 +65,6 @@ def _checked(forced: str) -> str | None:
         warn_once(f"Using llama.cpp's kernels in place of echodraft's: {cause}.")
         return None
     return chosen
-
-
-def rounds_as_in(arithmetic: int, header: Header) -> bool:
-    """Tell whether our kernels give a model the bits that they gave at that `ARITHMETIC`."""
-    recurrent = any(".ssm_" in name or ".shortconv." in name for name in header.tensors)
-    return arithmetic == ARITHMETIC or (header.types <= _UNCHANGED_TYPES and not recurrent)
 
 
 def packed_weights(model_bytes: int) -> "PackedWeights | None":

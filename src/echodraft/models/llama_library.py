@@ -18,7 +18,7 @@ from echodraft.models.processor import check_processor
 check_processor()
 api: Any = import_module("llama_cpp")  # ctypes all the way down, so its annotations say little
 
-LLAMA_CPP_VERSION = "0.3.38"  # of llama-cpp-python; csrc/kernels/hook.cpp mirrors its private structs
+LLAMA_CPP_VERSION = "0.3.38"  # of llama-cpp-python; csrc/kernels/ggml/hook.cpp mirrors its private structs
 _LOG_LEVEL_ERROR = 4
 
 
