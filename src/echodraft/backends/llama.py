@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from echodraft.backends import tuning
 from echodraft.backends.context_opening import fills_lazily, open_context, token_bytes
 from echodraft.backends.heads.base import LlamaHead
 from echodraft.backends.heads.opening import HeadChoice, load_target, open_head
@@ -18,7 +19,7 @@ from echodraft.backends.threads import ThreadCount, usage
 from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import STOCK_TILE, BatchEntry, Logits, State
 from echodraft.errors import EchodraftError
-from echodraft.progress import warn_once
+from echodraft.progress import logger, warn_once
 
 _PROBED_ROWS = 2
 _ROUNDING = 0.2  # of the logits' deviation; kernels that round differently in each batch stay well within it
@@ -55,7 +56,10 @@ class LlamaBackend:
                 if config.slots:
                     warn_once(f"llama.cpp mixes up the sequences of {path.name} in a pass, so one runs at a time.")
                 self.slots = 1
+            self._tune()
             self.head = open_head(self._rollback, head, resources, repack=repack)
+            if self.head and self.head.context.request and self._context.request:
+                self.head.context.request.tuning = self._context.request.tuning
             self._free = weakref.finalize(self, resources.pop_all().close)
         self._free.atexit = False  # another thread may still be inside a pass
         self.identity = describe(config, kernels, bool(chosen.weights))
@@ -128,6 +132,25 @@ class LlamaBackend:
             self._threads_in_use = wanted
             for context in (self._context, *([self.head.context] if self.head else [])):
                 context.set_threads(wanted)
+
+    def _tune(self) -> None:
+        """Give our kernels this machine's best choices. The first model that is fit for it is used to time them."""
+        request, model, chosen = self._context.request, self._context.model, self._context.config
+        if not request or not (instruction_set := chosen.kernels.instruction_set):
+            return
+        choose = random.Random(0)
+
+        def run_pass(rows: int) -> None:
+            self.forward([BatchEntry(0, choose.choices(range(self.vocabulary_size), k=rows), 1)])
+            self.truncate(0, 0)
+
+        best = tuning.remembered_tuning(instruction_set, self.threads)
+        streams_weights = chosen.weights and not model.on_gpu and model.multiplied_bytes() >= tuning.LEAST_MODEL_BYTES
+        if not best and streams_weights and min(self.n_ctx, self.max_rows) >= tuning.MOST_ROWS:
+            logger.info("Tuning the kernels for this machine...")
+            best = tuning.tune(request, instruction_set, self.threads, run_pass)
+        if best:
+            request.tuning = best
 
     def _shares_passes(self) -> bool:
         """Tell whether a sequence gets the same logits beside another as it gets alone."""
