@@ -16,7 +16,7 @@ PYTEST := $(SHARING) LOKY_MAX_CPU_COUNT=1 OMP_NUM_THREADS=1 $(BIN)/pytest --nump
 unexport PYTHONDONTWRITEBYTECODE
 QUICK_TESTS := $(patsubst %,tests/test_%.py,cgroups drafter loop model_files pacing planner prompt_files requests threads)
 
-.PHONY: demo develop dist check test test-python lint fuzzers fuzz test-kernels test-arm test-install limits test-vllm
+.PHONY: demo develop dist check test test-python lint fuzzers fuzz test-kernels test-arm test-install limits test-models test-vllm
 
 demo: $(VENV)/.installed
 	$(BIN)/echodraft demo
@@ -73,15 +73,20 @@ test-kernels: $(BIN)/cmake
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. Of the emulated processors, the second lacks i8mm, and the third
 # the dot product too.
-test-arm: $(BIN)/cmake
+test-arm: $(VENV)/.developing
 	$(call kernels,kernels-arm,test-kernels,-O3,$(ARM))
 	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu max build/kernels-arm/test-kernels $(KERNEL_ROUNDS) neon neon-i8mm
 	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1 build/kernels-arm/test-kernels 1 neon
 	qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu cortex-a72 build/kernels-arm/test-kernels 1
+	PYTHONPATH=. $(BIN)/python tests/same_logits.py build/kernels-arm
 
 test-install: DIST_OPTIONS = $(EXTENSION)
 test-install: dist $(VENV)/.developing
 	$(SHARING) $(BIN)/python tests/clean_install.py dist
+
+# Downloads and converts SmolLM3-3B and Granite, about 9 GB, the first time.
+test-models: $(VENV)/.developing
+	$(BIN)/pytest tests/real_models
 
 limits: $(VENV)/.developing
 	$(call kernels,kernels,limits,-O3)
