@@ -1,18 +1,24 @@
 """llama-server's request fields, those of other servers, and what each protocol does about thinking."""
 
 import re
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 
+import httpx
 import pytest
+import tiny_families
 from families import TOOL, Actor, call_in, serving_in_process, thought_in
 from llama_sources import llama_sources
 from scripted import END, ScriptedBackend, runtime_on
 from sdk_types import CHAT, COMPLETIONS, MESSAGES, RESPONSES, whole
 from stage import HELLO, Stage, staged
+from test_context import write_adapter
 
+from echodraft.config.engine import EngineConfig
 from echodraft.protocols.llama_server import NativeChatBody, NativeCompletionBody
 from echodraft.protocols.openai_chat import ChatBody
 from echodraft.protocols.openai_completions import CompletionBody
+from echodraft.runtime import Runtime
 
 THOUGHT = thought_in("hermes", "Hm.")
 SHOWS_VARIABLES = "{{ messages | tojson }}{{ documents | tojson if documents }} thinks={{ enable_thinking }}\x01"
@@ -89,7 +95,7 @@ def test_echo_begins_the_answer_with_the_message_that_it_continues(echo, content
 @pytest.mark.parametrize(
     ("route", "fields", "cause"),
     [
-        (CHAT, {"lora": [{"id": 0, "scale": 0.5}]}, "lora must be []"),
+        (CHAT, {"lora": [{"id": 0, "scale": 0.5}]}, "an adapter that is not loaded"),
         (CHAT, {"documents": [{"text": "Code 4417."}]}, "no place for documents"),
         (CHAT, {"max_new_tokens": 5}, "Use max_tokens."),
         (CHAT, {"guided_json": {}}, "Use response_format."),
@@ -116,6 +122,29 @@ def test_citations_are_refused_by_name(stage, in_result, enabled):
         block = {"type": "tool_result", "tool_use_id": "c1", "content": [block]}
     reply = stage.ask(MESSAGES, messages=[{"role": "user", "content": [block]}])
     assert (reply.status_code, "citations.enabled" in reply.text) == (400 if enabled else 200, enabled)
+
+
+def test_each_request_gets_the_adapter_scales_that_it_asks_for_even_beside_others(tmp_path):
+    path = tiny_families.llama(tmp_path / "model.gguf")
+    first, second = (write_adapter(tmp_path / f"{seed}.gguf", seed) for seed in range(2))
+    body = {"prompt": [5, 6, 7, 8] * 20, "n_predict": 24, "n_probs": 2, "temperature": 0, "ignore_eos": True}
+
+    def answers(scales, asked):
+        adapters = list(zip((first, second), scales, strict=True))
+        runtime = Runtime.open(EngineConfig(model=path, lora=adapters, n_ctx=256, slots=3, general_corpus=False))
+        with closing(runtime), serving_in_process(runtime) as url, ThreadPoolExecutor(3) as pool:
+
+            def answer(lora):
+                reply = httpx.post(f"{url}/completion", json=body | {"lora": lora}, trust_env=False, timeout=60)
+                return reply.json()["completion_probabilities"]
+
+            listed = httpx.get(f"{url}/lora-adapters", trust_env=False).json()
+            assert [(each["path"], each["scale"]) for each in listed] == [("0.gguf", scales[0]), ("1.gguf", scales[1])]
+            return list(pool.map(answer, asked))
+
+    expected = [answers(scales, [[]])[0] for scales in ((1, 0), (0, 0.5), (0, 0))]
+    assert expected[0] != expected[1] != expected[2] != expected[0]
+    assert answers((1, 0), [[], [{"id": 1, "scale": 0.5}], [{"id": 0, "scale": 0}]] * 2) == expected * 2
 
 
 def test_documents_reach_a_template_that_has_a_place_for_them():

@@ -100,6 +100,10 @@ class LlamaBackend:
             self._thread_count.record(started, usage())
         return [results[entry.slot] for entry in entries]
 
+    def set_adapter_scales(self, scales: Sequence[float] | None) -> None:
+        loaded = [scale for _, scale in self._context.config.adapters]
+        self._context.set_adapter_scales(loaded if scales is None else scales)
+
     def truncate(self, slot: int, length: int) -> int:
         cached = self._context.lengths[slot]
         cached = self._rollback.rewind(slot, length) if length < cached else cached
@@ -171,8 +175,13 @@ class LlamaBackend:
             return []
         rows = min(_PROBED_ROWS, self.n_ctx, self.max_rows)
         slots = range(min(2, self.slots, self.max_rows // rows))
+        adapters = self._context.config.adapters
+        if adapters:  # one with a scale of 0 is in no graph, and a request may turn it on
+            self.set_adapter_scales([1.0] * len(adapters))
         for entries in ([BatchEntry(0, [0], 1)], [BatchEntry(slot, [0] * rows, 1) for slot in slots]):
             self.forward(entries)
             for entry in entries:
                 self.truncate(entry.slot, 0)
+        if adapters:
+            self.set_adapter_scales(None)
         return sorted(request.fallback_ops)

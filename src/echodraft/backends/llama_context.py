@@ -84,10 +84,8 @@ class Context:
                 f"Cannot set up a context of {config.n_ctx * config.slots:,} tokens for {model.path} "
                 f"({first_cause(errors)}). Try {advice}."
             )
-        if (count := len(config.adapters)) and not target:
-            handles, scales = zip(*config.adapters, strict=True)
-            handles = (api.llama_adapter_lora_p_ctypes * count)(*handles)
-            api.llama_set_adapters_lora(self.handle, handles, count, (ctypes.c_float * count)(*scales))
+        if config.adapters and not target:
+            self.set_adapter_scales([scale for _, scale in config.adapters])
         self.memory = api.llama_get_memory(self.handle)
         self.max_rows: int = min(config.max_rows, api.llama_n_batch(self.handle))
         self.lengths = [0] * config.slots
@@ -127,6 +125,11 @@ class Context:
                 self.keep(entry.slot, 0)
             raise PassFailed(f"llama.cpp failed a pass (status {status}); it may be out of memory.")
         self.model.watch.check()
+
+    def set_adapter_scales(self, scales: Sequence[float]) -> None:
+        count = len(scales)
+        handles = (api.llama_adapter_lora_p_ctypes * count)(*(handle for handle, _ in self.config.adapters))
+        api.llama_set_adapters_lora(self.handle, handles, count, (ctypes.c_float * count)(*scales))
 
     def set_threads(self, threads: int) -> None:
         api.llama_set_n_threads(self.handle, threads, threads)

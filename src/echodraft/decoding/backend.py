@@ -112,3 +112,10 @@ class Backend(Protocol):
         """Return how many tokens the slot now holds: none, if it failed. A checkpoint needs them there already."""
 
     def close(self) -> None: ...
+
+
+class WithAdapters(Protocol):
+    """A back end that was loaded with LoRA adapters."""
+
+    def set_adapter_scales(self, scales: Sequence[float] | None) -> None:
+        """Give one for each adapter, for all later passes. None is for the scales that it was loaded with."""

@@ -96,6 +96,7 @@ class Generation:
     one_off: bool = False  # a batch's row: nobody watches it, and it leaves the prompt cache with its slot
     keeps_history: bool = True  # whether later requests' drafts may draw on its output
     boundaries: Sequence[int] = ()  # where messages meet in the prompt
+    adapter_scales: tuple[float, ...] | None = None  # of the LoRA adapters, if not those that they were loaded with
 
     def __post_init__(self) -> None:
         self.stats = Stats(prompt_tokens=len(self.tokens))

@@ -15,8 +15,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import cast
 from weakref import WeakSet
 
+from echodraft.decoding.backend import WithAdapters
 from echodraft.decoding.generation import Generation, Update
 from echodraft.decoding.loop import Decoder
 from echodraft.decoding.saved_time import SavedTime
@@ -58,6 +60,7 @@ class Scheduler:
         self._thread: threading.Thread | None = None
         self._store_timer: threading.Timer | None = None
         self._store_retry_at = -math.inf
+        self._adapter_scales: tuple[float, ...] | None = None  # those that the back end has now
         self._process = os.getpid()
         with _forking:
             _schedulers.add(self)
@@ -137,6 +140,7 @@ class Scheduler:
                 self._run_pass(jobs)
             else:
                 with self._storing():
+                    self._use_adapter_scales(None)
                     self._decoder.prompts.store_one()
 
     def _run_pass(self, jobs: list[Job]) -> None:
@@ -144,6 +148,7 @@ class Scheduler:
         decoding = [job for job in jobs if job.generation.stats.output_tokens]
         drafted_before = _drafted(decoding)
         with _failing(*jobs):
+            self._use_adapter_scales(jobs[0].generation.adapter_scales)
             self._decoder.step([job.generation for job in jobs])
             self._note_time(decoding, _drafted(decoding) - drafted_before, time.perf_counter() - started)
         for job in jobs:
@@ -153,6 +158,11 @@ class Scheduler:
                     with _failing(job):
                         job.deliver(update)
         self.busy_s += time.perf_counter() - started
+
+    def _use_adapter_scales(self, scales: tuple[float, ...] | None) -> None:
+        if scales != self._adapter_scales:
+            cast(WithAdapters, self._decoder.backend).set_adapter_scales(scales)
+            self._adapter_scales = scales
 
     def _note_time(self, decoding: list[Job], drafted: int, seconds: float) -> None:
         slowdown = 1.0
@@ -190,6 +200,8 @@ class Scheduler:
                 if job.unread <= 0 and self._make_room():
                     self._admit(job)
             jobs = [job for job in self.running if job.unread <= UNREAD_TOKENS]
+            # A pass has one scale for each adapter, so a job that wants others waits until it is the oldest.
+            jobs = [job for job in jobs if job.generation.adapter_scales == jobs[0].generation.adapter_scales]
             store_in_s = self._seconds_until_store() if self.accepting and not jobs else None
             if jobs or store_in_s == 0:
                 return jobs

@@ -52,7 +52,7 @@ LLAMA_CHAT = frozenset(
 
 class Adapter(Schema):
     id: int
-    scale: float = 0.0
+    scale: float = Field(0.0, ge=-100, le=100)
 
 
 class SamplingBody(Body, SamplingParams):

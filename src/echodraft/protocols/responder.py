@@ -1,6 +1,5 @@
 """Answering a request's body, with no HTTP. The server and `echodraft batch` both do it this way."""
 
-import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -71,8 +70,12 @@ class Responder:
 
     def prepare(self, body: Body, lookup: Lookup, owner: Hashable = None, *, one_off: bool = False) -> list[Answer]:
         requests, answers = self._requests(body), []
+        scales = self._adapter_scales(body.lora) if isinstance(body, SamplingBody) else None
+        if scales is not None:  # what the prompt cache holds was computed with the server's own scales
+            requests = [replace(request, cold=True) for request in requests]
         for index, request in enumerate(requests):
             completion = self.runtime.prompter.prepare(replace(request, one_off=one_off), lookup, owner)
+            completion.generation.adapter_scales = scales
             prompt, last = tuple(completion.generation.tokens), index == len(requests) - 1
             speaker = Speaker(
                 self.model, self.runtime.tokenizer, request, prompt, self.discreet, index, last, self.config.verbose
@@ -83,8 +86,6 @@ class Responder:
     def _requests(self, body: Body) -> list[ChatRequest]:
         if isinstance(body, NativeChatBody) and not self.config.prefill_assistant:
             body = body.but(continue_final_message=body.continue_final_message)
-        if isinstance(body, SamplingBody):
-            self._check_adapters(body.lora)
         requests = [self._adjusted(body, request) for request in body.requests(self.defaults)]
         if isinstance(body, ChatBody) and body.documents:
             self._check_documents(requests[0])
@@ -109,14 +110,17 @@ class Responder:
     def _always_opens_reasoning(self) -> bool:
         return always_opens_reasoning(self.runtime.prompter)
 
-    def _check_adapters(self, asked: Sequence[Adapter]) -> None:
-        """All slots share a pass, and so its adapters. An empty list asks for those that the server started with."""
-        loaded = {index: scale for index, (_, scale) in enumerate(self.runtime.config.adapters) if scale}
-        wanted = {adapter.id: adapter.scale for adapter in asked if adapter.scale}
-        if asked and wanted != loaded:
-            allowed = json.dumps([{"id": index, "scale": scale} for index, scale in loaded.items()])
-            cause = f"lora must be {allowed}, as this server was started. Only --lora and --lora-scaled change that."
-            raise ApiError(400, cause, "lora", "unsupported_parameter")
+    def _adapter_scales(self, asked: Sequence[Adapter]) -> tuple[float, ...] | None:
+        """As in llama-server, a list turns off the adapters that it leaves out. None is for the server's own scales."""
+        loaded = [scale for _, scale in self.runtime.config.adapters]
+        scales = [0.0] * len(loaded)
+        for adapter in asked:
+            if 0 <= adapter.id < len(loaded):
+                scales[adapter.id] = adapter.scale
+            elif adapter.scale:
+                cause = f"lora names an adapter that is not loaded. --lora loaded {len(loaded)}, with ids from 0."
+                raise ApiError(400, cause, "lora")
+        return tuple(scales) if asked and scales != loaded else None
 
     def _check_documents(self, request: ChatRequest) -> None:
         counter = self.runtime.prompter.counter

@@ -30,6 +30,7 @@ _LLAMA_SERVERS = (
     "/detokenize",
     "/apply-template",
     "/props",
+    "/lora-adapters",
     "/slots",
 )
 _LEFT_OUT = ("embedding", "rerank", "images", "audio")
@@ -149,7 +150,11 @@ def _gets(service: Service) -> dict[str, Handler]:
         "build_info": f"echodraft {__version__}",
     }
 
-    def showing(value: Json) -> Handler:
+    adapters = [
+        {"id": index, "path": path.name, "scale": scale} for index, (path, scale) in enumerate(runtime.config.adapters)
+    ]
+
+    def showing(value: Json | list[Json]) -> Handler:
         async def handle(request: Request) -> Response:
             service.authorise(request)
             return json_response(value)
@@ -186,6 +191,7 @@ def _gets(service: Service) -> dict[str, Handler]:
         "/models": models,
         "/v1/models/{name:path}": showing(card),
         "/props": showing(properties),
+        "/lora-adapters": showing(adapters),
         "/health": health,
         "/v1/health": health,
         "/metrics": metrics,
