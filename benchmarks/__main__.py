@@ -49,7 +49,8 @@ COMMANDS = {
 AVX2 = {f"{name}-avx2": COMMANDS[name].replace(".json", "-avx2.json") for name in ("screening", "race", "types")}
 COMMANDS = {name: f"PYTHON -m benchmarks.{line}" for name, line in (COMMANDS | AVX2).items()} | {
     "limits": "make --silent limits TYPES='q8_0 q4_0 q4_K q5_K q6_K iq4_xs iq3_s iq2_s attention'",
-    "audit": "PYTHON -m echodraft audit -m 135M-Q8_0.gguf -f DATA/traces/rag.jsonl --pairs 20 -n 160 --json",
+    "audit": "PYTHON -m echodraft audit -m 135M-Q8_0.gguf -f DATA/traces/rag.jsonl --pairs 100 --json -t 1"
+    " --settings off,remote,remote-whole",
 }
 
 

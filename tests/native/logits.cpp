@@ -7,6 +7,9 @@
 
 #include "ggml/hook.h"
 
+// It calls the same functions as backends/llama_context.py.
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
 using namespace echodraft::kernels;
 
 int main(int count, char** arguments) {
