@@ -62,7 +62,7 @@ def test_bytes_that_the_vocabulary_lacks_do_no_harm(engine):
         ("a" * 10**7, {}, "context"),
         ([1, 49_152], {}, "token id"),
         ("a", {"prediction": [10**9]}, "token id"),
-        ("a", {"max_tokens": 0}, "max_tokens"),
+        ("a", {"max_tokens": -2}, "max_tokens"),
         ("a", {"temperature": -1}, "temperature"),
         ("a", {"temperature": float("nan")}, "temperature"),
         ("a", {"top_p": 2}, "top_p"),

@@ -172,7 +172,7 @@ void print_matmul(const Kernels& kernels, Type type, const uint8_t* memory, size
     std::vector<Prefetch> ways;
     for (const size_t streams : {1u, 2u, 4u}) {
         for (const CacheLevel level : {CacheLevel::kNonTemporal, CacheLevel::kFirst, CacheLevel::kSecond}) {
-            for (const size_t distance : {1536u, 4096u, 8192u}) ways.push_back({streams, distance, level});
+            for (const size_t distance : {1536u, 3072u, 8192u}) ways.push_back({streams, distance, level});
         }
     }
     const Prefetch best =

@@ -10,8 +10,9 @@ namespace {
 
 // Past a few dozen rows, reading the weights again for the next batch hides under the arithmetic.
 constexpr size_t kFewestBatchRows = 24;
-// With many rows, a tile is narrower, so that it leaves the inputs room in the cache.
-constexpr size_t kWideTileRows = 16, kNarrowTile = 128;
+// Streams start afresh in each tile, so with few rows it is wide. With many, it must leave the inputs room in the
+// cache.
+constexpr size_t kTileNumbers = 4096, kNarrowestTile = 128;
 
 size_t block_bytes(Type type) { return format(type).quantised() ? sizeof(Quantised) : kBlock * sizeof(float); }
 
@@ -46,7 +47,7 @@ Matmul::Matmul(const Kernels& kernels, Input input, std::shared_ptr<Routes> rout
         make_room(output.gating->up, output.gating->after_up);
     }
     for (const Output& output : outputs_) units_ += ceil_div(output.matrix.outputs, unit_);
-    tile_outputs_ = round_up(routes_->rows() / input_.repeats > kWideTileRows ? kNarrowTile : kWidestTile, unit_);
+    tile_outputs_ = round_up(std::max(kTileNumbers / routes_->tokens(), kNarrowestTile), unit_);
 }
 
 void Matmul::bind(const Tuning& tuning, const uint8_t* padding) {

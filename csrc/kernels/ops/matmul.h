@@ -26,7 +26,7 @@ bool same_input(Type a, Type b);
 
 class Matmul final : public Job {
 public:
-    static constexpr size_t kWidestTile = 512;  // outputs; an epilogue's granule must fit in it
+    static constexpr size_t kWidestGranule = 512;  // of an epilogue
 
     struct Input {
         std::shared_ptr<const Chain> prologue;  // it fills rows, and stores nothing

@@ -36,6 +36,7 @@ public:
     bool are_chosen() const { return routing_.choices.data != nullptr; }
     size_t experts() const { return routing_.experts; }
     size_t rows() const { return rows_.size(); }
+    size_t tokens() const { return are_chosen() ? rows() / routing_.choices.counts[0] : rows(); }
     std::span<const Batch> batches() const { return batches_; }
     bool is_unused(const Batch& batch) const { return batch.expert == routing_.experts; }
     size_t row(const Batch& batch, size_t offset) const { return rows_[batch.first + offset]; }

@@ -42,9 +42,6 @@ INLINE void for_rows(const Quantised* input, size_t rows, Sum* sums, Add&& add) 
 }
 
 #include "whole_scales.h"
-#ifdef ECHODRAFT_HOLDS_SUMS
-#include "held_sums.h"
-#endif
 
 template <Type T, size_t Rows>
 INLINE void add_rows(const Decoded (&weights)[kHeld], const Quantised* inputs, float* sums) {

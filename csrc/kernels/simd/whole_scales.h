@@ -83,6 +83,16 @@ INLINE void add_whole_columns(const uint8_t* block, const Pairs<T>* scales, size
     }
 }
 
+#ifdef ECHODRAFT_HOLDS_SUMS
+#include "held_sums.h"
+#else
+template <Type T>
+constexpr size_t kMostHeldRows = 0;
+
+template <Type T, size_t Rows, size_t Parts>
+void add_parts_to_held_sums(const uint8_t*, const Pairs<T>*, size_t, const Quantised*, int32_t*, size_t);
+#endif
+
 // Moves a block's integer sums into the float ones, and clears them for the next block.
 template <Type T>
 INLINE void finish_block(const uint8_t* block, const Pairs<T>* scales, const Quantised* inputs, size_t rows,
@@ -115,28 +125,36 @@ template <Type T, size_t FixedRows>
 [[gnu::noinline]] void multiply_whole_blocks(const Panels panels, const Quantised* inputs, size_t given, float* sums) {
     const size_t rows = FixedRows ? FixedRows : given;
     constexpr size_t kBytes = format(T).bytes * kPanel, kVectors = kPanel / kLanes;
+    constexpr bool kHoldsSums = FixedRows > 1 && FixedRows <= kMostHeldRows<T>;
+    // Streams draw most from memory if they take short turns. From three rows on, it is the arithmetic that binds.
+    constexpr size_t kParts = kHoldsSums && FixedRows >= 3 ? kWholeParts : 1;
     alignas(64) int32_t whole_sums[kMostBatchRows * kPanel];
     Pairs<T> scales[kMostStreams][kVectors];
     __builtin_memset(whole_sums, 0, panels.count * rows * kPanel * sizeof(int32_t));
-    for (size_t index = 0; index < panels.blocks; ++index) {
+    for (size_t index = 0; index < panels.blocks; index += kParts) {
         const size_t j = index % kWholeParts;
         for (size_t panel = 0; panel < panels.count; ++panel) {
             const uint8_t* block = panels.first + panel * panels.stride + index / kWholeParts * kBytes;
             const size_t at = panel * rows * kPanel;
-            prefetch_part<T>(panels, block, j);
+            if constexpr (!kHoldsSums) prefetch_part<T>(panels, block, j);
             for (size_t v = 0; j == 0 && v < kVectors; ++v) scales[panel][v].decode({block, v * kLanes}, false);
-            add_whole_columns<T>(block, scales[panel], j, inputs + index * rows, rows, whole_sums + at);
-            if (j + 1 < kWholeParts) continue;
+            if constexpr (kHoldsSums) {
+                add_parts_to_held_sums<T, FixedRows, kParts>(block, scales[panel], j, inputs + index * rows,
+                                                             whole_sums + at, panels.prefetch_distance);
+            } else {
+                add_whole_columns<T>(block, scales[panel], j, inputs + index * rows, rows, whole_sums + at);
+            }
+            if (j + kParts < kWholeParts) continue;
             finish_block<T>(block, scales[panel], inputs + (index - j) * rows, rows, whole_sums + at, sums + at);
         }
     }
 }
 
-// Up to three rows have code of their own, with no loop over the rows. That gains up to a sixth.
-template <Type T>
+// A few rows have code of their own, with no loop over the rows. That gains up to a sixth.
+template <Type T, size_t FixedRows = kMostHeldRows<T> ? kMostHeldRows<T> : 3>
 INLINE void multiply_whole_panels(const Panels panels, const Quantised* inputs, size_t rows, float* sums) {
-    if (rows == 1) return multiply_whole_blocks<T, 1>(panels, inputs, rows, sums);
-    if (rows == 2) return multiply_whole_blocks<T, 2>(panels, inputs, rows, sums);
-    if (rows == 3) return multiply_whole_blocks<T, 3>(panels, inputs, rows, sums);
-    multiply_whole_blocks<T, 0>(panels, inputs, rows, sums);
+    if constexpr (FixedRows > 0) {
+        if (rows != FixedRows) return multiply_whole_panels<T, FixedRows - 1>(panels, inputs, rows, sums);
+    }
+    multiply_whole_blocks<T, FixedRows>(panels, inputs, rows, sums);
 }

@@ -28,7 +28,7 @@ _BUDGET_S = 2.8
 # Programs that compete for memory, and not for our cores, cannot be noticed. So no choice is kept for ever.
 _LIFETIME_S = 30 * 24 * 3600
 _LEAST_SHARE_OF_CORES = 0.8
-_LEAST_GAIN = 0.01  # over the default; less may be noise
+_LEAST_GAIN = 0.015  # over the default; less may be noise
 _LEAST_SAMPLES = 3  # of a candidate, to judge it
 _MOST_SLOWDOWN = 1.5  # a product that took longer than this, beside its like, was probably interrupted
 
@@ -64,7 +64,7 @@ class Sample(NamedTuple):
     seconds: float
 
 
-_PREFETCHES = [Prefetch(*each) for each in product((1, 2, 4), (1536, 4096, 8192), (0, 1, 2))]
+_PREFETCHES = [Prefetch(*each) for each in product((1, 2, 4), (1536, 3072, 8192), (0, 1, 2))]
 _EXPERIMENTS = (
     Experiment("few_rows", _PREFETCHES, rows=1, share_of_time=0.3),
     Experiment("many_rows", _PREFETCHES, rows=4, share_of_time=0.3),

@@ -84,7 +84,7 @@ private:
         const size_t unit = std::lcm(unit_, granule);
         size_t outputs = 0;
         for (const Matmul::Output& each : outputs_) outputs += each.matrix.outputs;
-        return unit == unit_ || (unit <= Matmul::kWidestTile && outputs / unit >= 2 * planner_.workers);
+        return unit == unit_ || (unit <= Matmul::kWidestGranule && outputs / unit >= 2 * planner_.workers);
     }
 
     bool take_link() {
