@@ -102,9 +102,10 @@ std::vector<float> MatmulCase::run(const Kernels& kernels, size_t workers, bool 
     std::vector<float> result(rows * outputs, -1);
     Matrix matrix{weights.data(), false, type, outputs, row_bytes, outputs * row_bytes};
     PackedWeights packed;
-    std::vector<std::unique_ptr<Job>> jobs;
-    if (kernels.multiply && packs) matrix = packed.find({type, weights.data(), columns, outputs, experts, false}, jobs);
-    for (const auto& job : jobs) run_job(*job, workers);
+    Packing packing;
+    if (kernels.multiply && packs)
+        matrix = packed.find({type, weights.data(), columns, outputs, experts, false}, packing);
+    run_job(packing, workers);
     const auto routes = std::make_shared<Routes>(Routing{
         {experts > 1 ? const_cast<uint8_t*>(bytes_of(choices)) : nullptr, {1, rows, 1}, {0, sizeof(int32_t), 0}},
         experts});

@@ -4,33 +4,25 @@ namespace echodraft::kernels {
 namespace {
 
 constexpr size_t kArenaBytes = 256 << 20;
-constexpr size_t kSliceBytes = 8 << 20;  // packed between releases, and so the most that is ever held twice
-
-class Packing final : public Job {
-public:
-    Packing(const Source& slice, uint8_t* panels) : slice_(slice), panels_(panels) {}
-
-    void run(Worker worker, uint8_t*) override {
-        const size_t row_bytes = format(slice_.type).row_bytes(slice_.columns);
-        stage_.share(worker, ceil_div(slice_.outputs, kPanel), [&](size_t panel) {
-            const size_t first = panel * kPanel, count = std::min(kPanel, slice_.outputs - first);
-            pack_panel(slice_.type, slice_.data + first * row_bytes, count, slice_.columns,
-                       panels_ + first * row_bytes);
-        });
-        packed_.wait(worker);
-        if (slice_.mapped && worker.index == 0) release_pages(slice_.data, slice_.outputs * row_bytes);
-    }
-
-private:
-    const Source slice_;
-    uint8_t* const panels_;
-    Stage stage_;
-    Barrier packed_;
-};
+constexpr size_t kSliceBytes = 4 << 20;  // packed between releases, and so the most that a worker ever holds twice
 
 }  // namespace
 
-Matrix PackedWeights::find(const Source& source, std::vector<std::unique_ptr<Job>>& jobs) {
+// Much of the time goes on the system clearing new pages. Workers that wrote near each other would each have the same
+// huge page cleared, so they take long runs of whole slices.
+void Packing::run(Worker worker, uint8_t*) {
+    stage_.share(worker, slices_.size(), [&](size_t task) {
+        const auto& [source, panels] = slices_[task];
+        const size_t row_bytes = format(source.type).row_bytes(source.columns);
+        for (size_t first = 0; first < source.outputs; first += kPanel) {
+            pack_panel(source.type, source.data + first * row_bytes, std::min(kPanel, source.outputs - first),
+                       source.columns, panels + first * row_bytes);
+        }
+        if (source.mapped) release_pages(source.data, source.outputs * row_bytes);
+    });
+}
+
+Matrix PackedWeights::find(const Source& source, Packing& packing) {
     const size_t row_bytes = format(source.type).row_bytes(source.columns), panel_bytes = row_bytes * kPanel;
     const size_t expert_bytes = ceil_div(source.outputs, kPanel) * panel_bytes;
     const uint8_t*& packed = packed_[source.data];
@@ -43,7 +35,7 @@ Matrix PackedWeights::find(const Source& source, std::vector<std::unique_ptr<Job
                 Source slice = source;
                 slice.data += (expert * source.outputs + first) * row_bytes;
                 slice.outputs = std::min(step, source.outputs - first);
-                jobs.push_back(std::make_unique<Packing>(slice, panels + expert * expert_bytes + first * row_bytes));
+                packing.add(slice, panels + expert * expert_bytes + first * row_bytes);
             }
         }
         packed = panels;

@@ -21,11 +21,28 @@ struct Source {
     bool mapped;  // whether its pages can be read from the file again
 };
 
+// Packs matrices, a slice at a time.
+class Packing final : public Job {
+public:
+    void add(const Source& slice, uint8_t* panels) { slices_.push_back({slice, panels}); }
+    bool empty() const { return slices_.empty(); }
+    void run(Worker worker, uint8_t*) override;
+
+private:
+    struct Slice {
+        Source source;
+        uint8_t* panels;
+    };
+
+    std::vector<Slice> slices_;
+    Stage stage_;
+};
+
 class PackedWeights {
 public:
-    // The first time, the matrix is valid only once `jobs` have run.
-    Matrix find(const Source& source, std::vector<std::unique_ptr<Job>>& jobs);
-    // One of these follows each round of jobs, since other contexts may be using the matrices of earlier rounds.
+    // The first time, the matrix is valid only once `packing` has run.
+    Matrix find(const Source& source, Packing& packing);
+    // One of these follows each packing, since other contexts may be using the matrices of earlier ones.
     void finish() { unfinished_.clear(); }
     void forget_unfinished();
 

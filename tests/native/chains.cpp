@@ -112,9 +112,9 @@ std::vector<float> run_fused(const Layer& layer, const Kernels& kernels, size_t 
     std::vector<float> result(layer.residual.size());
     PackedWeights packed;
     const auto matrix_of = [&](const MatmulCase& test) {
-        std::vector<std::unique_ptr<Job>> jobs;
-        const Matrix matrix = packed.find({test.type, test.weights.data(), columns, layer.width, 1, false}, jobs);
-        for (const auto& job : jobs) run_job(*job, 1);
+        Packing packing;
+        const Matrix matrix = packed.find({test.type, test.weights.data(), columns, layer.width, 1, false}, packing);
+        run_job(packing, 1);
         return matrix;
     };
     const auto prologue = std::make_shared<Chain>();

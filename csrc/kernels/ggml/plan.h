@@ -52,7 +52,7 @@ struct Plan {
     std::vector<Step> steps;
     std::deque<RopeTable> rope_tables;
     std::vector<const ggml::Tensor*> cache_writes;
-    std::vector<std::unique_ptr<Job>> packing;  // to be run once, before the first pass
+    Packing packing;  // to be run once, before the first pass
 };
 
 // Goes through a graph's nodes, of which each pattern takes as many as it can.

@@ -29,7 +29,7 @@ int Rewriter::make_plan(const GraphView& graph, size_t workers, const Compute& c
     if (!recurrent.match(graph.nodes, context_.request->pass.entries) && recurrent.holds_state()) return ggml::kFailed;
     schedule_.clear();
     Planner(context_, graph, workers, plan_.emplace()).run();
-    for (std::unique_ptr<Job>& job : plan_->packing) schedule_.add(std::move(job));
+    if (!plan_->packing.empty()) schedule_.add(plan_->packing);
     const int status = compute(schedule_.finish(false));
     if (status == ggml::kSuccess) {
         context_.weights->finish();
