@@ -11,7 +11,7 @@ namespace {
 // More queries share the cost of reading and converting the cache, and fewer keep their scores in a nearer cache.
 constexpr size_t kMostQueries = 96, kFewestQueries = 12, kScoreFloats = 1 << 19;
 // A few queries are bound by reading the cache, where one head is a short piece of each cell. So a task takes several.
-constexpr size_t kMostHeads = 8, kReadBoundQueries = 32;
+constexpr size_t kMostHeads = 16, kReadBoundQueries = 64;
 
 // The slopes are a geometric series over the largest power of two of heads. Further heads take values in between.
 float alibi_slope(const AttentionLayer& layer, size_t head) {

@@ -18,7 +18,9 @@ struct ValueTile : Cells {
 template <Type T>
 struct KeyTile : DenseTile<T> {
     Cells cells;
-    INLINE void look_ahead(size_t k) const { prefetch<format(T).bytes>(cells.later[k], cells.later_offset); }
+    INLINE void look_ahead(size_t k) const {
+        if (k % 2 == 0) prefetch<format(T).bytes>(cells.later[(kTile + k) / 2], cells.later_offset);
+    }
 };
 
 // Turns 16-bit numbers before they are widened, which takes under half the shuffles. Each 128 bits of a vector hold
@@ -34,6 +36,10 @@ void turn_shorts(const Cells cells, uint16_t* tile) {
     }
     for (size_t cell = 0; cell < kTile; cell += 2 * kLanes) {
         for (size_t number = 0; number < kTile; number += 8) {
+            // The first half of the later cells is fetched here, and the second while the tile is multiplied.
+            constexpr size_t kFetches = kLanes / 4;
+            const uint8_t* const* later = cells.later + (cell / (2 * kLanes) * 4 + number / 8) * kFetches;
+            UNROLLED for (size_t i = 0; i < kFetches; ++i) prefetch<2 * kTile>(later[i], cells.later_offset);
             Words lines[8], zipped[8];
             UNROLLED for (size_t i = 0; i < 8; ++i) lines[i] = load_every_eighth(rows + cell + i, 2 * number);
             UNROLLED for (size_t round = 0; round < 3; ++round) {
