@@ -17,7 +17,7 @@ from echodraft.backends.machine import default_threads
 
 SETTLE_S = 0.1  # for the last server's threads to stop spinning
 IK, LLAMA_SERVER = PEERS = ("ik_llama.cpp", "llama-server")
-IK_FLAGS = ("-rtr", "-mqkv", "-thp")  # repacking gains it a fifth, and the others a few percent
+IK_FLAGS = ("-rtr", "-mqkv", "-muge", "-thp")  # repacking gains it a fifth, and the others a few percent
 
 Entrant = tuple[str, str]  # a program, and its flags
 

@@ -32,7 +32,7 @@ KINDS = {"Fresh": (0, 8), "Mixed": (0.5, 8), "Edit": (0.9, 31)}  # the share of 
 N_CTX = 512
 TURN_TOKENS = 12  # a change of slot makes llama.cpp build its graph again
 LEAD = "**Over it**"
-IK_MTP = "--spec-type mtp:n_max={},p_min=0.0"
+IK_MTP = "--spec-type mtp:n_max={},p_min=0.0 -mtprot iq4_ks"  # its head then reads a smaller output matrix
 NGRAM = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
 # The peers' settings, and the kinds of text on which each can differ from the ones before it.
 SETTINGS = {
@@ -163,7 +163,7 @@ def alone_rows(speeds: Timings) -> Iterator[list[str]]:
 
 
 def results_table(results: dict) -> tuple[list[str], list[list[str]]]:
-    rows = [*(race_rows(results) if "race" in results else ())]
+    rows = [*(race_rows(results) if "race" in results and "reading" in results else ())]
     if rows:
         rows.append(
             [

@@ -29,7 +29,7 @@ void make_extreme(Random& random, MatmulCase& test) {
 void test_product(Random& random, Type type) {
     const char* name = format(type).name;
     const size_t columns = format(type).size * pick<size_t>(random, {1, 2, format(type).size == kBlock ? 19u : 3u});
-    const size_t rows = pick<size_t>(random, {1, 2, 3, 5, 8, 13, 67});
+    const size_t rows = pick<size_t>(random, {1, 2, 3, 4, 5, 6, 8, 13, 67});
     const size_t outputs = rows > 13 ? 1 + random() % 3 : pick<size_t>(random, {1, 7, 32, 33, 70, 130});
     MatmulCase test(random, type, columns, outputs, rows, pick<size_t>(random, {1, 1, 4}));
     if (random() % 4 == 0) make_extreme(random, test);

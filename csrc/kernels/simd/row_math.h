@@ -138,8 +138,7 @@ void softmax(float* numbers, size_t count) {
     combine_with_one(Arithmetic::kDivide, numbers, sum_of(numbers, count, [](float x) { return x; }), count);
 }
 
-// The sums are fused outright. GCC 12 would fuse those of neighbours by itself, as a complex product, but only where it
-// vectorises them.
+// The sums are fused outright, so that a compiler which sees a complex product here has nothing left to fuse.
 template <size_t Step>
 inline void rotate_pairs(float* numbers, size_t apart, const float* cosines, const float* sines, size_t pairs) {
     for (size_t i = 0; i < pairs; ++i) {
