@@ -32,7 +32,7 @@ INLINE void add_to_held_sums(const uint8_t* block, size_t first, const Pairs<T>*
                 const Words input = splat_word(inputs[r].codes + 4 * k);
                 UNROLLED for (size_t v = 0; v < Vectors; ++v) {
                     const Shorts pairs = pair_products(codes[v], input);
-                    narrow[r][v] = step == 0 ? pairs : narrow[r][v] + pairs;
+                    narrow[r][v] = step == 0 ? pairs : add_shorts(narrow[r][v], pairs);
                     asm volatile("" : "+x"(narrow[r][v]));
                 }
             }

@@ -44,9 +44,14 @@ constexpr size_t kQuadRows = 2;  // at once, for codes that need both a 16-bit a
 template <size_t, int>
 INLINE Words factor_of(Words pair, size_t half) {
     Words order{};
-    UNROLLED for (uint32_t lane = 0; lane < kLanes; ++lane)
-        order[lane] = 0x01000100 + 0x04040404 * (lane % 4);
+    UNROLLED for (uint32_t lane = 0; lane < kLanes; ++lane) order[lane] = 0x01000100 + 0x04040404 * (lane % 4);
     return shuffle_bytes(pair, order + 0x02020202 * static_cast<uint32_t>(half));
+}
+
+// Inputs that are no numbers have codes beyond the usual bounds. Their sums may wrap, as those of unsigned numbers do.
+INLINE Shorts add_shorts(Shorts a, Shorts b) {
+    using Unsigned = uint16_t __attribute__((vector_size(4 * kLanes)));
+    return (Shorts)((Unsigned)a + (Unsigned)b);
 }
 
 // Widening is a third of the work, so as many steps as cannot overflow are first added in 16 bits. It multiplies by
@@ -63,7 +68,7 @@ INLINE void dot_scaled_codes(const Weights& weights, const Quantised* inputs, si
             const Words input = splat_word(inputs[r].codes + 4 * k);
             UNROLLED for (size_t v = 0; v < kHeld; ++v) {
                 const Shorts pairs = pair_products(weights[v].codes[k], input);
-                narrow[r][v] = step % kNarrowSteps == 0 ? pairs : narrow[r][v] + pairs;
+                narrow[r][v] = step % kNarrowSteps == 0 ? pairs : add_shorts(narrow[r][v], pairs);
                 if ((step + 1) % kNarrowSteps != 0) {
                     pin(narrow[r][v]);
                     continue;
@@ -79,8 +84,7 @@ INLINE void dot_scaled_codes(const Weights& weights, const Quantised* inputs, si
 template <size_t Steps, int LargestCode, size_t Rows, class Weights>
 INLINE void dot_codes(const Weights& weights, const Quantised* inputs, size_t first, Ints (&products)[Rows][kHeld]) {
     Words ones[kHeld];
-    UNROLLED for (Words& each : ones)
-        each = Words{} + 0x00010001;
+    UNROLLED for (Words& each : ones) each = Words{} + 0x00010001;
     dot_scaled_codes<Steps, LargestCode, 0>(weights, inputs, first, ones, products);
 }
 #endif
