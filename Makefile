@@ -64,7 +64,7 @@ ADDRESS := -O1 -g1 -D_GLIBCXX_ASSERTIONS -fsanitize=address,undefined -fno-sanit
 # GCC takes seven times as long to optimise the unrolled vector code, once it is instrumented, as to compile it plainly.
 PLAIN_SIMD := -DECHODRAFT_SIMD_FLAGS=-O0
 ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
-	-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_ASM_COMPILER=aarch64-linux-gnu-gcc
+	-DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_ASM_COMPILER=aarch64-linux-gnu-gcc --no-warn-unused-cli
 
 test-kernels: $(BIN)/cmake
 	$(call kernels,kernels-address,test-kernels,$(ADDRESS),$(PLAIN_SIMD))
