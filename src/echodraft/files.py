@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from glob import escape
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from echodraft.errors import EchodraftError
 from echodraft.progress import warn_once
@@ -221,6 +221,13 @@ def replacing(path: PathLike, mode: int = 0o666) -> Iterator[Path]:
 def write_text(path: PathLike, text: str, mode: int = _PRIVATE) -> None:
     with replacing(path, mode) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def write_all(file: BinaryIO, data: bytes) -> None:
+    """An unbuffered file may take only a part at a time."""
+    left = memoryview(data)
+    while left:
+        left = left[file.write(left) :]
 
 
 def remove_abandoned(folder: Path, pattern: str) -> int:

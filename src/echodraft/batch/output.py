@@ -13,10 +13,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from echodraft.batch.progress_file import Progress, ProgressFile, write_all
+from echodraft.batch.progress_file import Progress, ProgressFile
 from echodraft.batch.work import Written
 from echodraft.errors import EchodraftError
-from echodraft.files import try_lock
+from echodraft.files import try_lock, write_all
 
 _BLOCK = 1 << 20
 _VERSION_1_TOO_LONG = re.compile(rb"this model's maximum context length is ([\d,]+) tokens, the answer included")

@@ -5,6 +5,8 @@ from typing import BinaryIO, Literal
 
 from pydantic import BaseModel
 
+from echodraft.files import write_all
+
 _NOTE_BYTES = 512  # one sector, so that a write which replaces the note cannot be torn
 
 
@@ -41,10 +43,3 @@ class ProgressFile:
         self._file.truncate()
         if pending:  # it must be on disk before the output has any of it
             os.fsync(self._file.fileno())
-
-
-def write_all(file: BinaryIO, data: bytes) -> None:
-    """An unbuffered file may take only a part at a time."""
-    left = memoryview(data)
-    while left:
-        left = left[file.write(left) :]

@@ -9,7 +9,7 @@ from io import FileIO
 from pathlib import Path
 
 from echodraft.errors import EchodraftError
-from echodraft.files import real_path, remove_abandoned, scratch_name
+from echodraft.files import real_path, remove_abandoned, scratch_name, write_all
 
 
 def overwrite(path: Path, old: bytes, new: bytes) -> None:
@@ -41,7 +41,7 @@ def _replace(target: Path, data: bytes) -> bool:
     except OSError:  # the folder is read-only, or its file system has no such files
         return False
     with file:
-        _write_all(file, data)
+        _write_to_disk(file, data)
         nameless, scratch = Path(f"/proc/self/fd/{file.fileno()}"), scratch_name(target)
         try:
             os.fchown(file.fileno(), status.st_uid, status.st_gid)
@@ -67,7 +67,7 @@ def _attributes(path: Path) -> dict[str, bytes]:
 def _write_in_place(target: Path, old: bytes, new: bytes) -> None:
     with FileIO(target, "r+") as file:
         try:
-            _write_all(file, new)
+            _write_to_disk(file, new)
         except BaseException:  # a full disk, or Ctrl-C
             _restore(file, target, old)
             raise
@@ -76,15 +76,13 @@ def _write_in_place(target: Path, old: bytes, new: bytes) -> None:
 def _restore(file: FileIO, target: Path, old: bytes) -> None:
     try:
         file.seek(0)
-        _write_all(file, old)
+        _write_to_disk(file, old)
     except OSError as error:
         if target.read_bytes() != old:
             raise EchodraftError(f"writing failed midway ({error.strerror}), so it may be damaged.") from None
 
 
-def _write_all(file: FileIO, data: bytes) -> None:
-    left = memoryview(data)
-    while left:
-        left = left[file.write(left) :]
+def _write_to_disk(file: FileIO, data: bytes) -> None:
+    write_all(file, data)
     file.truncate()
     os.fsync(file.fileno())
