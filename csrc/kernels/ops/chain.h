@@ -56,8 +56,6 @@ public:
 class Chain {
 public:
     void add(std::unique_ptr<RowOp> op);
-    bool empty() const { return ops_.empty(); }
-    size_t size() const { return ops_.size(); }
     // Pieces must start and end at multiples of this.
     size_t granule() const { return granule_; }
     // `start` counts the numbers of the tensor before the piece.

@@ -160,7 +160,7 @@ class ServerConfig(Settings):
             parse=_spec_types,
         ),
     ] = []
-    # These two decide how the other flags are read, so cli/command.py acts on them.
+    # These two decide how the other flags are read, so the command line acts on them first.
     escape: Annotated[
         bool, Flag("--escape/--no-escape -e", r"Read \n, \t, \xNN and the like in stop strings and DRY's breakers.")
     ] = True

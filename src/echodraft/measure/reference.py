@@ -11,14 +11,9 @@ from echodraft.config.engine import EngineConfig, KvType
 from echodraft.config.request import RequestParams
 from echodraft.errors import EchodraftError
 from echodraft.files import read_text, write_text
-from echodraft.models.finding import find_gguf
-from echodraft.models.gguf_header import Header, read_header
 
 VERSION = 3
 _EARLIER_SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]  # their order in formats 1 and 2
-# Up to this arithmetic, our kernels kept the bits of floats and of the blocks of 32, which have these numbers in ggml.
-_LAST_PARTIAL_CHANGE = 3
-_TYPES_KEPT = {0, 1, 30, 2, 3, 6, 7, 8, 20, 39}
 
 
 class Case(BaseModel):
@@ -59,7 +54,7 @@ class Reference(BaseModel):
         if self.kernels == "stock":
             sampled = case.options.get("temperature", self.temperature) and self.echodraft_reference < 3
             return "release 0.1 drew other random numbers under llama.cpp's kernels" if sampled else None
-        if config.backend != "llama.cpp" or _rounds_as_in(self.arithmetic, read_header(find_gguf(config.model))):
+        if config.backend != "llama.cpp" or self.arithmetic == own_kernels.ARITHMETIC:
             return None
         return "this release's kernels round this model differently from those that saved it"
 
@@ -85,13 +80,3 @@ class Reference(BaseModel):
         if not reference.cases or not all(case.tokens for case in reference.cases):
             raise EchodraftError(f"{path} holds no outputs to check against.")
         return reference
-
-
-def _rounds_as_in(arithmetic: int, header: Header) -> bool:
-    """Tell whether our kernels give a model the bits that they gave at that `ARITHMETIC`."""
-    if arithmetic == own_kernels.ARITHMETIC:
-        return True
-    if max(arithmetic, own_kernels.ARITHMETIC) > _LAST_PARTIAL_CHANGE:
-        return False
-    recurrent = any(".ssm_" in name or ".shortconv." in name for name in header.tensors)
-    return header.types <= _TYPES_KEPT and not recurrent

@@ -21,7 +21,6 @@ class _Options(ctypes.Structure):
 class Header:
     architecture: str
     tensors: dict[str, int]  # the bytes of each, by name
-    types: frozenset[int] = frozenset()  # of the tensors, by ggml's numbers
 
     def has(self, ending: str) -> bool:
         return any(name.endswith(ending) for name in self.tensors)
@@ -29,7 +28,7 @@ class Header:
 
 def read_header(path: Path) -> Header:
     """A file that cannot be read gives an empty header. Loading it then says what is wrong."""
-    architecture, tensors, types = "", {}, set()
+    architecture, tensors = "", {}
     for part in parts_of(path):
         with _opened(part) as file:
             if not file:
@@ -38,8 +37,7 @@ def read_header(path: Path) -> Header:
             for index in map(ctypes.c_int64, range(_call("get_n_tensors", ctypes.c_int64, file))):
                 name = _call("get_tensor_name", ctypes.c_char_p, file, index).decode(errors="replace")
                 tensors[name] = _call("get_tensor_size", ctypes.c_size_t, file, index)
-                types.add(_call("get_tensor_type", ctypes.c_int, file, index))
-    return Header(architecture, tensors, frozenset(types))
+    return Header(architecture, tensors)
 
 
 def read_values(path: Path, keys: Iterable[str]) -> list[Any]:
