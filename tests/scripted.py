@@ -69,6 +69,7 @@ class ScriptedBackend:
 
     def __init__(self, logits, *, n_ctx=4096, max_rows=512, slots=1, rewinds=True, room=None):
         self.logits, self.n_ctx, self.max_rows, self.slots, self.rewinds = logits, n_ctx, max_rows, slots, rewinds
+        self.max_outputs = max_rows
         self.room = room or (lambda rows: True)
         self.held = [[] for _ in range(slots)]
         self.snapshots, self.drafting = [0] * slots, [False] * slots
@@ -92,6 +93,9 @@ class ScriptedBackend:
             assert all(0 <= token < SIZE for token in entry.tokens)
             results.append(np.array([self.logits(held[: len(held) - back]) for back in reversed(range(entry.outputs))]))
         return results
+
+    def cache_edge(self, slot, length):
+        return min(-(-length // 32) * 32, self.n_ctx)
 
     def truncate(self, slot, length):
         if not self.rewinds and length < len(self.held[slot]):
@@ -164,11 +168,12 @@ def knowing(answer, length=32):
     return Insisting(lambda output: list(answer[len(output) : len(output) + length]))
 
 
-def runtime_on(backend, *, slope=0.02, end_tokens=(END,), exact_rows=None, draft_model=None, **settings):
+def runtime_on(backend, *, slope=0.02, end_tokens=(END,), exact_rows=None, padding=None, draft_model=None, **settings):
     """The whole product on a given back end, with a cost curve that does not depend on the clock."""
-    opened, config = Opened(backend, "scripted", exact_rows, own_kernels=False, exact=True), EngineConfig(**settings)
+    opened = Opened(backend, "scripted", exact_rows, own_kernels=False, exact=True, padding=padding)
+    config = EngineConfig(**settings)
     lookup = Lookup(config.static, config.dynamic, rule=config.rule)
-    with patch("echodraft.runtime.load_costs", lambda each, _: FixedCosts(slope, getattr(each, "pass_s", 1.0))):
+    with patch("echodraft.runtime.load_costs", lambda each, *_: FixedCosts(slope, getattr(each, "pass_s", 1.0))):
         return Runtime(config, opened, ByteTokenizer(end_tokens), lookup, draft_model)
 
 

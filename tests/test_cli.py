@@ -132,7 +132,7 @@ def test_demo(model):
         (["-f", "missing.txt"], b"", "Cannot read missing.txt"),
         (["-c", "16"], b"word " * 50, "context"),
         (["-c", "1"], b"Hi", "context length"),
-        (["-ub", "64"], b"Hi", "llama.cpp's option -ub"),
+        (["-cms", "64"], b"Hi", "llama.cpp's option -cms"),
         (["--temp", "nan"], b"Hi", "temperature"),
         (["--rule", "magic"], b"Hi", "rule"),
         (["-lcs", "text.txt"], b"Hi", "not a cache"),

@@ -18,6 +18,7 @@ from sdk_types import COMPLETIONS, streamed
 from stage import ASKING, staged
 from tiny_models import write_gguf
 
+from echodraft.decoding.backend import PassFailed
 from echodraft.server import connections, running, uploads
 
 
@@ -120,3 +121,22 @@ def test_a_server_reads_an_old_prompt_file_again_before_any_request(tmp_path, mo
     with serving_in_process(runtime_on(backend, cache_dir=tmp_path)):
         wait_until(lambda: not old.exists())
     assert len(backend.held[0]) > 190 and len(list(tmp_path.glob("*.prompt"))) == 1
+
+
+@pytest.mark.parametrize(("failures", "status"), [(1, 200), (99, 503)])
+def test_health_tells_a_back_end_that_fails_every_pass_from_one_that_failed_once(failures, status):
+    backend, left = ScriptedBackend(repeats), iter(range(failures))
+    forward = backend.forward
+
+    def failing(entries):
+        if next(left, None) is not None:
+            raise PassFailed("The device was lost.")
+        return forward(entries)
+
+    backend.forward = failing
+    with serving_in_process(runtime_on(backend)) as url:
+        assert httpx.post(url + COMPLETIONS, json={"prompt": "a", "max_tokens": 2}).status_code == 500
+        assert httpx.get(url + "/health").status_code == status
+        backend.forward = forward
+        httpx.post(url + COMPLETIONS, json={"prompt": "a", "max_tokens": 2}).raise_for_status()
+        assert httpx.get(url + "/health").status_code == 200

@@ -15,7 +15,7 @@ import echodraft
 from echodraft.backends import kernels
 from echodraft.backends.opening import open_backend
 from echodraft.config.engine import EngineConfig
-from echodraft.config.model import Placement
+from echodraft.config.model import Fitting, Placement
 from echodraft.decoding.backend import BatchEntry
 
 TOKENS = random.Random(0).choices(range(3, 259), k=100)
@@ -40,6 +40,9 @@ CHANGES = {
     "n_cpu_moe": 1,
     "n_cpu_ffn": 1,
     "kv_offload": False,
+    "op_offload": False,
+    "draft_gpu_layers": 0,
+    "ubatch_size": 64,
     "rope_scaling_type": "yarn",
     "rope_freq_base": 500,
     "rope_freq_scale": 0.5,
@@ -83,7 +86,8 @@ def is_shared(writer, reader):
 
 
 def test_every_setting_is_tried():
-    assert EngineConfig.model_fields.keys() == {"model", "backend", "lora", *CHANGES, *ABOVE_THE_BACK_END.split()}
+    others = *ABOVE_THE_BACK_END.split(), *Fitting.model_fields  # fitting only chooses values for the rest
+    assert EngineConfig.model_fields.keys() == {"model", "backend", "lora", *CHANGES, *others}
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -18,7 +18,6 @@ from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import given_template
 from echodraft.config.engine import EngineConfig
-from echodraft.config.model import ModelChanges
 from echodraft.config.request import GenerateOptions
 from echodraft.config.sampling import from_model_file
 from echodraft.decoding.backend import Backend
@@ -57,7 +56,8 @@ class Runtime:
         draft_model: Backend | None = None,
     ) -> None:
         backend = opened.backend
-        planner = Planner(load_costs(backend, tokenizer.size), config.longest_draft, rewinds=backend.rewinds)
+        costs = load_costs(backend, tokenizer.size, opened.width)
+        planner = Planner(costs, config.longest_draft, rewinds=backend.rewinds)
         self.config, self.opened, self.tokenizer, self.lookup = config, opened, tokenizer, lookup
         self.model_sampling = from_model_file(tokenizer.advised_sampling)
         self.prompter = Prompter(tokenizer, backend.n_ctx, config.chat_template, config.chat_format)
@@ -72,7 +72,7 @@ class Runtime:
         proposer: Proposer = (
             NetworkProposer(LookupProposer(), self.network, planner.costs) if self.network else LookupProposer()
         )
-        self.decoder = Decoder(backend, proposer, planner, tokenizer.size, opened.exact_rows, prompts)
+        self.decoder = Decoder(backend, proposer, planner, tokenizer.size, opened.exact_rows, prompts, opened.padding)
         self.scheduler = Scheduler(self.decoder)
         self._closing = threading.Lock()
         self._closed = False
@@ -91,7 +91,7 @@ class Runtime:
             config = config.but(head=False)
         _try_model(config, head)
         if small_model:
-            _try_model(_for_draft_model(config, small_model), None)
+            _try_model(config.for_drafter().but(model=small_model), None)
         tokenizer = open_tokenizer(config.model, config.backend, alone=False, override_kv=config.override_kv)
         small_size = _check_draft_model(small_model, config, tokenizer) if small_model else 0
         with ThreadPoolExecutor(1) as beside:  # indexing takes seconds with a large vocabulary, and so do the weights
@@ -100,10 +100,11 @@ class Runtime:
             if files != (None, None):
                 lookup.result()  # a file that cannot be used is refused before the weights are read
             beside.submit(lambda: (tokenizer.added_tokens, tokenizer.control_tokens))  # the prompter will ask
-            opened, small = open_backend(config, tokenizer.size, head), None
+            small_file = find_gguf(small_model) if small_model and config.backend == "llama.cpp" else None
+            opened, small = open_backend(config, tokenizer.size, head, small_file), None
         if small_model:
             size = {"n_ctx": opened.backend.n_ctx, "slots": opened.backend.slots}
-            small = open_backend(_for_draft_model(config, small_model).but(**size), small_size)
+            small = open_backend(config.for_drafter().but(model=small_model, **size), small_size)
         return cls(config, opened, tokenizer, lookup.result(), small.backend if small else None)
 
     def with_model_sampling(self, options: GenerateOptions) -> GenerateOptions:
@@ -146,7 +147,7 @@ class Runtime:
             if not self._closed:
                 self.scheduler.close()
                 self._closed = True
-                save_costs(self.decoder.planner.costs, self.decoder.backend)
+                save_costs(self.decoder.planner.costs, self.decoder.backend, self.opened.width)
                 self.decoder.prompts.close()
                 self.decoder.backend.close()
                 if self.draft_model:
@@ -156,19 +157,15 @@ class Runtime:
 
 
 def _prompt_cache(opened: Opened, costs: CostModel, config: EngineConfig, ram: float) -> PromptCache:
-    files = None
+    files, aligned = None, bool(opened.padding and opened.padding.aligns_prefill)
     if config.cache_dir is not None:
-        if not opened.backend.state_identity or opened.exact_rows:
-            cause = "--exact here reads every prompt afresh" if opened.exact_rows else "it is for llama.cpp only"
+        may_round_differently = opened.exact_rows or aligned
+        if not opened.backend.state_identity or may_round_differently:
+            cause = "--exact here cannot trust saved roundings" if may_round_differently else "it is for llama.cpp only"
             raise EchodraftError(f"A folder for the prompt cache (--cache-dir) cannot be used: {cause}.")
         identities = opened.backend.state_identity, opened.backend.former_identities
         files = PromptFiles(config.cache_dir, config.cache_dir_size << 20, *identities)
-    return PromptCache(opened.backend, costs, ram, files)
-
-
-def _for_draft_model(config: EngineConfig, model: PathLike) -> EngineConfig:
-    """Its rounding cannot change the output, so it need not be exact."""
-    return config.but(model=model, exact=False, **dict(ModelChanges()))
+    return PromptCache(opened.backend, costs, ram, files, aligned=aligned)
 
 
 def _try_model(config: EngineConfig, head: Path | None) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from echodraft.decoding.backend import Backend, BatchEntry
 from echodraft.decoding.exactness import exact_rows
+from echodraft.decoding.padding import Padding
 from echodraft.errors import EchodraftError
 from echodraft.progress import logger
 from echodraft.remembered import recall, remember
@@ -20,6 +21,12 @@ class Opened(NamedTuple):
     exact_rows: int | None
     own_kernels: bool
     exact: bool  # by construction, or as far as the probe can tell
+    padding: Padding | None = None
+    promise: str | None = None  # what the padding makes exact
+
+    @property
+    def width(self) -> int:
+        return self.padding.width if self.padding else 0
 
     def report(self) -> dict[str, object]:
         return {"kernels": self.kernels, "exact": self.exact, "head": self.backend.head and self.backend.head.name}
@@ -28,8 +35,9 @@ class Opened(NamedTuple):
         """Say in one line which kernels run, whether drafting can change the output, and which head is in use."""
         gaps = f" (left to llama.cpp: {', '.join(self.backend.fallback_ops)})" if self.backend.fallback_ops else ""
         verdict = "exact" if self.exact else "not exact: at a near tie, drafting can change it. --exact prevents that"
+        promise = self.promise or f"Output is {verdict}."
         head = f" Draft head: {self.backend.head.name}." if self.backend.head else ""
-        return f"Kernels: {self.kernels}{gaps}. Output is {verdict}.{head}"
+        return f"Kernels: {self.kernels}{gaps}. {promise}{head}"
 
 
 class Candidate(NamedTuple):
@@ -43,13 +51,13 @@ def first_exact(candidates: Sequence[Candidate], identity: str, vocabulary_size:
     if known := recall(_KIND, identity):
         index, rows, bits = known
         opened = open_candidate(candidates[index], rows, probed=True)
-        if bits != _bits(opened.backend, vocabulary_size):
+        if bits != checksum(opened.backend, vocabulary_size):
             opened.backend.close()
             known = None
     if not known:
         index, rows = _probe(candidates, vocabulary_size)
         opened = open_candidate(candidates[index], rows, probed=True)
-        remember(_KIND, identity, [index, rows, _bits(opened.backend, vocabulary_size)])
+        remember(_KIND, identity, [index, rows, checksum(opened.backend, vocabulary_size)])
     if rows == 1:
         logger.warning(
             "No settings give bit-equal logits for this model on this machine, so exact mode will not draft."
@@ -57,11 +65,12 @@ def first_exact(candidates: Sequence[Candidate], identity: str, vocabulary_size:
     return opened
 
 
-def _bits(backend: Backend, vocabulary_size: int) -> int:
-    tokens = random.Random(0).choices(range(vocabulary_size), k=min(16, backend.n_ctx))
-    checksum = zlib.crc32(backend.forward([BatchEntry(0, tokens, len(tokens))])[0].tobytes())
+def checksum(backend: Backend, vocabulary_size: int, rows: int = 16) -> int:
+    """Sum up the bits of one pass."""
+    tokens = random.Random(0).choices(range(vocabulary_size), k=min(rows, backend.n_ctx))
+    result = zlib.crc32(backend.forward([BatchEntry(0, tokens, len(tokens))])[0].tobytes())
     backend.truncate(0, 0)
-    return checksum
+    return result
 
 
 def open_candidate(candidate: Candidate, rows: int | None, *, probed: bool) -> Opened:

@@ -11,39 +11,59 @@ from echodraft.backends.llama_model import LlamaModel
 from echodraft.backends.machine import default_threads
 from echodraft.backends.rollback import SNAPSHOTS, Replay, Rollback, Snapshots
 from echodraft.backends.sizing import LEAST_CONTEXT, Footprint, asked_length, fitted_size
-from echodraft.config.engine import EngineConfig
+from echodraft.config.engine import LONGEST_DRAFT, EngineConfig
 from echodraft.decoding.backend import BatchEntry
 from echodraft.errors import EchodraftError
 from echodraft.models.llama_library import api
 
 
-def open_context(model: LlamaModel, engine: EngineConfig, kernels: Kernels, max_rows: int | None) -> Rollback:
-    _check_causal(model)
+def open_context(
+    model: LlamaModel, engine: EngineConfig, kernels: Kernels, max_rows: int | None, snapshots: int = SNAPSHOTS
+) -> Rollback:
+    check_causal(model)
+    longest = longest_context(model, engine)
+    # Prefill sends the CPU's weights to the GPU from the file, so a packed copy would hold them in memory twice.
+    packs = kernels.instruction_set and not (model.on_gpu and engine.op_offload)
+    small = replace(
+        context_config(model, engine, kernels, max_rows),
+        weights=packed_weights(0 if model.on_gpu else model.multiplied_bytes()) if packs else None,
+        adapters=[(model.load_adapter(path), scale) for path, scale in engine.adapters],
+    )
+    n_ctx, slots = fitted_size(engine, longest, lambda: _footprint(model, small), lazy=fills_lazily(model, kernels))
+    while True:
+        shared_kv = kernels.shared_kv and model.header.architecture not in quirks.NEEDS_A_CACHE_FOR_EACH_SLOT
+        shared_kv &= not cells_for(n_ctx) <= model.short_rope_limit < cells_for(n_ctx * slots)
+        sized = replace(small, n_ctx=n_ctx, slots=slots, kernels=replace(kernels, shared_kv=shared_kv))
+        try:
+            return _with_rollback(model, sized, snapshots)
+        except NoContext:  # a GPU may have less memory than the machine
+            if engine.n_ctx is not None or n_ctx <= LEAST_CONTEXT:
+                raise
+            n_ctx = max(n_ctx // 2, LEAST_CONTEXT)
+
+
+def longest_context(model: LlamaModel, engine: EngineConfig) -> int:
+    """Return the context length before any cut for memory."""
     # GPT-2 and its kin look positions up in a table, and llama.cpp aborts the process at its end.
     longest = asked_length(engine, model.trained_context, has_position_table=model.header.has("position_embd.weight"))
     # The short factors suit short texts better, so the default keeps to them if they reach far enough. Otherwise it is
     # always past them. Either way, the free memory has no say in which are used.
     if engine.n_ctx is None and model.short_rope_limit >= LEAST_CONTEXT:
         longest = int(min(longest, model.short_rope_limit))
-    weights = packed_weights(model.multiplied_bytes()) if kernels.instruction_set else None
-    adapters = [(model.load_adapter(path), scale) for path, scale in engine.adapters]
+    return longest
+
+
+def context_config(
+    model: LlamaModel, engine: EngineConfig, kernels: Kernels, max_rows: int | None = None
+) -> ContextConfig:
+    """Describe the smallest context: one slot, and one step of cells."""
     # A processor gains nothing from larger passes, and Ctrl-C and cancellation wait for the one that is running.
-    max_rows = max_rows or (512 if model.on_gpu else 256)
-    small = ContextConfig(
-        engine, CELL_STEP, 1, engine.threads or default_threads(), max_rows, kernels, weights, adapters
-    )
-    n_ctx, slots = fitted_size(engine, longest, lambda: _footprint(model, small), lazy=fills_lazily(model, kernels))
-    while True:
-        shared_kv = kernels.shared_kv and model.header.architecture not in quirks.NEEDS_A_CACHE_FOR_EACH_SLOT
-        shared_kv &= not cells_for(n_ctx) <= model.short_rope_limit < cells_for(n_ctx * slots)
-        try:
-            return _with_rollback(
-                model, replace(small, n_ctx=n_ctx, slots=slots, kernels=replace(kernels, shared_kv=shared_kv))
-            )
-        except NoContext:  # a GPU may have less memory than the machine
-            if engine.n_ctx is not None or n_ctx <= LEAST_CONTEXT:
-                raise
-            n_ctx = max(n_ctx // 2, LEAST_CONTEXT)
+    max_rows = max_outputs = max_rows or (engine.ubatch_size if model.on_gpu else 256)
+    # A GPU's memory for logits is taken whether it is used or not.
+    if model.on_gpu and model.header.architecture not in quirks.NEEDS_EVERY_ROW:
+        max_outputs = min(max_rows, LONGEST_DRAFT + (engine.slots or 1))
+    threads = engine.threads or default_threads()
+    return ContextConfig(engine, CELL_STEP, 1, threads, max_rows, max_outputs, kernels, weights=None)
 
 
 def fills_lazily(model: LlamaModel, kernels: Kernels) -> bool:
@@ -72,7 +92,7 @@ def _footprint(model: LlamaModel, config: ContextConfig) -> Footprint:
         return Footprint(size, bool(context.request and not context.request.fallback_ops))
 
 
-def _check_causal(model: LlamaModel) -> None:
+def check_causal(model: LlamaModel) -> None:
     if (architecture := model.header.architecture) in quirks.ABORTS:
         raise EchodraftError(f"{model.path} is a {architecture} model, which this llama.cpp cannot run.")
     sees_ahead = architecture in quirks.EMBEDS or model.setting("attention.causal") == "false"
@@ -80,7 +100,7 @@ def _check_causal(model: LlamaModel) -> None:
         raise EchodraftError(f"{model.path} is not a causal language model.")
 
 
-def _with_rollback(model: LlamaModel, config: ContextConfig) -> Rollback:
+def _with_rollback(model: LlamaModel, config: ContextConfig, snapshots: int = SNAPSHOTS) -> Rollback:
     if model.recurrent and config.kernels.instruction_set and not model.on_gpu:
         with ExitStack() as resources:
             context = _causal_context(model, config)
@@ -93,8 +113,8 @@ def _with_rollback(model: LlamaModel, config: ContextConfig) -> Rollback:
                     return replay
     if not model.recurrent:
         return Rollback(_causal_context(model, config))
-    has_room = config.max_rows > (SNAPSHOTS + 1) * config.slots
-    return Snapshots(_causal_context(model, config, SNAPSHOTS if has_room else 0))
+    with_room = config.max_rows // config.slots - 2  # a pass must have more rows than the states of all its slots
+    return Snapshots(_causal_context(model, config, max(min(snapshots, with_room), 0)))
 
 
 def _causal_context(model: LlamaModel, config: ContextConfig, snapshots: int = 0) -> Context:

@@ -15,15 +15,19 @@ from echodraft.config.engine import EngineConfig
 from echodraft.config.model import ModelChanges, Placement
 from echodraft.config.settings import Settings
 from echodraft.models.convert_version import predecessor_of
+from echodraft.models.devices import has_gpu
 from echodraft.models.identity import Stamp, content_identity, file_stamp, files_identity
 from echodraft.models.llama_library import api
 from echodraft.models.splits import parts_of
+
+_ONCE_IGNORED = {"draft_gpu_layers", "op_offload", "ubatch_size"}
 
 
 def describe(config: EngineConfig, *more: object) -> str:
     """Name everything that could change a pass's speed or its rounding."""
     installed = Path(api.__file__).stat().st_mtime_ns  # one version can be compiled in many ways
-    build = (ARITHMETIC, api.__version__, installed, api.llama_print_system_info(), api.llama_supports_gpu_offload())
+    gpu = has_gpu()
+    build = (ARITHMETIC, api.__version__, installed, api.llama_print_system_info(), gpu)
     switches = sorted(item for item in os.environ.items() if item[0].startswith(("GGML_", "CUDA_VISIBLE")))
     settings = (
         config.threads or default_threads(),
@@ -51,6 +55,10 @@ def former_identities(rollback: Rollback) -> list[str]:
     if (kernels.instruction_set or "").startswith("neon"):  # on Arm, llama.cpp's kernels ran wherever they were faster
         stock = saved._replace(rollback=saved.rollback.replace("Replay", "Snapshots"))
         runs.append((stock, replace(kernels, flash=None, instruction_set=None)))
+    if rollback.context.model.on_gpu:  # passes were not padded, some flags were ignored, and "all" was the default
+        placement = Placement.of(engine).but(**Placement().model_dump(include=_ONCE_IGNORED))
+        for each, flash in product((placement, placement.but(gpu_layers=None)), (kernels.flash, None)):
+            runs.append((saved._replace(placement=_changed(each)), replace(kernels, flash=flash, shared_kv=True)))
     identities = []
     for settings, chosen in runs:
         identities += _spell_as_first_release(engine, stamp, chosen)

@@ -30,6 +30,7 @@ class Kernels:
     repack: bool = True
     shared_kv: bool = True  # one pool for all slots, so that drafts of unequal length still make one batch
     instruction_set: str | None = None  # of our own kernels; None for llama.cpp's
+    padded: bool = False  # whether a GPU's passes will have one width. See decoding/padding.py
 
     def __str__(self) -> str:
         cache = f"{' and '.join(dict.fromkeys(self.kv_types))} KV cache"

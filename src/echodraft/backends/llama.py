@@ -1,5 +1,6 @@
 """The llama.cpp back end."""
 
+import os
 import random
 import weakref
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from echodraft.backends.heads.base import LlamaHead
 from echodraft.backends.heads.opening import HeadChoice, load_target, open_head
 from echodraft.backends.identities import describe, former_identities, state_identity
 from echodraft.backends.kernels import Kernels
+from echodraft.backends.rollback import SNAPSHOTS
 from echodraft.backends.threads import ThreadCount, usage
 from echodraft.config.engine import EngineConfig
 from echodraft.decoding.backend import STOCK_TILE, BatchEntry, Logits, State
@@ -27,31 +29,36 @@ _ROUNDING = 0.2  # of the logits' deviation; kernels that round differently in e
 
 class LlamaBackend:
     def __init__(
-        self, config: EngineConfig, kernels: Kernels = Kernels(), head: HeadChoice = False, max_rows: int | None = None
+        self,
+        config: EngineConfig,
+        kernels: Kernels = Kernels(),
+        head: HeadChoice = False,
+        max_rows: int | None = None,
+        snapshots: int = SNAPSHOTS,
     ) -> None:
-        """`config.model` is a GGUF file."""
+        """`config.model` is a GGUF file. `snapshots` is how far llama.cpp can take a recurrent state back."""
         path, own = Path(config.model), kernels.instruction_set
         repack = kernels.repack and not own
         with ExitStack() as resources:
             model = load_target(path, head, config, repack=repack)
             resources.callback(model.close)
-            self._rollback = open_context(model, config, kernels, max_rows)
+            self._rollback = open_context(model, config, kernels, max_rows, snapshots)
             self._context, chosen = self._rollback.context, self._rollback.context.config
             resources.callback(self._context.close)
             self.slots, self.n_ctx, self.max_rows = chosen.slots, chosen.n_ctx, self._context.max_rows
-            self.vocabulary_size = model.vocabulary_size
+            self.max_outputs, self.vocabulary_size = self._context.max_outputs, model.vocabulary_size
+            self.gpus = [f"{device.name} ({device.description})" for device in model.devices]
+            self.slides = bool(model.window)
             self.rewinds, self.window = self._rollback.rewinds, self._rollback.window
             self.max_draft = self._rollback.max_draft
-            self.tile = 1 if own else STOCK_TILE
+            self.tile = 1 if own or model.on_gpu else STOCK_TILE
             self.threads = self._threads_in_use = chosen.threads
             self._thread_count: ThreadCount | None = None
             self.head: LlamaHead | None = None
             self.fallback_ops: Sequence[str] = self._find_fallback_ops()
             if self.fallback_ops and kernels.flash is False:
                 self.fallback_ops = ["attention under -fa off", *self.fallback_ops]
-            if own and model.on_gpu:
-                self.fallback_ops = [*self.fallback_ops, "layers on a GPU"]
-            self.exact = bool(own) and not self.fallback_ops
+            self.exact = bool(own) and not self.fallback_ops and not model.on_gpu
             if self.slots > 1 and not self._shares_passes():
                 if config.slots:
                     warn_once(f"llama.cpp mixes up the sequences of {path.name} in a pass, so one runs at a time.")
@@ -60,9 +67,10 @@ class LlamaBackend:
             self.head = open_head(self._rollback, head, resources, repack=repack)
             if self.head and self.head.context.request and self._context.request:
                 self.head.context.request.tuning = self._context.request.tuning
-            self._free = weakref.finalize(self, resources.pop_all().close)
-        self._free.atexit = False  # another thread may still be inside a pass
-        self.identity = describe(config, kernels, bool(chosen.weights))
+            self._free = weakref.finalize(self, _close_in, os.getpid(), resources.pop_all())
+        # Metal aborts at exit unless its buffers were freed. The scheduler has ended its last pass by then.
+        self._free.atexit = model.on_gpu
+        self.identity = describe(config, kernels, bool(chosen.weights), *self.gpus)
         # Only where the number of threads cannot change any bit.
         if config.threads is None and self.exact and self.threads > 1:
             self._thread_count = ThreadCount(self.threads, usage())
@@ -86,6 +94,8 @@ class LlamaBackend:
         rows = sum(len(entry.tokens) for entry in entries)
         if not 0 < rows <= self.max_rows:  # llama.cpp would abort the process
             raise EchodraftError(f"A pass takes 1 to {self.max_rows} tokens, not {rows}.")
+        if sum(entry.outputs for entry in entries) > self.max_outputs:
+            raise EchodraftError(f"A pass gives at most {self.max_outputs} rows of logits.")
         self._choose_threads(prefills=any(len(entry.tokens) > max(entry.outputs, 1) for entry in entries))
         batches, results, started = self._rollback.batches(entries), {}, usage()
         for batch in batches:
@@ -103,6 +113,9 @@ class LlamaBackend:
     def set_adapter_scales(self, scales: Sequence[float] | None) -> None:
         loaded = [scale for _, scale in self._context.config.adapters]
         self._context.set_adapter_scales(loaded if scales is None else scales)
+
+    def cache_edge(self, slot: int, length: int) -> int:
+        return self._context.cache_edge(slot, length)
 
     def truncate(self, slot: int, length: int) -> int:
         cached = self._context.lengths[slot]
@@ -171,7 +184,7 @@ class LlamaBackend:
 
     def _find_fallback_ops(self) -> list[str]:
         """Pack the weights, and show our kernels the model's graphs. Some ops appear only with more rows or slots."""
-        if not (request := self._context.request):
+        if not (request := self._context.request) or self._context.model.on_gpu:
             return []
         rows = min(_PROBED_ROWS, self.n_ctx, self.max_rows)
         slots = range(min(2, self.slots, self.max_rows // rows))
@@ -185,3 +198,9 @@ class LlamaBackend:
         if adapters:
             self.set_adapter_scales(None)
         return sorted(request.fallback_ops)
+
+
+def _close_in(process: int, resources: ExitStack) -> None:
+    """A forked child must not free what its parent has on a GPU."""
+    if process == os.getpid():
+        resources.close()

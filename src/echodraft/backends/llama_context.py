@@ -37,6 +37,7 @@ class ContextConfig:
     slots: int
     threads: int
     max_rows: int
+    max_outputs: int
     kernels: Kernels
     weights: "PackedWeights | None"  # the store that our kernels pack into; None if they read the file's own rows
     adapters: Sequence[tuple[Any, float]] = ()  # with their scales
@@ -61,20 +62,22 @@ class Context:
         kernels, params = config.kernels, api.llama_context_default_params()
         params.n_ctx = max(config.n_ctx * config.slots, CELL_STEP)
         params.n_batch = params.n_ubatch = max(config.max_rows, config.slots)
+        params.n_outputs_max = max(config.max_outputs, config.slots)
         params.n_seq_max, params.n_rs_seq = config.slots, snapshots
         params.n_threads = params.n_threads_batch = config.threads
         params.flash_attn_type = -1 if kernels.flash is None else int(kernels.flash)
         params.type_k, params.type_v = (KV_TYPES[name] for name in kernels.kv_types)
-        params.kv_unified, params.swa_full, params.no_perf = kernels.shared_kv, False, True
+        # A sliding window is otherwise kept in a ring, where rejected drafts decide which cells later tokens get.
+        params.kv_unified, params.swa_full, params.no_perf = kernels.shared_kv, kernels.padded, True
         params.ctx_other = target.handle if target else None
         params.ctx_type = api.LLAMA_CONTEXT_TYPE_MTP if mtp else api.LLAMA_CONTEXT_TYPE_DEFAULT
-        params.offload_kqv = config.engine.kv_offload
+        params.offload_kqv, params.op_offload = config.engine.kv_offload, config.engine.op_offload
         for name, value in Rope.of(config.engine):
             if value is not None:
                 setattr(params, name, _ROPE_SCALINGS.get(value, value))
         own, packs = kernels.instruction_set, config.weights is not None
         ours = asking(own, packs=packs, weights=config.weights) if own else nullcontext()
-        with ours as self.request, logged_errors() as errors:
+        with ours as self.request, logged_errors(model.log) as errors:
             self.handle: Any = api.llama_init_from_model(model.handle, params)
         if not self.handle:
             advice = "a smaller -c" if set(kernels.kv_types) == {KV_TYPE} else "a smaller -c, or another -ctk and -ctv"
@@ -88,6 +91,7 @@ class Context:
             self.set_adapter_scales([scale for _, scale in config.adapters])
         self.memory = api.llama_get_memory(self.handle)
         self.max_rows: int = min(config.max_rows, api.llama_n_batch(self.handle))
+        self.max_outputs = min(config.max_outputs, self.max_rows)
         self.lengths = [0] * config.slots
         self._batch = api.llama_batch_init(self.max_rows, 0, 1)
         self.attention_memory, self.recurrent_memory = self._memory_parts()
@@ -144,6 +148,16 @@ class Context:
             logits[:, self._masked] = np.finfo(np.float32).min
         return logits
 
+    def cache_edge(self, slot: int, length: int) -> int:
+        """Attention reads whole steps of cells. A restored window starts at the first cell, so its steps differ."""
+        edge = min(cells_for(length), self.config.n_ctx)
+        if not self.model.window:
+            return edge
+        if not self.attention_memory:
+            return length
+        oldest: int = max(api.llama_memory_seq_pos_min(self.attention_memory, slot), 0)
+        return min(edge, oldest + cells_for(length - oldest))
+
     def keep(self, slot: int, length: int) -> int:
         """Remove all but a slot's first tokens or, where llama.cpp cannot, all of them. Returns how many are left."""
         if not (length and api.llama_memory_seq_rm(self.memory, slot, length, -1) and self._has_window(slot, length)):
@@ -178,6 +192,8 @@ class Context:
 
         if not checkpoint:
             self.keep(slot, 0)
+        elif self.config.kernels.padded and not self.model.recurrent and self._has_window(slot, length):
+            return self.keep(slot, length)  # restoring would move the window to other cells, and change the rounding
         if self.request:
             ordered = self.request.restore_sequence(slot, buffers.get("ages", b""), copy)
         else:

@@ -9,6 +9,7 @@ from typing import Any
 from echodraft.backends.model_watch import ModelWatch
 from echodraft.config.engine import EngineConfig
 from echodraft.errors import EchodraftError
+from echodraft.models.devices import all_devices
 from echodraft.models.gguf_header import Header
 from echodraft.models.llama_library import api, first_cause, load_model, logged_errors, metadata
 from echodraft.models.load_params import load_params, uses_gpu
@@ -16,10 +17,12 @@ from echodraft.progress import warn_once
 
 
 class LlamaModel:
-    def __init__(self, path: Path, header: Header, config: EngineConfig, *, repack: bool, mtp: bool = False) -> None:
-        """`mtp` loads the layers of the draft head too."""
-        self.path, self.header, self.on_gpu = path, header, uses_gpu(config)
-        self._params, self._overrides = load_params(config, repack=repack, mtp=mtp), config.override_kv
+    def __init__(
+        self, path: Path, header: Header, config: EngineConfig, *, repack: bool, mtp: bool = False, dry: bool = False
+    ) -> None:
+        """`mtp` loads the layers of the draft head too. A `dry` model allocates nothing, and cannot run."""
+        self.path, self.header, self.on_gpu, self.has_mtp_layers = path, header, uses_gpu(config), mtp
+        self._params, self._overrides = load_params(config, repack=repack, mtp=mtp, dry=dry), config.override_kv
         self.watch = ModelWatch(path)
         earlier, log = self.watch.mappings(), list[str]()
         try:
@@ -33,6 +36,9 @@ class LlamaModel:
             self.close()
             raise
         self.watch.guard_mappings(earlier)
+        self.log = log if dry else None  # its contexts add to it
+        used = re.findall(r"using device (\S+) ", "".join(log))
+        self.devices = [device for name in used for device in all_devices() if device.name == name]
         self._vocabulary = api.llama_model_get_vocab(self.handle)
         self.vocabulary_size: int = api.llama_vocab_n_tokens(self._vocabulary)
         self.mask_token: int = api.llama_vocab_mask(self._vocabulary)

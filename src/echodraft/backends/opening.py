@@ -6,16 +6,31 @@ from pathlib import Path
 
 from echodraft.backends.choosing import Candidate, Opened, first_exact, open_candidate
 from echodraft.backends.machine import usable_cores
-from echodraft.config.engine import KV_TYPE, EngineConfig
+from echodraft.config.engine import EngineConfig
 from echodraft.errors import check_integer
 from echodraft.models.finding import find_gguf
 
 
-def open_backend(config: EngineConfig, vocabulary_size: int, head: Path | None = None) -> Opened:
-    """`head` is the file of a draft head, in place of the model's own."""
+def open_backend(
+    config: EngineConfig, vocabulary_size: int, head: Path | None = None, draft_model: Path | None = None
+) -> Opened:
+    """`head` is the file of a draft head, in place of the model's own. A GPU is left room for the `draft_model`."""
     for name in ("threads", "batch_threads"):
         check_integer(config.label(name), getattr(config, name) or 1, 1, max(64, 2 * usable_cores()))
-    candidates, identity = _transformers(config) if config.backend == "transformers" else _llama(config, head)
+    if config.backend == "transformers":
+        return _best(*_transformers(config), config, vocabulary_size)
+    from echodraft.backends.gpu_opening import open_on_gpu
+    from echodraft.models.load_params import uses_gpu
+
+    config = config.but(model=find_gguf(config.model, head=config.head and not head))
+    if uses_gpu(config):
+        if opened := open_on_gpu(config, vocabulary_size, head or config.head, draft_model):
+            return opened
+        config = config.but(gpu_layers=0)
+    return _best(*_llama(config, head), config, vocabulary_size)
+
+
+def _best(candidates: list[Candidate], identity: str, config: EngineConfig, vocabulary_size: int) -> Opened:
     if not config.exact:
         return open_candidate(candidates[0], None, probed=False)
     if candidates[0].own:
@@ -26,13 +41,12 @@ def open_backend(config: EngineConfig, vocabulary_size: int, head: Path | None =
 
 
 def _llama(config: EngineConfig, head: Path | None) -> tuple[list[Candidate], str]:
-    """List the ways to run the model, the best first."""
+    """List the ways to run the model, the best first, for the CPU."""
     from echodraft.backends.identities import describe
     from echodraft.backends.kernels import Kernels, instruction_set
     from echodraft.backends.llama import LlamaBackend
 
-    config = config.but(model=find_gguf(config.model, head=config.head and not head))
-    kv_types: tuple[str, str] = (config.cache_type_k or KV_TYPE, config.cache_type_v or KV_TYPE)
+    kv_types = config.kv_types
     flash = False if config.flash_attn == "off" else None
     choices = []
     own = instruction_set() if config.kernels == "auto" else None

@@ -52,7 +52,7 @@ def fitted_size(config: EngineConfig, longest: int, measure: Callable[[], Footpr
     n_ctx, slots = longest, config.slots or 1
     if cuts or adds_slots:
         footprint = measure()
-        room = min(_kv_cache_bytes(config) // max(footprint.token_bytes, 1), MOST_CELLS)
+        room = min(kv_cache_bytes(config) // max(footprint.token_bytes, 1), MOST_CELLS)
         if cuts:
             n_ctx = min(max(room // slots // _STEP * _STEP, LEAST_CONTEXT), longest if lazy else AMPLE_CONTEXT, longest)
         if adds_slots and footprint.exact:
@@ -77,7 +77,7 @@ def prompt_cache_bytes(config: EngineConfig, backends: Iterable[object]) -> floa
     return min(left, int(_MOST_FOR_PROMPT_CACHE * free), CACHE_RAM_MIB << 20)
 
 
-def _kv_cache_bytes(config: EngineConfig) -> int:
+def kv_cache_bytes(config: EngineConfig) -> int:
     """A prompt cache of a given size comes out of the budget first, up to its own largest share."""
     free = free_memory()
     for_prompts = min(max(config.cache_ram or 0, 0) << 20, _MOST_FOR_PROMPT_CACHE * free)

@@ -87,7 +87,7 @@ class TransformersBackend:
         if n_ctx and n_ctx > trained > 0:
             warn_once(f"The context is cut to the {trained:,} tokens that this model was trained for.")
         self.n_ctx = asked_length(config.but(n_ctx=n_ctx and min(n_ctx, trained or n_ctx)), trained)
-        self.max_rows = self.max_draft = max_rows
+        self.max_rows = self.max_outputs = self.max_draft = max_rows
         self.identity = describe(model)
         with torch.inference_mode():
             self._support = probe_cache(model)
@@ -97,6 +97,9 @@ class TransformersBackend:
     def forward(self, entries: Sequence[BatchEntry]) -> list[Logits]:
         with torch.inference_mode():
             return [self._run(self._slots[entry.slot], entry) for entry in entries]
+
+    def cache_edge(self, slot: int, length: int) -> int:
+        return length
 
     def truncate(self, slot: int, length: int) -> int:
         state = self._slots[slot]

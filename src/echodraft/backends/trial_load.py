@@ -8,7 +8,7 @@ from echodraft.backends.heads.opening import HeadChoice
 from echodraft.backends.identities import describe
 from echodraft.backends.kernels import Kernels
 from echodraft.backends.llama import LlamaBackend
-from echodraft.config.engine import KV_TYPE, EngineConfig
+from echodraft.config.engine import EngineConfig
 from echodraft.config.model import ModelChanges
 from echodraft.decoding.backend import BatchEntry
 from echodraft.models import trial
@@ -23,8 +23,7 @@ def try_model(path: Path, config: EngineConfig, head: HeadChoice) -> None:
     small = EngineConfig(model=path, n_ctx=_CONTEXT, slots=1, threads=1, gpu_layers=0)
     small = small.but(**ModelChanges.of(config).given())
     # These kernels read the weights where they are mapped, so the trial copies none.
-    kv_types = (config.cache_type_k or KV_TYPE, config.cache_type_v or KV_TYPE)
-    kernels = Kernels(False if config.flash_attn == "off" else None, kv_types, repack=False)
+    kernels = Kernels(False if config.flash_attn == "off" else None, config.kv_types, repack=False)
     files = [find_head(path) if head is True else head, *(adapter for adapter, _ in config.adapters)]
     stamps = [file_stamp(file) for file in files if isinstance(file, Path) and file.is_file()]
     identity = describe(small, kernels, head, stamps)

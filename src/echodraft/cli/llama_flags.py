@@ -16,16 +16,14 @@ IGNORED = {
         --threads-http = THREADS_HTTP
     """,
     "Passes are sized from measured costs": """
-        -b --batch-size = BATCH | -ub --ubatch-size = UBATCH
+        -b --batch-size = BATCH | -bs --backend-sampling BACKEND_SAMPLING
         -cb --cont-batching / -nocb --no-cont-batching CONT_BATCHING | --warmup / --no-warmup
-        -bs --backend-sampling BACKEND_SAMPLING | --op-offload / --no-op-offload
     """,
     "The engine lays out its own memory": """
         -kvu --kv-unified / -no-kvu --no-kv-unified KV_UNIFIED | --swa-full SWA_FULL | --no-host NO_HOST
         --repack / -nr --no-repack REPACK | -lm --load-mode = LOAD_MODE | -lzm --lazy-mode = LAZY_MODE
         --mlock MLOCK | --mmap / --no-mmap MMAP | -dt --defrag-thold = DEFRAG_THOLD | --check-tensors
-        -fit --fit = FIT | -fitt --fit-target = FIT_TARGET | -fitc --fit-ctx = FIT_CTX | --sleep-idle-seconds =
-        --moe-cache-mib = MOE_CACHE_MIB | --moe-cache-cpu-share = MOE_CACHE_CPU_SHARE
+        --moe-cache-mib = MOE_CACHE_MIB | --moe-cache-cpu-share = MOE_CACHE_CPU_SHARE | --sleep-idle-seconds =
     """,
     "The prompt cache needs no tuning": """
         -ctxcp --ctx-checkpoints --swa-checkpoints = CTX_CHECKPOINTS | --cache-reuse = CACHE_REUSE
@@ -44,7 +42,7 @@ IGNORED = {
         --spec-ngram-map-k-size-n = | --spec-ngram-map-k-size-m = | --spec-ngram-map-k-min-hits =
         --spec-ngram-map-k4v-size-n = | --spec-ngram-map-k4v-size-m = | --spec-ngram-map-k4v-min-hits =
     """,
-    "A draft model runs where and as the model does": """
+    "A draft model runs whole, with the model's threads, devices and cache types": """
         -td --threads-draft --spec-draft-threads = | -tbd --threads-batch-draft --spec-draft-threads-batch =
         -Cd --cpu-mask-draft --spec-draft-cpu-mask = | -Crd --cpu-range-draft --spec-draft-cpu-range =
         -Cbd --cpu-mask-batch-draft --spec-draft-cpu-mask-batch = | --cpu-strict-draft --spec-draft-cpu-strict =
@@ -56,7 +54,6 @@ IGNORED = {
         -otd --override-tensor-draft --spec-draft-override-tensor = | -devd --device-draft --spec-draft-device =
         -cmoed --cpu-moe-draft --spec-draft-cpu-moe SPEC_DRAFT_CPU_MOE
         -ncmoed --n-cpu-moe-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe = SPEC_DRAFT_N_CPU_MOE
-        -ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl = N_GPU_LAYERS_DRAFT
     """,
     "/metrics is always on, and the log and the timeouts are fixed": """
         --metrics ENDPOINT_METRICS

@@ -94,7 +94,7 @@ def verify(
             )
             for sample, result in zip(samples, results, strict=True)
         ]
-        settings = {"exact": engine.exact, **params.model_dump(include={"max_tokens", "temperature", "seed"})}
+        settings = {"exact": bool(engine.exact), **params.model_dump(include={"max_tokens", "temperature", "seed"})}
         rounding = {
             "kernels": "auto" if opened.own_kernels else "stock",
             "arithmetic": ARITHMETIC,

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, model_validator
 from typing_extensions import Self
 
-from echodraft.config.model import FlashAttention, ModelChanges, Placement
+from echodraft.config.model import Fitting, FlashAttention, ModelChanges, Placement
 from echodraft.config.settings import AUTOMATIC, INT32, Flag, Settings, clamped
 from echodraft.files import as_utf8
 
@@ -78,8 +78,12 @@ class _Engine(Settings):
         Literal["auto", "stock"], Flag("--kernels", "auto for echodraft's own on the CPU, or stock for llama.cpp's.")
     ] = "auto"
     exact: Annotated[
-        bool, Flag("--exact", "Never let drafting change a token, even where echodraft's kernels do not run.")
-    ] = False
+        bool | None,
+        Flag(
+            "--exact/--no-exact",
+            "On, nothing changes a token, whichever kernels run. Off, a GPU's passes are not padded, so drafting can.",
+        ),
+    ] = None
     flash_attn: FlashAttention = "auto"
     cache_type_k: Annotated[
         KvType | None,
@@ -153,7 +157,7 @@ class _Engine(Settings):
     ] = None
 
 
-class EngineConfig(Placement, ModelChanges, _Engine):
+class EngineConfig(Fitting, Placement, ModelChanges, _Engine):
     most_slots: ClassVar[int] = _MOST_SLOTS
 
     @model_validator(mode="after")
@@ -168,6 +172,17 @@ class EngineConfig(Placement, ModelChanges, _Engine):
         if self.draft_model is not None and self.rule != "mixer":
             raise ValueError("A draft model (-md) votes in the mixer, so it cannot go with the classic rule.")
         return self
+
+    def for_drafter(self) -> Self:
+        """Return the settings of a draft model or a head's file. Its rounding cannot change the output."""
+        on_cpu = self.gpu_layers == 0 and self.draft_gpu_layers is None
+        whole = Placement().model_dump(include={"override_tensor", "cpu_moe", "n_cpu_moe", "n_cpu_ffn"})
+        layers = 0 if on_cpu else self.draft_gpu_layers
+        return self.but(exact=False, fit="off", gpu_layers=layers, **whole, **dict(ModelChanges()))
+
+    @property
+    def kv_types(self) -> tuple[str, str]:
+        return self.cache_type_k or KV_TYPE, self.cache_type_v or KV_TYPE
 
     @property
     def model_name(self) -> str:

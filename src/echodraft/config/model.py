@@ -18,6 +18,7 @@ _METADATA_TYPES: dict[str, Any] = {
     "str": str,
 }
 _MOST_METADATA_BYTES = 127
+ALL_LAYERS = INT32
 # llama.cpp's other spellings of on, off and auto.
 _SWITCH_WORDS = {"true": "on", "enabled": "on", "1": "on", "false": "off", "disabled": "off", "0": "off", "-1": "auto"}
 
@@ -39,8 +40,17 @@ FlashAttention = Annotated[
 
 
 def _layers_or_all(given: Any) -> Any:
-    """llama.cpp takes any negative number for all layers."""
-    return None if re.fullmatch(r"all|auto|-\d+", str(given)) else given
+    """llama.cpp takes -1 for as many as fit, and any other negative number for all."""
+    if str(given) in ("auto", "-1"):
+        return None
+    return ALL_LAYERS if re.fullmatch(r"all|-\d+", str(given)) else given
+
+
+def _numbers(text: str) -> list[str]:
+    return commas(text.replace("/", ","))
+
+
+Layers = Annotated[Count | None, BeforeValidator(_layers_or_all)]
 
 
 def _none_for_zero(scale: float | None) -> float | None:
@@ -84,13 +94,20 @@ class Placement(Settings):
     """None of this matters without a GPU."""
 
     gpu_layers: Annotated[
-        Count | None,
-        BeforeValidator(_layers_or_all),
+        Layers,
         Flag(
             "-ngl --n-gpu-layers --gpu-layers",
-            "Layers on the GPU. Default: all.",
+            "Layers on the GPU, or all. Default: as many as fit.",
             env="LLAMA_ARG_N_GPU_LAYERS",
             usual=True,
+        ),
+    ] = None
+    draft_gpu_layers: Annotated[
+        Layers,
+        Flag(
+            "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl",
+            "Layers on the GPU of a draft model, or of a head in its own file. Default: all, if the model uses it.",
+            env="LLAMA_ARG_N_GPU_LAYERS_DRAFT",
         ),
     ] = None
     devices: Annotated[
@@ -103,12 +120,7 @@ class Placement(Settings):
     tensor_split: Annotated[
         list[Annotated[float, Field(ge=0)]],
         Field(max_length=16),
-        Flag(
-            "-ts --tensor-split",
-            "Each GPU's share, as in 3,1.",
-            env="LLAMA_ARG_TENSOR_SPLIT",
-            parse=lambda text: commas(text.replace("/", ",")),
-        ),
+        Flag("-ts --tensor-split", "Each GPU's share, as in 3,1.", env="LLAMA_ARG_TENSOR_SPLIT", parse=_numbers),
     ] = []
     main_gpu: Annotated[
         int,
@@ -136,6 +148,44 @@ class Placement(Settings):
         bool,
         Flag("--kv-offload/--no-kv-offload -kvo/-nkvo", "Keep the KV cache on the GPU.", env="LLAMA_ARG_KV_OFFLOAD"),
     ] = True
+    op_offload: Annotated[
+        bool, Flag("--op-offload/--no-op-offload", "In prefill, send the weights that are on the CPU to the GPU.")
+    ] = True
+    ubatch_size: Annotated[
+        int,
+        Field(ge=1, le=65_536),
+        Flag("-ub --ubatch-size", "The most tokens in a pass on a GPU.", env="LLAMA_ARG_UBATCH"),
+    ] = 512
+
+    @property
+    def is_placed(self) -> bool:
+        """Tell whether the user has said where weights go."""
+        moved = self.override_tensor or self.cpu_moe or self.n_cpu_moe or self.n_cpu_ffn
+        return self.gpu_layers is not None or bool(moved)
+
+
+class Fitting(Settings):
+    """How what is left open is fitted to a GPU's free memory."""
+
+    fit: Annotated[
+        Literal["on", "off"],
+        BeforeValidator(_switch_word),
+        Flag("-fit --fit", "Whether to fit the context and the layers to the GPU: on or off.", env="LLAMA_ARG_FIT"),
+    ] = "on"
+    fit_target: Annotated[
+        list[Count],
+        ONE_OR_MORE,
+        Field(min_length=1, max_length=16),
+        Flag(
+            "-fitt --fit-target",
+            "MiB to leave free on each GPU, or a list of them. Default: 1024.",
+            env="LLAMA_ARG_FIT_TARGET",
+            parse=_numbers,
+        ),
+    ] = [1024]
+    fit_ctx: Annotated[
+        Count, Flag("-fitc --fit-ctx", "The shortest context that fitting may choose.", env="LLAMA_ARG_FIT_CTX")
+    ] = 4096
 
 
 class Rope(Settings):

@@ -78,6 +78,7 @@ class Backend(Protocol):
     slots: int  # sequences held at once
     n_ctx: int  # tokens a slot
     max_rows: int  # tokens a pass
+    max_outputs: int  # rows of logits a pass
     rewinds: bool  # whether a slot can drop just its last tokens; if not, a rejection means feeding some again
     window: int  # a longer sequence can go far back only to a checkpoint
     max_draft: int  # drafted tokens a sequence
@@ -100,6 +101,9 @@ class Backend(Protocol):
 
     def forward(self, entries: Sequence[BatchEntry]) -> list[Logits]:
         """Run one pass. Each result has `outputs` rows, and is valid until the next call."""
+
+    def cache_edge(self, slot: int, length: int) -> int:
+        """Return the longest that a slot's sequence can be with attention reading as many cells as at `length`."""
 
     def truncate(self, slot: int, length: int) -> int:
         """Keep at most the first `length` tokens of a slot, and return how many it now holds."""

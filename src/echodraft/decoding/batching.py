@@ -4,7 +4,7 @@ from bisect import bisect
 from dataclasses import dataclass, field
 from functools import partial
 
-from echodraft.decoding.backend import BatchEntry
+from echodraft.decoding.backend import BatchEntry, Logits
 from echodraft.decoding.cache_entry import CacheEntry
 from echodraft.decoding.generation import Generation
 from echodraft.drafting.cost import CostModel
@@ -40,13 +40,24 @@ class Part:
     tokens: list[int]  # known tokens that the back end lacks
     yields: bool  # whether they reach the end of what is known
     draft: Draft = NO_DRAFT
+    width: int = 0  # the rows that it is padded to, if it is
+    draft_room: int | None = None  # in a padded part
 
     @property
     def decoding(self) -> bool:
         return self.yields and len(self.tokens) == 1 and self.generation.stats.output_tokens > 0
 
     def entry(self) -> BatchEntry:
-        return BatchEntry(self.slot.index, self.tokens + self.draft.tokens, self.yields + len(self.draft.tokens))
+        """Padding passes for drafted tokens that are never accepted. It repeats a token, and so needs few experts."""
+        tokens = self.tokens + self.draft.tokens
+        if not self.width:
+            return BatchEntry(self.slot.index, tokens, self.yields + len(self.draft.tokens))
+        tokens += [tokens[-1]] * (self.width - len(tokens))
+        return BatchEntry(self.slot.index, tokens, self.width, drafted=self.width - len(self.tokens))
+
+    def own_logits(self, logits: Logits) -> Logits:
+        """Return the rows of its last known token and of its draft."""
+        return logits[len(self.tokens) - 1 : len(self.tokens) + len(self.draft.tokens)] if self.width else logits
 
 
 Active = list[tuple[Slot, Generation]]

@@ -50,6 +50,16 @@ class CacheEntry:
             return shared
         return max((place for place in self.places if place <= shared), default=0)
 
+    def aligned(self, shared: int, prompt_length: int, step: int) -> int:
+        """Return how many of its first `shared` tokens went through the passes that a prompt of this length would.
+
+        Those are its whole passes of prefill, `step` tokens each, unless it had the very same prompt.
+        """
+        prefilled = self.prompt_length - 1
+        if self.prompt_length == prompt_length and shared >= prefilled:
+            return shared
+        return max(min(shared, prefilled, prompt_length - 1), 0) // step * step
+
     def drop_a_checkpoint(self) -> None:
         """Drop the one that saves least, so that gaps grow with the distance from the end. The first goes last."""
         places = sorted(self.checkpoints)
@@ -58,8 +68,11 @@ class CacheEntry:
         del self.checkpoints[min(worth, key=worth.__getitem__, default=places[0])]
 
 
-def plan_checkpoints(generation: Generation, cached: CacheEntry, divergence: int) -> set[int]:
-    """Choose where in a prompt later ones may part from it. `divergence` is where it parts from an earlier one."""
+def plan_checkpoints(generation: Generation, cached: CacheEntry, divergence: int, step: int = 1) -> set[int]:
+    """Choose where in a prompt later ones may part from it. `divergence` is where it parts from an earlier one.
+
+    Each place is a multiple of `step`.
+    """
     end = generation.stats.prompt_tokens
     boundaries: list[int] = []
     for place in generation.boundaries:
@@ -67,7 +80,7 @@ def plan_checkpoints(generation: Generation, cached: CacheEntry, divergence: int
             boundaries.append(place)
     wanted = [divergence, *boundaries[:1], *(end - back for back in _BEFORE_THE_END), *boundaries[-_LAST_BOUNDARIES:]]
     chosen: set[int] = set()
-    for place in wanted[:2] if generation.one_off else wanted:
+    for place in (each // step * step for each in (wanted[:2] if generation.one_off else wanted)):
         served = any(0 <= place - other < _LEAST_GAP for other in (0, *cached.places, *chosen))
         if len(cached.tokens) <= place < end and not served:
             chosen.add(place)

@@ -15,13 +15,13 @@ _HEAD_STEPS = 3
 _KIND = "cost-2"
 
 
-def load_costs(backend: Backend, vocabulary_size: int) -> CostModel:
-    """Warm the model up, and return its remembered costs or else newly measured ones."""
-    costs = CostModel.restore(recall(_KIND, backend.identity), backend.tile)
+def load_costs(backend: Backend, vocabulary_size: int, width: int = 0) -> CostModel:
+    """Warm the model up, and return its remembered costs or else new ones. Smaller passes are padded to `width`."""
+    costs = CostModel.restore(recall(_KIND, _identity(backend, width)), backend.tile)
     backend.forward([BatchEntry(0, [0], 1)])
     if not costs.observed:
-        _calibrate(costs, backend, vocabulary_size)
-        save_costs(costs, backend)
+        _calibrate(costs, backend, vocabulary_size, width)
+        save_costs(costs, backend, width)
     backend.truncate(0, 0)
     return costs
 
@@ -37,21 +37,28 @@ def warm_up(backend: Backend) -> None:
         backend.truncate(0, 0)
 
 
-def save_costs(costs: CostModel, backend: Backend) -> None:
-    remember(_KIND, backend.identity, costs.state())
+def save_costs(costs: CostModel, backend: Backend, width: int = 0) -> None:
+    remember(_KIND, _identity(backend, width), costs.state())
 
 
-def _calibrate(costs: CostModel, backend: Backend, vocabulary_size: int) -> None:
+def _identity(backend: Backend, width: int) -> str:
+    return f"{backend.identity}, padded to {width}" if width else backend.identity
+
+
+def _calibrate(costs: CostModel, backend: Backend, vocabulary_size: int, width: int) -> None:
     choose = random.Random(0)  # varied tokens, so that a mixture of experts loads as many experts as real text would
     deadline = time.perf_counter() + _BUDGET_S
     cached = 1
-    for done, rows in enumerate(size for size in _SIZES if size <= min(backend.max_rows, backend.n_ctx)):
+    sizes = [size for size in _SIZES if size <= min(backend.max_outputs, backend.n_ctx)]
+    for done, rows in enumerate(sorted(sizes, key=lambda size: size > width > 0)):  # padded passes keep one graph
         if done >= _ALWAYS and time.perf_counter() > deadline:
             break
-        if cached + rows > backend.n_ctx:
+        tokens = choose.choices(range(vocabulary_size), k=rows)
+        tokens += [tokens[-1]] * (width - rows)
+        if cached + len(tokens) > backend.n_ctx:
             cached = backend.truncate(0, 0)
-        entry = BatchEntry(0, choose.choices(range(vocabulary_size), k=rows), rows)
+        entry = BatchEntry(0, tokens, len(tokens))
         started = time.perf_counter()
         backend.forward([entry])
         costs.observe(rows, cached, time.perf_counter() - started)
-        cached += rows
+        cached += len(tokens)

@@ -113,6 +113,10 @@ class Generation:
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
+    @property
+    def ended_by_model(self) -> bool:
+        return self._end is not None
+
     def draft_request(self, slot: int, longest: int) -> DraftRequest | None:
         """Ask for a draft, unless the one certain token is all that is still wanted."""
         limit = min(self.max_tokens - self.stats.output_tokens - 1, longest)

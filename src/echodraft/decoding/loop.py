@@ -5,10 +5,12 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from echodraft.decoding.backend import Backend, Logits, NoRoom
+from echodraft.decoding.backend import Backend, BatchEntry, Logits, NoRoom, PassFailed
 from echodraft.decoding.batching import Active, Batcher, Part, Slot
 from echodraft.decoding.cache_entry import WORTH_KEEPING, common_prefix
 from echodraft.decoding.generation import Cold, Generation
+from echodraft.decoding.padded_batching import PaddedBatcher
+from echodraft.decoding.padding import Padding
 from echodraft.decoding.prompt_cache import PromptCache
 from echodraft.drafting.planner import Planner
 from echodraft.drafting.proposer import Proposer
@@ -25,21 +27,25 @@ class Decoder:
         vocabulary_size: int,
         exact_rows: int | None = None,
         prompts: PromptCache | None = None,
+        padding: Padding | None = None,
     ) -> None:
         self.backend = backend
         self.proposer = proposer
         self.planner = planner
-        self.exact_rows = exact_rows
+        self.padding = padding
+        self._bypasses_cache = bool(exact_rows)
         self.prompts = prompts or PromptCache(backend, planner.costs)
         self._vocabulary_size = vocabulary_size
-        self._batcher = Batcher(planner.costs, backend.max_rows, exact_rows)
+        self._batcher = (
+            PaddedBatcher(backend, padding) if padding else Batcher(planner.costs, backend.max_rows, exact_rows)
+        )
         self._slots = [Slot(index, cache_entry) for index, cache_entry in enumerate(self.prompts.slots)]
         self._passes = 0
         self._timed_threads = backend.threads
 
     def admit(self, generation: Generation) -> None:
         """Give a generation a free slot. This is quick: any copying is left to its first pass."""
-        if self.exact_rows:
+        if self._bypasses_cache:
             generation.owner = Cold()
         free = sorted((slot for slot in self._slots if not slot.generation), key=lambda slot: slot.last_pass)
         slot = self._slots[self.prompts.choose_slot(generation, [slot.index for slot in free])]
@@ -67,6 +73,18 @@ class Decoder:
         for part, logits in zip(parts, self._run(parts), strict=False):
             self._record(part, logits)
 
+    def can_run(self) -> bool:
+        """Try a pass in an empty slot. Some back ends, such as Metal, fail every pass once one has failed."""
+        if not (empty := [slot.index for slot in self._slots if not slot.cached]):
+            return True  # a pass that fails in the back end empties its slots
+        try:
+            self.backend.forward([BatchEntry(empty[0], [0], 1)])
+        except PassFailed:
+            return False
+        finally:
+            self.backend.truncate(empty[0], 0)
+        return True
+
     def _start(self, slot: Slot, generation: Generation, active: Active) -> None:
         """Fill the slot from the prompt cache, unless another is about to read much more of the same prompt."""
         offer = self.prompts.best_offer(slot.index, generation)
@@ -74,7 +92,8 @@ class Decoder:
             if other.started and reader.owner == generation.owner and not reader.done:
                 shared = common_prefix(reader.tokens, generation.tokens[:-1])
                 if shared > max(len(other.cached), offer.length + WORTH_KEEPING):
-                    other.checkpoints |= {shared} if self.prompts.forgets else set()
+                    if self.prompts.forgets:
+                        other.checkpoints.add(self.prompts.checkpoint_before(shared))
                     return
         slot.checkpoints = self.prompts.fill(slot.index, generation, offer)
         slot.started = True
@@ -86,16 +105,19 @@ class Decoder:
         asking, draft_requests = [], []
         for part in decoding:
             with _failing_alone(part.generation):
-                if part.slot.proposing and (
-                    draft_request := part.generation.draft_request(part.slot.index, self.backend.max_draft)
-                ):
+                longest = self.backend.max_draft if part.draft_room is None else part.draft_room
+                draft_request = part.generation.draft_request(part.slot.index, longest) if part.slot.proposing else None
+                if draft_request:
                     asking.append(part)
                     draft_requests.append(draft_request)
         if not draft_requests:
             return
         rows = sum(len(part.tokens) for part in parts)
+        room = min(self._batcher.row_limit - rows, self.backend.max_outputs - sum(part.yields for part in parts))
+        if self.padding:
+            room = min(room, sum(part.width - 1 for part in parts))
         plan = self.planner.plan(
-            self._batcher.row_limit - rows,
+            room,
             _context(parts),
             sequences=len(decoding),
             prefill_rows=rows - len(decoding),
@@ -125,8 +147,10 @@ class Decoder:
                 if before != [len(part.slot.cached) for part in parts]:  # the parts no longer follow what is held
                     return []
                 continue
-            if all(part.generation.stats.output_tokens for part in parts):
-                rows = sum(len(entry.tokens) for entry in entries)
+            # The cost curve leaves padding out, so it can follow only passes that are padded alike.
+            padded_alike = not self.padding or [part.width for part in parts] == [self.padding.width]
+            if padded_alike and all(part.generation.stats.output_tokens for part in parts):
+                rows = sum(len(part.tokens) + len(part.draft.tokens) for part in parts)
                 if self._timed_threads != self.backend.threads:
                     self._timed_threads = self.backend.threads
                     self.planner.costs.forget_speed()
@@ -151,15 +175,18 @@ class Decoder:
     def _record(self, part: Part, logits: Logits) -> None:
         slot, generation = part.slot, part.generation
         known = len(slot.cached) + len(part.tokens)
-        accepted_before = generation.stats.accepted
+        accepted_before, kept = generation.stats.accepted, known
         slot.cached.extend(part.tokens + part.draft.tokens)
         slot.last_pass = self._passes
         try:
             if part.yields and not generation.done:
                 with _failing_alone(generation):
-                    self._verify(part, logits)
+                    self._verify(part, part.own_logits(logits))
+            kept += generation.stats.accepted - accepted_before
+            if part.draft.tokens and generation.finish_reason and not generation.ended_by_model:
+                kept = min(kept, len(generation.tokens) - 1)  # plain decoding would not have fed the last token
         finally:
-            self.prompts.truncate(slot.index, known + generation.stats.accepted - accepted_before)
+            self.prompts.truncate(slot.index, kept)
         generation.prefilled = min(known, generation.stats.prompt_tokens)
         if known in slot.checkpoints:
             slot.checkpoints.remove(known)

@@ -30,8 +30,20 @@ class Offer(NamedTuple):
 
 
 class PromptCache:
-    def __init__(self, backend: Backend, costs: CostModel, ram: float = 0, files: PromptFiles | None = None) -> None:
-        """`ram` is the bytes for checkpoints and for conversations that have lost their slots."""
+    def __init__(
+        self,
+        backend: Backend,
+        costs: CostModel,
+        ram: float = 0,
+        files: PromptFiles | None = None,
+        *,
+        aligned: bool = False,
+    ) -> None:
+        """`ram` is the bytes for checkpoints and for conversations that have lost their slots.
+
+        If it is `aligned`, it offers only what went through the very passes that the prompt would get without it.
+        """
+        self._step = backend.max_rows if aligned else 1
         self._backend, self._costs, self._ram, self._files = backend, costs, ram, files
         self.slots = [CacheEntry() for _ in range(backend.slots)]
         self.forgets = backend.window < backend.n_ctx
@@ -65,7 +77,7 @@ class PromptCache:
         """Find the quickest way to the end of the prompt, counting both copying and reading."""
         own, prompt = self.slots[slot], generation.tokens[:-1]  # the last token is fed for its logits
         shares = {each: each.shared_with(prompt, generation.owner) for each in self._cache_entries()}
-        reaches = {each: each.reach(shared, self._backend.window) for each, shared in shares.items()}
+        reaches = {each: self._reach(each, shared, generation) for each, shared in shares.items()}
         token_s = self._costs.seconds(self._backend.max_rows, len(prompt) // 2) / self._backend.max_rows
 
         def saving(source: CacheEntry) -> float:
@@ -95,7 +107,7 @@ class PromptCache:
         self._make_room(0)
         if not self.forgets or not self._ram or isinstance(own.owner, Cold):
             return set()
-        places = plan_checkpoints(generation, own, offer.divergence)
+        places = plan_checkpoints(generation, own, offer.divergence, self._step)
         if len(own.tokens) in places:
             self.take_checkpoint(slot)
         return places - {len(own.tokens)}
@@ -113,6 +125,10 @@ class PromptCache:
         self._offload(slot)
         self.slots[slot].prompted = False
         self.truncate(slot, 0)
+
+    def checkpoint_before(self, length: int) -> int:
+        """Return the last place up to `length` where a checkpoint may be taken."""
+        return length // self._step * self._step
 
     def take_checkpoint(self, slot: int) -> None:
         cached = self.slots[slot]
@@ -184,6 +200,11 @@ class PromptCache:
         self._offloaded.clear()
         for cache_entry in self.slots:
             cache_entry.checkpoints = {}
+
+    def _reach(self, cache_entry: CacheEntry, shared: int, generation: Generation) -> int:
+        if self._step > 1:
+            shared = cache_entry.aligned(shared, generation.stats.prompt_tokens, self._step)
+        return cache_entry.reach(shared, self._backend.window)
 
     def _cache_entries(self) -> list[CacheEntry]:
         return [*self.slots, *self._offloaded, *(self._files.stored if self._files else ())]

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import cast
 from weakref import WeakSet
 
-from echodraft.decoding.backend import WithAdapters
+from echodraft.decoding.backend import PassFailed, WithAdapters
 from echodraft.decoding.generation import Generation, Update
 from echodraft.decoding.loop import Decoder
 from echodraft.decoding.saved_time import SavedTime
@@ -55,6 +55,7 @@ class Scheduler:
         self.running: list[Job] = []
         self.busy_s = 0.0
         self.accepting = True
+        self.failure: str | None = None  # why the back end can run no pass, until one runs again
         self._deadline = math.inf  # for running jobs, once no more are accepted
         self._lock = threading.Condition()  # notified when a job arrives, and when the thread ends
         self._thread: threading.Thread | None = None
@@ -64,6 +65,9 @@ class Scheduler:
         self._process = os.getpid()
         with _forking:
             _schedulers.add(self)
+        # What is registered last runs first, and so before the back end is freed.
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
 
     def submit(self, job: Job) -> None:
         if self._thread and self._process != os.getpid():
@@ -118,7 +122,6 @@ class Scheduler:
             thread = self._thread
         if thread:
             thread.join()
-        atexit.unregister(self._close_at_exit)
 
     def _wake(self, *, to_store: bool = False) -> None:
         with self._lock:
@@ -134,7 +137,6 @@ class Scheduler:
         self._store_timer = None
 
     def _work(self) -> None:
-        atexit.register(self._close_at_exit)  # or native libraries would be unloaded under a running pass
         while (jobs := self._schedule()) is not None:
             if jobs:
                 self._run_pass(jobs)
@@ -151,6 +153,7 @@ class Scheduler:
             self._use_adapter_scales(jobs[0].generation.adapter_scales)
             self._decoder.step([job.generation for job in jobs])
             self._note_time(decoding, _drafted(decoding) - drafted_before, time.perf_counter() - started)
+        self._check_backend(jobs)
         for job in jobs:
             if job.live and not job.generation.done:
                 update = job.generation.take_update()
@@ -158,6 +161,12 @@ class Scheduler:
                     with _failing(job):
                         job.deliver(update)
         self.busy_s += time.perf_counter() - started
+
+    def _check_backend(self, jobs: list[Job]) -> None:
+        error = jobs[0].generation.error
+        with _failing(*jobs):
+            is_broken = isinstance(error, PassFailed) and not self._decoder.can_run()
+            self.failure = str(error) if is_broken else None
 
     def _use_adapter_scales(self, scales: tuple[float, ...] | None) -> None:
         if scales != self._adapter_scales:
@@ -188,9 +197,6 @@ class Scheduler:
             return self._decoder.prompts.seconds_until_store()
         return _STORE_RETRY_S
 
-    def _close_at_exit(self) -> None:
-        self.close(0)
-
     def _schedule(self) -> list[Job] | None:
         """End what is done or unwanted, fill the free slots, and return the next pass's jobs, or None to stop."""
         with self._lock:
@@ -205,9 +211,7 @@ class Scheduler:
             store_in_s = self._seconds_until_store() if self.accepting and not jobs else None
             if jobs or store_in_s == 0:
                 return jobs
-            atexit.unregister(self._close_at_exit)
             if store_in_s is not None:
-                atexit.register(self._close_at_exit)  # or the timer could start a save while Python exits
                 self._store_timer = threading.Timer(store_in_s, self.start_idle_work)
                 self._store_timer.daemon = True
                 self._store_timer.start()
@@ -277,6 +281,12 @@ def _failing(*jobs: Job) -> Iterator[None]:
 _schedulers: WeakSet[Scheduler] = WeakSet()
 _held_for_fork: list[Scheduler] = []
 _forking = threading.RLock()  # guards both
+
+
+def _close_all() -> None:
+    """At exit, or native libraries would be unloaded under a running pass, and a timer could start a save."""
+    for scheduler in list(_schedulers):
+        scheduler.close(0)
 
 
 def _before_fork() -> None:

@@ -47,7 +47,7 @@ class Reference(BaseModel):
 
     def engine_config(self, given: EngineConfig) -> EngineConfig:
         rounding = self.model_dump(include={"kernels", "cache_type_k", "cache_type_v", "flash_attn"})
-        return given.but(exact=given.exact or self.exact, **rounding)
+        return given.but(exact=self.exact or given.exact, **rounding)
 
     def excuse(self, case: Case, config: EngineConfig) -> str | None:
         """Say why a case's output may have changed with no fault."""

@@ -1,6 +1,7 @@
 """Loading llama.cpp and its models, quietly and with errors that name the cause."""
 
 import ctypes
+import re
 import signal
 import sys
 import threading
@@ -52,6 +53,11 @@ def load_model(path: Path, params: Any, log: list[str] | None = None) -> Any:
         raise EchodraftError(f"{path} is not a GGUF model. Give a .gguf file, a model folder or a Hugging Face name.")
     with logged_errors(log) as errors:
         model = api.llama_model_load_from_file(bytes(path), params)
+    if not model and (device := re.search(r"unable to allocate (\S+) buffer", " ".join(errors))):
+        raise EchodraftError(
+            f"{path} does not fit the free memory of {device[1]}. Leave out -ngl and --fit off, so that it is fitted, "
+            "or raise --fit-target, or choose a smaller file."
+        )
     if not model:
         raise EchodraftError(
             f"{path} is cut off, damaged or of a kind that this llama.cpp cannot run ({first_cause(errors)}). "

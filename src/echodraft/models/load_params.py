@@ -1,12 +1,14 @@
 """Spelling a configuration as llama.cpp's parameters for loading a model."""
 
 import ctypes
+from collections.abc import Mapping
 from typing import Any
 
 from echodraft.config.engine import EngineConfig
-from echodraft.config.model import Placement
+from echodraft.config.model import ALL_LAYERS, Placement
 from echodraft.errors import EchodraftError
-from echodraft.models.llama_library import api, logged_errors, native_call
+from echodraft.models.devices import all_devices, has_gpu
+from echodraft.models.llama_library import api, logged_errors
 
 _SPLIT_MODES = ("none", "layer", "row", "tensor")
 _EXPERTS, _DENSE = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps", r"\.ffn_(up|down|gate)\."
@@ -22,19 +24,21 @@ def uses_gpu(placement: Placement) -> bool:
     no_main_gpu = placement.split_mode == "none" and placement.main_gpu < 0
     if no_main_gpu or placement.gpu_layers == 0 or placement.devices == ["none"]:
         return False
-    return bool(api.llama_supports_gpu_offload())
+    return has_gpu()
 
 
-def load_params(config: EngineConfig, *, repack: bool = True, mtp: bool = False) -> Any:
+def load_params(config: EngineConfig, *, repack: bool = True, mtp: bool = False, dry: bool = False) -> Any:
     """llama.cpp keeps pointers into the result, which must therefore outlive the model."""
     with logged_errors():
         api.llama_backend_init()
     params = api.llama_model_default_params()
     params.use_extra_bufts, params.load_mtp, params.kv_overrides = repack, mtp, _metadata(config)
+    if dry:
+        params.no_alloc, params.load_mode = True, api.LLAMA_LOAD_MODE_NONE
     params.arrays = devices, overrides = _devices(config), _tensor_overrides(config)
     params.tensor_buft_overrides = ctypes.addressof(overrides)
     if on_gpu := uses_gpu(config):
-        params.n_gpu_layers = -1 if config.gpu_layers is None else config.gpu_layers
+        params.n_gpu_layers = -1 if config.gpu_layers in (None, ALL_LAYERS) else config.gpu_layers
         params.split_mode, params.main_gpu = _SPLIT_MODES.index(config.split_mode), config.main_gpu
         params.tensor_split = (ctypes.c_float * api.llama_max_devices())(*config.tensor_split)
     if config.devices or not on_gpu:  # with no list, llama.cpp would send large passes to a GPU even at -ngl 0
@@ -42,20 +46,15 @@ def load_params(config: EngineConfig, *, repack: bool = True, mtp: bool = False)
     return params
 
 
-def _all_devices() -> list[ctypes.c_void_p]:
-    places = map(ctypes.c_size_t, range(native_call("ggml_backend_dev_count", ctypes.c_size_t)))
-    return [ctypes.c_void_p(native_call("ggml_backend_dev_get", ctypes.c_void_p, place)) for place in places]
-
-
-def _named(kind: str, handles: list[ctypes.c_void_p], name: str, flag: str) -> int | None:
-    known = {native_call(f"ggml_backend_{kind}_name", ctypes.c_char_p, each).decode(): each for each in handles}
+def _named(known: Mapping[str, int], name: str, flag: str) -> int:
     if name not in known:
         raise EchodraftError(f"{flag} names {name!r}, and this build of llama.cpp has only {', '.join(known)}.")
-    return known[name].value
+    return known[name]
 
 
 def _devices(placement: Placement) -> Any:
-    named = [_named("dev", _all_devices(), name, "--device") for name in placement.devices if name != "none"]
+    known = {device.name: device.handle for device in all_devices()}
+    named = [_named(known, name, "--device") for name in placement.devices if name != "none"]
     return (ctypes.c_void_p * (len(named) + 1))(*(named if uses_gpu(placement) else ()))
 
 
@@ -65,10 +64,8 @@ def _tensor_overrides(placement: Placement) -> Any:
         pairs += [(rf"blk\.{layer}{weights}", "CPU") for layer in range(min(layers, _MOST_LAYERS))]
     if placement.cpu_moe:
         pairs.append((_EXPERTS, "CPU"))
-    types = [ctypes.c_void_p(native_call("ggml_backend_dev_buffer_type", ctypes.c_void_p, d)) for d in _all_devices()]
-    overrides = [
-        _TensorOverride(pattern.encode(), _named("buft", types, name, "--override-tensor")) for pattern, name in pairs
-    ]
+    known = {device.buffer_name: device.buffer_type for device in all_devices()}
+    overrides = [_TensorOverride(pattern.encode(), _named(known, name, "--override-tensor")) for pattern, name in pairs]
     return (_TensorOverride * (len(overrides) + 1))(*overrides)
 
 

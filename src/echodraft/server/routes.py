@@ -162,6 +162,8 @@ def _gets(service: Service) -> dict[str, Handler]:
         return handle
 
     async def health(request: Request) -> Response:
+        if scheduler.failure:
+            return json_response({"status": "failed", "error": scheduler.failure}, 503)
         accepting = scheduler.accepting
         return json_response({"status": "ok" if accepting else "stopping"}, 200 if accepting else 503)
 

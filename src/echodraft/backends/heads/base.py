@@ -68,6 +68,8 @@ class LlamaHead(ABC):
         self._tracks = [Track(self._zeros) for _ in target.lengths]
         self._batch = api.llama_batch_ext_init(context.handle)
         self._short_lists = ShortLists(context)
+        # With a GPU, our kernels see only some splits of the graph, and cannot tell what the others need.
+        self._prunes = not (context.model.on_gpu or target.model.on_gpu)
         self._step_times: deque[float] = deque(maxlen=_TIMED_STEPS)
         tensors = repr((self.name, sorted(context.model.header.tensors.items()))).encode()
         self._prefix = f"head-{hashlib.sha256(tensors).hexdigest()[:12]}-"  # of its buffers in a saved state
@@ -79,7 +81,8 @@ class LlamaHead(ABC):
         return sum(self._step_times) / max(len(self._step_times), 1)
 
     def set_common_tokens(self, ranked: Iterable[int]) -> None:
-        self._short_lists.set_common(ranked)
+        if self._prunes:
+            self._short_lists.set_common(ranked)
 
     def note_tokens(self, slot: int, tokens: Iterable[int], *, forget: bool = False) -> None:
         self._short_lists.add(slot, tokens, forget=forget)
@@ -203,7 +206,7 @@ class LlamaHead(ABC):
             if row.output:
                 api.llama_batch_ext_set_output_logits(batch, index, True)
         slots = [row.slot for row in rows if row.output]
-        if self.context.request:
+        if self.context.request and self._prunes:
             listed = slots if self._short_lists.ready and not encodes else []
             self.context.request.describe_pass(
                 output_slots=listed, fills_cache_only=not slots, unwanted_outputs=unwanted

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -39,37 +40,26 @@ def is_head(header: Header) -> bool:
     return header.architecture in _KINDS or (header.has(_MTP_TENSOR) and not has_layers)
 
 
-def load_target(path: Path, choice: HeadChoice, config: EngineConfig, *, repack: bool) -> LlamaModel:
+def load_target(path: Path, choice: HeadChoice, config: EngineConfig, *, repack: bool, dry: bool = False) -> LlamaModel:
     """Load a model, with the head inside it if that is wanted."""
     header = read_header(path)
     if is_head(header):
         raise EchodraftError(f"{path} is a draft head, and cannot run alone. Give it to -md, and its model to -m.")
-    return LlamaModel(path, header, config, repack=repack, mtp=choice is True and _has_mtp(header))
+    return LlamaModel(path, header, config, repack=repack, mtp=choice is True and _has_mtp(header), dry=dry)
 
 
 def open_head(target: Rollback, choice: HeadChoice, resources: ExitStack, *, repack: bool) -> LlamaHead | None:
     """A head that was named must work. One that was only found is left out, with a message, if it does not."""
-    model = target.context.model
-    inside = choice is True and _has_mtp(model.header)
-    path = model.path if inside else find_head(model.path) if choice is True else choice
-    if not path:
-        return None
     try:
         with ExitStack() as own:
-            if not inside:
-                config = target.context.config.engine.but(override_kv={})
-                model = LlamaModel(path, read_header(path), config, repack=repack, mtp=True)
-                own.callback(model.close)
-            kind, layers = _KINDS.get(model.header.architecture, Mtp), _target_layers(model)
-            if cause := None if inside else _misfit(model, kind, layers, target.context.model):
-                raise EchodraftError(f"The draft head {path} cannot be used with {target.context.model.path}: {cause}.")
-            context = Context(
-                model, target.context.config, target=target.context, mtp=issubclass(kind, Mtp) and not layers
-            )
+            model = find_head_model(target.context.model, target.context.config.engine, choice, own, repack=repack)
+            if not model:
+                return None
+            context = head_context(model, target.context)
             own.callback(context.close)
-            head = kind(context, target.context, layers)
+            head = _kind(model)(context, target.context, _target_layers(model))
             own.callback(head.close)
-            _try_out(head, target, path)
+            _try_out(head, target, model.path)
             resources.push(own.pop_all())
             return head
     except EchodraftError as error:
@@ -77,6 +67,34 @@ def open_head(target: Rollback, choice: HeadChoice, resources: ExitStack, *, rep
             raise
         warn_once(f"{error} Going on without a draft head.")
         return None
+
+
+def find_head_model(
+    target: LlamaModel, config: EngineConfig, choice: HeadChoice, resources: ExitStack, *, repack: bool
+) -> LlamaModel | None:
+    """Return the model that holds the head: the target itself, or another file's, which is then loaded as it was."""
+    if choice is True and _has_mtp(target.header):
+        return target
+    path = find_head(target.path) if choice is True else choice
+    if not path:
+        return None
+    dry = target.log is not None
+    model = LlamaModel(path, read_header(path), config.for_drafter(), repack=repack, mtp=True, dry=dry)
+    resources.callback(model.close)
+    if cause := _misfit(model, _kind(model), _target_layers(model), target):
+        raise EchodraftError(f"The draft head {path} cannot be used with {target.path}: {cause}.")
+    return model
+
+
+def head_context(model: LlamaModel, target: Context) -> Context:
+    kind, config = _kind(model), target.config
+    if kind is Eagle3:  # it has an output for each row that it encodes
+        config = replace(config, max_outputs=config.max_rows)
+    return Context(model, config, target=target, mtp=issubclass(kind, Mtp) and not _target_layers(model))
+
+
+def _kind(head: LlamaModel) -> type[LlamaHead]:
+    return _KINDS.get(head.header.architecture, Mtp)
 
 
 def _has_mtp(header: Header) -> bool:

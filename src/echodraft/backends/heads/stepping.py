@@ -27,7 +27,7 @@ class Mtp(LlamaHead):
             if place:
                 rows.append(Row(slot, self._position(track.length, place), token, self._last_hidden[slot], True))
                 continue
-            if len(track.tokens) >= self.context.max_rows // len(steps):
+            if len(track.tokens) >= self.context.max_outputs // len(steps):
                 self._read(slot)
             self._drop_drafts(slot)
             rows += self._first_rows(slot, token)
