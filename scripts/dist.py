@@ -73,6 +73,8 @@ def own_wheel(scratch: Path) -> Path:
 def publish(wheel: Path) -> None:
     if sys.platform == "linux":
         tool("auditwheel", "repair", "--strip", "--wheel-dir", DIST, wheel)
+    elif sys.platform == "win32":  # llama.cpp's libraries need Visual C++'s OpenMP, which Windows does not have
+        tool("delvewheel", "repair", "--analyze-existing", "--ignore-existing", "--wheel-dir", DIST, wheel)
     else:
         shutil.copy(wheel, DIST)
 

@@ -13,8 +13,12 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # A wheel needs the C library of the Linux that built it, or a later one, so these are the oldest on offer.
-        os: [ubuntu-22.04, ubuntu-22.04-arm, macos-14, windows-2022]
+        # A wheel needs the C library of the Linux that built it, or a later one, so those are built in an old one.
+        include:
+          - { os: ubuntu-24.04, image: manylinux_2_28_x86_64 }
+          - { os: ubuntu-24.04-arm, image: manylinux_2_28_aarch64 }
+          - { os: macos-15 }
+          - { os: windows-2025 }
     runs-on: ${{ matrix.os }}
     defaults:
       run:
@@ -26,8 +30,14 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.10"
-      - run: python -m pip install --upgrade pip && python -m pip install --group dist
-      - if: runner.os != 'Windows'
+      - if: runner.os == 'Linux'
+        run: |
+          docker run --rm --volume "$PWD:/project" --workdir /project quay.io/pypa/${{ matrix.image }} bash -ec '
+            export PATH=/opt/python/cp312-cp312/bin:$PATH
+            python -m pip install --upgrade pip && python -m pip install --group dist && python scripts/dist.py'
+      - if: runner.os != 'Linux'
+        run: python -m pip install --upgrade pip && python -m pip install --group dist
+      - if: runner.os == 'macOS'
         run: python scripts/dist.py
       # MSVC compiles llama.cpp, and Clang our kernels, which use vector types that MSVC lacks.
       - if: runner.os == 'Windows'
@@ -38,7 +48,7 @@ jobs:
       - name: Answer on our kernels, under another Python
         run: |
           python -m pip install --only-binary :all: --find-links dist echodraft
-          echodraft generate -m HuggingFaceTB/SmolLM2-135M-Instruct -n 16 --json "Count to five." | tee answer.json
+          echodraft generate -m HuggingFaceTB/SmolLM2-135M-Instruct -ngl 0 -n 16 --json "Count to five." | tee answer.json
           grep -q '"kernels": *"echodraft' answer.json
       - uses: actions/upload-artifact@v4
         with:
