@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from echodraft.config.engine import EngineConfig
-from echodraft.config.model import Placement, Rope
+from echodraft.config.model import Fitting, Placement, Rope
 from echodraft.config.request import RequestParams
 from echodraft.models.finding import find_gguf
 from echodraft.models.identity import content_identity, files_identity
@@ -15,6 +15,7 @@ _SPEED_ONLY = {
     *("slots", "threads", "batch_threads", "cache_ram", "cache_dir", "cache_dir_size"),
     *("head", "draft_model", "rule", "max_draft", "general_corpus", "static", "dynamic"),
     *Placement.model_fields,  # it moves only a GPU's rounding, and a run that was out of memory needs to change it
+    *Fitting.model_fields,
 }
 _COUNTED_BY_CONTENT = {"model", "lora", "chat_template_file"}
 _SPEED_ONLY_OPTIONS = {"draft", "cache_prompt", "prediction"}
