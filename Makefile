@@ -16,7 +16,7 @@ PYTEST := $(SHARING) LOKY_MAX_CPU_COUNT=1 OMP_NUM_THREADS=1 $(BIN)/pytest --nump
 unexport PYTHONDONTWRITEBYTECODE
 QUICK_TESTS := $(patsubst %,tests/test_%.py,cgroups drafter loop model_files pacing planner prompt_files requests threads)
 
-.PHONY: demo develop dist check test test-python lint fuzzers fuzz test-kernels test-arm test-install limits test-models test-vllm
+.PHONY: demo develop dist check test test-python lint fuzzers fuzz test-kernels test-arm test-install limits test-models test-vllm test-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/echodraft demo
@@ -88,6 +88,27 @@ test-install: dist $(VENV)/.developing
 # Downloads and converts SmolLM3-3B and Granite, about 9 GB, the first time.
 test-models: $(VENV)/.developing
 	$(BIN)/pytest tests/real_models
+
+# Without a GPU's driver, Mesa's software driver stands in. It and the shader compiler come from conda-forge.
+VULKAN := $(abspath build/vulkan)
+HAS_GPU := $(wildcard /dev/dri/renderD* /dev/nvidia0)
+SOFTWARE_DRIVER = VK_DRIVER_FILES=$(wildcard $(VULKAN)/share/vulkan/icd.d/lvp_icd.*.json) GGML_VK_VISIBLE_DEVICES=0
+
+build/vulkan/bin/glslc:
+	micromamba create --yes --quiet --prefix $(VULKAN) --channel conda-forge \
+		mesa-lavapipe shaderc libvulkan-loader libvulkan-headers spirv-headers
+
+build/gpu/.built: scripts/gpu_build.py | build/vulkan/bin/glslc $(VENV)/.llama $(BIN)/cmake
+	PATH="$(abspath $(BIN)):$(VULKAN)/bin:$$PATH" CMAKE_PREFIX_PATH=$(VULKAN) $(BIN)/python scripts/gpu_build.py vulkan build/gpu --quick
+	touch $@
+
+ifeq ($(shell uname),Darwin)  # the installed llama.cpp has Metal
+test-gpu: $(VENV)/.developing
+	$(PYTEST) tests/gpu
+else
+test-gpu: $(VENV)/.developing build/gpu/.built
+	$(if $(HAS_GPU),,$(SOFTWARE_DRIVER)) LLAMA_CPP_LIB_PATH=$(abspath build/gpu/build/bin) $(PYTEST) --dist=load tests/gpu
+endif
 
 limits: $(VENV)/.developing
 	$(call kernels,kernels,limits,-O3)

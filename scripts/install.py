@@ -4,18 +4,32 @@ import argparse
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections import deque
 from importlib.metadata import distributions
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 PIP = (sys.executable, "-m", "pip")
 (LLAMA_VERSION,) = re.findall(r'"llama-cpp-python==([\d.]+)"', (ROOT / "pyproject.toml").read_text("utf-8"))
 LLAMA = f"llama-cpp-python=={LLAMA_VERSION}"
 LEAN = ("-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={ROOT.as_posix()}/scripts/lean_llama.cmake")
+
+
+class Gpu(NamedTuple):
+    option: str  # for CMake
+    compiler: str
+    toolkit: str
+
+
+GPUS = {
+    "cuda": Gpu("-DGGML_CUDA=ON", "nvcc", "NVIDIA's CUDA Toolkit"),
+    "vulkan": Gpu("-DGGML_VULKAN=ON", "glslc", "the Vulkan SDK"),
+}
 
 
 def run_pip(title: str, *arguments: str, **variables: str) -> None:
@@ -42,17 +56,22 @@ def build_llama(source: str, wheels: Path, *more: str) -> Path:
     return wheel
 
 
-def install_llama() -> None:
-    """Install the pinned llama-cpp-python unless it is here."""
-    if not any(found.version == LLAMA_VERSION for found in distributions(name="llama_cpp_python")):
-        with tempfile.TemporaryDirectory() as scratch:
-            run_pip("Installing llama.cpp", "install", str(build_llama(LLAMA, Path(scratch))))
+def install_llama(gpu: str | None) -> None:
+    """Install the pinned llama-cpp-python. One that is here already stays, unless a build for a GPU is asked for."""
+    if not gpu and any(found.version == LLAMA_VERSION for found in distributions(name="llama_cpp_python")):
+        return
+    if gpu and not shutil.which(GPUS[gpu].compiler):
+        sys.exit(f"A build for {gpu} needs {GPUS[gpu].compiler} on the PATH. It comes with {GPUS[gpu].toolkit}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        wheel = str(build_llama(LLAMA, Path(scratch), *([GPUS[gpu].option] if gpu else [])))
+        run_pip("Installing llama.cpp", "install", "--force-reinstall", "--no-deps", wheel)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only-llama", action="store_true", help="install llama.cpp alone")
-    only_llama = parser.parse_args().only_llama
-    install_llama()
-    if not only_llama:
+    parser.add_argument("--gpu", choices=GPUS, help="build llama.cpp for a GPU. On a Mac, it has Metal without this")
+    args = parser.parse_args()
+    install_llama(args.gpu)
+    if not args.only_llama:
         run_pip("Installing echodraft", "install", "--editable", str(ROOT))
