@@ -1,0 +1,1 @@
+"""The benchmark for a real GPU."""
