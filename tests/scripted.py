@@ -10,7 +10,7 @@ from echodraft.chat.completion import text_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.results import result_of
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import NoRoom, State
+from echodraft.decoding.backend import NoRoom, State, StateIdentity
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.rules import Draft
@@ -64,8 +64,8 @@ class ScriptedBackend:
     vocabulary_size = SIZE
     identity, max_draft, tile, exact = "scripted", 255, 1, False
     head, fallback_ops = None, ()
-    state_identity = "scripted"
-    former_identities, threads = (), 1
+    state_identity = StateIdentity({"content": "scripted"}, {"release": 1}, format_1_texts=["scripted"])
+    threads = 1
 
     def __init__(self, logits, *, n_ctx=4096, max_rows=512, slots=1, rewinds=True, room=None):
         self.logits, self.n_ctx, self.max_rows, self.slots, self.rewinds = logits, n_ctx, max_rows, slots, rewinds

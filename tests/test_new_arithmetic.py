@@ -9,7 +9,7 @@ from test_prompt_files import clock, headers, idle  # noqa: F401 (clock is a fix
 from tiny_models import write_gguf
 
 import echodraft
-from echodraft.backends import identities, kernels
+from echodraft.backends import format_1_identities, identities, kernels, state_identity
 from echodraft.models.llama_library import api
 
 VERIFY = ("verify", "-m", "tiny.gguf", "-c", 64, "-t", 1, "--no-general-corpus")
@@ -19,7 +19,7 @@ VERIFY = ("verify", "-m", "tiny.gguf", "-c", 64, "-t", 1, "--no-general-corpus")
 def next_release(monkeypatch):
     def upgrade():
         raised = kernels.ARITHMETIC + 1
-        for module in (kernels, identities):
+        for module in (kernels, identities, state_identity):
             monkeypatch.setattr(module, "ARITHMETIC", raised)
 
     return upgrade
@@ -137,3 +137,24 @@ def test_a_released_reference_is_checked_after_the_change(command, tmp_path, nex
     done = command(*VERIFY, "--check", ROOT / "tests/fixtures/reference-3-arithmetic-3.json", "--json")
     outputs = [result["tokens"] for result in json.loads(done.stdout)["results"]]
     assert (done.exit_code, outputs) == (0, [[227, 34, 111, 111, 111, 118, 6, 205], [174, 162, 25, 25]])
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_prompt_file_of_another_build_of_llama_cpp_is_read_again(tmp_path, monkeypatch, logged, released):
+    model, folder = write_gguf(tmp_path / "tiny.gguf", "attention"), tmp_path / "kept"
+    if released:  # the fixture names an invented processor, which stands for one of the known builds here
+        folder.mkdir()
+        shutil.copy(ROOT / "tests/fixtures/prompt-1-arithmetic-3-attention.prompt", folder / f"{'0' * 24}.prompt")
+        monkeypatch.setattr(format_1_identities, "_builds", lambda: {b"any processor"})
+    else:
+        with load(model, cache_dir=folder) as engine:
+            engine.generate(list(range(3, 43)), 2)
+    monkeypatch.setattr(api, "llama_print_system_info", lambda: b"CUDA : ARCHS = 900 | CPU : AVX2 = 1 | ")
+    with load(model, cache_dir=folder):
+        assert f"1 saved prompts in {folder} will be read again" in logged()
+
+
+def test_the_portable_wheels_build_is_known_on_any_machine(monkeypatch):
+    monkeypatch.setattr(api, "llama_print_system_info", lambda: b"another")
+    portable = "SSE3 = 1 | SSSE3 = 1 | AVX = 1 | AVX2 = 1 | F16C = 1 | FMA = 1 | BMI2 = 1 | LLAMAFILE = 1 | OPENMP = 1"
+    assert f"CPU : {portable} | REPACK = 1 | ".encode() in format_1_identities._builds()

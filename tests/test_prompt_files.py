@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from zipfile import ZipFile
 
@@ -68,8 +69,9 @@ def saved(folder):
 
 
 def upgrade(monkeypatch):
-    monkeypatch.setattr(ScriptedBackend, "state_identity", "by content")
-    monkeypatch.setattr(ScriptedBackend, "former_identities", ["scripted"])
+    monkeypatch.setattr(
+        ScriptedBackend, "state_identity", replace(ScriptedBackend.state_identity, build={"release": 2})
+    )
 
 
 def test_every_later_turn_is_saved_within_a_minute(folder, clock):
@@ -180,7 +182,7 @@ def test_a_former_file_is_read_again_when_idle_and_replaced(folder, former, cloc
 @pytest.mark.parametrize(("kind", "size", "kernels"), [("attention", 304_384, "stock"), ("hybrid", 305_568, "auto")])
 def test_a_file_that_release_0_1_wrote_is_read_again(tmp_path, monkeypatch, clock, kind, size, kernels):
     # That release knew a model by its path, size and time. These are the ones that it saw, and its kernels.
-    monkeypatch.setattr("echodraft.backends.identities.file_stamp", lambda path: ("/tmp/tiny.gguf", size, 0))
+    monkeypatch.setattr("echodraft.backends.format_1_identities.file_stamp", lambda path: ("/tmp/tiny.gguf", size, 0))
     monkeypatch.setenv("ECHODRAFT_ISA", "scalar")
     model, folder = write_gguf(tmp_path / "tiny.gguf", kind), tmp_path / "kept"
     folder.mkdir()
@@ -233,7 +235,8 @@ def test_reading_again_gives_way_to_requests_and_keeps_their_conversations(folde
 def test_a_former_file_that_cannot_be_read_now_is_left_as_it_is(folder, former, clock, monkeypatch, case):
     (path,) = folder.iterdir()
     before = path.read_bytes()
-    monkeypatch.setattr(ScriptedBackend, "former_identities", ["another" if case == "model" else "scripted"])
+    if case == "model":
+        monkeypatch.setattr(ScriptedBackend, "state_identity", replace(ScriptedBackend.state_identity, model={}))
     rig = rig_on(folder, n_ctx=100 if case == "context" else 4096, room=lambda rows: case != "failure")
     rig.backend.vocabulary_size = max(former) if case == "vocabulary" else SIZE
     idle(rig.cache, clock, 100)
@@ -246,7 +249,7 @@ def test_prompts_that_were_read_again_keep_their_owners_and_give_the_bits_of_a_c
     prompts = {"ann": DOCUMENT[:200], "bob": DOCUMENT[200:400]}
     with opened(model) as runtime:
         cache = runtime.decoder.prompts
-        files = PromptFiles(folder, 1 << 30, runtime.decoder.backend.former_identities[0])
+        files = PromptFiles(folder, 1 << 30, replace(runtime.decoder.backend.state_identity, build={}))
         cold = {}
         for owner, prompt in prompts.items():
             cold[owner] = ask(runtime, prompt, owner)[1:]

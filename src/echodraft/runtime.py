@@ -163,8 +163,7 @@ def _prompt_cache(opened: Opened, costs: CostModel, config: EngineConfig, ram: f
         if not opened.backend.state_identity or may_round_differently:
             cause = "--exact here cannot trust saved roundings" if may_round_differently else "it is for llama.cpp only"
             raise EchodraftError(f"A folder for the prompt cache (--cache-dir) cannot be used: {cause}.")
-        identities = opened.backend.state_identity, opened.backend.former_identities
-        files = PromptFiles(config.cache_dir, config.cache_dir_size << 20, *identities)
+        files = PromptFiles(config.cache_dir, config.cache_dir_size << 20, opened.backend.state_identity)
     return PromptCache(opened.backend, costs, ram, files, aligned=aligned)
 
 

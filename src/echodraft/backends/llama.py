@@ -14,12 +14,13 @@ from echodraft.backends import tuning
 from echodraft.backends.context_opening import fills_lazily, open_context, token_bytes
 from echodraft.backends.heads.base import LlamaHead
 from echodraft.backends.heads.opening import HeadChoice, load_target, open_head
-from echodraft.backends.identities import describe, former_identities, state_identity
+from echodraft.backends.identities import describe
 from echodraft.backends.kernels import Kernels
 from echodraft.backends.rollback import SNAPSHOTS
+from echodraft.backends.state_identity import state_identity
 from echodraft.backends.threads import ThreadCount, usage
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import STOCK_TILE, BatchEntry, Logits, State
+from echodraft.decoding.backend import STOCK_TILE, BatchEntry, Logits, State, StateIdentity
 from echodraft.errors import EchodraftError
 from echodraft.progress import logger, warn_once
 
@@ -76,12 +77,8 @@ class LlamaBackend:
             self._thread_count = ThreadCount(self.threads, usage())
 
     @cached_property
-    def state_identity(self) -> str | None:
+    def state_identity(self) -> StateIdentity:
         return state_identity(self._rollback)
-
-    @cached_property
-    def former_identities(self) -> Sequence[str]:
-        return former_identities(self._rollback)
 
     def promised_bytes(self) -> int:
         """Call this before any request, since it measures in the first slot."""

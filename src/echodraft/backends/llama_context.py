@@ -99,6 +99,10 @@ class Context:
         self._needs_every_row = model.header.architecture in quirks.NEEDS_EVERY_ROW
         self._wanted: list[bool] = []  # for each row of the last batch, if llama.cpp was asked for more
 
+    @property
+    def uses_long_rope(self) -> bool:
+        return cells_for(self.config.n_ctx) > self.model.short_rope_limit
+
     def decode(self, entries: Sequence[BatchEntry], padded: int = 0) -> None:
         """Run one batch. A sequence with fewer than `padded` tokens repeats its last, which the caller must remove."""
         batch, row = self._batch, 0

@@ -15,6 +15,8 @@ SNAPSHOTS = 7
 class Rollback:
     """A KV cache has a cell for each token, so it just drops the last ones. Recurrent states need more."""
 
+    name = "cells"  # in prompt files
+
     def __init__(self, context: Context) -> None:
         self.context = context
         self.rewinds = True
@@ -61,6 +63,8 @@ class Replay(Rollback):
     llama.cpp runs a recurrent model's sequences together only if they have one length, and would read the weights once
     for each length. So they are padded, and our kernels skip the padding.
     """
+
+    name = "replay"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -125,6 +129,8 @@ class Snapshots(Rollback):
     batch, as it does within a pass whose sequences differ in length. There the state is copied before the pass, and
     after a rejection the caller feeds the kept tokens again.
     """
+
+    name = "snapshots"
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -74,8 +74,7 @@ class TransformersBackend:
 
     tile, exact, head = 1, False, None
     fallback_ops: Sequence[str] = ()
-    state_identity: str | None = None
-    former_identities: Sequence[str] = ()
+    state_identity = None
     threads = 0  # PyTorch chooses
 
     def __init__(self, model: Any, config: EngineConfig, max_rows: int = 512) -> None:

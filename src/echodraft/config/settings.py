@@ -82,6 +82,10 @@ class Settings(BaseModel):
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in self if name in self.model_fields_set}
 
+    def changed(self) -> dict[str, Any]:
+        """Return what differs from the defaults. An identity that is made of this survives new settings."""
+        return {name: value for name, value in self if value != type(self).model_fields[name].default}
+
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 

@@ -1,7 +1,7 @@
 """What the decoding loop needs from an engine."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -35,6 +35,16 @@ class State:
     nbytes: int
     data: Any  # buffers by name, if the back end has a `state_identity`
     checkpoint: bool = False
+
+
+@dataclass(frozen=True)
+class StateIdentity:
+    """All that a saved state depends on, in values that JSON keeps. Prompt files hold it, so keys are never renamed."""
+
+    model: dict[str, Any]  # the weights, and the settings that a user chose
+    build: dict[str, Any]  # the software and the hardware. Where only these differ, a file's tokens are still good
+    # What earlier releases wrote for this model in place of the above: a hash of one of these texts.
+    format_1_texts: Sequence[str] = field(default=(), compare=False)
 
 
 class NoRoom(Exception):
@@ -89,12 +99,8 @@ class Backend(Protocol):
     threads: int  # of the last pass
 
     @property
-    def former_identities(self) -> Sequence[str]:
-        """What earlier releases had for `state_identity`, to know their prompt files by."""
-
-    @property
-    def state_identity(self) -> str | None:
-        """Name all that a state depends on; None if states cannot be written to a file."""
+    def state_identity(self) -> StateIdentity | None:
+        """None if states cannot be written to a file."""
 
     @property
     def head(self) -> Head | None: ...

@@ -1,6 +1,6 @@
 """Conversations in a folder, so that the prompt cache outlives a restart.
 
-Each is a file HASH.prompt. Format 1 is an uncompressed zip, whose CRCs are checked:
+Each is a file HASH.prompt. Format 2 is an uncompressed zip, whose CRCs are checked:
 
     header.json         version, identity, owner (a slow hash of the API key, or null), prompt_length,
                         checkpoints, tokens
@@ -8,7 +8,8 @@ Each is a file HASH.prompt. Format 1 is an uncompressed zip, whose CRCs are chec
 
 The buffer `data` is llama.cpp's state, and `ages` is the order in which its cells were written, as 64-bit numbers. A
 draft head's begin with `head-` and a hash of its tensors' names and sizes. A file may have the header alone. The
-identity is a hash of the model's content and of every setting that shapes its state.
+identity has the two dictionaries `model` and `build` of a `StateIdentity`. In format 1 it is a hash, and nothing else
+differs.
 
 A file is written as .HASH.prompt.XXXXXXXX.part, under a lock, and then renamed. One that no process has locked was left
 by a kill, and is removed.
@@ -22,15 +23,16 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from zipfile import ZipFile
 
-from echodraft.decoding.backend import State
+from echodraft.decoding.backend import State, StateIdentity
 from echodraft.decoding.cache_entry import CacheEntry
 from echodraft.errors import EchodraftError
 from echodraft.files import PathLike, remove_abandoned, replacing
 from echodraft.progress import logger, warn_once
 
-VERSION = 1
+VERSION = 2
 _PATTERN = "[0-9a-f]" * 24 + ".prompt"
 _HEADER = "header.json"
 
@@ -58,11 +60,10 @@ class PromptFiles:
     Both lists are replaced and never changed, since two threads use them.
     """
 
-    def __init__(self, folder: PathLike, limit: int, identity: str, former_identities: Collection[str] = ()) -> None:
-        """Files of the `former_identities` are this model's, but their state may have come from other settings."""
+    def __init__(self, folder: PathLike, limit: int, identity: StateIdentity) -> None:
         self._folder, self._limit = Path(folder).absolute(), limit
-        self._identity = _digest(identity)
-        self._known = {self._identity, *map(_digest, former_identities)}
+        self._identity = {"model": identity.model, "build": identity.build}
+        self._format_1_identities = set(map(_digest, identity.format_1_texts))
         self._writer: threading.Thread | None = None
         self._lock = threading.Lock()
         self._failed: list[CacheEntry] = []
@@ -87,7 +88,7 @@ class PromptFiles:
                 _say_damaged(path)
         if foreign:
             logger.warning(
-                f"Ignoring {foreign} saved prompts in {folder}: they are of another model, kernels or version."
+                f"Ignoring {foreign} saved prompts in {folder}: they are of another model, settings or version."
             )
         if self.stateless:
             logger.info(
@@ -189,7 +190,7 @@ class PromptFiles:
     def _add(self, path: Path) -> None:
         with ZipFile(path) as archive:
             header, has_state = json.loads(archive.read(_HEADER)), len(archive.namelist()) > 1
-        if header["version"] != VERSION or header.get("identity") not in self._known:
+        if not self._is_of_this_model(header):
             raise _Foreign
         tokens, places = (list(map(int, header[name])) for name in ("tokens", "checkpoints"))
         length, size = int(header["prompt_length"]), path.stat().st_size
@@ -200,6 +201,11 @@ class PromptFiles:
                 self.stored = [*self.stored, file]
             else:
                 self.stateless = [*self.stateless, file]
+
+    def _is_of_this_model(self, header: Mapping[str, Any]) -> bool:
+        if header["version"] == 1:
+            return header.get("identity") in self._format_1_identities
+        return bool(header["version"] == VERSION and header["identity"]["model"] == self._identity["model"])
 
     def _listing(self) -> list[tuple[float, int, Path]]:
         """Return when each file was last used, its size and its path."""

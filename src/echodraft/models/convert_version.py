@@ -1,5 +1,6 @@
 """The converter's version, which each converted file carries, and what a file inherits from the one it replaced."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,10 @@ from echodraft.remembered import recall, remember
 VERSION = 2
 VERSION_KEY = "echodraft.conversion.version"
 END_TOKENS_KEY = "echodraft.tokenizer.end_tokens"  # those for which GGUF has no place, with spaces between
+# The entry as GGUF stores it: the key, the type of a string, its length and its digits. Looking for that takes
+# milliseconds, where the gguf package takes seconds to parse a vocabulary.
+_VERSION_ENTRY = re.compile(re.escape(VERSION_KEY.encode()) + rb"\x08\0\0\0([\x01-\x08])\0{7}(\d+)")
+_HEADER_BYTES = 1 << 24
 _KIND = "replaced-conversion-1"
 
 
@@ -22,10 +27,9 @@ class Predecessor(NamedTuple):
 
 def is_current(path: Path) -> bool:
     """A later version's file counts too, so that two installs which share a cache do not take turns replacing it."""
-    from echodraft.models.gguf_header import read_values  # loads llama.cpp
-
-    (version,) = read_values(path, [VERSION_KEY])
-    return isinstance(version, str) and version.isdecimal() and int(version) >= VERSION
+    with path.open("rb") as file:
+        found = _VERSION_ENTRY.search(file.read(_HEADER_BYTES))
+    return bool(found and int(found[2][: found[1][0]]) >= VERSION)
 
 
 def predecessor_of(identity: str) -> Predecessor | None:
