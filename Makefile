@@ -112,7 +112,7 @@ endif
 
 limits: $(VENV)/.developing
 	$(call kernels,kernels,limits,-O3)
-	build/kernels/limits $$($(BIN)/python -c "from echodraft.backends.machine import *; print(default_threads())") best $(TYPES)
+	build/kernels/limits $$($(BIN)/python -c "from echodraft.util.machine import *; print(default_threads())") best $(TYPES)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

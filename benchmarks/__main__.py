@@ -21,8 +21,8 @@ from benchmarks.harness.tables import machine, markdown
 from benchmarks.inputs import shapes, standin
 from benchmarks.speed import heads
 from benchmarks.speed.standings import OURS, PEERS, TITLES, column, interval, lead
-from echodraft.backends.machine import describe_machine
 from echodraft.models.finding import find_gguf
+from echodraft.util.machine import describe_machine
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")

@@ -22,7 +22,7 @@ PORTABLE = (
     *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "BMI2", "F16C", "FMA") if X86),
     "-DCMAKE_PLATFORM_NO_VERSIONED_SONAME=ON",  # a wheel holds no links, so each other name would be a copy
 )
-# models/processor.py looks for this tag, to refuse an older processor before llama.cpp is loaded.
+# backends/llama/processor.py looks for this tag, to refuse an older processor before llama.cpp is loaded.
 BUILD_TAG = ("--build-number", "1avx2") if X86 else ()
 # Where Debian's and Fedora's families keep the licence of libgomp, which auditwheel puts inside the wheel.
 GCC_LICENCES = ("doc/libgomp1/copyright", "common-licenses/GPL-3", "licenses/libgcc/COPYING*")

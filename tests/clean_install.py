@@ -33,10 +33,10 @@ with helpers.serving("-m", {SMALL_MODEL!r}, "-c", 512) as server:
 """
 # Loading an engine would time hundreds of passes, which takes an emulator minutes.
 ONE_PASS = f"""
-from echodraft.backends.kernels import Kernels, instruction_set
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels, instruction_set
+from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import BatchEntry
+from echodraft.backends.base import BatchEntry
 from echodraft.models.finding import find_gguf
 assert instruction_set() == "avx2"
 config = EngineConfig(model=find_gguf({SMALL_MODEL!r}), n_ctx=64, slots=1)

@@ -18,7 +18,7 @@ def lasting_general_corpus():
 @pytest.fixture(scope="session", autouse=True)
 def no_trial_loads():
     """Trying each tiny model in a second process would take most of the tests' time. Real commands still do it."""
-    from echodraft.models import trial
+    from echodraft.backends.llama import trial
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(trial, "run_apart", lambda job: trial.Outcome())
@@ -36,7 +36,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tokenizer(model):
-    from echodraft.models.tokenizers import open_tokenizer
+    from echodraft.backends.tokenizers import open_tokenizer
 
     return open_tokenizer(model)
 
@@ -58,7 +58,7 @@ def own_cache_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def logged(caplog):
     """A function that returns what was logged since it was last called."""
-    from echodraft.progress import warn_once
+    from echodraft.util.progress import warn_once
 
     def take():
         text = "\n".join(caplog.messages)
@@ -102,8 +102,8 @@ def actor(monkeypatch):
     )
     backend = ScriptedBackend(actor, n_ctx=16384, max_rows=16384)
     monkeypatch.setattr(
-        "echodraft.runtime.Runtime.open", lambda config, saves: runtime_on(backend, chat_template=template)
+        "echodraft.engine.runtime.Runtime.open", lambda config, saves: runtime_on(backend, chat_template=template)
     )
-    monkeypatch.setattr("echodraft.runtime.save_costs", lambda *_: None)
-    monkeypatch.setattr("echodraft.batch.runner.run_identity", lambda *_: "scripted")
+    monkeypatch.setattr("echodraft.engine.runtime.save_costs", lambda *_: None)
+    monkeypatch.setattr("echodraft.tools.batch.runner.run_identity", lambda *_: "scripted")
     return actor

@@ -19,7 +19,7 @@ from llama_sources import llama_sources
 
 from benchmarks.inputs.shapes import Shape, write_model
 
-# It changes only together with ARITHMETIC, in backends/kernels.py.
+# It changes only together with ARITHMETIC, in backends/llama/kernels.py.
 HASH = "7e05ff5c9c0581e2328e0d365b0b9a14"
 TOKENS = [3 + 37 * index % 256 for index in range(40)]
 

@@ -5,18 +5,18 @@ from unittest.mock import patch
 
 import numpy as np
 
+from echodraft.backends.base import NoRoom, State, StateIdentity
 from echodraft.backends.choosing import Opened
 from echodraft.chat.completion import text_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.results import result_of
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import NoRoom, State, StateIdentity
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.rules import Draft
-from echodraft.handle import Delivery
-from echodraft.runtime import Runtime
-from echodraft.tokenizer import Tokenizer
+from echodraft.engine.handle import Delivery
+from echodraft.engine.runtime import Runtime
+from echodraft.models.tokenizer import Tokenizer
 
 END, OTHER_END, SIZE = 256, 257, 258
 
@@ -173,7 +173,7 @@ def runtime_on(backend, *, slope=0.02, end_tokens=(END,), exact_rows=None, paddi
     opened = Opened(backend, "scripted", exact_rows, own_kernels=False, exact=True, padding=padding)
     config = EngineConfig(**settings)
     lookup = Lookup(config.static, config.dynamic, rule=config.rule)
-    with patch("echodraft.runtime.load_costs", lambda each, *_: FixedCosts(slope, getattr(each, "pass_s", 1.0))):
+    with patch("echodraft.engine.runtime.load_costs", lambda each, *_: FixedCosts(slope, getattr(each, "pass_s", 1.0))):
         return Runtime(config, opened, ByteTokenizer(end_tokens), lookup, draft_model)
 
 

@@ -9,12 +9,12 @@ from scripted import FixedCosts, Insisting
 from tiny_models import KINDS, VOCABULARY, torch_model, write_gguf
 
 from echodraft import EchodraftError
-from echodraft.backends.kernels import Kernels, instruction_set
-from echodraft.backends.llama import LlamaBackend
-from echodraft.backends.transformers import TransformersBackend
+from echodraft.backends.base import BatchEntry, NoRoom
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels, instruction_set
+from echodraft.backends.transformers.backend import TransformersBackend
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
-from echodraft.decoding.backend import BatchEntry, NoRoom
 from echodraft.decoding.generation import Generation
 from echodraft.decoding.loop import Decoder
 from echodraft.decoding.samplers.sampler import Sampler

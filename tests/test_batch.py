@@ -11,7 +11,7 @@ from batch_files import TABLE, cells, rows, tiny_flags
 from openai.types.chat import ChatCompletion
 
 import echodraft
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.llama.backend import LlamaBackend
 
 LABEL = {"type": "object", "properties": {"label": {"enum": ["good", "bad"]}, "stars": {"type": "integer"}}}
 LABEL["required"] = ["label", "stars"]

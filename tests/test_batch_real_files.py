@@ -85,7 +85,7 @@ def answers(actor, logged):
     actor.answers = ["é"] * 200
 
 
-@pytest.mark.parametrize("pattern", ["docs/*.md", "src/echodraft/batch/*.py"])
+@pytest.mark.parametrize("pattern", ["docs/*.md", "src/echodraft/tools/batch/*.py"])
 def test_an_ascii_table_gets_no_mark_and_no_warning(command, actor, caplog, pattern):
     save_csv(table := table_of(project_text(pattern)), "ascii")
     assert command(*TABLE, "{id}: {text}").exit_code == 0

@@ -12,11 +12,11 @@ from batch_files import TABLE, cells, rows, tiny_flags
 from helpers import COMMAND, ROOT, wait_until
 from tiny_models import write_gguf
 
-from echodraft.batch import output, progress_file
-from echodraft.batch.identity import answers_identity
-from echodraft.batch.output import Output
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
+from echodraft.tools.batch import output, progress_file
+from echodraft.tools.batch.identity import answers_identity
+from echodraft.tools.batch.output import Output
 
 FIXTURES = ROOT / "tests/fixtures"
 NUMBERS = "text\n" + "".join(f'"row\n{number}"\n' for number in range(6))

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import pytest
 from tiny_models import write_gguf
 
-from echodraft.backends.llama import LlamaBackend
-from echodraft.backends.machine import usable_cores
+from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.threads import Usage
-from echodraft.measure import cores
-from echodraft.measure.bench import Measured, summarise
-from echodraft.measure.cores import CoreTime, CoreWatch, had_cores
-from echodraft.measure.report import render_report
-from echodraft.measure.subjects import Timing
+from echodraft.tools.measure import cores
+from echodraft.tools.measure.bench import Measured, summarise
+from echodraft.tools.measure.cores import CoreTime, CoreWatch, had_cores
+from echodraft.tools.measure.report import render_report
+from echodraft.tools.measure.subjects import Timing
+from echodraft.util.machine import usable_cores
 
 BENCH = ("bench", "-m", "tiny.gguf", "-c", 512, "--limit", 1, "--no-general-corpus", "-f", "prompt.txt")
 

@@ -13,13 +13,13 @@ from helpers import CODE, refusal, report, run
 from tiny_models import write_gguf
 from typer.testing import CliRunner
 
-from echodraft.caches.build import tokenise
-from echodraft.caches.corpus import find_files, read_documents
+from echodraft.backends.llama import bulk_tokenizer
+from echodraft.backends.llama.bulk_tokenizer import BulkTokenizer
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.cli.main import app
-from echodraft.models import bulk_tokenizer
-from echodraft.models.bulk_tokenizer import BulkTokenizer
-from echodraft.models.tokenizers import open_tokenizer
-from echodraft.tokenizer import PROBE_TEXT
+from echodraft.drafting.ngram_files.build import tokenise
+from echodraft.drafting.ngram_files.corpus import find_files, read_documents
+from echodraft.models.tokenizer import PROBE_TEXT
 
 TEXT = "café crème\nnaïve façade\n" * 3
 AWKWARD = "".join(

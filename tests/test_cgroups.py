@@ -2,8 +2,8 @@
 
 import pytest
 
-from echodraft.backends import machine
-from echodraft.backends.cgroups import memory_left
+from echodraft.util import machine
+from echodraft.util.cgroups import memory_left
 
 V1, V2 = "cgroup cgroup rw,memory", "cgroup2 cgroup2 rw"
 UNLIMITED = 9223372036854771712

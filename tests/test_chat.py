@@ -16,7 +16,7 @@ from echodraft.chat.reply import ToolCall, reply_of
 from echodraft.chat.request import ChatRequest, Tools
 from echodraft.chat.respellings import respellings
 from echodraft.drafting.lookup import Lookup
-from echodraft.measure.replay import Trace, cost_curve, replay_traces
+from echodraft.tools.measure.replay import Trace, cost_curve, replay_traces
 
 LOOK = Tools([{"type": "function", "function": {"name": "look"}}])
 CALL = '{"name": "look", "arguments": {"at": "é"}}'

@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from echodraft import Drafter
-from echodraft.caches.cache import Cache, Text, count_texts
-from echodraft.caches.counts import Counts, by_order
-from echodraft.caches.storage import open_cache, save_cache
+from echodraft.drafting.ngram_files.cache import Cache, Text, count_texts
+from echodraft.drafting.ngram_files.counts import Counts, by_order
+from echodraft.drafting.ngram_files.storage import open_cache, save_cache
 from echodraft.drafting.rules import ClassicRule
 
 LAX = {1: (2, 66), 2: (2, 50), 3: (1, 50), 4: (1, 50)}

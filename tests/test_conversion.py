@@ -10,13 +10,13 @@ from test_models import folder  # noqa: F401
 
 import echodraft
 from echodraft import EchodraftError
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.templates import ChatTemplate
 from echodraft.config.sampling import from_model_file
 from echodraft.models import convert
 from echodraft.models.convert_version import VERSION, is_current
 from echodraft.models.finding import find_gguf
 from echodraft.models.identity import content_identity
-from echodraft.models.tokenizers import open_tokenizer
 
 # ruff: noqa: F811
 NEW = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %} é\n"

@@ -11,8 +11,8 @@ from helpers import ROOT
 from llama_sources import llama_sources
 from test_schedules import open_model
 
-from echodraft.backends.rollback import Replay
-from echodraft.decoding.backend import BatchEntry
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama.rollback import Replay
 
 DRAFTS = 9  # more than llama.cpp can take back
 

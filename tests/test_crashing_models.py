@@ -8,9 +8,9 @@ import tiny_families as tiny
 from helpers import refusal, run
 from tiny_models import write_gguf
 
-from echodraft.backends.trial_load import try_model
+from echodraft.backends.llama.trial import run_apart
+from echodraft.backends.llama.trial_load import try_model
 from echodraft.config.engine import EngineConfig
-from echodraft.models.trial import run_apart
 
 pytestmark = pytest.mark.usefixtures("own_cache_folder")
 GENERATE = ("generate", "-p", "Hi", "-n", 2, "-c", 64, "-t", 1, "--no-general-corpus")
@@ -73,7 +73,7 @@ def test_a_model_is_tried_again_only_when_something_has_changed(tmp_path, monkey
         outcomes.append(run_apart(job))
         return outcomes[-1]
 
-    monkeypatch.setattr("echodraft.models.trial.run_apart", recording)
+    monkeypatch.setattr("echodraft.backends.llama.trial.run_apart", recording)
     path = tiny.llama(tmp_path / "model.gguf")
     try_model(path, EngineConfig(), True)
     try_model(path, EngineConfig(n_ctx=99, threads=2), True)

@@ -234,7 +234,7 @@ def test_a_mishap_while_writing_leaves_a_whole_file_and_no_other(tmp_path, misha
     if linked:
         os.link(path, tmp_path / "b")
     code = (
-        "import os, pathlib, resource, signal, sys; from echodraft.editing.overwriting import overwrite\n"
+        "import os, pathlib, resource, signal, sys; from echodraft.tools.edit.overwriting import overwrite\n"
         f"{mishap}\noverwrite(pathlib.Path(sys.argv[1]), b'old', b'new' * 99)"
     )
     done = subprocess.run([sys.executable, "-c", code, path], capture_output=True)

@@ -11,8 +11,8 @@ from code_pages import SENTENCES
 from editors import Editor
 from helpers import ROOT
 
-from echodraft.editing.code_blocks import file_in
-from echodraft.editing.source_file import SourceFile
+from echodraft.tools.edit.code_blocks import file_in
+from echodraft.tools.edit.source_file import SourceFile
 
 LIBRARY = Path(sysconfig.get_path("stdlib"))
 SOURCES = [*sorted((ROOT / "src").rglob("*.py")), *sorted((ROOT / "docs").glob("*.md")), *sorted(LIBRARY.glob("*.py"))]

@@ -11,7 +11,7 @@ from helpers import CODE, COPY_PROMPT, EDIT_CHAT, SMALL_MODEL
 import echodraft
 from echodraft.chat.templates import ChatTemplate
 from echodraft.drafting.cost import CostModel
-from echodraft.remembered import recall, remember
+from echodraft.util.remembered import recall, remember
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "seed": 5, "top_p": 0.95, "repetition_penalty": 1.05}])

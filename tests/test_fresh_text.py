@@ -11,11 +11,11 @@ from scripted import SIZE, Rig, ScriptedBackend, noise, repeats, says
 from tiny_models import write_gguf
 
 import echodraft
-from echodraft.caches.storage import open_cache
 from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.samplers.noise import GumbelNoise
 from echodraft.drafting.general import FILE_NAME
 from echodraft.drafting.lookup import Lookup
+from echodraft.drafting.ngram_files.storage import open_cache
 from echodraft.drafting.rules import KnownNoise
 
 FLAT = echodraft._core.CostCurve([1 + 0.02 * k for k in range(9)])

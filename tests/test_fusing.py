@@ -10,10 +10,10 @@ import tiny_families as tiny
 
 from benchmarks.inputs.shapes import Shape, write_model
 from echodraft import _kernels
-from echodraft.backends.kernels import Kernels, instruction_set
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import BatchEntry
 
 DENSE = Shape("llama", 2, 256, 512, 8, 4, 64, 301)
 

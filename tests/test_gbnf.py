@@ -12,7 +12,7 @@ from scripted import END, Rig, says
 
 from echodraft.chat.constraints.vocabulary import Vocabulary
 from echodraft.chat.grammar import Grammars
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 SUMS = """
 root ::= sum "."  # a comment, with a "quote and a dot.

@@ -16,17 +16,17 @@ from scripted import FixedCosts, Insisting
 
 import echodraft
 from benchmarks.inputs import standin
-from echodraft.backends.heads import short_list
-from echodraft.backends.heads.base import LlamaHead
-from echodraft.backends.kernels import Kernels, instruction_set
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.heads import short_list
+from echodraft.backends.llama.heads.base import LlamaHead
+from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.results import result_of
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
-from echodraft.decoding.backend import BatchEntry
 from echodraft.drafting.likely_tokens import LikelyTokens
-from echodraft.runtime import Runtime
+from echodraft.engine.runtime import Runtime
 
 TOKENS = random.Random(0).choices(range(3, 259), k=120)
 NOT_NUMBERS = np.full((64, 128), np.nan)
@@ -66,8 +66,8 @@ def standins(tmp_path_factory):
 @pytest.fixture
 def opened(monkeypatch):
     """Opens runtimes on which a row costs a tenth of a pass, and so does a step of the head."""
-    monkeypatch.setattr("echodraft.runtime.load_costs", lambda *_: FixedCosts(0.1))
-    monkeypatch.setattr("echodraft.runtime.save_costs", lambda *_: None)
+    monkeypatch.setattr("echodraft.engine.runtime.load_costs", lambda *_: FixedCosts(0.1))
+    monkeypatch.setattr("echodraft.engine.runtime.save_costs", lambda *_: None)
     monkeypatch.setattr(LlamaHead, "step_seconds", 0.1)
 
     def open_one(model, head=True, slots=1, **more):
@@ -160,7 +160,7 @@ def test_a_good_head_writes_fresh_text_in_few_passes_for_several_slots(opened, s
 
 
 def test_early_misses_do_not_stop_a_head_that_pays_only_a_little(opened, standins, monkeypatch):
-    monkeypatch.setattr("echodraft.runtime.load_costs", lambda *_: FixedCosts(0.3))
+    monkeypatch.setattr("echodraft.engine.runtime.load_costs", lambda *_: FixedCosts(0.3))
     monkeypatch.setattr(LlamaHead, "step_seconds", 0.3)
     for start in range(0, 1200, 200):
         with opened(standins[0.76]) as runtime:

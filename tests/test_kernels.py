@@ -19,16 +19,16 @@ from helpers import COPY_PROMPT, EDIT_CHAT, refusal, report, run
 import echodraft
 from benchmarks.inputs.shapes import Shape, requantise, write_model
 from echodraft import _kernels
-from echodraft.backends import kernels
-from echodraft.backends.kernels import Kernels
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama import kernels
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels
 from echodraft.backends.opening import open_backend
 from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
-from echodraft.decoding.backend import BatchEntry
-from echodraft.runtime import Runtime
+from echodraft.engine.runtime import Runtime
 
 BEST = _kernels.instruction_sets()[-1]
 SMALL = Shape("llama", 2, 256, 512, 4, 2, 64, 301, types=(Type.Q8_0, Type.Q8_0))
@@ -250,7 +250,7 @@ for _ in range(2):
 def test_on_arm_too_our_kernels_run_with_no_race_against_llama_cpps(tmp_path, monkeypatch):
     opening = Mock()
     monkeypatch.setattr(kernels, "instruction_set", lambda: "neon")
-    monkeypatch.setattr("echodraft.backends.llama.LlamaBackend", opening)
+    monkeypatch.setattr("echodraft.backends.llama.backend.LlamaBackend", opening)
     assert open_backend(EngineConfig(model=write_model(tmp_path / "model.gguf", SMALL)), 301).own_kernels
     assert [call.args[1].instruction_set for call in opening.call_args_list] == ["neon"]
 

@@ -19,8 +19,8 @@ from echodraft.cli.llama_flags import PRESETS, llama_flags
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
 from echodraft.config.server import HubConfig, ServerConfig
-from echodraft.errors import EchodraftError
 from echodraft.server.listening import bound
+from echodraft.util.errors import EchodraftError
 
 HELLO = {"messages": [{"role": "user", "content": "Hello."}]}
 OURS = [flag for kind in (EngineConfig, RequestParams, ServerConfig, HubConfig) for _, flag in kind.flags()]

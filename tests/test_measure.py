@@ -16,19 +16,19 @@ from typer.testing import CliRunner
 
 from benchmarks.inputs.shapes import SHAPES, write_model
 from echodraft import EchodraftError
-from echodraft.backends.kernels import ARITHMETIC
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.exactness import exact_rows
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import ARITHMETIC
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.request import ChatRequest
 from echodraft.cli.main import app
 from echodraft.config.sampling import SamplingParams
-from echodraft.decoding.exactness import exact_rows
-from echodraft.measure import audit, subjects
-from echodraft.measure.bench import Measured, copied_share, measure, summarise
-from echodraft.measure.capacity import capacity, parse_mix
-from echodraft.measure.reference import Reference
-from echodraft.measure.report import render_report
-from echodraft.measure.workloads import load_samples
-from echodraft.models.tokenizers import open_tokenizer
+from echodraft.tools.measure import audit, subjects
+from echodraft.tools.measure.bench import Measured, copied_share, measure, summarise
+from echodraft.tools.measure.capacity import capacity, parse_mix
+from echodraft.tools.measure.reference import Reference
+from echodraft.tools.measure.report import render_report
+from echodraft.tools.measure.workloads import load_samples
 
 ROWS = [{"prompt": "café"}, {"messages": [{"role": "user", "content": "two\nlines"}]}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

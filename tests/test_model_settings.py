@@ -14,12 +14,12 @@ from tiny_models import VOCABULARY, write_gguf
 import echodraft
 from benchmarks.inputs.shapes import SHAPES, write_model
 from echodraft import EchodraftError
-from echodraft.backends import kernels
+from echodraft.backends.llama import kernels
+from echodraft.backends.llama.bulk_tokenizer import BulkTokenizer
 from echodraft.backends.opening import open_backend
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.templates import ChatTemplate
 from echodraft.config.engine import EngineConfig
-from echodraft.models.bulk_tokenizer import BulkTokenizer
-from echodraft.models.tokenizers import open_tokenizer
 
 USER, ASSISTANT, THINK = "<｜User｜>", "[ANSWER]", "</think>"
 TEMPLATE = (
@@ -101,7 +101,7 @@ def test_an_exact_verdict_is_not_trusted_under_other_kernels(tmp_path):
     path = write_model(tmp_path / "tiny.gguf", shape)
     code = """
 import logging, sys, echodraft
-from echodraft.decoding.exactness import exact_rows
+from echodraft.backends.exactness import exact_rows
 logging.basicConfig(level="INFO")
 if sys.argv[2] == "late":
     echodraft.load(sys.argv[1], 256, kernels="stock").generate([5] * 40, 2)

@@ -16,13 +16,13 @@ from helpers import CODE, EDIT_CHAT, SMALL_MODEL, refusal, run
 from huggingface_hub import hf_hub_download
 
 from echodraft import EchodraftError
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.templates import ChatTemplate
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import BatchEntry
 from echodraft.models.finding import _choose_gguf, find_gguf
-from echodraft.models.tokenizers import open_tokenizer
-from echodraft.tokenizer import PROBE_TEXT
+from echodraft.models.tokenizer import PROBE_TEXT
 
 
 def logits_of(path, reference, tokens):

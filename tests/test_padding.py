@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted import Insisting, Rig, ScriptedBackend, repeats, runtime_on
 
+from echodraft.backends.padding import Padding
+from echodraft.backends.pass_width import best_width, is_bit_equal
 from echodraft.chat.completion import steps_of
-from echodraft.decoding.padding import Padding
-from echodraft.decoding.pass_width import best_width, is_bit_equal
 
 
 class RoundsByShape(ScriptedBackend):

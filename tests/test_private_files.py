@@ -8,7 +8,7 @@ import pytest
 from helpers import CODE
 
 from echodraft import EchodraftError
-from echodraft.files import check_writable, mode_like, try_lock, write_text
+from echodraft.util.files import check_writable, mode_like, try_lock, write_text
 
 
 def permissions(path):
@@ -72,7 +72,7 @@ def test_a_loop_of_links_is_no_input(command, arguments):
 def test_a_lock_keeps_others_out_until_it_is_released(tmp_path, monkeypatch, platform):
     path = tmp_path / "out.progress"
     path.touch()
-    monkeypatch.setattr("echodraft.files.sys", type("System", (), {"platform": platform}))
+    monkeypatch.setattr("echodraft.util.files.sys", type("System", (), {"platform": platform}))
     with ExitStack() as second:
         with ExitStack() as first:
             assert try_lock(path, first) is True

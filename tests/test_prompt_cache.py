@@ -17,7 +17,7 @@ from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.batching import SHARED_PASS
-from echodraft.runtime import Runtime
+from echodraft.engine.runtime import Runtime
 
 TURN = 1  # a control token, as between messages
 

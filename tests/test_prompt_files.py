@@ -17,7 +17,8 @@ from test_prompt_cache import DOCUMENT, ask, opened, words
 from tiny_models import KINDS, write_gguf
 
 import echodraft
-from echodraft.decoding.prompt_files import PromptFiles
+from echodraft.backends.base import StateIdentity
+from echodraft.decoding.prompt_cache.files import PromptFiles
 
 FIRST, SECOND = words(1, 100, 128), words(2, 120, 128)
 
@@ -142,18 +143,18 @@ def test_a_cold_request_neither_reads_the_cache_nor_stays_in_it(folder, clock, r
 
 def test_a_killed_writers_scratch_file_goes_at_the_next_start_and_a_live_ones_stays(folder):
     code = (
-        "import sys; from echodraft.files import replacing\n"
+        "import sys; from echodraft.util.files import replacing\n"
         "with replacing(sys.argv[1]) as scratch: scratch.write_text('secret'); print(flush=True); input()"
     )
     folder.mkdir()
     command = [sys.executable, "-c", code, folder / f"{'a' * 24}.prompt"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
         writer.stdout.readline()
-        PromptFiles(folder, 1 << 20, "model")
+        PromptFiles(folder, 1 << 20, ScriptedBackend.state_identity)
         assert [path.suffix for path in folder.iterdir()] == [".part"]
         writer.send_signal(signal.SIGKILL)
     (other := folder / ".notes.txt.0123abcd.part").touch()
-    PromptFiles(folder, 1 << 20, "model")
+    PromptFiles(folder, 1 << 20, ScriptedBackend.state_identity)
     assert list(folder.iterdir()) == [other]
 
 
@@ -173,7 +174,7 @@ def test_a_former_file_is_read_again_when_idle_and_replaced(folder, former, cloc
     idle(rig.cache, clock, 5)
     assert max(len(entry.tokens) for (entry,) in rig.backend.passes) == 11  # the time of two tokens
     (after,) = headers(folder)
-    assert after["identity"] != before["identity"] and after | {"identity": 0} == before | {"identity": 0}
+    assert after["identity"] != before["identity"] and after == before | {"version": 2, "identity": after["identity"]}
     assert rig.cache.seconds_until_store() is None
     assert answer(rig_on(folder, rewinds=False), [*former[:190], 1, 2]).stats.cached_tokens == 152
     assert "Ignoring" not in logged()
@@ -182,7 +183,9 @@ def test_a_former_file_is_read_again_when_idle_and_replaced(folder, former, cloc
 @pytest.mark.parametrize(("kind", "size", "kernels"), [("attention", 304_384, "stock"), ("hybrid", 305_568, "auto")])
 def test_a_file_that_release_0_1_wrote_is_read_again(tmp_path, monkeypatch, clock, kind, size, kernels):
     # That release knew a model by its path, size and time. These are the ones that it saw, and its kernels.
-    monkeypatch.setattr("echodraft.backends.format_1_identities.file_stamp", lambda path: ("/tmp/tiny.gguf", size, 0))
+    monkeypatch.setattr(
+        "echodraft.backends.llama.format_1_identities.file_stamp", lambda path: ("/tmp/tiny.gguf", size, 0)
+    )
     monkeypatch.setenv("ECHODRAFT_ISA", "scalar")
     model, folder = write_gguf(tmp_path / "tiny.gguf", kind), tmp_path / "kept"
     folder.mkdir()
@@ -236,7 +239,7 @@ def test_a_former_file_that_cannot_be_read_now_is_left_as_it_is(folder, former, 
     (path,) = folder.iterdir()
     before = path.read_bytes()
     if case == "model":
-        monkeypatch.setattr(ScriptedBackend, "state_identity", replace(ScriptedBackend.state_identity, model={}))
+        monkeypatch.setattr(ScriptedBackend, "state_identity", StateIdentity({}, {}))
     rig = rig_on(folder, n_ctx=100 if case == "context" else 4096, room=lambda rows: case != "failure")
     rig.backend.vocabulary_size = max(former) if case == "vocabulary" else SIZE
     idle(rig.cache, clock, 100)

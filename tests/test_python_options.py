@@ -19,8 +19,8 @@ from scripted import ScriptedBackend, repeats, runtime_on
 
 import echodraft
 from echodraft import EchodraftError, Engine
+from echodraft.backends.base import PassFailed
 from echodraft.config.engine import MODEL
-from echodraft.decoding.backend import PassFailed
 
 PROMPTS = [[40 + number] * (3 + number) for number in range(9)]
 

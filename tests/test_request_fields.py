@@ -15,10 +15,10 @@ from stage import HELLO, Stage, staged
 from test_context import write_adapter
 
 from echodraft.config.engine import EngineConfig
+from echodraft.engine.runtime import Runtime
 from echodraft.protocols.llama_server import NativeChatBody, NativeCompletionBody
 from echodraft.protocols.openai_chat import ChatBody
 from echodraft.protocols.openai_completions import CompletionBody
-from echodraft.runtime import Runtime
 
 THOUGHT = thought_in("hermes", "Hm.")
 SHOWS_VARIABLES = "{{ messages | tojson }}{{ documents | tojson if documents }} thinks={{ enable_thinking }}\x01"

@@ -15,10 +15,10 @@ from helpers import wait_until
 from scripted import ScriptedBackend, repeats, runtime_on
 
 from echodraft import EchodraftError, Engine
-from echodraft.caches.storage import open_cache
 from echodraft.chat.request import ChatRequest
 from echodraft.decoding.scheduler import UNREAD_TOKENS
-from echodraft.handle import Delivery
+from echodraft.drafting.ngram_files.storage import open_cache
+from echodraft.engine.handle import Delivery
 
 PROMPTS = [random.Random(seed).choices(range(33, 127), k=300) for seed in range(2)]
 
@@ -130,7 +130,7 @@ def test_a_failure_in_idle_work_leaves_no_request_waiting(backend, tmp_path, own
 
 
 def test_an_idle_scheduler_wakes_for_a_save_that_is_due(backend, tmp_path, own_cache_folder, monkeypatch):
-    monkeypatch.setattr("echodraft.decoding.prompt_cache._STORE_EVERY_S", 0.5)
+    monkeypatch.setattr("echodraft.decoding.prompt_cache.cache._STORE_EVERY_S", 0.5)
     with Engine(runtime_on(backend, cache_dir=tmp_path / "kept")) as engine:
         for count, prompt in enumerate(PROMPTS, 1):
             engine.generate(prompt, 5)

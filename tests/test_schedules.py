@@ -15,10 +15,10 @@ import pytest
 import tiny_families as tiny
 from tiny_models import write_gguf
 
-from echodraft.backends.kernels import Kernels, instruction_set
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.base import BatchEntry, NoRoom
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import BatchEntry, NoRoom
 
 MODELS = {
     "attention": tiny.llama,

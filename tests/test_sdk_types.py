@@ -16,10 +16,10 @@ from sdk_types import CHAT, COMPLETIONS, MESSAGES, RESPONSES, checked, samples, 
 from stage import ASKING, BODY, HELLO, LIMIT, TOOLS, staged
 
 from echodraft.config.request import RequestParams
-from echodraft.errors import EchodraftError
 from echodraft.protocols.bodies import parse_body
 from echodraft.protocols.errors import ApiError
 from echodraft.protocols.responder import GENERATING
+from echodraft.util.errors import EchodraftError
 
 HEADERS = ("betas", "user_profile_id", "workspace_id")  # Anthropic's SDK does not send these in the body
 REFUSALS = re.compile(

@@ -3,10 +3,10 @@
 import gguf
 import pytest
 
+from echodraft.backends.llama.tokenizer import LlamaTokenizer
 from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest
 from echodraft.drafting.lookup import Lookup
-from echodraft.models.llama_tokenizer import LlamaTokenizer
 
 CONTROLS = ("<s>", "</s>", "<|endoftext|>", "<|user|>", "<|end|>", "[MASK]")
 WORDS = ("▁customer", "customer", "name", "▁hello", "hello", '{"', '":', "▁", "_", "</", "think")

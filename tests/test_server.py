@@ -12,7 +12,7 @@ import pytest
 from helpers import CODE, COPY_PROMPT, EDIT_CHAT, refusal, serving, wait_until
 from prometheus_client.parser import text_string_to_metric_families
 
-from echodraft.caches.storage import open_cache
+from echodraft.drafting.ngram_files.storage import open_cache
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Say hello."}]

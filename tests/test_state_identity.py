@@ -12,11 +12,11 @@ import pytest
 import tiny_families as tiny
 
 import echodraft
-from echodraft.backends import kernels
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama import kernels
 from echodraft.backends.opening import open_backend
 from echodraft.config.engine import EngineConfig
 from echodraft.config.model import Fitting, Placement
-from echodraft.decoding.backend import BatchEntry
 
 TOKENS = random.Random(0).choices(range(3, 259), k=100)
 CHANGES = {

@@ -5,11 +5,11 @@ from contextlib import closing
 import numpy as np
 import tiny_families as tiny
 
-from echodraft.backends.kernels import Kernels, instruction_set
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.backends.threads import ThreadCount, Usage, idle_seconds
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import BatchEntry
 
 
 class Machine:
@@ -51,7 +51,7 @@ def test_all_threads_are_tried_again_now_and_then():
 
 
 def test_a_change_of_threads_changes_no_bit(tmp_path, monkeypatch):
-    monkeypatch.setattr("echodraft.backends.context_opening.default_threads", lambda: 3)
+    monkeypatch.setattr("echodraft.backends.llama.context_opening.default_threads", lambda: 3)
     kernels, entry = Kernels(instruction_set=instruction_set()), BatchEntry(0, range(3, 40), 5)
     path = tiny.qwen35(tmp_path / "model.gguf")
     with closing(LlamaBackend(EngineConfig(model=path, n_ctx=64), kernels=kernels, head=True)) as backend:

@@ -5,11 +5,11 @@ from contextlib import closing
 
 import pytest
 
-from echodraft.backends import tuning
-from echodraft.backends.kernels import Kernels, instruction_set
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.llama import tuning
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels, instruction_set
+from echodraft.backends.llama.tuning import Prefetch, Tuning
 from echodraft.backends.threads import Usage
-from echodraft.backends.tuning import Prefetch, Tuning
 from echodraft.config.engine import EngineConfig
 
 DEFAULT = Tuning(Prefetch(1, 4096, 1), Prefetch(1, 4096, 1), 384 << 10, 16 << 10)

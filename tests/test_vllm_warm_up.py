@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from echodraft.caches.dynamic import read_dynamic
+from echodraft.drafting.ngram_files.dynamic import read_dynamic
 
 PROMPT, OUTPUT = (random.Random(seed).sample(range(40_000, 49_000), 60) for seed in (0, 1))
 MODULE = "echodraft.integrations._vllm_speculator"

@@ -3,10 +3,10 @@
 import pytest
 from scripted import END, Rig, says
 
-from echodraft.caches.dynamic import read_dynamic
 from echodraft.chat.completion import outcome_of, text_of
 from echodraft.chat.request import request_for
 from echodraft.config.request import GenerateOptions
+from echodraft.drafting.ngram_files.dynamic import read_dynamic
 
 PROMPT = "Tell me something that nobody else may know."
 SECRET = "The quick brown fox jumps over my lazy dog, 7 times a week."

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.correctness.architecture_settings import settings_of
 from benchmarks.inputs.shapes import add_vocabulary, finish
-from echodraft.models.llama_library import api, first_cause, logged_errors
+from echodraft.backends.llama.library import api, first_cause, logged_errors
 
 _LIBRARY = api.llama_cpp._lib
 _TYPES = {"bool": "BOOL", "uint32": "UINT32", "int32": "INT32", "uint64": "UINT64", "float32": "FLOAT32"}

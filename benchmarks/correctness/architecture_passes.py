@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from echodraft.backends.llama import LlamaBackend
-from echodraft.decoding.backend import BatchEntry
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama.backend import LlamaBackend
 
 LENGTH = 290  # past the first 256 cells of a cache, where llama.cpp's graphs grow and a sliding window wraps
 SLOTS = 3

@@ -26,10 +26,10 @@ import numpy as np
 from benchmarks.correctness.architecture_files import architectures, write_architecture
 from benchmarks.correctness.architecture_passes import LENGTH, SCHEDULES, SLOTS, Schedule, Text, shared, whole
 from benchmarks.correctness.architecture_settings import NOT_FOR_TEXT
-from echodraft.backends.kernels import Kernels, instruction_set
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.config.engine import EngineConfig
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 ROUNDING = 0.02  # of the logits' deviation
 # ggml looks GELU up in a table of 16-bit floats, where ours is computed. Over gemma3n's 22 layers, that comes to 0.023.

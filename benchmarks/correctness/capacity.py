@@ -10,7 +10,7 @@ from pathlib import Path
 import echodraft
 from benchmarks.harness.processes import ECHODRAFT, run
 from echodraft.config.engine import MODEL
-from echodraft.measure.workloads import read_samples
+from echodraft.tools.measure.workloads import read_samples
 
 MIX = {"rewrite": 6, "chat": 14}  # prompts on each side
 TOKENS = 48

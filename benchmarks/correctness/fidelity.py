@@ -13,14 +13,14 @@ import numpy as np
 
 from benchmarks.harness.tables import print_table
 from benchmarks.inputs.shapes import requantise
+from echodraft.backends.base import BatchEntry
 from echodraft.backends.opening import open_backend
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates import ChatTemplate
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import BatchEntry
-from echodraft.models.tokenizers import open_tokenizer
-from echodraft.runtime import Runtime
+from echodraft.engine.runtime import Runtime
 
 WINDOW = 256  # tokens of text that are scored together
 LONGEST_PROMPT = 128

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from benchmarks.harness.servers import serving
 from benchmarks.harness.tables import print_table
-from echodraft.backends.kernels import Kernels, instruction_set
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import BatchEntry
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from tiny_families import HEADS, with_head

@@ -10,10 +10,10 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.harness.tables import machine, print_table
-from echodraft.backends.kernels import Kernels, instruction_set
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import BatchEntry
 
 LONGEST_DRAFT = 64  # larger passes are prompts, which want logits for their last row alone
 

@@ -14,12 +14,12 @@ from benchmarks.harness.servers import IK, command, serving
 from benchmarks.harness.tables import machine, print_table, spread
 from benchmarks.speed.heads import N_CTX, ask, questions
 from benchmarks.speed.standings import OURS
+from echodraft.backends.llama.library import api
 from echodraft.chat.completion import outcome_of
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
-from echodraft.models.llama_library import api
-from echodraft.runtime import Runtime
+from echodraft.engine.runtime import Runtime
 
 SAMPLINGS = {
     "greedy": SamplingParams(),

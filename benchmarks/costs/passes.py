@@ -13,11 +13,11 @@ import httpx
 from benchmarks.harness.contenders import copy_kv
 from benchmarks.harness.servers import IK_FLAGS, serving
 from benchmarks.harness.tables import machine, print_table, spread
-from echodraft.backends.kernels import Kernels, instruction_set
-from echodraft.backends.llama import LlamaBackend
-from echodraft.backends.machine import default_threads
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import BatchEntry
+from echodraft.util.machine import default_threads
 
 LONGEST_PASS = 512
 LONGEST_DRAFT = 64  # larger passes are prompts, which want logits for their last row alone

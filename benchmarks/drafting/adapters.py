@@ -12,11 +12,11 @@ from benchmarks.harness.contenders import Bindings, Ours
 from benchmarks.harness.prompts import prompts_for
 from benchmarks.harness.tables import print_table, spread
 from benchmarks.harness.turns import race
-from echodraft.backends.machine import default_threads
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.templates import ChatTemplate
 from echodraft.config.engine import MODEL
 from echodraft.models.finding import find_gguf
-from echodraft.models.tokenizers import open_tokenizer
+from echodraft.util.machine import default_threads
 
 WORKLOADS = ("code_edit", "rewrite", "chat")
 LONGEST_PROMPT = 400

@@ -15,8 +15,8 @@ from benchmarks.harness.processes import ECHODRAFT, run, run_once
 from benchmarks.harness.tables import print_table, spread
 from benchmarks.inputs.linux_corpus import SIZES_MB
 from echodraft import Drafter
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.models.finding import find_gguf
-from echodraft.models.tokenizers import open_tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = ("-c", 4096, "--spec-draft-n-max", 8)

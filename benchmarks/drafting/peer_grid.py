@@ -8,9 +8,9 @@ from statistics import geometric_mean
 
 from benchmarks.drafting.peer_rules import EarliestMatch, Start
 from benchmarks.harness.contenders import Settings
-from echodraft.measure.replay import Score, Trace, encode_traces, replay_output
-from echodraft.measure.workloads import read_samples
-from echodraft.runtime import Runtime
+from echodraft.engine.runtime import Runtime
+from echodraft.tools.measure.replay import Score, Trace, encode_traces, replay_output
+from echodraft.tools.measure.workloads import read_samples
 
 COPYING = ("code_edit", "rewrite", "json_extract", "agent")
 TRACES, RUN, TOKENS = 40, 5, 128  # as on the clock, a drafter meets only a few short answers

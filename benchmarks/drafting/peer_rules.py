@@ -10,7 +10,7 @@ from itertools import count, product
 import numpy as np
 
 from echodraft import Drafter
-from echodraft.measure.replay import Drafting
+from echodraft.tools.measure.replay import Drafting
 
 Start = Callable[[list[int]], Drafting]  # starts a request from its prompt
 

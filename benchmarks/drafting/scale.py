@@ -9,9 +9,9 @@ from pathlib import Path
 from benchmarks.harness.processes import ECHODRAFT, run
 from benchmarks.harness.tables import print_table
 from echodraft import Drafter
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.config.engine import MODEL
-from echodraft.measure.replay import Score, cost_curve, replay_output
-from echodraft.models.tokenizers import open_tokenizer
+from echodraft.tools.measure.replay import Score, cost_curve, replay_output
 
 CURVE = cost_curve("flat", 64)
 OUTPUT = 100  # tokens of each short request, after a prompt of as many

@@ -7,9 +7,9 @@ from pathlib import Path
 from benchmarks.drafting.peer_rules import SuffixDecoding
 from benchmarks.harness.tables import print_table, spread
 from echodraft import Drafter
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.config.engine import MODEL
-from echodraft.measure.replay import Drafting, cost_curve
-from echodraft.models.tokenizers import open_tokenizer
+from echodraft.tools.measure.replay import Drafting, cost_curve
 
 CONTEXTS = (1_000, 128_000)
 STEPS = 1_000

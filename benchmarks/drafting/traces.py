@@ -12,13 +12,13 @@ import numpy as np
 from benchmarks.drafting.peer_rules import Start, settings
 from benchmarks.harness.tables import print_table
 from echodraft import _core
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.config.engine import MODEL
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.rules import SOURCES
-from echodraft.measure.replay import SLOPES, Score, Trace, cost_curve, encode_traces, replay_output, replay_traces
-from echodraft.measure.workloads import read_samples
-from echodraft.models.tokenizers import open_tokenizer
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
+from echodraft.tools.measure.replay import SLOPES, Score, Trace, cost_curve, encode_traces, replay_output, replay_traces
+from echodraft.tools.measure.workloads import read_samples
 
 WORKLOADS = ("code_edit", "agent", "tool_calls", "json_extract", "rewrite", "sql", "rag", "chat")
 ABLATIONS = ("history", "cursor", "the general corpus", "a tokenizer", "respellings")

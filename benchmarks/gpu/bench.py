@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.harness.tables import machine
 from benchmarks.inputs import shapes, standin
-from echodraft.models.devices import all_devices
+from echodraft.backends.llama.devices import all_devices
 
 # Hybrids with a known text and an MTP head, and their layers, width and vocabulary in a rehearsal.
 HYBRIDS = ("4B", "27B-quarter", "35B-A3B-fifth")

@@ -6,9 +6,9 @@ import time
 from contextlib import closing
 
 from benchmarks.gpu.bench import HYBRIDS, OTHERS, Bench
+from echodraft.backends.base import Backend, BatchEntry
 from echodraft.backends.opening import open_backend
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import Backend, BatchEntry
 
 TITLE = "Milliseconds for a padded pass with no drafts, after 512 tokens"
 MODELS = (*HYBRIDS, *OTHERS)

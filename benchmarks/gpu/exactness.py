@@ -9,7 +9,7 @@ from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
-from echodraft.runtime import Runtime
+from echodraft.engine.runtime import Runtime
 
 TITLE = "Drafted answers whose tokens and logprobs all equal plain decoding's"
 PLACEMENTS = {"": {}, ", experts on the CPU": {"cpu_moe": True}}

@@ -6,10 +6,10 @@ import time
 from contextlib import ExitStack, closing
 
 from benchmarks.gpu.bench import Bench
-from echodraft.backends.machine import usable_cores
+from echodraft.backends.base import BatchEntry
 from echodraft.backends.opening import open_backend
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import BatchEntry
+from echodraft.util.machine import usable_cores
 
 TITLE = "Milliseconds for a pass on the CPU alone"
 MODELS = ("4B", "35B-A3B-fifth")

@@ -12,7 +12,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.decoding.generation import Generation
-from echodraft.runtime import Runtime
+from echodraft.engine.runtime import Runtime
 
 N_CTX = 4096
 Settings = tuple[int, int]  # the lengths of a match and of a draft

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.harness.processes import ECHODRAFT
-from echodraft.backends.machine import default_threads
+from echodraft.util.machine import default_threads
 
 SETTLE_S = 0.1  # for the last server's threads to stop spinning
 IK, LLAMA_SERVER = PEERS = ("ik_llama.cpp", "llama-server")

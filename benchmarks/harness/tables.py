@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
-from echodraft.backends.kernels import instruction_set
-from echodraft.backends.machine import describe_machine
+from echodraft.backends.llama.kernels import instruction_set
+from echodraft.util.machine import describe_machine
 
 
 def machine(threads: int | None = None) -> str:

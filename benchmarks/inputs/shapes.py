@@ -16,7 +16,7 @@ import llama_cpp
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from echodraft.models.llama_library import first_cause, logged_errors
+from echodraft.backends.llama.library import first_cause, logged_errors
 
 POOL_NUMBERS = 1 << 14  # are quantised, and matrices drawn from them
 

@@ -22,15 +22,15 @@ from benchmarks.harness.grids import ik_simple, simple, suffix
 from benchmarks.harness.prompts import paragraphs_to_rewrite, prompts_for
 from benchmarks.harness.servers import IK, LLAMA_SERVER, SETTLE_S, add_programs, command, complete, serving
 from benchmarks.harness.tables import machine, markdown, print_table, spread
-from echodraft.backends.machine import default_threads
-from echodraft.batch.openai_work import OpenAiWork
-from echodraft.batch.output import writing
-from echodraft.batch.runner import run_batch
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.templates import ChatTemplate
 from echodraft.config.engine import BatchConfig
 from echodraft.config.request import RequestParams
-from echodraft.models.tokenizers import open_tokenizer
-from echodraft.runtime import Runtime
+from echodraft.engine.runtime import Runtime
+from echodraft.tools.batch.openai_work import OpenAiWork
+from echodraft.tools.batch.output import writing
+from echodraft.tools.batch.runner import run_batch
+from echodraft.util.machine import default_threads
 
 LONGEST_PROMPT = 350  # tokens
 N_CTX = 512

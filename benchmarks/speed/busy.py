@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.harness.processes import ECHODRAFT
 from benchmarks.harness.servers import complete, serving
 from benchmarks.harness.tables import machine, print_table, spread
-from echodraft.backends.machine import default_threads
+from echodraft.util.machine import default_threads
 
 
 def main() -> None:

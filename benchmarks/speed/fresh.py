@@ -13,7 +13,7 @@ from echodraft.chat.templates import ChatTemplate
 from echodraft.config.sampling import SamplingParams
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import Lookup
-from echodraft.runtime import Runtime
+from echodraft.engine.runtime import Runtime
 
 SLOW = 0.97  # of plain
 ROW_COST = 0.15  # in the ablations, whose differences are smaller than the clock's noise

@@ -26,7 +26,7 @@ from benchmarks.speed.standings import OURS
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.rules import SOURCES
-from echodraft.runtime import Runtime
+from echodraft.engine.runtime import Runtime
 
 KINDS = {"Fresh": (0, 8), "Mixed": (0.5, 8), "Edit": (0.9, 31)}  # the share of the answer in the prompt, and its runs
 N_CTX = 512

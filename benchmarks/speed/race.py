@@ -28,8 +28,8 @@ from benchmarks.harness.servers import (
 )
 from benchmarks.harness.tables import machine, print_table
 from benchmarks.speed.standings import LOOKUP_ALONE, OURS, PLAIN, STOCK, Row, ranked, results_table
+from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.templates import ChatTemplate
-from echodraft.models.tokenizers import open_tokenizer
 
 WORKLOADS = ("code_edit", "rewrite", "chat")
 STOCK_TOKENS = 16  # it is slow, and its speed does not depend on the text

@@ -1,4 +1,4 @@
-// A read-only view of one table of a cache file (src/echodraft/caches/own_format.py).
+// A read-only view of one table of a cache file (src/echodraft/drafting/ngram_files/own_format.py).
 // The bytes are mapped unverified, so every offset and token id in them is checked where it is used.
 #pragma once
 

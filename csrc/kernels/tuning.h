@@ -1,4 +1,4 @@
-// The choices that cannot change a bit, and whose best values differ between processors. backends/tuning.py times them.
+// The choices that cannot change a bit, and whose best values differ between processors. tuning.py times them.
 #pragma once
 
 #include "formats.h"

@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 if TYPE_CHECKING:
     from echodraft.chat.events import CallArguments, CallEnd, CallStart, Reasoning, Text, ToolCall
     from echodraft.chat.reply import ReplyParser
     from echodraft.chat.results import Chunk, Logprob, Result
     from echodraft.decoding.generation import Stats
-    from echodraft.drafter import Drafter, Request
-    from echodraft.engine import Engine, load
+    from echodraft.engine.drafter import Drafter, Request
+    from echodraft.engine.interface import Engine, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,17 +39,17 @@ _HOMES = {
     "CallEnd": "chat.events",
     "CallStart": "chat.events",
     "Chunk": "chat.results",
-    "Drafter": "drafter",
-    "Engine": "engine",
+    "Drafter": "engine.drafter",
+    "Engine": "engine.interface",
     "Logprob": "chat.results",
     "Reasoning": "chat.events",
     "ReplyParser": "chat.reply",
-    "Request": "drafter",
+    "Request": "engine.drafter",
     "Result": "chat.results",
     "Stats": "decoding.generation",
     "Text": "chat.events",
     "ToolCall": "chat.events",
-    "load": "engine",
+    "load": "engine.interface",
 }
 
 if not TYPE_CHECKING:  # a type checker would take every misspelt name for valid

@@ -9,8 +9,8 @@ from tiny_models import write_gguf
 
 import echodraft
 from benchmarks.inputs import shapes
-from echodraft.decoding import pass_width
-from echodraft.models.devices import has_gpu
+from echodraft.backends import pass_width
+from echodraft.backends.llama.devices import has_gpu
 
 WIDTH = 4
 # The software driver takes half a minute to compile the shaders of each quantised type.
@@ -32,8 +32,8 @@ def device(monkeypatch, own_cache_folder):
     assert has_gpu(), "This llama.cpp has no GPU. Run `make test-gpu`."
     monkeypatch.setattr(pass_width, "measure_widths", lambda _: {1: 1.0, 2: 1.0, WIDTH: 1.0})
     monkeypatch.setattr(pass_width, "_DEEP", 300)
-    monkeypatch.setattr("echodraft.decoding.calibration._SIZES", (1, 2, 3, 4, 1))
-    monkeypatch.setattr("echodraft.backends.gpu_padding.CHEAP_PREFILL_S", 0)
+    monkeypatch.setattr("echodraft.drafting.calibration._SIZES", (1, 2, 3, 4, 1))
+    monkeypatch.setattr("echodraft.backends.llama.gpu_padding.CHEAP_PREFILL_S", 0)
 
 
 def load(model, **settings):

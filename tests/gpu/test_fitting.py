@@ -12,13 +12,14 @@ from on_device import EXPERTS, FLOATS, answer, device, load, tokens  # noqa: F40
 
 from benchmarks.inputs import shapes, standin
 from echodraft import EchodraftError
-from echodraft.backends import llama_context, llama_model
-from echodraft.backends.dry_run import DryRun
-from echodraft.backends.kernels import Kernels
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.llama import context as llama_context
+from echodraft.backends.llama import model as llama_model
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.devices import Device
+from echodraft.backends.llama.dry_run import DryRun
+from echodraft.backends.llama.kernels import Kernels
+from echodraft.backends.llama.library import load_model, logged_errors
 from echodraft.config.engine import EngineConfig
-from echodraft.models.devices import Device
-from echodraft.models.llama_library import load_model, logged_errors
 
 MIB = 1 << 20
 DENSE = shapes.Shape("llama", 8, 64, 4096, 32, 16, 32, 512, tied=True, types=FLOATS)
@@ -135,7 +136,7 @@ def test_weights_that_cannot_be_allocated_are_not_called_damaged(tmp_path, monke
         errors.append("llama_model_load: error loading model: unable to allocate CUDA0 buffer")
 
     errors = []
-    monkeypatch.setattr("echodraft.models.llama_library.logged_errors", contextmanager(lambda _: (yield errors)))
+    monkeypatch.setattr("echodraft.backends.llama.library.logged_errors", contextmanager(lambda _: (yield errors)))
     monkeypatch.setattr("llama_cpp.llama_model_load_from_file", failing)
     with pytest.raises(EchodraftError, match="does not fit the free memory of CUDA0"):
         load_model(tiny.llama(tmp_path / "model.gguf"), None)

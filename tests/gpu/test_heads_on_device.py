@@ -5,10 +5,10 @@ import pytest
 import tiny_families as tiny
 from on_device import answer, bits, device, load, tokens  # noqa: F401
 
-from echodraft.backends.kernels import Kernels, instruction_set
-from echodraft.backends.llama import LlamaBackend
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.config.engine import EngineConfig
-from echodraft.decoding.backend import BatchEntry
 
 
 def guesses(model, head, own, **placement):
@@ -29,7 +29,7 @@ def test_a_head_guesses_as_it_does_on_the_cpu_under_stock_kernels(tmp_path, kind
 
 @pytest.mark.parametrize("kind", tiny.HEADS)
 def test_a_head_changes_no_bit(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr("echodraft.backends.heads.base.LlamaHead.step_seconds", 0.0)
+    monkeypatch.setattr("echodraft.backends.llama.heads.base.LlamaHead.step_seconds", 0.0)
     model, head = tiny.with_head(tmp_path, kind)
     with load(model, draft_model=None if head is True else head) as engine:
         plain, drafted = (answer(engine, tokens(90), draft=on) for on in (False, True))

@@ -7,8 +7,8 @@ import pytest
 from on_device import MODELS, WIDTH, answer, bits, device, load, spoiled, tokens  # noqa: F401
 from tiny_models import write_gguf
 
-from echodraft.backends.llama import LlamaBackend
-from echodraft.decoding import pass_width
+from echodraft.backends import pass_width
+from echodraft.backends.llama.backend import LlamaBackend
 
 PLACEMENTS = [
     *((name, {}) for name in MODELS if name not in ("Mamba", "convolution and window")),
@@ -84,7 +84,7 @@ def test_with_exact_neither_company_nor_the_prompt_cache_changes_a_bit(tmp_path,
 
 
 def test_where_prefill_is_cheap_the_prompt_cache_changes_no_bit_by_default(tmp_path, monkeypatch):
-    monkeypatch.setattr("echodraft.backends.gpu_padding.CHEAP_PREFILL_S", 1e9)
+    monkeypatch.setattr("echodraft.backends.llama.gpu_padding.CHEAP_PREFILL_S", 1e9)
     path = MODELS["experts"](tmp_path / "model.gguf")
     with load(path, ubatch_size=64) as engine, load(path, ubatch_size=64) as cold:
         second = [*tokens(100), *answer(engine, tokens(100), 40).tokens, 9]

@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from echodraft import Drafter, EchodraftError
-from echodraft.caches.storage import export_cache, merge_caches, open_cache
-from echodraft.caches.summary import summarise
+from echodraft.drafting.ngram_files.storage import export_cache, merge_caches, open_cache
+from echodraft.drafting.ngram_files.summary import summarise
 
 FIXTURE = Path(__file__).parent.parent / "fixtures/format-1.edc"
 ODD_VALUES = (0, 1, -1, 3, 9, 64, 2**21, 2**31, 2**64, 1.5, None, "x", [], True)

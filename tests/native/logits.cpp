@@ -7,7 +7,7 @@
 
 #include "ggml/hook.h"
 
-// It calls the same functions as backends/llama_context.py.
+// It calls the same functions as backends/llama/context.py.
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
 using namespace echodraft::kernels;

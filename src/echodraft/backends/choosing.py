@@ -5,12 +5,12 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from echodraft.decoding.backend import Backend, BatchEntry
-from echodraft.decoding.exactness import exact_rows
-from echodraft.decoding.padding import Padding
-from echodraft.errors import EchodraftError
-from echodraft.progress import logger
-from echodraft.remembered import recall, remember
+from echodraft.backends.base import Backend, BatchEntry
+from echodraft.backends.exactness import exact_rows
+from echodraft.backends.padding import Padding
+from echodraft.util.errors import EchodraftError
+from echodraft.util.progress import logger
+from echodraft.util.remembered import recall, remember
 
 _KIND = "exact-2"
 

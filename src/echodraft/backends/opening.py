@@ -5,10 +5,10 @@ from itertools import product
 from pathlib import Path
 
 from echodraft.backends.choosing import Candidate, Opened, first_exact, open_candidate
-from echodraft.backends.machine import usable_cores
 from echodraft.config.engine import EngineConfig
-from echodraft.errors import check_integer
 from echodraft.models.finding import find_gguf
+from echodraft.util.errors import check_integer
+from echodraft.util.machine import usable_cores
 
 
 def open_backend(
@@ -19,8 +19,8 @@ def open_backend(
         check_integer(config.label(name), getattr(config, name) or 1, 1, max(64, 2 * usable_cores()))
     if config.backend == "transformers":
         return _best(*_transformers(config), config, vocabulary_size)
-    from echodraft.backends.gpu_opening import open_on_gpu
-    from echodraft.models.load_params import uses_gpu
+    from echodraft.backends.llama.gpu_opening import open_on_gpu
+    from echodraft.backends.llama.load_params import uses_gpu
 
     config = config.but(model=find_gguf(config.model, head=config.head and not head))
     if uses_gpu(config):
@@ -42,9 +42,9 @@ def _best(candidates: list[Candidate], identity: str, config: EngineConfig, voca
 
 def _llama(config: EngineConfig, head: Path | None) -> tuple[list[Candidate], str]:
     """List the ways to run the model, the best first, for the CPU."""
-    from echodraft.backends.identities import describe
-    from echodraft.backends.kernels import Kernels, instruction_set
-    from echodraft.backends.llama import LlamaBackend
+    from echodraft.backends.llama.backend import LlamaBackend
+    from echodraft.backends.llama.kernels import Kernels, instruction_set
+    from echodraft.backends.llama.setup import describe
 
     kv_types = config.kv_types
     flash = False if config.flash_attn == "off" else None
@@ -65,7 +65,7 @@ def _llama(config: EngineConfig, head: Path | None) -> tuple[list[Candidate], st
 
 
 def _transformers(config: EngineConfig) -> tuple[list[Candidate], str]:
-    from echodraft.backends.transformers import TransformersBackend, describe, load_model
+    from echodraft.backends.transformers.backend import TransformersBackend, describe, load_model
 
     model = load_model(config.model, config.threads, on_gpu=config.gpu_layers != 0)
     candidate = Candidate(f"{model.dtype} on {model.device}", partial(TransformersBackend, model, config))

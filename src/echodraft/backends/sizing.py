@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from echodraft.backends.machine import free_memory
 from echodraft.config.engine import CACHE_RAM_MIB, MOST_CELLS, EngineConfig
-from echodraft.errors import EchodraftError
-from echodraft.progress import warn_once
+from echodraft.util.errors import EchodraftError
+from echodraft.util.machine import free_memory
+from echodraft.util.progress import warn_once
 
 LEAST_CONTEXT = 8192  # the default is never cut below this
 AMPLE_CONTEXT = 32_768  # for a coding agent. It is the most that is taken up front, and goes before further slots

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from echodraft.decoding.samplers.candidates import Breakers
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
 
 _LONGEST_TAIL = 20  # tokens, as in llama.cpp
 

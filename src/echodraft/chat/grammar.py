@@ -26,7 +26,7 @@ from echodraft.chat.schema_limits import check_limits
 from echodraft.chat.schema_widening import has_large_numbers, with_patterns, without_lookarounds
 from echodraft.chat.schemas import TYPES, Schema, properties_of, types_of
 from echodraft.decoding.generation import Constraint
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 _MOST_PARSES = 512  # at once, under an ambiguous grammar; each step takes their square, and all other requests wait
 _ITEMS_FOR_A_TOKEN = 8  # of the vocabulary, in one mask; enough for a wide class that is matched character by character

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from echodraft.errors import EchodraftError
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
+from echodraft.util.errors import EchodraftError
 
 _MARKS = {"prefix", "suffix", "middle"}
 # Tokens around the cursor that are kept of a text too long for the context: what llama-server keeps of any text.

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from echodraft.errors import EchodraftError
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
+from echodraft.util.errors import EchodraftError
 
 _COUNTED_CONTEXTS = 4  # up to this many contexts, a prompt's tokens are counted exactly
 _BLOCK = 1 << 14  # characters

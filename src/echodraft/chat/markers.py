@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from echodraft.chat.formats import format_of
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
 
 _BARRED = re.compile(r"<[|｜].*>")  # templates build some of these from a role's name
 _WHITE_SPACE = [chr(point) for point in range(0x3001) if chr(point).isspace()]

@@ -4,7 +4,7 @@ from echodraft.chat.parsing.parser import open_reasoning
 from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest
 from echodraft.config.request import thinking_variables
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 
 def always_opens_reasoning(prompter: Prompter) -> bool:

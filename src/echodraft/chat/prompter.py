@@ -32,8 +32,8 @@ from echodraft.decoding.generation import Cold, Constraint, Generation
 from echodraft.decoding.samplers.sampler import Sampler
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.proposer import Sources
-from echodraft.errors import EchodraftError, check_integer, check_text
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
+from echodraft.util.errors import EchodraftError, check_integer, check_text
 
 if TYPE_CHECKING:
     from echodraft.chat.grammar import Grammars

@@ -8,7 +8,7 @@ from echodraft.chat.events import ToolCall as ToolCall
 from echodraft.chat.formats import named_format
 from echodraft.chat.parsing.parser import Parser
 from echodraft.chat.templates import Tool
-from echodraft.errors import EchodraftError, check_text
+from echodraft.util.errors import EchodraftError, check_text
 
 
 @dataclass(frozen=True)

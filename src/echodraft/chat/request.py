@@ -9,7 +9,7 @@ from echodraft.chat.infill import Infill
 from echodraft.chat.templates import Message, Tool, plain_messages
 from echodraft.config.request import GenerateOptions
 from echodraft.config.sampling import SamplingParams
-from echodraft.errors import EchodraftError, check_integer, check_text
+from echodraft.util.errors import EchodraftError, check_integer, check_text
 
 Prompt = str | Sequence[Message] | Sequence[int]
 ToolChoice = Literal["auto", "required", "none"]

@@ -10,8 +10,8 @@ from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Finish, ToolCall, calls_in
 from echodraft.chat.reply import reply_of
 from echodraft.decoding.generation import FinishReason, Stats
-from echodraft.errors import EchodraftError
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
+from echodraft.util.errors import EchodraftError
 
 AnswerSchema = dict[str, Any] | type[BaseModel]
 

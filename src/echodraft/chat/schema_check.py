@@ -15,7 +15,7 @@ from jsonschema import ValidationError
 from echodraft.chat.events import ToolCall
 from echodraft.chat.limits import values_in
 from echodraft.chat.schemas import Schema
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 # The schema is the client's, and this runs between two passes. Patterns and alternatives can take exponential time.
 _SECONDS = 2.0

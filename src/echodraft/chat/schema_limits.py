@@ -10,7 +10,7 @@ from decimal import Decimal
 
 from echodraft.chat.limits import values_in
 from echodraft.chat.schemas import choices_of
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 MAX_PROPERTIES = 2048
 MAX_FORCED = 4096  # characters

@@ -18,9 +18,9 @@ from echodraft.chat.outlines import Outline, is_garbled
 from echodraft.chat.presets import with_reasoning_switches
 from echodraft.chat.probing import Prober, fallbacks
 from echodraft.chat.repairs import Conversation, Repairs, to_json
-from echodraft.errors import EchodraftError, check_text
-from echodraft.files import PathLike, read_text
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
+from echodraft.util.errors import EchodraftError, check_text
+from echodraft.util.files import PathLike, read_text
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]

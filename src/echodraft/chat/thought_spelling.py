@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from echodraft.chat.templates import ChatTemplate, Message
 from echodraft.config.request import thinking_variables
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 _THOUGHT, _ANSWER = "SampleThought", "SampleAnswer"
 _QUESTION = {"role": "user", "content": "SampleQuestion"}

@@ -10,7 +10,7 @@ from echodraft.config.engine import EngineConfig
 from echodraft.config.request import GenerateOptions, RequestParams
 from echodraft.config.server import HubConfig, ServerConfig
 from echodraft.config.settings import Flag, Settings, unescaped
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 
 def _flags_by_setting(*kinds: type[Settings]) -> dict[str, list[Flag]]:

@@ -8,8 +8,8 @@ from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table
 from echodraft.cli.settings import Flags
 from echodraft.config.engine import EngineConfig
-from echodraft.errors import EchodraftError
-from echodraft.progress import progress
+from echodraft.util.errors import EchodraftError
+from echodraft.util.progress import progress
 
 
 def audit(
@@ -28,9 +28,9 @@ def audit(
     as_json: o.Json = False,
 ) -> None:
     """Measure how well timing and sizes on the wire tell copied output from fresh output."""
-    from echodraft.measure.audit import SETTINGS, audit_setting, make_questions, with_verdicts
-    from echodraft.measure.workloads import load_samples
-    from echodraft.models.tokenizers import open_tokenizer
+    from echodraft.backends.tokenizers import open_tokenizer
+    from echodraft.tools.measure.audit import SETTINGS, audit_setting, make_questions, with_verdicts
+    from echodraft.tools.measure.workloads import load_samples
 
     names = [name.strip() for name in settings.split(",")]
     if not set(names) <= SETTINGS.keys():

@@ -11,9 +11,9 @@ from echodraft.cli.output import print_json
 from echodraft.cli.settings import Flags
 from echodraft.config.engine import BatchConfig
 from echodraft.config.request import GenerateOptions, RequestParams
-from echodraft.errors import EchodraftError
-from echodraft.files import as_utf8, check_writable, mode_like, real_path
-from echodraft.progress import logger
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import as_utf8, check_writable, mode_like, real_path
+from echodraft.util.progress import logger
 
 ROW_LIMIT = 4096  # tokens, so that one answer that never ends cannot hold up the run
 
@@ -30,14 +30,14 @@ def batch(
     as_json: o.Json = False,
 ) -> None:
     """Answer a file of requests, or each row of a table. If it is stopped, the same command goes on."""
-    from echodraft.batch.file_kinds import JSONL_SUFFIXES, check_output_suffix
-    from echodraft.batch.identity import version_1_identity
-    from echodraft.batch.openai_work import OpenAiWork
-    from echodraft.batch.output import writing
-    from echodraft.batch.runner import run_batch, run_identity
-    from echodraft.batch.table_input import Table
-    from echodraft.batch.table_work import TableWork
-    from echodraft.batch.work import Work
+    from echodraft.tools.batch.file_kinds import JSONL_SUFFIXES, check_output_suffix
+    from echodraft.tools.batch.identity import version_1_identity
+    from echodraft.tools.batch.openai_work import OpenAiWork
+    from echodraft.tools.batch.output import writing
+    from echodraft.tools.batch.runner import run_batch, run_identity
+    from echodraft.tools.batch.table_input import Table
+    from echodraft.tools.batch.table_work import TableWork
+    from echodraft.tools.batch.work import Work
 
     check_writable(output)
     if real_path(output) == real_path(source):

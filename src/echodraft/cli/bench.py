@@ -11,12 +11,12 @@ from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table, printable
 from echodraft.cli.settings import Flags
 from echodraft.config.request import GenerateOptions
-from echodraft.errors import EchodraftError, check_positive
-from echodraft.files import as_text, as_utf8, check_writable, write_text
-from echodraft.progress import logger, progress
+from echodraft.util.errors import EchodraftError, check_positive
+from echodraft.util.files import as_text, as_utf8, check_writable, write_text
+from echodraft.util.progress import logger, progress
 
 if TYPE_CHECKING:
-    from echodraft.runtime import Runtime
+    from echodraft.engine.runtime import Runtime
 
 
 def bench(
@@ -41,14 +41,14 @@ def bench(
     as_json: o.Json = False,
 ) -> None:
     """Time your own prompts on llama.cpp's kernels, on ours, and with drafts."""
-    from echodraft.backends.machine import describe_machine
-    from echodraft.measure import bench as timing
-    from echodraft.measure.capacity import capacity, parse_mix
-    from echodraft.measure.cores import threads_for_timing
-    from echodraft.measure.report import render_report
-    from echodraft.measure.subjects import LocalModel, RemoteModel, Subject, check_has_output
-    from echodraft.measure.tables import bench_tables, setting, verdict
-    from echodraft.measure.workloads import built_in, by_workload, load_samples
+    from echodraft.tools.measure import bench as timing
+    from echodraft.tools.measure.capacity import capacity, parse_mix
+    from echodraft.tools.measure.cores import threads_for_timing
+    from echodraft.tools.measure.report import render_report
+    from echodraft.tools.measure.subjects import LocalModel, RemoteModel, Subject, check_has_output
+    from echodraft.tools.measure.tables import bench_tables, setting, verdict
+    from echodraft.tools.measure.workloads import built_in, by_workload, load_samples
+    from echodraft.util.machine import describe_machine
 
     if template is not None and not files:
         raise EchodraftError("-p makes prompts of the rows of a table. Give one with -f.")
@@ -123,9 +123,9 @@ def bench(
 
 def _stock_beside(runtime: "Runtime", stack: ExitStack) -> "Runtime | None":
     """Load the baseline too, so that the two can take turns."""
-    from echodraft.backends.machine import free_memory
     from echodraft.models.finding import find_gguf
     from echodraft.models.splits import parts_of
+    from echodraft.util.machine import free_memory
 
     if not runtime.opened.own_kernels:
         return None

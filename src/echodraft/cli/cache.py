@@ -11,13 +11,13 @@ from echodraft.cli.output import print_json, print_table, printable
 from echodraft.cli.settings import Flags
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
-from echodraft.errors import EchodraftError, check_integer
-from echodraft.files import check_writable, mode_like, real_path
-from echodraft.progress import logger, progress
+from echodraft.util.errors import EchodraftError, check_integer
+from echodraft.util.files import check_writable, mode_like, real_path
+from echodraft.util.progress import logger, progress
 
 if TYPE_CHECKING:
-    from echodraft.caches.cache import Cache
-    from echodraft.tokenizer import Tokenizer
+    from echodraft.drafting.ngram_files.cache import Cache
+    from echodraft.models.tokenizer import Tokenizer
 
 app = Typer(help="Build, generate, merge, inspect and export cache files.", no_args_is_help=True, rich_markup_mode=None)
 CacheFile = Annotated[Path, Argument(help="A cache file of echodraft or llama.cpp.")]
@@ -31,14 +31,14 @@ def build(
     as_json: o.Json = False,
 ) -> None:
     """Count a corpus into a static cache. Only the model's tokenizer is needed."""
-    from echodraft.backends.machine import usable_cores
-    from echodraft.caches.build import build_cache
-    from echodraft.caches.cache import CORPUS_ORDERS
-    from echodraft.caches.corpus import STANDARD_INPUT, find_files, read_documents
-    from echodraft.caches.storage import save_cache
-    from echodraft.models.bulk_tokenizer import BulkTokenizer, Disagreement
+    from echodraft.backends.llama.bulk_tokenizer import BulkTokenizer, Disagreement
+    from echodraft.backends.llama.tokenizer import LlamaTokenizer
+    from echodraft.drafting.ngram_files.build import build_cache
+    from echodraft.drafting.ngram_files.cache import CORPUS_ORDERS
+    from echodraft.drafting.ngram_files.corpus import STANDARD_INPUT, find_files, read_documents
+    from echodraft.drafting.ngram_files.storage import save_cache
     from echodraft.models.finding import find_gguf
-    from echodraft.models.llama_tokenizer import LlamaTokenizer
+    from echodraft.util.machine import usable_cores
 
     if ngram_max not in CORPUS_ORDERS:
         raise EchodraftError(f"--ngram-max must be 2, 4 or 8, not {ngram_max}.")
@@ -93,13 +93,13 @@ def generate(
 
     import numpy as np
 
-    from echodraft.answering.answers import AnswerFile
-    from echodraft.answering.prompts import MOST_PROMPTS, built_in_prompts, follow_ups
-    from echodraft.batch.identity import answers_identity
-    from echodraft.caches.build import build_cache
-    from echodraft.caches.cache import CORPUS_ORDERS
-    from echodraft.caches.storage import save_cache
-    from echodraft.measure.workloads import load_samples
+    from echodraft.drafting.ngram_files.build import build_cache
+    from echodraft.drafting.ngram_files.cache import CORPUS_ORDERS
+    from echodraft.drafting.ngram_files.storage import save_cache
+    from echodraft.tools.answering.answers import AnswerFile
+    from echodraft.tools.answering.prompts import MOST_PROMPTS, built_in_prompts, follow_ups
+    from echodraft.tools.batch.identity import answers_identity
+    from echodraft.tools.measure.workloads import load_samples
 
     check_writable(output)
     if real_path(output) in (real_path(file) for file in files or ()):
@@ -133,7 +133,7 @@ def merge(
     as_json: o.Json = False,
 ) -> None:
     """Add caches together."""
-    from echodraft.caches.storage import merge_caches, save_cache
+    from echodraft.drafting.ngram_files.storage import merge_caches, save_cache
 
     check_writable(output)
     cache = merge_caches(inputs, _tokenizer(model))
@@ -148,7 +148,7 @@ def info(
     as_json: o.Json = False,
 ) -> None:
     """Check a cache file in full, and show its sizes and commonest n-grams."""
-    from echodraft.caches.summary import summarise
+    from echodraft.drafting.ngram_files.summary import summarise
 
     summary = summarise(file, _tokenizer(model), top)
     if as_json:
@@ -166,7 +166,7 @@ def info(
 
 def export(file: CacheFile, output: o.Output, as_json: o.Json = False) -> None:
     """Write a cache in llama.cpp's format."""
-    from echodraft.caches.storage import export_cache, open_cache
+    from echodraft.drafting.ngram_files.storage import export_cache, open_cache
 
     check_writable(output)
     if real_path(output) == real_path(file):
@@ -177,7 +177,7 @@ def export(file: CacheFile, output: o.Output, as_json: o.Json = False) -> None:
 
 
 def _tokenizer(model: str | None) -> "Tokenizer | None":
-    from echodraft.models.tokenizers import open_tokenizer
+    from echodraft.backends.tokenizers import open_tokenizer
 
     return open_tokenizer(model) if model else None
 

@@ -9,13 +9,13 @@ from echodraft.cli import options as o
 from echodraft.cli.output import printable
 from echodraft.cli.settings import Flags
 from echodraft.config.request import GenerateOptions
-from echodraft.errors import EchodraftError
-from echodraft.progress import logger
+from echodraft.util.errors import EchodraftError
+from echodraft.util.progress import logger
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from echodraft.runtime import Runtime
+    from echodraft.engine.runtime import Runtime
 
 _COLOURS = {"context": "green", "history": "blue", "corpus": "yellow", "draft-model": "cyan"}
 
@@ -75,7 +75,7 @@ def _answer(runtime: "Runtime", messages: list[Any], options: GenerateOptions, c
     from echodraft.chat.events import Event, Reasoning, Text
     from echodraft.chat.reply import reply_of
     from echodraft.chat.request import request_for
-    from echodraft.handle import Delivery
+    from echodraft.engine.handle import Delivery
 
     # Reasoning is no part of an answer that goes to a file or a pipe.
     aside = console if console.is_terminal else Console(stderr=True, highlight=False, soft_wrap=True, emoji=False)

@@ -8,7 +8,7 @@ from typer.core import TyperCommand
 
 from echodraft.cli.arguments import LLAMA_NAMES, Argument, Line, last_of, split_word, with_value
 from echodraft.cli.settings import with_settings
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 
 class Command(TyperCommand):

@@ -9,7 +9,7 @@ from echodraft.cli import options as o
 from echodraft.cli.output import print_json, printable
 from echodraft.cli.settings import Flags
 from echodraft.config.request import RequestParams
-from echodraft.files import as_utf8, read_filled
+from echodraft.util.files import as_utf8, read_filled
 
 
 def demo(
@@ -31,9 +31,9 @@ def demo(
     from echodraft.chat.request import ChatRequest
     from echodraft.chat.results import Result, result_of
     from echodraft.decoding.generation import Step
-    from echodraft.handle import Delivery
-    from echodraft.measure.cores import CoreTime, CoreWatch, had_cores, threads_for_timing
-    from echodraft.runtime import Runtime
+    from echodraft.engine.handle import Delivery
+    from echodraft.engine.runtime import Runtime
+    from echodraft.tools.measure.cores import CoreTime, CoreWatch, had_cores, threads_for_timing
 
     path = file or Path("remembered.py")
     original = read_filled(file or Path(__file__).with_name("demo_sample.txt"))  # one that the default model can edit

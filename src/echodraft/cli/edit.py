@@ -12,14 +12,14 @@ from echodraft.cli import options as o
 from echodraft.cli.output import printable
 from echodraft.cli.settings import Flags
 from echodraft.config.request import GenerateOptions
-from echodraft.errors import EchodraftError, naming
-from echodraft.files import as_utf8, real_path
-from echodraft.progress import logger, progress
+from echodraft.util.errors import EchodraftError, naming
+from echodraft.util.files import as_utf8, real_path
+from echodraft.util.progress import logger, progress
 
 if TYPE_CHECKING:
     from echodraft.chat.events import Event
-    from echodraft.editing.source_file import SourceFile
-    from echodraft.handle import Handle
+    from echodraft.engine.handle import Handle
+    from echodraft.tools.edit.source_file import SourceFile
 
 
 def edit(
@@ -32,9 +32,9 @@ def edit(
     encoding: o.Encoding = None,
 ) -> None:
     """Have the model change files, and print the diff. With --write, apply it."""
-    from echodraft.editing.rewriting import Rewrite
-    from echodraft.editing.source_file import SourceFile
-    from echodraft.handle import Delivery
+    from echodraft.engine.handle import Delivery
+    from echodraft.tools.edit.rewriting import Rewrite
+    from echodraft.tools.edit.source_file import SourceFile
 
     if not instruction.strip():
         raise EchodraftError("The instruction (-p) is empty.")

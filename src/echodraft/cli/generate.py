@@ -14,9 +14,9 @@ from echodraft.cli import options as o
 from echodraft.cli.output import after_prefill, print_json, printable
 from echodraft.cli.settings import Flags
 from echodraft.config.request import GenerateOptions
-from echodraft.errors import EchodraftError, check_text
-from echodraft.files import as_utf8, read_filled, read_text
-from echodraft.progress import logger
+from echodraft.util.errors import EchodraftError, check_text
+from echodraft.util.files import as_utf8, read_filled, read_text
+from echodraft.util.progress import logger
 
 if TYPE_CHECKING:
     from echodraft.chat.events import Event
@@ -39,7 +39,7 @@ def generate(
 
     from echodraft.chat.request import request_for
     from echodraft.chat.results import result_of
-    from echodraft.handle import Delivery
+    from echodraft.engine.handle import Delivery
 
     if words and prompt is not None:
         raise EchodraftError(f"There are two prompts: -p, and the argument {words[0]!r:.60}. Give a file with -f.")

@@ -12,7 +12,7 @@ from echodraft.cli.command import Command, add_command
 from echodraft.cli.options import Version
 from echodraft.cli.output import printable, show_log
 from echodraft.cli.serve_command import ServeCommand
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 app = typer.Typer(
     help="Generate faster whenever a model's output repeats text it has seen.",

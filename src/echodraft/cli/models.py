@@ -6,8 +6,8 @@ from typer import Option
 
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table
-from echodraft.errors import EchodraftError
-from echodraft.progress import logger
+from echodraft.util.errors import EchodraftError
+from echodraft.util.progress import logger
 
 
 def models(

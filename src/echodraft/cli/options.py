@@ -12,12 +12,12 @@ from echodraft import __version__
 from echodraft.cli.settings import Flags
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
-from echodraft.errors import EchodraftError
-from echodraft.progress import logger
+from echodraft.util.errors import EchodraftError
+from echodraft.util.progress import logger
 
 if TYPE_CHECKING:
     from echodraft.chat.request import ChatRequest
-    from echodraft.runtime import Runtime
+    from echodraft.engine.runtime import Runtime
 
 
 def _show_version(wanted: bool) -> None:
@@ -48,7 +48,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object on standard 
 @contextmanager
 def running(config: EngineConfig, *, saves: bool = True) -> Iterator["Runtime"]:
     """Load the model, and say how it runs."""
-    from echodraft.runtime import Runtime
+    from echodraft.engine.runtime import Runtime
 
     if config.exact:  # llama.cpp's tiled products round one way for few rows, and another for many
         os.environ.setdefault("GGML_CPU_TILED_MM", "0")

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from echodraft.files import as_utf8
-from echodraft.progress import logger, progress
+from echodraft.util.files import as_utf8
+from echodraft.util.progress import logger, progress
 
 if TYPE_CHECKING:
     from echodraft.chat.events import Event

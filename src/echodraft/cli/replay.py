@@ -10,7 +10,7 @@ from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table
 from echodraft.cli.settings import Flags
 from echodraft.config.engine import EngineConfig
-from echodraft.files import read_filled
+from echodraft.util.files import read_filled
 
 
 def replay(
@@ -25,12 +25,12 @@ def replay(
     """Score a drafter on recorded text or traces, without running the model."""
     import numpy as np
 
-    from echodraft.caches.build import tokenise
-    from echodraft.drafter import checked_curve
+    from echodraft.backends.tokenizers import open_tokenizer
     from echodraft.drafting.lookup import Lookup
-    from echodraft.measure import replay as replaying
-    from echodraft.measure.workloads import holds_rows, samples_in
-    from echodraft.models.tokenizers import open_tokenizer
+    from echodraft.drafting.ngram_files.build import tokenise
+    from echodraft.engine.drafter import checked_curve
+    from echodraft.tools.measure import replay as replaying
+    from echodraft.tools.measure.workloads import holds_rows, samples_in
 
     text = read_filled(file)
     curve = checked_curve(replaying.cost_curve(cost, engine.longest_draft))

@@ -11,7 +11,7 @@ from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
 from echodraft.config.sampling import SERVED_SAMPLING
 from echodraft.config.server import HubConfig, ServerConfig
-from echodraft.progress import logger
+from echodraft.util.progress import logger
 
 if TYPE_CHECKING:
     from echodraft.protocols.responder import Responder
@@ -70,7 +70,7 @@ def serve(
 def _describe(responder: "Responder", engine: EngineConfig) -> None:
     import psutil
 
-    from echodraft.backends.machine import free_memory
+    from echodraft.util.machine import free_memory
 
     runtime, keys = responder.runtime, len(set(responder.config.api_keys))
     backend, prompts = runtime.opened.backend, runtime.decoder.prompts

@@ -11,8 +11,8 @@ from echodraft.cli.llama_config import ConfigEntry, config_entries
 from echodraft.cli.llama_flags import PRESETS, LlamaFlag, llama_flags
 from echodraft.cli.settings import is_on, switch_value
 from echodraft.config.settings import Flag
-from echodraft.errors import EchodraftError
-from echodraft.progress import logger
+from echodraft.util.errors import EchodraftError
+from echodraft.util.progress import logger
 
 _PROTECTIVE = re.compile("key|ssl|tls|cert|cors|auth", re.IGNORECASE)
 

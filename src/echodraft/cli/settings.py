@@ -14,7 +14,7 @@ from typing import Annotated, Any, get_args, get_origin
 from typer import Option
 
 from echodraft.config.settings import Flag, Settings
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 _TRUE, _FALSE = ("1", "true", "on", "enabled", "yes"), ("0", "false", "off", "disabled", "no")
 

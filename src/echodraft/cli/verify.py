@@ -7,9 +7,9 @@ from typer import Exit, Option
 
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table
-from echodraft.errors import EchodraftError
-from echodraft.files import check_writable
-from echodraft.progress import logger, progress
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import check_writable
+from echodraft.util.progress import logger, progress
 
 _FAILED, _CHANGED_BY_RELEASE = 1, 4  # exit statuses
 
@@ -27,11 +27,11 @@ def verify(
 
     With --check, the status is 4 if outputs differ from the reference and this release's arithmetic explains it.
     """
-    from echodraft.backends.kernels import ARITHMETIC
-    from echodraft.measure.reference import Case, Reference
-    from echodraft.measure.subjects import check_has_output, check_prompts
-    from echodraft.measure.verify import Verifier, describe_change
-    from echodraft.measure.workloads import Sample, load_samples
+    from echodraft.backends.llama.kernels import ARITHMETIC
+    from echodraft.tools.measure.reference import Case, Reference
+    from echodraft.tools.measure.subjects import check_has_output, check_prompts
+    from echodraft.tools.measure.verify import Verifier, describe_change
+    from echodraft.tools.measure.workloads import Sample, load_samples
 
     reference = Reference.load(check) if check else None
     if reference:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, SkipValidation
 
 from echodraft.config.sampling import SamplingParams
 from echodraft.config.settings import INT32, ONE_OR_MORE, Flag, json_object
-from echodraft.files import as_utf8, read_filled, read_text
+from echodraft.util.files import as_utf8, read_filled, read_text
 
 _LLAMA_SWITCH_WORDS = {"enabled": "on", "disabled": "off", "-1": "auto"}  # pydantic itself reads true, false, 1 and 0
 

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from typing_extensions import Self
 
-from echodraft.errors import EchodraftError
-from echodraft.files import as_utf8, read_filled
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import as_utf8, read_filled
 
 INT32 = 2**31 - 1  # llama.cpp takes most numbers in 32 bits
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}

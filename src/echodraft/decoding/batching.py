@@ -4,9 +4,9 @@ from bisect import bisect
 from dataclasses import dataclass, field
 from functools import partial
 
-from echodraft.decoding.backend import BatchEntry, Logits
-from echodraft.decoding.cache_entry import CacheEntry
+from echodraft.backends.base import BatchEntry, Logits
 from echodraft.decoding.generation import Generation
+from echodraft.decoding.prompt_cache.entry import CacheEntry
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.rules import NO_DRAFT, Draft
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.decoding.backend import Logits
+from echodraft.backends.base import Logits
 from echodraft.decoding.samplers.sampler import Logprobs, Sampler, logprobs_of
 from echodraft.drafting.proposer import DraftRequest, Sources
 from echodraft.drafting.rules import SOURCES, Draft

@@ -5,13 +5,13 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from echodraft.decoding.backend import Backend, BatchEntry, Logits, NoRoom, PassFailed
+from echodraft.backends.base import Backend, BatchEntry, Logits, NoRoom, PassFailed
+from echodraft.backends.padding import Padding
 from echodraft.decoding.batching import Active, Batcher, Part, Slot
-from echodraft.decoding.cache_entry import WORTH_KEEPING, common_prefix
 from echodraft.decoding.generation import Cold, Generation
 from echodraft.decoding.padded_batching import PaddedBatcher
-from echodraft.decoding.padding import Padding
-from echodraft.decoding.prompt_cache import PromptCache
+from echodraft.decoding.prompt_cache.cache import PromptCache
+from echodraft.decoding.prompt_cache.entry import WORTH_KEEPING, common_prefix
 from echodraft.drafting.planner import Planner
 from echodraft.drafting.proposer import Proposer
 

@@ -1,9 +1,9 @@
 """Choosing the rows of a padded pass. See padding.py."""
 
-from echodraft.decoding.backend import Backend
+from echodraft.backends.base import Backend
+from echodraft.backends.padding import Padding, steady_rows
 from echodraft.decoding.batching import Active, Part, Slot
 from echodraft.decoding.generation import Generation
-from echodraft.decoding.padding import Padding, steady_rows
 
 _SHARED_WIDTHS = 2  # the sequences of a shared pass divide this many widths among them
 

@@ -18,12 +18,12 @@ from dataclasses import dataclass
 from typing import cast
 from weakref import WeakSet
 
-from echodraft.decoding.backend import PassFailed, WithAdapters
+from echodraft.backends.base import PassFailed, WithAdapters
 from echodraft.decoding.generation import Generation, Update
 from echodraft.decoding.loop import Decoder
 from echodraft.decoding.saved_time import SavedTime
-from echodraft.errors import Closed, EchodraftError
-from echodraft.progress import warn_once
+from echodraft.util.errors import Closed, EchodraftError
+from echodraft.util.progress import warn_once
 
 # A stream that is this far ahead of its reader pauses. If another job then takes its slot, it waits until all is read.
 UNREAD_TOKENS = 256

@@ -8,8 +8,8 @@ from importlib import resources
 from weakref import WeakValueDictionary
 
 from echodraft import _core
-from echodraft.remembered import recall, remember
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
+from echodraft.util.remembered import recall, remember
 
 FILE_NAME = "general.jsonl.xz"
 _KIND = "general-1"

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import chain
 
 from echodraft.drafting.general import answers_of
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
 
 _MOST_MARKS = 256  # control tokens; some vocabularies go on with thousands that are unused
 _OF_A_SCRIPT = 8192  # tokens

@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft import _core
-from echodraft.caches.cache import Cache, Text
-from echodraft.caches.dynamic import DynamicFile, read_dynamic
-from echodraft.caches.storage import open_cache
 from echodraft.drafting.general import general_corpus
+from echodraft.drafting.ngram_files.cache import Cache, Text
+from echodraft.drafting.ngram_files.dynamic import DynamicFile, read_dynamic
+from echodraft.drafting.ngram_files.storage import open_cache
 from echodraft.drafting.rules import RULES, ClassicRule, Draft, KnownNoise, MixerRule, Rule, RuleRequest
-from echodraft.errors import EchodraftError
-from echodraft.files import PathLike
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import PathLike
 
 LEAD_TOKENS = 16  # of the prompt, kept with each output so that its first tokens have a context
 

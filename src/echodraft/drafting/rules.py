@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft import _core
-from echodraft.caches.cache import CLASSIC_ORDERS, Cache, Text
+from echodraft.drafting.ngram_files.cache import CLASSIC_ORDERS, Cache, Text
 
 RULES = ("mixer", "classic")
 SOURCES = ("context", "cursor", "history", "corpus", "prediction", "draft-model")  # as in ballot.h

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 from packaging.version import Version
 
-from echodraft.errors import EchodraftError
-from echodraft.progress import logger
+from echodraft.util.errors import EchodraftError
+from echodraft.util.progress import logger
 
 T = TypeVar("T")
 

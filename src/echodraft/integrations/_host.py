@@ -3,21 +3,21 @@
 from contextlib import suppress
 
 from echodraft.drafting.lookup import Lookup
-from echodraft.errors import EchodraftError
-from echodraft.files import PathLike
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import PathLike
 
 
 def host_tokenizer(model: str | None, backend: str) -> Tokenizer | None:
     """Open the host's tokenizer, if it is on disk and of a kind that we read. Drafting works without one, less well."""
     with suppress(EchodraftError, AttributeError):
         if model and backend == "transformers":
-            from echodraft.models.transformers_tokenizer import TransformersTokenizer
+            from echodraft.backends.transformers.tokenizer import TransformersTokenizer
 
             tokenizer = TransformersTokenizer.load(model, downloads=False)
             return tokenizer if tokenizer.pieces else None  # only a fast tokenizer has them
         if model:
-            from echodraft.models.tokenizers import open_tokenizer
+            from echodraft.backends.tokenizers import open_tokenizer
 
             return open_tokenizer(model)
     return None

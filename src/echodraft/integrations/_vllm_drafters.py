@@ -4,9 +4,9 @@ from typing import Any
 
 from echodraft import _core
 from echodraft.drafting.lookup import LookupRequest
-from echodraft.errors import EchodraftError, check_number
 from echodraft.integrations._guard import Guard, known_prefix
 from echodraft.integrations._host import host_lookup, host_tokenizer
+from echodraft.util.errors import EchodraftError, check_number
 
 _OPTIONS = ("static", "dynamic", "learn", "row_cost")
 _ROW_COST = {"cpu": 0.2, "gpu": 0.02}  # of one more row, as a share of a pass of one

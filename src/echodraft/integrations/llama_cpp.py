@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.backends.base import STOCK_TILE
 from echodraft.config.engine import LONGEST_DRAFT
-from echodraft.decoding.backend import STOCK_TILE
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import LookupRequest
 from echodraft.drafting.planner import Planner
-from echodraft.errors import EchodraftError
-from echodraft.files import PathLike
 from echodraft.integrations._guard import Guard, known_prefix, require
 from echodraft.integrations._host import host_lookup, host_tokenizer
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import PathLike
 
 __all__ = ["DraftModel", "own_kernels"]
 
@@ -27,7 +27,7 @@ __all__ = ["DraftModel", "own_kernels"]
 @contextmanager
 def own_kernels() -> Iterator[None]:
     """Give echodraft's CPU kernels to each `Llama` that this thread makes inside the block, for as long as it lives."""
-    from echodraft.backends.kernels import asking, instruction_set
+    from echodraft.backends.llama.kernels import asking, instruction_set
 
     chosen = instruction_set()
     with asking(chosen, packs=True) if chosen else nullcontext():

@@ -10,16 +10,16 @@ import torch
 import transformers
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from echodraft.backends.transformers import probe_cache
+from echodraft.backends.transformers.backend import probe_cache
 from echodraft.config.engine import LONGEST_DRAFT
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner
-from echodraft.errors import EchodraftError
-from echodraft.files import PathLike
 from echodraft.integrations._guard import Guard, require
 from echodraft.integrations._host import host_lookup, host_tokenizer
 from echodraft.integrations._lockstep import Lockstep
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import PathLike
 
 __all__ = ["generate"]
 

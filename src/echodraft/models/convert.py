@@ -15,13 +15,13 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.errors import EchodraftError
-from echodraft.files import replacing
 from echodraft.models.convert_sampling import INTEGER_KEYS, advised_sampling
 from echodraft.models.convert_version import VERSION, VERSION_KEY, Predecessor, predecessor_of, record_predecessor
 from echodraft.models.convert_vocabulary import read_json, write_vocabulary
 from echodraft.models.identity import files_identity
-from echodraft.progress import progress
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import replacing
+from echodraft.util.progress import progress
 
 Floats = NDArray[np.float32]
 _FLOATS = ("F32", "F16", "BF16")

@@ -9,12 +9,12 @@ import gguf
 import numpy as np
 import tokenizers
 
-from echodraft.errors import EchodraftError
-from echodraft.files import read_text
 from echodraft.models.convert_version import END_TOKENS_KEY
 from echodraft.models.metaspace import PREPEND_SCHEME_KEY
 from echodraft.models.splitters import SPLITTER_NAMES, tokenizer_json
-from echodraft.tokenizer import PROBE_TEXT
+from echodraft.models.tokenizer import PROBE_TEXT
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import read_text
 
 _END_ROLES = ("eos", "eot", "eom")  # GGUF's three places for a model's end tokens
 

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from echodraft.errors import EchodraftError
-from echodraft.files import PathLike, as_text, cache_folder
 from echodraft.models import hub
 from echodraft.models.convert_version import is_current
 from echodraft.models.head_download import download_head
@@ -21,8 +19,10 @@ from echodraft.models.head_files import (
 )
 from echodraft.models.identity import files_identity
 from echodraft.models.splits import name_and_count, parts_of
-from echodraft.progress import logger
-from echodraft.remembered import recall, remember
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import PathLike, as_text, cache_folder
+from echodraft.util.progress import logger
+from echodraft.util.remembered import recall, remember
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(:(?P<quant>[\w.-]+))?")
 _MORE_TEMPLATES = "additional_chat_templates/*.jinja"

@@ -9,8 +9,8 @@ from typing import Any
 from echodraft.models import hub
 from echodraft.models.head_files import choose_head
 from echodraft.models.splits import parts_of
-from echodraft.progress import logger
-from echodraft.remembered import recall, remember
+from echodraft.util.progress import logger
+from echodraft.util.remembered import recall, remember
 
 _KIND = "headless-2"
 _ASK_AGAIN_AFTER_S = 24 * 3600  # about a model that had no head

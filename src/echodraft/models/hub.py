@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi, HFCacheInfo

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from echodraft.errors import EchodraftError
 from echodraft.models.convert_version import predecessor_of
 from echodraft.models.splits import parts_of
-from echodraft.progress import logger
-from echodraft.remembered import recall, remember
+from echodraft.util.errors import EchodraftError
+from echodraft.util.progress import logger
+from echodraft.util.remembered import recall, remember
 
 _KIND = "content-1"
 _BLOCK_BYTES = 1 << 22

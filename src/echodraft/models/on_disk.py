@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from echodraft.files import cache_folder
 from echodraft.models import hub
 from echodraft.models.head_files import is_quant
 from echodraft.models.splits import name_and_count
+from echodraft.util.files import cache_folder
 
 
 class StoredModel(NamedTuple):

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from echodraft.errors import EchodraftError
-from echodraft.files import PathLike
 from echodraft.models import hub
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import PathLike
 
 _SETTINGS_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 

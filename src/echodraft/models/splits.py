@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 _PART = re.compile(r"(?P<name>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 

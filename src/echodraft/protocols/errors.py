@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from echodraft.backends.base import PassFailed
 from echodraft.chat.limits import ContextOverflow
-from echodraft.decoding.backend import PassFailed
-from echodraft.errors import Closed, EchodraftError
-from echodraft.progress import logger
+from echodraft.util.errors import Closed, EchodraftError
+from echodraft.util.progress import logger
 
 
 class ApiError(Exception):

@@ -13,7 +13,7 @@ from echodraft.chat.request import ChatRequest, Spliced
 from echodraft.config.request import RequestParams
 from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.generation import Step
-from echodraft.errors import check_integer, check_text
+from echodraft.models.tokenizer import Tokenizer
 from echodraft.protocols.bodies import Items, Schema
 from echodraft.protocols.errors import ApiError
 from echodraft.protocols.openai_chat import ChatBody
@@ -28,7 +28,7 @@ from echodraft.protocols.options import (
     repeated,
 )
 from echodraft.protocols.wire import Json, Reply, Speaker, as_probs, encode, frame, logprob_entry, spelled, timings
-from echodraft.tokenizer import Tokenizer
+from echodraft.util.errors import check_integer, check_text
 
 MAX_TOKENISED_CHARACTERS = 1 << 20
 _COMMENT = b":\n\n"

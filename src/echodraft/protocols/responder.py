@@ -15,6 +15,7 @@ from echodraft.config.request import RequestParams
 from echodraft.config.sampling import SERVED_SAMPLING
 from echodraft.config.server import ReasoningFormat, ServerConfig
 from echodraft.drafting.lookup import Lookup
+from echodraft.engine.runtime import Runtime
 from echodraft.protocols.anthropic import MessagesBody
 from echodraft.protocols.errors import ApiError
 from echodraft.protocols.filters import Echo, EventFilter, ThinkTags, without_reasoning
@@ -25,7 +26,6 @@ from echodraft.protocols.openai_responses import ResponsesBody
 from echodraft.protocols.options import Adapter, SamplingBody
 from echodraft.protocols.truncation import truncated
 from echodraft.protocols.wire import Body, Reply, Speaker
-from echodraft.runtime import Runtime
 
 GENERATING: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,

@@ -13,10 +13,10 @@ from echodraft.chat.request import ChatRequest
 from echodraft.config.request import RequestParams
 from echodraft.config.settings import INT32
 from echodraft.decoding.generation import Stats, Step
+from echodraft.models.tokenizer import Tokenizer
 from echodraft.protocols.bodies import Schema
 from echodraft.protocols.errors import ApiError
 from echodraft.protocols.filters import CallGate, EventFilter
-from echodraft.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks

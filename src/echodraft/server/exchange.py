@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.events import Event, Finish, Progress, Reasoning, Text, Tokens
 from echodraft.decoding.generation import Outcome, Stats
-from echodraft.handle import Handle
+from echodraft.engine.handle import Handle
 from echodraft.protocols.errors import ApiError
 from echodraft.protocols.filters import EventFilter
 from echodraft.protocols.wire import Body, Json, Reply, timings

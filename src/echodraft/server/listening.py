@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from echodraft.config.server import ServerConfig
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from fastapi import Request
 
 from echodraft.config.server import ServerConfig
 from echodraft.decoding.generation import Stats
-from echodraft.errors import EchodraftError
 from echodraft.protocols.errors import ApiError
+from echodraft.util.errors import EchodraftError
 
 _BACKLOG = 10_000  # lines
 _PARAMETER = re.compile(r"[a-z][a-z_]{0,39}")  # a client may send any text as the name of an option

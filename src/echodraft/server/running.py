@@ -12,8 +12,7 @@ from types import FrameType
 
 import uvicorn
 
-from echodraft.backends.machine import dismiss_workers
-from echodraft.decoding.backend import Backend, BatchEntry
+from echodraft.backends.base import Backend, BatchEntry
 from echodraft.protocols.responder import Responder
 from echodraft.server.connections import Connection
 from echodraft.server.log import RequestLog
@@ -22,6 +21,7 @@ from echodraft.server.pacing import Pace
 from echodraft.server.routes import create_app
 from echodraft.server.service import Service
 from echodraft.server.tenants import Tenants
+from echodraft.util.machine import dismiss_workers
 
 GRACE_S = 10  # for running requests after a signal
 LINGER_S = 5  # for clients to read their answers' ends, once everything is saved

@@ -12,8 +12,7 @@ from fastapi.responses import StreamingResponse
 from echodraft.chat.completion import outcome_of
 from echodraft.chat.events import Event
 from echodraft.decoding.generation import Outcome
-from echodraft.errors import Closed
-from echodraft.handle import Delivery
+from echodraft.engine.handle import Delivery
 from echodraft.protocols.bodies import S, parse_body
 from echodraft.protocols.errors import ApiError
 from echodraft.protocols.responder import Answer, Responder, whole_response
@@ -25,6 +24,7 @@ from echodraft.server.pacing import Pace
 from echodraft.server.peers import is_remote
 from echodraft.server.tenants import Tenant, Tenants
 from echodraft.server.uploads import Uploads
+from echodraft.util.errors import Closed
 
 T = TypeVar("T")
 _WORKERS = 4  # each more thread that runs Python makes the event loop wait longer for its turn

@@ -8,8 +8,8 @@ import anyio
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from echodraft.errors import Closed
 from echodraft.protocols.errors import ApiError
+from echodraft.util.errors import Closed
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BUFFERED_BYTES = 64 << 20  # of all bodies that are arriving, or waiting to be parsed

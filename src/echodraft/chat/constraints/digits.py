@@ -10,7 +10,7 @@ import string
 from echodraft.chat.constraints.vocabulary import Vocabulary
 from echodraft.chat.constraints.wrapper import Mask, Wrapper
 from echodraft.decoding.generation import Constraint
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 MAX_DIGITS = 640  # an integer of 2,048 bits has 617
 _IDLE_ZEROS = 24  # in a fraction, after which no digit could change a double

@@ -11,7 +11,7 @@ import numpy as np
 
 from echodraft.chat.constraints.vocabulary import Vocabulary
 from echodraft.chat.constraints.wrapper import Mask
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 MAX_VALUES = 32_768  # in a schema
 _SHALLOW = 24  # values; any thread has the stack for these

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from echodraft.chat.constraints.trie import Trie
 from echodraft.chat.markers import any_of
-from echodraft.tokenizer import Tokenizer
+from echodraft.models.tokenizer import Tokenizer
 
 
 class Vocabulary:

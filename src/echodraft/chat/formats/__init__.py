@@ -19,7 +19,7 @@ from echodraft.chat.formats import (
     qwen_xml,
 )
 from echodraft.chat.formats.table import Format
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 # A template is tried against them in this order, since several families use Hermes's tag too.
 _FAMILIES = (gpt_oss, gemma4, kimi, deepseek, glm, qwen_xml, minimax, nemotron, granite, lfm2, mistral, llama, hermes)

@@ -11,7 +11,7 @@ from echodraft.chat.constraints.wrapper import Mask
 from echodraft.chat.gbnf.recursion import nodes_in
 from echodraft.chat.gbnf.stacks import Derivatives, TooAmbiguous
 from echodraft.chat.gbnf.syntax import UNICODE, Characters, Node
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 _DEAD, _START, _UNKNOWN = 0, 1, -1  # states
 _KEPT_MASKS = 64

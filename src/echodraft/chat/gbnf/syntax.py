@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from itertools import pairwise
 
-from echodraft.errors import EchodraftError, check_text
+from echodraft.util.errors import EchodraftError, check_text
 
 MAX_CHARACTERS = 32_768
 MAX_PARTS = 4_096  # compiling a run of optional ones takes quadratic time

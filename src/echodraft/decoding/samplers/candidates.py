@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.decoding.backend import Logits
+from echodraft.backends.base import Logits
 from echodraft.decoding.samplers.noise import BLOCK, GumbelNoise, Tokens
 
 Breakers = Mapping[int, Sequence[Sequence[int]]]  # for each token that begins one of DRY's breakers, how it may go on

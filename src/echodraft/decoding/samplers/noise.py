@@ -11,7 +11,7 @@ tokens, and the others are worked out only for the few tokens that could win.
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.decoding.backend import Logits
+from echodraft.backends.base import Logits
 
 Tokens = NDArray[np.intp]
 BLOCK = 256  # tokens

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.backends.base import Logits
 from echodraft.config.sampling import SamplingParams
-from echodraft.decoding.backend import Logits
 from echodraft.decoding.samplers.candidates import Breakers, Candidates, History
 from echodraft.decoding.samplers.feedback import feedback_for
 from echodraft.decoding.samplers.noise import GumbelNoise
 from echodraft.decoding.samplers.steps import GREEDY_BELOW, STEPS, Step
 from echodraft.drafting.rules import KnownNoise
-from echodraft.errors import EchodraftError
+from echodraft.util.errors import EchodraftError
 
 Mask = NDArray[np.bool_]
 

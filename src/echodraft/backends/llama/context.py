@@ -1,0 +1,250 @@
+"""One llama.cpp context: its passes, and the sequences in its memory."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft.backends.base import BatchEntry, NoRoom, PassFailed
+from echodraft.backends.llama import quirks
+from echodraft.backends.llama.kernels import Kernels, asking
+from echodraft.backends.llama.library import api, first_cause, logged_errors
+from echodraft.backends.llama.model import LlamaModel
+from echodraft.config.engine import KV_TYPE, EngineConfig
+from echodraft.config.model import Rope
+from echodraft.util.errors import EchodraftError
+
+if TYPE_CHECKING:
+    from echodraft._kernels import PackedWeights
+
+# The types that llama.cpp offers for the KV cache, and ggml's numbers for them.
+KV_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2, "q4_1": 3, "iq4_nl": 20, "q5_0": 6, "q5_1": 7}
+_ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}
+CELL_STEP = 256  # llama.cpp rounds a KV cache up to a multiple of this
+_PARTIAL_STATE = 1  # only the part of a sequence that cannot be rewound
+# llama.cpp's classes for a memory in two parts, as the linker names them.
+_HYBRID_MEMORIES = ("19llama_memory_hybrid", "24llama_memory_hybrid_iswa")
+
+
+@dataclass(frozen=True)
+class ContextConfig:
+    engine: EngineConfig
+    n_ctx: int  # tokens a slot
+    slots: int
+    threads: int
+    max_rows: int
+    max_outputs: int
+    kernels: Kernels
+    weights: "PackedWeights | None"  # the store that our kernels pack into; None if they read the file's own rows
+    adapters: Sequence[tuple[Any, float]] = ()  # with their scales
+
+
+class NoContext(EchodraftError):
+    """llama.cpp could not make one, most often for lack of memory."""
+
+
+class Context:
+    def __init__(
+        self,
+        model: LlamaModel,
+        config: ContextConfig,
+        *,
+        snapshots: int = 0,
+        target: "Context | None" = None,
+        mtp: bool = False,
+    ) -> None:
+        """`snapshots` is how many past recurrent states llama.cpp keeps. A head's context names its `target`."""
+        self.model, self.config = model, config
+        kernels, params = config.kernels, api.llama_context_default_params()
+        params.n_ctx = max(config.n_ctx * config.slots, CELL_STEP)
+        params.n_batch = params.n_ubatch = max(config.max_rows, config.slots)
+        params.n_outputs_max = max(config.max_outputs, config.slots)
+        params.n_seq_max, params.n_rs_seq = config.slots, snapshots
+        params.n_threads = params.n_threads_batch = config.threads
+        params.flash_attn_type = -1 if kernels.flash is None else int(kernels.flash)
+        params.type_k, params.type_v = (KV_TYPES[name] for name in kernels.kv_types)
+        # A sliding window is otherwise kept in a ring, where rejected drafts decide which cells later tokens get.
+        params.kv_unified, params.swa_full, params.no_perf = kernels.shared_kv, kernels.padded, True
+        params.ctx_other = target.handle if target else None
+        params.ctx_type = api.LLAMA_CONTEXT_TYPE_MTP if mtp else api.LLAMA_CONTEXT_TYPE_DEFAULT
+        params.offload_kqv, params.op_offload = config.engine.kv_offload, config.engine.op_offload
+        for name, value in Rope.of(config.engine):
+            if value is not None:
+                setattr(params, name, _ROPE_SCALINGS.get(value, value))
+        own, packs = kernels.instruction_set, config.weights is not None
+        ours = asking(own, packs=packs, weights=config.weights) if own else nullcontext()
+        with ours as self.request, logged_errors(model.log) as errors:
+            self.handle: Any = api.llama_init_from_model(model.handle, params)
+        if not self.handle:
+            advice = "a smaller -c" if set(kernels.kv_types) == {KV_TYPE} else "a smaller -c, or another -ctk and -ctv"
+            if kernels.flash is False:
+                advice += ", or -fa auto"
+            raise NoContext(
+                f"Cannot set up a context of {config.n_ctx * config.slots:,} tokens for {model.path} "
+                f"({first_cause(errors)}). Try {advice}."
+            )
+        if config.adapters and not target:
+            self.set_adapter_scales([scale for _, scale in config.adapters])
+        self.memory = api.llama_get_memory(self.handle)
+        self.max_rows: int = min(config.max_rows, api.llama_n_batch(self.handle))
+        self.max_outputs = min(config.max_outputs, self.max_rows)
+        self.lengths = [0] * config.slots
+        self._batch = api.llama_batch_init(self.max_rows, 0, 1)
+        self.attention_memory, self.recurrent_memory = self._memory_parts()
+        self._masked = quirks.MASKED_TOKENS.get(model.header.architecture)
+        self._needs_every_row = model.header.architecture in quirks.NEEDS_EVERY_ROW
+        self._wanted: list[bool] = []  # for each row of the last batch, if llama.cpp was asked for more
+
+    @property
+    def uses_long_rope(self) -> bool:
+        return cells_for(self.config.n_ctx) > self.model.short_rope_limit
+
+    def decode(self, entries: Sequence[BatchEntry], padded: int = 0) -> None:
+        """Run one batch. A sequence with fewer than `padded` tokens repeats its last, which the caller must remove."""
+        batch, row = self._batch, 0
+        tokens, positions, counts, sequences, wanted = (
+            batch.token,
+            batch.pos,
+            batch.n_seq_id,
+            batch.seq_id,
+            batch.logits,
+        )
+        for entry in entries:
+            count, start = len(entry.tokens), self.lengths[entry.slot]
+            for offset, token in enumerate([*entry.tokens, *[entry.tokens[-1]] * (padded - count)]):
+                tokens[row], positions[row], counts[row], sequences[row][0] = token, start + offset, 1, entry.slot
+                wanted[row] = count - entry.outputs <= offset < count
+                row += 1
+        batch.n_tokens = row
+        if self._needs_every_row:
+            self._wanted = [bool(flag) for flag in wanted[:row]]
+            ctypes.memset(wanted, True, row)
+        self.model.watch.check()
+        if (status := api.llama_decode(self.handle, batch)) == 1:
+            raise NoRoom
+        for entry in entries:
+            self.lengths[entry.slot] += max(len(entry.tokens), padded)
+        if status != 0:
+            for entry in entries:
+                self.keep(entry.slot, 0)
+            raise PassFailed(f"llama.cpp failed a pass (status {status}); it may be out of memory.")
+        self.model.watch.check()
+
+    def set_adapter_scales(self, scales: Sequence[float]) -> None:
+        count = len(scales)
+        handles = (api.llama_adapter_lora_p_ctypes * count)(*(handle for handle, _ in self.config.adapters))
+        api.llama_set_adapters_lora(self.handle, handles, count, (ctypes.c_float * count)(*scales))
+
+    def set_threads(self, threads: int) -> None:
+        api.llama_set_n_threads(self.handle, threads, threads)
+
+    def logits(self, rows: int) -> NDArray[np.float32]:
+        """Return the last batch's, in its order. They are valid until the next."""
+        rows = len(self._wanted) or rows
+        logits = matrix_at(api.llama_get_logits(self.handle) if rows else None, rows, self.model.vocabulary_size)
+        if self._wanted:
+            logits = logits[self._wanted]
+        if self._masked:
+            logits[:, self._masked] = np.finfo(np.float32).min
+        return logits
+
+    def cache_edge(self, slot: int, length: int) -> int:
+        """Attention reads whole steps of cells. A restored window starts at the first cell, so its steps differ."""
+        edge = min(cells_for(length), self.config.n_ctx)
+        if not self.model.window:
+            return edge
+        if not self.attention_memory:
+            return length
+        oldest: int = max(api.llama_memory_seq_pos_min(self.attention_memory, slot), 0)
+        return min(edge, oldest + cells_for(length - oldest))
+
+    def keep(self, slot: int, length: int) -> int:
+        """Remove all but a slot's first tokens or, where llama.cpp cannot, all of them. Returns how many are left."""
+        if not (length and api.llama_memory_seq_rm(self.memory, slot, length, -1) and self._has_window(slot, length)):
+            api.llama_memory_seq_rm(self.memory, slot, -1, -1)
+            length = 0
+        self.lengths[slot] = length
+        return length
+
+    def state_bytes(self, slot: int, *, checkpoint: bool = False) -> int:
+        return int(api.llama_state_seq_get_size_ext(self.handle, slot, _PARTIAL_STATE * checkpoint))
+
+    def save(self, slot: int, *, checkpoint: bool = False) -> dict[str, Any]:
+        data = np.empty(self.state_bytes(slot, checkpoint=checkpoint), np.uint8)
+
+        def copy() -> None:
+            flags = _PARTIAL_STATE * checkpoint
+            if not api.llama_state_seq_get_data_ext(self.handle, _pointer(data), len(data), slot, flags):
+                raise PassFailed("llama.cpp could not copy a sequence's state.")
+
+        if self.request:
+            return {"data": data, "ages": self.request.save_sequence(slot, copy)}
+        copy()
+        return {"data": data, "ages": b""}
+
+    def restore(self, slot: int, buffers: Mapping[str, Any], length: int, *, checkpoint: bool = False) -> int:
+        data, read = buffers.get("data", b""), 0
+
+        def copy() -> None:
+            nonlocal read
+            flags = _PARTIAL_STATE * checkpoint
+            read = api.llama_state_seq_set_data_ext(self.handle, _pointer(data), len(data), slot, flags)
+
+        if not checkpoint:
+            self.keep(slot, 0)
+        elif self.config.kernels.padded and not self.model.recurrent and self._has_window(slot, length):
+            return self.keep(slot, length)  # restoring would move the window to other cells, and change the rounding
+        if self.request:
+            ordered = self.request.restore_sequence(slot, buffers.get("ages", b""), copy)
+        else:
+            ordered = True
+            copy()
+        return self.keep(slot, length if read and ordered else 0)
+
+    def close(self) -> None:
+        api.llama_batch_free(self._batch)
+        api.llama_free(self.handle)
+
+    def _has_window(self, slot: int, length: int) -> bool:
+        """With a sliding window, removal succeeds even when the cells that the next token needs are gone."""
+        if not self.model.window or not self.attention_memory:
+            return True
+        oldest: int = api.llama_memory_seq_pos_min(self.attention_memory, slot)
+        return 0 <= oldest <= max(0, length - self.model.window + 1)
+
+    def _memory_parts(self) -> tuple[Any, Any]:
+        """Return the KV cache and the recurrent memory. Each is None if there is none, or it is of an unknown class."""
+        if not self.memory or not self.model.hybrid:
+            return (None, self.memory) if self.model.recurrent else (self.memory, None)
+        library, virtual_table = api.llama_cpp._lib, ctypes.c_void_p.from_address(self.memory).value
+        for name in _HYBRID_MEMORIES:
+            try:
+                table = ctypes.addressof(ctypes.c_void_p.in_dll(library, f"_ZTV{name}"))
+                getters = [library[f"_ZNK{name}12get_mem_{part}Ev"] for part in ("attn", "recr")]
+            except (AttributeError, ValueError):  # this platform's build does not export them
+                continue
+            if virtual_table == table + 2 * ctypes.sizeof(ctypes.c_void_p):
+                for getter in getters:
+                    getter.argtypes, getter.restype = [ctypes.c_void_p], ctypes.c_void_p
+                return getters[0](self.memory), getters[1](self.memory)
+        return None, None
+
+
+def matrix_at(pointer: Any, rows: int, width: int) -> NDArray[np.float32]:
+    if not rows:
+        return np.empty((0, width), np.float32)
+    if not (address := ctypes.cast(pointer, ctypes.c_void_p).value):
+        raise PassFailed("llama.cpp did not give the results of a pass.")
+    return np.ndarray((rows, width), np.float32, memoryview((ctypes.c_float * (rows * width)).from_address(address)))
+
+
+def _pointer(buffer: Any) -> Any:
+    return np.frombuffer(buffer, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+
+
+def cells_for(tokens: int) -> int:
+    return -(-tokens // CELL_STEP) * CELL_STEP

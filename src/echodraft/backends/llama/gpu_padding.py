@@ -1,0 +1,83 @@
+"""Deciding how a GPU's passes are padded, and saying what that promises. Measurements are remembered."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from echodraft.backends import pass_width
+from echodraft.backends.choosing import checksum
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.padding import Padding
+from echodraft.config.engine import EngineConfig
+from echodraft.util.progress import logger
+from echodraft.util.remembered import recall, remember
+
+# Aligned prefill repeats up to a pass of a cached prompt, and the last answer. That is cheap if a pass takes this long.
+CHEAP_PREFILL_S = 0.15
+_WORTH_SAYING = 1.5
+
+
+class Verdict(NamedTuple):
+    padding: Padding
+    promise: str
+
+
+def choose_padding(backend: LlamaBackend, config: EngineConfig, vocabulary_size: int) -> Verdict:
+    def measure_widths() -> list[tuple[int, float]]:
+        logger.info("Timing passes on the GPU (once for each model and machine)...")
+        return list(pass_width.measure_widths(backend).items())
+
+    def is_bit_equal(width: int) -> bool:
+        # A new driver may bring new kernels, which the checksum shows.
+        key = width, backend.n_ctx, backend.head and backend.head.name, checksum(backend, vocabulary_size, width)
+        return bool(_once(backend, key, lambda: pass_width.is_bit_equal(backend, width, vocabulary_size)))
+
+    def prefill_is_cheap() -> bool:
+        seconds = _once(
+            backend, "prefill", lambda: pass_width.measure_prefill(backend, vocabulary_size, CHEAP_PREFILL_S)
+        )
+        return bool(seconds <= CHEAP_PREFILL_S)
+
+    costs = dict(_once(backend, "widths", measure_widths))
+    wanted = pass_width.best_width(costs, pass_width.widest_pass(backend))
+    width = next(each for each in sorted(costs, reverse=True) if each == 1 or (each <= wanted and is_bit_equal(each)))
+    aligns = bool(config.exact) or (_can_align(backend, config) and prefill_is_cheap())
+    padding = Padding(width, shares_passes=not config.exact, aligns_prefill=aligns)
+    return Verdict(padding, _promise(backend, padding) + _price(backend, costs, wanted, width))
+
+
+def _once(backend: LlamaBackend, key: object, measure: Callable[[], Any]) -> Any:
+    identity = repr((backend.identity, key))
+    if (value := recall("padding-1", identity)) is None:
+        remember("padding-1", identity, value := measure())
+    return value
+
+
+def _can_align(backend: LlamaBackend, config: EngineConfig) -> bool:
+    """Shared passes and saved files hold other roundings, and a restored window lies in other cells. Without RAM for
+    checkpoints, a recurrent model would have to prefill a whole conversation for each turn.
+    """
+    lacks_checkpoints = backend.window < backend.n_ctx and config.cache_ram == 0
+    return not (backend.slots > 1 or config.cache_dir or backend.slides or lacks_checkpoints)
+
+
+def _promise(backend: LlamaBackend, padding: Padding) -> str:
+    how = f"passes are padded to {padding.width} rows" if padding.width > 1 else "passes have one row and no drafts"
+    if padding.aligns_prefill:
+        return f"Output is exact: {how}."
+    others = "the prompt cache and other requests" if backend.slots > 1 else "the prompt cache"
+    return f"Drafting changes no output: {how}. At a near tie {others} can, which --exact prevents."
+
+
+def _price(backend: LlamaBackend, costs: pass_width.Costs, wanted: int, width: int) -> str:
+    """Say what exactness costs, where that is much, or where a probe has failed."""
+    speeds = {each: pass_width.speed(costs, each, pass_width.EDITS) for each in costs}
+    gain = max(speeds.values()) / speeds[width]
+    cause = ""
+    if width < wanted:
+        cause = " Wider passes are not bit-equal here."
+    elif not backend.rewinds:
+        cause = " This model cannot take padding back."
+    gains = [f"be up to {gain:.1f} times as fast on edits"] if cause or gain >= _WORTH_SAYING else []
+    if backend.slides:
+        gains.append("need less memory for sliding windows")
+    return f"{cause} --no-exact would {', and '.join(gains)}." if gains else ""

@@ -1,0 +1,185 @@
+"""How each kind of memory takes rejected drafts back, and which sequences may therefore share a batch."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama.context import Context
+from echodraft.backends.llama.library import api
+
+# How far llama.cpp rolls back the models for which it keeps past states. Each costs one more state for each slot.
+SNAPSHOTS = 7
+
+
+class Rollback:
+    """A KV cache has a cell for each token, so it just drops the last ones. Recurrent states need more."""
+
+    name = "cells"  # in prompt files
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.rewinds = True
+        self.window = 0 if context.model.recurrent else context.model.window or context.config.n_ctx
+        self.max_draft = context.max_rows
+
+    def batches(self, entries: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
+        batches: list[list[BatchEntry]] = []
+        for entry in sorted(entries, key=lambda entry: entry.slot):
+            if (batch := next((batch for batch in batches if self._fits([*batch, entry])), None)) is None:
+                batches.append(batch := [])
+            batch.append(entry)
+        # Drafts go last, or a later batch could take the cells of a sliding window that a rejection needs again.
+        return sorted(batches, key=lambda batch: any(entry.drafted for entry in batch))
+
+    def run(self, batch: Sequence[BatchEntry]) -> int:
+        """Return the length to which the batch's sequences were padded, or 0."""
+        self.context.decode(batch)
+        return 0
+
+    def rewind(self, slot: int, length: int) -> int:
+        """Cut a longer sequence to at most this length, and return the length that it has."""
+        return self.context.keep(slot, length)
+
+    def save(self, slot: int, *, checkpoint: bool) -> dict[str, Any]:
+        return self.context.save(slot, checkpoint=checkpoint)
+
+    def restore(self, slot: int, buffers: Mapping[str, Any], length: int, *, checkpoint: bool) -> int:
+        return self.context.restore(slot, buffers, length, checkpoint=checkpoint)
+
+    def _fits(self, batch: Sequence[BatchEntry]) -> bool:
+        """Say whether these sequences, in the order of their slots, may share a batch."""
+        return True
+
+    def _is_one_run(self, batch: Sequence[BatchEntry]) -> bool:
+        """Unless a KV cache is shared by all slots, llama.cpp splits a batch wherever it skips a slot."""
+        shared = self.context.model.hybrid and self.context.config.kernels.shared_kv
+        return shared or all(second.slot == first.slot + 1 for first, second in pairwise(batch))
+
+
+class Replay(Rollback):
+    """Our kernels hold the recurrent state, and keep drafted rows out of it until the next pass. See recurrence.h.
+
+    llama.cpp runs a recurrent model's sequences together only if they have one length, and would read the weights once
+    for each length. So they are padded, and our kernels skip the padding.
+    """
+
+    name = "replay"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        assert context.request
+        self._request = context.request
+        self._pending = [0] * context.config.slots
+
+    def run(self, batch: Sequence[BatchEntry]) -> int:
+        lengths, pending = self.context.lengths, self._pending
+        padded = max(len(entry.tokens) for entry in batch)
+        self._request.describe_pass(
+            [
+                (
+                    each.slot,
+                    len(each.tokens),
+                    each.drafted,
+                    pending[each.slot] if lengths[each.slot] else 0,
+                    not lengths[each.slot],
+                )
+                for each in batch
+            ]
+        )
+        starts = [lengths[entry.slot] for entry in batch]
+        self.context.decode(batch, padded)
+        for entry, start in zip(batch, starts, strict=True):
+            adds_to_log = start and entry.drafted == len(entry.tokens)
+            pending[entry.slot] = entry.drafted + (pending[entry.slot] if adds_to_log else 0)
+            if len(entry.tokens) < padded:
+                self._move_back(entry.slot, start + len(entry.tokens))
+        return padded
+
+    def rewind(self, slot: int, length: int) -> int:
+        self._pending[slot] -= self.context.lengths[slot] - length
+        return self._move_back(slot, length if self._pending[slot] >= 0 else 0)
+
+    def save(self, slot: int, *, checkpoint: bool) -> dict[str, Any]:
+        if self.context.lengths[slot]:
+            self._request.commit(slot, self._pending[slot])
+        self._pending[slot] = 0
+        return super().save(slot, checkpoint=checkpoint)
+
+    def restore(self, slot: int, buffers: Mapping[str, Any], length: int, *, checkpoint: bool) -> int:
+        self._pending[slot] = 0
+        return super().restore(slot, buffers, length, checkpoint=checkpoint)
+
+    def _fits(self, batch: Sequence[BatchEntry]) -> bool:
+        context, padded = self.context, max(len(entry.tokens) for entry in batch)
+        has_cells = all(context.lengths[entry.slot] + padded <= context.config.n_ctx for entry in batch)
+        return has_cells and padded * len(batch) <= context.max_rows and self._is_one_run(batch)
+
+    def _move_back(self, slot: int, length: int) -> int:
+        """llama.cpp refuses to cut a recurrent sequence, unless its position is first moved back."""
+        if length:
+            api.llama_memory_seq_add(self.context.recurrent_memory, slot, -1, -1, length - self.context.lengths[slot])
+        return self.context.keep(slot, length)
+
+
+class Snapshots(Rollback):
+    """llama.cpp holds the recurrent state.
+
+    For some models it keeps the state after each row, but those snapshots are lost or mixed up once it runs another
+    batch, as it does within a pass whose sequences differ in length. There the state is copied before the pass, and
+    after a rejection the caller feeds the kept tokens again.
+    """
+
+    name = "snapshots"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._snapshots: int = api.llama_n_rs_seq(context.handle)
+        self.rewinds = self._snapshots > 0
+        self.max_draft = self._snapshots or context.max_rows
+        self._has_snapshots: set[int] = set()  # slots
+        self._copies: dict[int, tuple[int, dict[str, Any]]] = {}  # a length and its state, by slot
+        self._early: set[int] = set()  # slots whose batch is not the last of its pass
+
+    def batches(self, entries: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
+        batches = super().batches(entries)
+        self._early = {entry.slot for batch in batches[:-1] for entry in batch}
+        return batches
+
+    def run(self, batch: Sequence[BatchEntry]) -> int:
+        rows = len(batch[0].tokens)
+        whole = rows <= self._snapshots + 1 and self._is_even(batch)
+        native = {entry.slot for entry in batch if whole and entry.drafted < rows} - self._early
+        for entry in batch:
+            if entry.drafted < len(entry.tokens):
+                self._copies.pop(entry.slot, None)
+            if entry.drafted and entry.slot not in native and entry.slot not in self._copies:
+                self._copies[entry.slot] = self.context.lengths[entry.slot], self.save(entry.slot, checkpoint=True)
+        self._has_snapshots = set()
+        self.context.decode(batch)
+        self._has_snapshots = native
+        return 0
+
+    def rewind(self, slot: int, length: int) -> int:
+        if slot in self._has_snapshots:
+            self._has_snapshots.remove(slot)
+            return self.context.keep(slot, length)
+        copied, buffers = self._copies.pop(slot, (0, {}))
+        if not 0 < copied <= length:
+            return self.context.keep(slot, 0)
+        return self.context.restore(slot, buffers, copied, checkpoint=True)
+
+    def restore(self, slot: int, buffers: Mapping[str, Any], length: int, *, checkpoint: bool) -> int:
+        self._copies.pop(slot, None)
+        self._has_snapshots.discard(slot)
+        return super().restore(slot, buffers, length, checkpoint=checkpoint)
+
+    def _fits(self, batch: Sequence[BatchEntry]) -> bool:
+        """With a sliding window, a batch must be one that llama.cpp does not split.
+
+        It plans all the parts first, and in planning a later one it frees cells that the first still needs.
+        """
+        return not self.context.model.window or self._is_even(batch)
+
+    def _is_even(self, batch: Sequence[BatchEntry]) -> bool:
+        return len({len(entry.tokens) for entry in batch}) == 1 and self._is_one_run(batch)

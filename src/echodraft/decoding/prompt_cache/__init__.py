@@ -1,0 +1,1 @@
+"""What the model has prefilled, kept for later requests."""

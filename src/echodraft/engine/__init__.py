@@ -1,0 +1,1 @@
+"""A loaded model: loading it, submitting requests, and the Python interface."""

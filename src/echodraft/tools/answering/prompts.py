@@ -1,0 +1,43 @@
+"""Built-in prompts for a general corpus: prose, explanations, code, maths, JSON and reasoning."""
+
+import json
+import random
+import re
+from collections.abc import Sequence
+from functools import cache
+from importlib import resources
+from itertools import cycle
+from typing import Any
+
+from echodraft.tools.measure.workloads import Sample
+
+MOST_PROMPTS = 10_000
+_FOLLOW_EVERY = 6  # answers
+
+
+def built_in_prompts(count: int) -> list[Sample]:
+    """Fill the templates in turn. A longer list begins with the shorter one, so a run can be extended."""
+    choose, texts = random.Random(0), dict[str, None]()
+    templates = cycle(_parts()["templates"])
+    while len(texts) < count:
+        texts[re.sub(r"\{(\w+)\}", lambda slot: choose.choice(_parts()["slots"][slot[1]]), next(templates))] = None
+    return [_asking(text, f"built-in prompt {number}") for number, text in enumerate(texts, 1)]
+
+
+def follow_ups(answers: Sequence[str]) -> list[Sample]:
+    """Ask for some of the answers to be reworked, so that the corpus shows how the model copies too."""
+    choose, samples = random.Random(0), list[Sample]()
+    for answer in answers[::_FOLLOW_EVERY]:
+        code = re.search(r"```.*?```", answer, re.DOTALL)
+        instruction = choose.choice(_parts()["follow_ups"]["code" if code else "prose"])
+        samples.append(_asking(f"{instruction}\n\n{code[0] if code else answer}", f"follow-up {len(samples) + 1}"))
+    return samples
+
+
+def _asking(text: str, place: str) -> Sample:
+    return Sample(place, "", [{"role": "user", "content": text}])
+
+
+@cache
+def _parts() -> Any:
+    return json.loads(resources.files("echodraft.tools.answering").joinpath("prompts.json").read_bytes())

@@ -1,0 +1,198 @@
+"""The file of answers, which a run that is killed at any point can go on with.
+
+Rows are added in the input's order. Each goes into the progress file first, and then into the output. So whatever the
+output has past its noted length is either a part of that row, and is cut, or is not ours, and is never touched.
+"""
+
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from echodraft.tools.batch.progress_file import Progress, ProgressFile
+from echodraft.tools.batch.work import Written
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import try_lock, write_all
+
+_BLOCK = 1 << 20
+_VERSION_1_TOO_LONG = re.compile(rb"this model's maximum context length is ([\d,]+) tokens, the answer included")
+
+
+class Output:
+    def __init__(self, path: Path, mode: int, stack: ExitStack) -> None:
+        self._path, self._mode, self._stack = path, mode, stack
+        note = path.with_name(f"{path.name}.progress")
+        if path.exists() and not path.is_file():
+            raise EchodraftError(f"Cannot write {path}: it is not a regular file, which a run needs to be resumed.")
+        if self._size() and not note.exists():
+            raise self._refusal("it was not written by `echodraft batch`, or its .progress file is gone")
+        note.touch(mode)
+        if try_lock(note, stack) is False:
+            raise EchodraftError(f"Another run is writing {path}.")
+        stack.callback(_remove_if_empty, note)  # once it is closed, as Windows needs
+        self._progress_file = ProgressFile(stack.enter_context(note.open("r+b", buffering=0)))
+        self._unexplained = b""  # what lies past the noted length, and is not known to be ours
+        self._was_version_1 = False
+
+    def resume(self, start: Progress, opening: bytes, count: int, version_1_run: Callable[[], str]) -> Progress:
+        """Begin the run that `start` describes, or go on with it. The result is kept up to date.
+
+        `version_1_run` gives the hash that a progress file of version 1 has for this run.
+        """
+        self.progress = start
+        if self._size():
+            self._take_over(count, version_1_run)
+        else:
+            self._progress_file.write(start)
+            self._path.touch(self._mode)
+        self._file = self._stack.enter_context(self._path.open("r+b", buffering=0))
+        self._expected_size = self._size()
+        if not self.progress.length:
+            self._append(opening)
+        return self.progress
+
+    def add(self, row: Written) -> None:
+        if self._was_version_1 and row.fixed_start and _is_one_line(self._unexplained, row.fixed_start):
+            self._unexplained = b""  # this row as the last run wrote it, with another time and id in its response
+        self._append(row.data)
+        self.progress.rows += 1
+        if row.error:
+            self.progress.failed += 1
+        if row.cut:
+            self.progress.cut += 1
+        if row.context_full:
+            self.progress.context_full += 1
+        if not self._unexplained:
+            self._progress_file.write(self.progress)
+
+    def finish(self) -> None:
+        """Check that the file under the output's name is, byte for byte, what was written."""
+        if self._unexplained:
+            raise self._rows_were_added()
+        self._check_untouched()
+        if self._checksum(self.progress.length) != self.progress.checksum:
+            raise self._changed_during_run()
+
+    def _take_over(self, count: int, version_1_run: Callable[[], str]) -> None:
+        start = self.progress
+        try:
+            noted, pending = self._progress_file.read()
+        except ValidationError:
+            raise self._refusal("its .progress file is damaged, or is from a later release") from None
+        self._was_version_1 = noted.echodraft_batch == 1
+        expected_run = version_1_run() if self._was_version_1 else start.run
+        if noted.run != expected_run:
+            raise self._refusal("it holds the answers to another input, or of another model or settings")
+        if self._was_version_1:
+            noted = self._with_context_of_errors(noted)
+        self._check_context(noted, start)
+        if self._size() < noted.length or self._checksum(noted.length) != noted.checksum:
+            raise self._refusal("it was changed after it was written")
+        self.progress = noted.model_copy(
+            update=start.model_dump(include={"echodraft_batch", "run", "n_ctx", "n_ctx_given"})
+        )
+        with self._path.open("rb") as file:
+            file.seek(noted.length)
+            tail = file.read()
+        if tail and noted.rows == count:
+            raise self._rows_were_added()
+        if not pending.startswith(tail):
+            self._unexplained = tail
+
+    def _with_context_of_errors(self, noted: Progress) -> Progress:
+        """Version 1 has no context, but a row that was too long for it names it. Without one, take this run's."""
+        if noted.failed:
+            with self._path.open("rb") as file:
+                for line in file:
+                    if found := _VERSION_1_TOO_LONG.search(line):
+                        return noted.model_copy(update={"n_ctx": int(found[1].replace(b",", b"")), "context_full": 1})
+        return noted.model_copy(update={"n_ctx": self.progress.n_ctx})
+
+    def _check_context(self, noted: Progress, start: Progress) -> None:
+        """A context that only followed the free memory may change, so long as it has made no difference."""
+        matters = noted.n_ctx_given or start.n_ctx_given or noted.context_full
+        if noted.n_ctx != start.n_ctx and matters:
+            raise EchodraftError(
+                f"{self._path} is left alone, since it was answered with a context of {noted.n_ctx:,} tokens, and this "
+                f"run has {start.n_ctx:,}. Give -c {noted.n_ctx} to go on. To answer every row with the new context, "
+                "remove it, or choose another -o."
+            )
+
+    def _append(self, data: bytes) -> None:
+        """Rows that the progress file does not know of are ours only if they come out the same again."""
+        self._check_untouched()
+        if self._unexplained.startswith(data):
+            self._unexplained = self._unexplained[len(data) :]
+        elif data.startswith(self._unexplained):
+            self._unexplained = b""
+            self._write(data)
+        else:
+            raise self._rows_were_added()
+        self.progress.length += len(data)
+        self.progress.checksum = zlib.crc32(data, self.progress.checksum)
+
+    def _write(self, data: bytes) -> None:
+        self._file.seek(self.progress.length)
+        if self._expected_size > self.progress.length:
+            self._file.truncate()  # the part of a row that the last run left
+        self._progress_file.write(self.progress, pending=data)
+        write_all(self._file, data)
+        os.fsync(self._file.fileno())
+        self._expected_size = self.progress.length + len(data)
+
+    def _check_untouched(self) -> None:
+        """Editors and `sed -i` put a new file under the name, and our writes would go on into the old one."""
+        try:
+            named = self._path.stat()
+        except FileNotFoundError:
+            raise self._changed_during_run() from None
+        if not os.path.samestat(named, os.fstat(self._file.fileno())) or named.st_size != self._expected_size:
+            raise self._changed_during_run()
+
+    def _size(self) -> int:
+        return self._path.stat().st_size if self._path.exists() else 0
+
+    def _checksum(self, length: int) -> int:
+        checksum = 0
+        with self._path.open("rb") as file:
+            for start in range(0, length, _BLOCK):
+                checksum = zlib.crc32(file.read(min(_BLOCK, length - start)), checksum)
+        return checksum
+
+    def _changed_during_run(self) -> EchodraftError:
+        return EchodraftError(
+            f"{self._path} was changed, replaced or removed by another program after {self.progress.rows:,} rows, so "
+            "the run has stopped. If those rows are as they were written, the same command goes on from there."
+        )
+
+    def _rows_were_added(self) -> EchodraftError:
+        return EchodraftError(
+            f"{self._path} is left alone, since it goes on after its {self.progress.rows:,} answered rows with text "
+            "that is not known to be this run's. Move that text elsewhere to go on, or choose another -o."
+        )
+
+    def _refusal(self, cause: str) -> EchodraftError:
+        return EchodraftError(f"{self._path} is left alone, since {cause}. Remove it, or choose another -o.")
+
+
+@contextmanager
+def writing(path: Path, mode: int) -> Iterator[Output]:
+    try:
+        with ExitStack() as stack:
+            yield Output(path, mode, stack)
+    except OSError as error:
+        raise EchodraftError(f"Cannot write {path}: {error.strerror}. The same command goes on from here.") from None
+
+
+def _is_one_line(text: bytes, start: bytes) -> bool:
+    return text.startswith(start) and b"\n" not in text[:-1]
+
+
+def _remove_if_empty(path: Path) -> None:
+    with suppress(OSError):
+        if not path.stat().st_size:
+            path.unlink()

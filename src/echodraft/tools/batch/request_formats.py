@@ -1,0 +1,76 @@
+"""OpenAI's and Anthropic's batch files: where a line has its request, and how its result is written."""
+
+from typing import Protocol
+
+from echodraft.protocols.anthropic_reply import error_body
+from echodraft.protocols.errors import ApiError
+from echodraft.protocols.wire import encode
+from echodraft.tools.batch.json_rows import JsonRow, cell_text, to_json
+
+
+class RequestFormat(Protocol):
+    body_field: str
+
+    def route(self, row: JsonRow) -> str: ...
+
+    def start(self, row: JsonRow) -> bytes:
+        """Return the start of a row's result, which is the same whatever the answer."""
+
+    def succeeded(self, row: JsonRow, response: object) -> bytes: ...
+
+    def failed(self, row: JsonRow, error: ApiError, message: str) -> bytes: ...
+
+
+class OpenAiFormat:
+    body_field = "body"
+
+    def route(self, row: JsonRow) -> str:
+        return cell_text(row.fields.get("url", "/v1/chat/completions"))
+
+    def start(self, row: JsonRow) -> bytes:
+        return b'{"id":"batch_req_%d","custom_id":%b,' % (row.line, custom_id(row))
+
+    def succeeded(self, row: JsonRow, response: object) -> bytes:
+        return self._line(row, 200, response, None)
+
+    def failed(self, row: JsonRow, error: ApiError, message: str) -> bytes:
+        summary = {"code": error.code or "invalid_request", "message": f"line {row.line}: {message}"}
+        return self._line(row, error.status, error.body(), summary)
+
+    def _line(self, row: JsonRow, status: int, body: object, error: object) -> bytes:
+        response = {"status_code": status, "request_id": f"req_{row.line}", "body": body}
+        return self.start(row) + b'"response":%b,"error":%b}\n' % (encode(response), encode(error))
+
+
+class AnthropicFormat:
+    body_field = "params"
+
+    def route(self, row: JsonRow) -> str:
+        return "/v1/messages"
+
+    def start(self, row: JsonRow) -> bytes:
+        return b'{"custom_id":%b,' % custom_id(row)
+
+    def succeeded(self, row: JsonRow, response: object) -> bytes:
+        return self._line(row, {"type": "succeeded", "message": response})
+
+    def failed(self, row: JsonRow, error: ApiError, message: str) -> bytes:
+        if row.fields.get("custom_id") is None:  # nothing else would say which request this is
+            error = ApiError(error.status, f"line {row.line}: {message}")
+        return self._line(row, {"type": "errored", "error": error_body(error)})
+
+    def _line(self, row: JsonRow, result: object) -> bytes:
+        return self.start(row) + b'"result":%b}\n' % encode(result)
+
+
+_FORMATS: tuple[RequestFormat, ...] = (OpenAiFormat(), AnthropicFormat())
+
+
+def format_of(row: JsonRow) -> RequestFormat | None:
+    return next((each for each in _FORMATS if each.body_field in row.fields), None)
+
+
+def custom_id(row: JsonRow) -> bytes:
+    """Return it as JSON."""
+    value = row.fields.get("custom_id")
+    return encode(value) if isinstance(value, str) else to_json(value).encode(errors="backslashreplace")

@@ -1,0 +1,58 @@
+"""Answering a file's rows in shared passes, and writing them in order."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from echodraft.config.request import RequestParams
+from echodraft.engine.runtime import Runtime
+from echodraft.tools.batch.identity import answers_identity, file_digest
+from echodraft.tools.batch.output import Output
+from echodraft.tools.batch.progress_file import Progress
+from echodraft.tools.batch.work import Work
+from echodraft.util.errors import EchodraftError
+from echodraft.util.progress import logger, progress
+
+_MOST_SHOWN = 5  # errors; the output has them all
+
+
+def run_identity(runtime: Runtime, work: Work, source: Path, template: str | None, options: RequestParams) -> str:
+    """Hash all that decides the output but the context. Threads, slots and drafting do not."""
+    table = (file_digest(source).hexdigest(), work.encoding, template, work.opening.hex())
+    return answers_identity(runtime.config, options, table)
+
+
+def run_batch(
+    runtime: Runtime,
+    work: Work,
+    output: Output,
+    identity: str,
+    source: Path,
+    version_1_run: Callable[[], str] = lambda: "",
+) -> Progress:
+    start = Progress(run=identity, n_ctx=runtime.prompter.n_ctx, n_ctx_given=runtime.config.n_ctx is not None)
+    done = output.resume(start, work.opening, work.count, version_1_run)
+    stamp = _stamp(source)
+    if done.rows:
+        logger.info(f"{done.rows:,} of {work.count:,} rows were answered before.")
+    changed = EchodraftError(f"{source} was changed while it was being answered.")
+    with progress(f"Answering {work.count - done.rows:,} rows", work.count, done.rows) as advance:
+        for task in runtime.in_order((task, task.handles) for task in work.tasks(runtime, done.rows)):
+            if _stamp(source) != stamp:
+                raise changed
+            row = task.finish()
+            output.add(row)
+            if row.error and done.failed <= _MOST_SHOWN:
+                logger.warning(f"{source}, line {row.line}: {row.error:.200}")
+            advance(1)
+    if done.rows != work.count:  # the rows were counted before the model was loaded
+        raise changed
+    output.finish()
+    return done
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,115 @@
+"""A CSV or JSONL table, with a prompt for each of its rows."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from echodraft.tools.batch.file_kinds import JSONL_SUFFIXES, input_encoding
+from echodraft.tools.batch.json_rows import Value, cell_text, json_rows
+from echodraft.tools.batch.row_template import RowTemplate, braced_names, closest_column
+from echodraft.tools.delimited_text import HEAD_LINES, Header, column_key, find_header, records
+from echodraft.util.errors import EchodraftError
+from echodraft.util.files import read_lines
+
+_MOST_COLUMNS = 16_384  # as in Excel
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[tuple[str, Value]]  # with their columns
+    prompt: str
+    fault: str
+    json_object: str = ""  # the row as it is written, if the table is JSONL
+    unparsed: str = ""  # a line that could not be split into cells
+
+
+class Table:
+    """It reads the file once as it is made, so that a file which cannot be used is refused before any work."""
+
+    def __init__(self, path: Path, template: str, encoding: str | None = None) -> None:
+        self.path = path
+        self.encoding = input_encoding(path, encoding)
+        self.header = self._find_header(template)  # None for JSONL
+        self.columns = self.header.columns if self.header else self._json_columns()
+        self._template = RowTemplate(template, self.columns)
+        self._used = {name: self._column(name) for name in self._template.placeholders}
+        if not self._used:
+            raise self._no_column_named(f"Its columns are {', '.join(self.columns)}")
+        self.count = sum(1 for _ in self.rows())
+        if not self.count:
+            raise EchodraftError(f"{path} has no rows.")
+
+    def rows(self) -> Iterator[Row]:
+        if self.header:
+            for line, cells, fault in records(read_lines(self.path, self.encoding), self.header, str(self.path)):
+                yield self._row(line, list(zip(self.columns, cells, strict=True)), fault)
+            return
+        for line, text, fields, fault in json_rows(self.path, self.encoding):
+            if fault:
+                yield Row(line, [], "", fault, unparsed=text)
+            else:
+                yield self._row(line, list(fields.items()), "")._replace(json_object=text)
+
+    def _find_header(self, template: str) -> Header | None:
+        head = list(islice(read_lines(self.path, self.encoding), HEAD_LINES))
+        start = "".join(head).lstrip()
+        if not start:
+            raise EchodraftError(f"{self.path} is empty.")
+        if "\0" in start:
+            raise EchodraftError(f"{self.path} is not text. Save it as CSV.")
+        if re.match(r"\[\s*\{", start):
+            raise EchodraftError(f"{self.path} is one JSON array. Give JSONL, which has one object a line.")
+        if start[0] == "{" or self.path.suffix.lower() in JSONL_SUFFIXES:
+            return None
+        keys = set(map(column_key, braced_names(template)))
+        header = find_header(head, lambda cell: column_key(cell) in keys)
+        if not header:
+            wanted = ", ".join(f"{{{name}}}" for name in braced_names(template)) or "no placeholder"
+            raise self._no_column_named(f"It has {wanted:.100}, and the file begins {start[:120]!r}")
+        return header
+
+    def _row(self, line: int, cells: list[tuple[str, Value]], fault: str) -> Row:
+        values = dict(cells)
+        texts = {name: cell_text(values.get(column)) for name, column in self._used.items()}
+        if self.header:  # the answer must not depend on the system that saved the file
+            texts = {name: re.sub(r"\r\n?", "\n", text) for name, text in texts.items()}
+        if missing := [column for column in self._used.values() if column not in values]:
+            fault = fault or f"it has no {missing[0]!r}"
+        elif not "".join(texts.values()).strip():
+            fault = fault or f"its {' and '.join(map(repr, self._used.values()))} is empty"
+        return Row(line, cells, self._template.fill(texts), fault)
+
+    def _column(self, name: str) -> str:
+        """A name need not have its column's case or spacing, unless two columns differ only in that."""
+        matches = [each for each in self.columns if each == name]
+        matches = matches or [each for each in self.columns if column_key(each) == column_key(name)]
+        if len(matches) > 1:
+            raise EchodraftError(f"{self.path} has two columns named {name!r}. Rename one.")
+        if not matches:
+            closest = closest_column(name, self.columns)
+            hint = f"Did you mean {closest!r}?" if closest else f"Its columns are {', '.join(self.columns):.300}."
+            raise EchodraftError(
+                f"-p has {{{name}}}, but {self.path} has no column {name!r}. {hint} "
+                f"If it is meant as text, double the braces: {{{{{name}}}}}."
+            )
+        return matches[0]
+
+    def _no_column_named(self, known: str) -> EchodraftError:
+        return EchodraftError(
+            f"-p names no column of {self.path}. {known:.300}. Put a column in single braces, as in {{text}}."
+        )
+
+    def _json_columns(self) -> list[str]:
+        columns: dict[str, None] = {}
+        first_fault = ""
+        for row in json_rows(self.path, self.encoding):
+            columns |= dict.fromkeys(row.fields)
+            if row.fault and not first_fault:
+                first_fault = f"line {row.line} is {row.fault}"
+            if len(columns) > _MOST_COLUMNS:
+                raise EchodraftError(f"The rows of {self.path} have more than {_MOST_COLUMNS:,} different fields.")
+        if first_fault and not columns:
+            raise EchodraftError(f"{self.path} is not JSONL, which has one object a line: {first_fault}.")
+        return list(columns)

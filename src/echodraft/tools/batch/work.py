@@ -1,0 +1,47 @@
+"""What the runner needs from a kind of file."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from echodraft.backends.base import PassFailed
+from echodraft.decoding.generation import Outcome
+from echodraft.engine.handle import Handle
+from echodraft.engine.runtime import Runtime
+from echodraft.util.errors import Closed, EchodraftError
+
+
+class Written(NamedTuple):
+    """One row of the output."""
+
+    data: bytes
+    line: int  # of the input
+    error: str = ""
+    cut: bool = False
+    context_full: bool = False  # whether the context was too short for its prompt or its answer
+    fixed_start: bytes = b""  # for a row that differs from run to run, the start of `data` that does not
+
+
+class Task(NamedTuple):
+    finish: Callable[[], Written]  # once the requests have ended
+    handles: Sequence[Handle] = ()
+
+
+class Work(Protocol):
+    count: int  # of rows
+    encoding: str  # of the input
+    opening: bytes  # of the output, before its rows
+
+    def tasks(self, runtime: Runtime, done: int) -> Iterator[Task]:
+        """Submit each row but the first `done`, as it is drawn."""
+
+
+def filled_context(outcome: Outcome, runtime: Runtime) -> bool:
+    tokens = outcome.stats.prompt_tokens + outcome.stats.output_tokens
+    return outcome.reason == "length" and tokens >= runtime.prompter.n_ctx
+
+
+def row_fault(error: EchodraftError) -> str:
+    """Say what was wrong with a row. A failure of the engine is no row's fault, and stops the run."""
+    if isinstance(error, PassFailed | Closed):
+        raise error
+    return str(error)

@@ -1,0 +1,110 @@
+"""Reading CSV as spreadsheets save it: with any of their separators, and with titles above the header."""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from echodraft.util.errors import EchodraftError
+
+HEAD_LINES = 100  # enough to find the header in
+_SEPARATORS = ",;\t|"
+_TITLE_ROWS = 20  # the most that may stand above the header
+
+
+class Header(NamedTuple):
+    columns: list[str]
+    separator: str
+    rows_above: int
+    padded: bool  # whether a space follows each separator, as people type it
+
+
+class Record(NamedTuple):
+    line: int
+    cells: list[str]  # one for each column
+    fault: str = ""
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in (".csv", ".tsv")
+
+
+def column_key(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def find_header(lines: Sequence[str], is_wanted: Callable[[str], bool]) -> Header | None:
+    """Return the first row that names the most wanted columns. A title may name one too, but has fewer cells."""
+    declared, found = re.match(r'"?sep=(.)', "".join(lines[:1])), []  # Excel's way to say so
+    for separator in declared[1] if declared else _SEPARATORS:
+        with suppress(csv.Error):
+            for above, cells in enumerate(islice(_reader(lines, separator, padded=True), _TITLE_ROWS)):
+                if wanted := sum(map(is_wanted, cells)):
+                    bare = next(islice(_reader(lines, separator, padded=False, strict=False), above, None))
+                    is_title = above == 0 and not "".join(cells[1:]).strip()
+                    found.append(
+                        ((wanted, not is_title, -above, len(cells)), Header(cells, separator, above, bare != cells))
+                    )
+    # In a table of one column, the header looks like a title, and a later cell may repeat its name.
+    found = [each for each in found if len(each[1].columns) > 1] or [
+        ((0, False, -h.rows_above, 0), h) for _, h in found
+    ]
+    return max(found, key=lambda each: each[0])[1] if found else None
+
+
+def records(lines: Iterable[str], header: Header, name: str) -> Iterator[Record]:
+    """Yield the rows under the header that are not empty. A fault that hides where its row ends is an error."""
+    latest_line = ""
+
+    def remembering() -> Iterator[str]:
+        nonlocal latest_line
+        for text in lines:
+            latest_line = text
+            yield text
+
+    reader = _reader(remembering(), header.separator, padded=header.padded)
+    width = len(header.columns)
+    next(islice(reader, header.rows_above, None))
+    while True:
+        line, fault = reader.line_num + 1, ""
+        try:
+            if (cells := next(reader, None)) is None:
+                return
+        except csv.Error as error:
+            if reader.line_num > line or "end of data" in str(error):
+                raise EchodraftError(f"{name}, line {line}: not valid CSV ({error}). Is a quote left open?") from None
+            cells = _split_with_stray_quotes(latest_line, header)
+            if len(cells) < width:  # a stray quote may have joined two of them
+                fault = f"not valid CSV ({error})"
+        if width > 1 and "".join(cells[width:]).strip():  # a sheet of one column does not quote other separators
+            fault = f"it has more cells than the header, so put text with {header.separator!r} in quotes"
+        if width == 1 or fault:
+            cells[width - 1 :] = [header.separator.join(cells[width - 1 :])]
+        if fault or "".join(cells).strip():
+            yield Record(line, [*cells, *[""] * width][:width], fault)
+
+
+def _split_with_stray_quotes(line: str, header: Header) -> list[str]:
+    """Split a line that the csv module refuses. A cell that is not properly quoted stays as it is written.
+
+    That module's lenient mode would not do, since it drops some of such a cell's quotes.
+    """
+    separator = re.escape(header.separator)
+    padding = " *" if header.padded else ""
+    properly_quoted = r'"(?P<inside>(?:[^"]|"")*)"'
+    # As in "He said "hi", then left". A quote after a digit is an inch mark, and ends no pair: "5" disk",6" pipe
+    with_paired_quotes = rf'"[^"]*"(?:"[^"]*(?<!\d)"|[^"{separator}])*'
+    plain = rf"[^{separator}]*"
+    cell = re.compile(rf"{padding}(?:{properly_quoted}|(?P<written>{with_paired_quotes}|{plain})){separator}")
+    return [
+        found["written"] if found["inside"] is None else found["inside"].replace('""', '"')
+        for found in cell.finditer(line.rstrip("\r\n") + header.separator)
+    ]
+
+
+def _reader(lines: Iterable[str], separator: str, *, padded: bool, strict: bool = True) -> Any:
+    csv.field_size_limit(2**31 - 1)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=strict)
