@@ -44,10 +44,10 @@ def measure(bench: Bench, model: str) -> dict:
     name = model.partition(",")[0]
     lengths, tokens = (PROMPT_TOKENS[:2], 70) if bench.rehearses else (PROMPT_TOKENS, 96)
     config = EngineConfig(model=bench.model(name), n_ctx=lengths[-1] + 256, general_corpus=False)
-    config = config.but(**PLACEMENTS[model.removeprefix(name)])
+    config = config.replace(**PLACEMENTS[model.removeprefix(name)])
     return {
         "default": equal_answers(config, lengths, tokens),
-        "unpadded": equal_answers(config.but(exact=False), lengths, tokens),
+        "unpadded": equal_answers(config.replace(exact=False), lengths, tokens),
     }
 
 

@@ -23,7 +23,7 @@ def measure(bench: Bench, model: str) -> dict:
     config = EngineConfig(model=bench.model(model), n_ctx=512, slots=1, gpu_layers=0, head=False)
     results = {}
     with ExitStack() as stack:
-        opened = {name: open_backend(config.but(kernels=name, threads=THREADS[1]), 256) for name in KERNELS}
+        opened = {name: open_backend(config.replace(kernels=name, threads=THREADS[1]), 256) for name in KERNELS}
         backends = {name: stack.enter_context(closing(each.backend)) for name, each in opened.items()}
         for threads in (each for each in THREADS if each <= usable_cores()):
             times: dict[str, list[float]] = {}

@@ -22,11 +22,11 @@ def open_backend(
     from echodraft.backends.llama.gpu_opening import open_on_gpu
     from echodraft.backends.llama.load_params import uses_gpu
 
-    config = config.but(model=find_gguf(config.model, head=config.head and not head))
+    config = config.replace(model=find_gguf(config.model, head=config.head and not head))
     if uses_gpu(config):
         if opened := open_on_gpu(config, vocabulary_size, head or config.head, draft_model):
             return opened
-        config = config.but(gpu_layers=0)
+        config = config.replace(gpu_layers=0)
     return _best(*_llama(config, head), config, vocabulary_size)
 
 

@@ -39,7 +39,7 @@ def audit(
     tokenizer = open_tokenizer(engine.model, engine.backend, alone=False)
     questions = make_questions(samples, tokenizer, pairs, max_tokens, same_length=same_length)
     responses = 2 * len(questions.pairs)
-    given = engine.but(n_ctx=2 * max_tokens + 64).given()
+    given = engine.replace(n_ctx=2 * max_tokens + 64).given()
     flags = {name: flag.spellings[0] for name, flag in reversed([*engine.flags()])}
     serving = [word for name, value in given.items() if value is not None for word in (flags[name], str(value))]
     results = {}

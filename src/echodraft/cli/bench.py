@@ -82,7 +82,7 @@ def bench(
             logger.warning("A server may remember answers. If it has met these prompts, it will look too fast.")
         else:
             # Left open, the number would follow the free cores under our kernels, and not under llama.cpp's.
-            engine = engine.but(threads=engine.threads or threads_for_timing())
+            engine = engine.replace(threads=engine.threads or threads_for_timing())
             model, runtime = str(engine.model), stack.enter_context(o.running(engine, saves=False))
             subject = LocalModel(runtime, asked, samples, _stock_beside(runtime, stack))
         try:
@@ -133,4 +133,4 @@ def _stock_beside(runtime: "Runtime", stack: ExitStack) -> "Runtime | None":
         logger.warning("A second copy of the model does not fit. For the baseline, run again with --kernels stock.")
         return None
     plain = {"head": False, "draft_model": None, "static": None, "dynamic": None, "cache_dir": None, "cache_ram": 0}
-    return stack.enter_context(o.running(runtime.config.but(kernels="stock", exact=False, **plain)))
+    return stack.enter_context(o.running(runtime.config.replace(kernels="stock", exact=False, **plain)))

@@ -81,7 +81,7 @@ def _answer(runtime: "Runtime", messages: list[Any], options: GenerateOptions, c
     aside = console if console.is_terminal else Console(stderr=True, highlight=False, soft_wrap=True, emoji=False)
     said, handle, in_reasoning = list[Event](), None, False
     try:
-        request = request_for(messages, options.over(GenerateOptions.of(runtime.model_sampling)))
+        request = request_for(messages, options.with_defaults(GenerateOptions.of(runtime.model_sampling)))
         handle = runtime.submit(request, Delivery(stream=True, by_token=True))
         for events in handle:
             said += events

@@ -44,7 +44,7 @@ def demo(
     request = ChatRequest([{"role": "user", "content": task}], params.max_tokens, stop=stop)
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
     threads = engine.threads or threads_for_timing()
-    engine = engine.but(threads=threads)
+    engine = engine.replace(threads=threads)
     times: list[CoreTime] = []
 
     def edit(runtime: Runtime, title: str, drafted: bool = False) -> Result:
@@ -67,7 +67,7 @@ def demo(
         runs = {"plain": edit(runtime, "Plain"), "drafted": edit(runtime, "Drafted (accepted guesses in green)", True)}
         opened = runtime.opened
     if opened.own_kernels:
-        with o.running(engine.but(kernels="stock", exact=False), saves=False) as runtime:
+        with o.running(engine.replace(kernels="stock", exact=False), saves=False) as runtime:
             runs = {"stock": edit(runtime, "Plain, on llama.cpp's kernels")} | runs
     speeds = {name: run.stats.tokens_per_second for name, run in runs.items()}
     slowest, stats = next(iter(speeds.values())), runs["drafted"].stats

@@ -44,7 +44,7 @@ def edit(
         if write and not os.access(file.path, os.W_OK):
             raise EchodraftError(f"Cannot write {file.path}: it is read-only.")
     failed = False
-    with o.running(engine if engine.cache_dir else engine.but(cache_ram=0)) as runtime:
+    with o.running(engine if engine.cache_dir else engine.replace(cache_ram=0)) as runtime:
         rewrites = []
         for file in files:
             with naming(str(file.path)):

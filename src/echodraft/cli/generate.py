@@ -47,8 +47,8 @@ def generate(
     if raw and options.system:
         raise EchodraftError("--system needs the chat template, which --raw turns off.")
     request_for(text, options)  # a bad option is found before the model is loaded
-    with o.running(engine if engine.cache_dir else engine.but(cache_ram=0)) as runtime:
-        options = options.but(chat=bool(runtime.tokenizer.chat_template or runtime.config.chat_template))
+    with o.running(engine if engine.cache_dir else engine.replace(cache_ram=0)) as runtime:
+        options = options.replace(chat=bool(runtime.tokenizer.chat_template or runtime.config.chat_template))
         request = request_for(text, runtime.with_model_sampling(options))
         if raw:
             request = replace(request, prompt=text, parsed=False)

@@ -42,11 +42,11 @@ def serve(
     if hub.hf_file:
         from echodraft.models.splits import name_and_count
 
-        engine = engine.but(model=f"{name.partition(':')[0]}:{name_and_count(Path(hub.hf_file).name)[0]}")
+        engine = engine.replace(model=f"{name.partition(':')[0]}:{name_and_count(Path(hub.hf_file).name)[0]}")
     if not config.drafts:
-        engine, defaults = engine.but(head=False, draft_model=None), defaults.but(draft=False)
+        engine, defaults = engine.replace(head=False, draft_model=None), defaults.replace(draft=False)
     # Each key has a drafter of its own, which opens the corpus and history files.
-    with bound(config) as listeners, o.running(engine.but(static=None, dynamic=None)) as runtime:
+    with bound(config) as listeners, o.running(engine.replace(static=None, dynamic=None)) as runtime:
         responder = Responder(runtime, min(config.alias, default=name), served_defaults(runtime, defaults), config)
         responder.check_defaults()
         server = Server(responder, Tenants(config.api_keys, runtime.tokenizer, engine))

@@ -178,7 +178,7 @@ class EngineConfig(Fitting, Placement, ModelChanges, _Engine):
         on_cpu = self.gpu_layers == 0 and self.draft_gpu_layers is None
         whole = Placement().model_dump(include={"override_tensor", "cpu_moe", "n_cpu_moe", "n_cpu_ffn"})
         layers = 0 if on_cpu else self.draft_gpu_layers
-        return self.but(exact=False, fit="off", gpu_layers=layers, **whole, **dict(ModelChanges()))
+        return self.replace(exact=False, fit="off", gpu_layers=layers, **whole, **dict(ModelChanges()))
 
     @property
     def kv_types(self) -> tuple[str, str]:

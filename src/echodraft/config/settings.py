@@ -43,7 +43,7 @@ class Flag:
 
 
 class Settings(BaseModel):
-    """A field that was not given is unset. It reads as its default, but gives way to any value in `over`."""
+    """A field that was not given is unset. It reads as its default, and `with_defaults` may fill it in."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False, populate_by_name=True)
 
@@ -68,7 +68,7 @@ class Settings(BaseModel):
     @classmethod
     def of(cls, other: "Settings") -> Self:
         """Take the fields that this class has from settings that have more."""
-        return cls().but(**{name: value for name, value in other.given().items() if name in cls.model_fields})
+        return cls().replace(**{name: value for name, value in other.given().items() if name in cls.model_fields})
 
     @classmethod
     def flags(cls) -> Iterator[tuple[str, Flag]]:
@@ -86,11 +86,11 @@ class Settings(BaseModel):
         """Return what differs from the defaults. An identity that is made of this survives new settings."""
         return {name: value for name, value in self if value != type(self).model_fields[name].default}
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
-    def over(self, defaults: Self) -> Self:
-        return self.but(**defaults.given() | self.given())
+    def with_defaults(self, defaults: Self) -> Self:
+        return self.replace(**defaults.given() | self.given())
 
 
 def _listed(value: Any) -> Any:

@@ -81,17 +81,17 @@ class Runtime:
     @classmethod
     def open(cls, config: EngineConfig, *, saves: bool = True) -> "Runtime":
         """Unless it `saves`, the history file is only read."""
-        config = config.but(chat_template=given_template(config.chat_template, config.chat_template_file))
+        config = config.replace(chat_template=given_template(config.chat_template, config.chat_template_file))
         format_of("", config.chat_format)
         small_model = config.draft_model
         head = _head_file(small_model, config) if small_model else None
         if head:
             small_model = None
         if config.draft_model is not None or config.rule != "mixer" or config.max_draft == 0:
-            config = config.but(head=False)
+            config = config.replace(head=False)
         _try_model(config, head)
         if small_model:
-            _try_model(config.for_drafter().but(model=small_model), None)
+            _try_model(config.for_drafter().replace(model=small_model), None)
         tokenizer = open_tokenizer(config.model, config.backend, alone=False, override_kv=config.override_kv)
         small_size = _check_draft_model(small_model, config, tokenizer) if small_model else 0
         with ThreadPoolExecutor(1) as beside:  # indexing takes seconds with a large vocabulary, and so do the weights
@@ -104,12 +104,12 @@ class Runtime:
             opened, small = open_backend(config, tokenizer.size, head, small_file), None
         if small_model:
             size = {"n_ctx": opened.backend.n_ctx, "slots": opened.backend.slots}
-            small = open_backend(config.for_drafter().but(model=small_model, **size), small_size)
+            small = open_backend(config.for_drafter().replace(model=small_model, **size), small_size)
         return cls(config, opened, tokenizer, lookup.result(), small.backend if small else None)
 
     def with_model_sampling(self, options: GenerateOptions) -> GenerateOptions:
         """Fill in what the model's file advises, except its temperature: only the server samples unasked."""
-        return options.over(GenerateOptions.of(self.model_sampling).but(temperature=0.0))
+        return options.with_defaults(GenerateOptions.of(self.model_sampling).replace(temperature=0.0))
 
     def prepare(self, request: ChatRequest) -> Completion:
         return self.prompter.prepare(request, self.lookup)

@@ -97,12 +97,12 @@ class SamplingBody(Body, SamplingParams):
             max_tokens = self.n_predict
         sampling = SamplingParams.of(self)
         if self.seed in RANDOM_SEEDS:
-            sampling = sampling.but(seed=None)
+            sampling = sampling.replace(seed=None)
         stops = [each for each in ([stop] if isinstance(stop, str) else stop) if each]
         caches = defaults.cache_prompt if self.cache_prompt is None else self.cache_prompt
         request = ChatRequest(
             max_tokens=defaults.max_tokens if max_tokens in (None, -1) else max_tokens,
-            sampling=sampling.over(SamplingParams.of(defaults)),
+            sampling=sampling.with_defaults(SamplingParams.of(defaults)),
             stop=stops or defaults.stop,
             grammar=self.grammar,
             draft=self.draft and defaults.draft,
@@ -196,6 +196,8 @@ def repeated(requests: Sequence[ChatRequest], times: int) -> list[ChatRequest]:
 
     def reseeded(request: ChatRequest, step: int) -> ChatRequest:
         seed = request.sampling.seed
-        return request if seed is None else replace(request, sampling=request.sampling.but(seed=(seed + step) % 2**64))
+        return (
+            request if seed is None else replace(request, sampling=request.sampling.replace(seed=(seed + step) % 2**64))
+        )
 
     return [reseeded(request, step) if step else request for request in requests for step in range(times)]

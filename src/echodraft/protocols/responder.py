@@ -85,7 +85,7 @@ class Responder:
 
     def _requests(self, body: Body) -> list[ChatRequest]:
         if isinstance(body, NativeChatBody) and not self.config.prefill_assistant:
-            body = body.but(continue_final_message=body.continue_final_message)
+            body = body.replace(continue_final_message=body.continue_final_message)
         requests = [self._adjusted(body, request) for request in body.requests(self.defaults)]
         if isinstance(body, ChatBody) and body.documents:
             self._check_documents(requests[0])
@@ -149,4 +149,4 @@ def whole_response(body: Body, answers: Sequence[Answer], filtered: Sequence[lis
 
 def served_defaults(runtime: Runtime, given: RequestParams) -> RequestParams:
     """A flag goes before the model's file, and that before llama-server's defaults."""
-    return given.over(RequestParams.of(runtime.model_sampling)).over(RequestParams(**SERVED_SAMPLING))
+    return given.with_defaults(RequestParams.of(runtime.model_sampling)).with_defaults(RequestParams(**SERVED_SAMPLING))

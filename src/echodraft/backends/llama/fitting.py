@@ -44,23 +44,23 @@ def fit(config: EngineConfig, kernels: Kernels, head: HeadChoice, draft_model: P
             n_ctx = _first(lengths, lambda length: _fits(dry, with_host, length, snapshots)) or least
             if n_ctx < dry.longest:
                 logger.info(f"The context is {n_ctx:,} tokens, which is what {_describe(budgets)} holds.")
-            return Fit(config.but(n_ctx=n_ctx), snapshots)
+            return Fit(config.replace(n_ctx=n_ctx), snapshots)
         layers, has_experts = dry.model.layers, dry.model.header.has("_exps.weight")
     if config.is_placed:
-        return Fit(config.but(n_ctx=least), snapshots)
+        return Fit(config.replace(n_ctx=least), snapshots)
 
     def placement_fits(placed: EngineConfig) -> bool:
         with closing(DryRun(placed, kernels, head, draft_model)) as other:
             return _fits(other, budgets, least, snapshots)
 
-    small = config.but(n_ctx=least)
-    placements = [small.but(n_cpu_moe=count) for count in range(1, layers + 1)] if has_experts else []
+    small = config.replace(n_ctx=least)
+    placements = [small.replace(n_cpu_moe=count) for count in range(1, layers + 1)] if has_experts else []
     # llama.cpp counts the output as a layer, and a head's layers too.
-    placements += [small.but(cpu_moe=has_experts, gpu_layers=count) for count in range(layers + 2, 0, -1)]
+    placements += [small.replace(cpu_moe=has_experts, gpu_layers=count) for count in range(layers + 2, 0, -1)]
     placed = _first(placements, placement_fits)
     if not placed:
         warn_once(f"No layer of the model fits {_describe(budgets)}, so it runs on the CPU.")
-        return Fit(config.but(gpu_layers=0))
+        return Fit(config.replace(gpu_layers=0))
     warn_once(f"The model does not fit {_describe(budgets)}, so it runs as with {_flags(placed)}.")
     return Fit(placed, snapshots)
 

@@ -52,9 +52,9 @@ def _of_first_release(context: Context) -> Iterator[str]:
 def _of_second_release(context: Context) -> Iterator[str]:
     engine, content = context.config.engine, content_identity(context.model.path)
     adapters = [(files_identity([path]), scale) for path, scale in engine.adapters]
-    changes = ModelChanges.of(engine).but(lora=[]).changed(), adapters
-    placement = Placement.of(engine).but(**Placement().model_dump(include=_ONCE_IGNORED))
-    placements = {repr(each) for each in (False, {}, placement.changed(), placement.but(gpu_layers=None).changed())}
+    changes = ModelChanges.of(engine).replace(lora=[]).changed(), adapters
+    placement = Placement.of(engine).replace(**Placement().model_dump(include=_ONCE_IGNORED))
+    placements = {repr(each) for each in (False, {}, placement.changed(), placement.replace(gpu_layers=None).changed())}
     rollbacks = ("Replay", "Snapshots") if context.model.recurrent else ("Rollback",)
     for features, placed, kernels, rollback in product(_builds(), placements, _kernels(context), rollbacks):
         running = f"Kernels({kernels}), {_ARITHMETIC}, {context.uses_long_rope}, {rollback!r}"

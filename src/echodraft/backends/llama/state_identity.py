@@ -15,7 +15,7 @@ def state_identity(rollback: Rollback) -> StateIdentity:
     chosen = {
         "content": content_identity(model.path),
         "adapters": [[files_identity([path]), scale] for path, scale in engine.adapters],
-        "changes": ModelChanges.of(engine).but(lora=[]).changed(),
+        "changes": ModelChanges.of(engine).replace(lora=[]).changed(),
         "long_rope": context.uses_long_rope,
         "kv_types": list(kernels.kv_types),
     }

@@ -21,7 +21,7 @@ _CONTEXT = 16
 def try_model(path: Path, config: EngineConfig, head: HeadChoice) -> None:
     """Raise an error if llama.cpp would end the process on this file, as `config` changes it."""
     small = EngineConfig(model=path, n_ctx=_CONTEXT, slots=1, threads=1, gpu_layers=0)
-    small = small.but(**ModelChanges.of(config).given())
+    small = small.replace(**ModelChanges.of(config).given())
     # These kernels read the weights where they are mapped, so the trial copies none.
     kernels = Kernels(False if config.flash_attn == "off" else None, config.kv_types, repack=False)
     files = [find_head(path) if head is True else head, *(adapter for adapter, _ in config.adapters)]
@@ -39,7 +39,7 @@ def _run(config: EngineConfig, kernels: Kernels, head: HeadChoice) -> None:
 def _advice(config: EngineConfig, kernels: Kernels, head: HeadChoice) -> str:
     """Find what is at fault, by trying the model without it."""
     changes = [ModelChanges.label(name) for name, value in ModelChanges.of(config) if value]
-    unchanged = config.but(**dict(ModelChanges()))
+    unchanged = config.replace(**dict(ModelChanges()))
     if changes and trial.run_apart(partial(_run, unchanged, kernels, head)).passed:
         return f"It runs without {' and '.join(changes)}, so check that."
     if head and trial.run_apart(partial(_run, config, kernels, False)).passed:

@@ -42,7 +42,7 @@ class Sampler:
     ) -> None:
         """`biases` is `params.logit_bias` by token, with minus infinity for tokens that must never be chosen."""
         if params.mirostat:
-            params = params.but(samplers=["temperature"], dynatemp_range=0)
+            params = params.replace(samplers=["temperature"], dynatemp_range=0)
         self._params, self._history = params, History(prompt, GumbelNoise(params.seed), breakers or {})
         self._biased, self._biases = np.array(list(biases), np.intp), np.array(list(biases.values()), np.float32)
         self._greedy = params.temperature < GREEDY_BELOW and not params.dynatemp_range

@@ -101,7 +101,7 @@ class AnswerFile:
 
 
 def _submit(runtime: Runtime, sample: Sample, asked: ChatRequest) -> Handle:
-    sampling = asked.sampling.but(seed=zlib.crc32(_key(sample).encode()))  # so a resumed run is the same
+    sampling = asked.sampling.replace(seed=zlib.crc32(_key(sample).encode()))  # so a resumed run is the same
     return runtime.submit(sample.request(replace(asked, sampling=sampling)))
 
 

@@ -28,7 +28,7 @@ _OPEN_ENDED = {"patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
 class TableWork:
     def __init__(self, table: Table, options: GenerateOptions, output: Path) -> None:
         self._table = table
-        self._options = options.but(chat=True)
+        self._options = options.replace(chat=True)
         self._fields = _fields_of(options.answer_schema)
         self._answer_columns = self._fields or ["answer"]
         self._writer = TableWriter(table, [*self._answer_columns, "finish_reason", "error"], output)

@@ -44,8 +44,8 @@ class Rewrite:
         if not self._thinks:
             messages.append({"role": "assistant", "content": opening})
             if options.max_tokens is None:
-                options = options.but(max_tokens=self._longest)
-        request = request_for(messages, options.but(prediction=file.text))
+                options = options.replace(max_tokens=self._longest)
+        request = request_for(messages, options.replace(prediction=file.text))
         self.request = replace(request, continues=not self._thinks, parsed=self._thinks)
         needed = len(runtime.prompter.counter.encode(self.request).tokens) + self.size
         if needed > runtime.prompter.n_ctx:

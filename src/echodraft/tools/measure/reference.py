@@ -43,11 +43,11 @@ class Reference(BaseModel):
 
     def request_params(self) -> RequestParams:
         params = RequestParams.checked(max_tokens=self.max_tokens, temperature=self.temperature, seed=self.seed)
-        return params.but(samplers=_EARLIER_SAMPLERS) if self.echodraft_reference < 3 else params
+        return params.replace(samplers=_EARLIER_SAMPLERS) if self.echodraft_reference < 3 else params
 
     def engine_config(self, given: EngineConfig) -> EngineConfig:
         rounding = self.model_dump(include={"kernels", "cache_type_k", "cache_type_v", "flash_attn"})
-        return given.but(exact=self.exact or given.exact, **rounding)
+        return given.replace(exact=self.exact or given.exact, **rounding)
 
     def excuse(self, case: Case, config: EngineConfig) -> str | None:
         """Say why a case's output may have changed with no fault."""
