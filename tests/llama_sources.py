@@ -8,7 +8,7 @@ import tarfile
 import llama_cpp
 from filelock import FileLock
 
-from echodraft.util.files import cache_folder
+from echodraft.util.paths import cache_folder
 
 
 def llama_sources(pattern):

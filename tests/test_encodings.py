@@ -9,7 +9,7 @@ from code_pages import SENTENCES
 from helpers import ROOT
 
 from echodraft import EchodraftError
-from echodraft.util.files import file_encoding, read_lines, read_text
+from echodraft.util.reading import file_encoding, read_lines, read_text
 
 
 def read(path, data, named=None):

@@ -11,7 +11,7 @@ from helpers import CODE, COPY_PROMPT, EDIT_CHAT, SMALL_MODEL
 import echodraft
 from echodraft.chat.templates import ChatTemplate
 from echodraft.drafting.cost import CostModel
-from echodraft.util.remembered import recall, remember
+from echodraft.util.disk_cache import cache_get, cache_put
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.7, "seed": 5, "top_p": 0.95, "repetition_penalty": 1.05}])
@@ -93,11 +93,11 @@ def test_the_cost_model_is_remembered_and_nothing_else(model, own_cache_folder):
 
 
 def test_a_damaged_measurement_is_forgotten(own_cache_folder):
-    remember("kind", "identity", [1.25, 2])
-    assert recall("kind", "identity") == [1.25, 2]
+    cache_put("kind", "identity", [1.25, 2])
+    assert cache_get("kind", "identity") == [1.25, 2]
     (stored,) = own_cache_folder.glob("kind/*")
     stored.write_bytes(stored.read_bytes().replace(b"1.25", b"1e25"))
-    assert recall("kind", "identity") is None
+    assert cache_get("kind", "identity") is None
 
 
 def test_the_transformers_back_end_runs_the_same_loop():

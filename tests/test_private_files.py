@@ -8,7 +8,8 @@ import pytest
 from helpers import CODE
 
 from echodraft import EchodraftError
-from echodraft.util.files import check_writable, mode_like, try_lock, write_text
+from echodraft.util.locks import Lock, try_lock, try_lock_beside
+from echodraft.util.writing import check_writable, mode_like, write_text
 
 
 def permissions(path):
@@ -69,12 +70,13 @@ def test_a_loop_of_links_is_no_input(command, arguments):
 
 
 @pytest.mark.parametrize("platform", ["linux", "win32"])
-def test_a_lock_keeps_others_out_until_it_is_released(tmp_path, monkeypatch, platform):
+@pytest.mark.parametrize("lock", [try_lock, try_lock_beside])
+def test_a_lock_keeps_others_out_until_it_is_released(tmp_path, monkeypatch, platform, lock):
     path = tmp_path / "out.progress"
     path.touch()
-    monkeypatch.setattr("echodraft.util.files.sys", type("System", (), {"platform": platform}))
+    monkeypatch.setattr("echodraft.util.locks.sys", type("System", (), {"platform": platform}))
     with ExitStack() as second:
         with ExitStack() as first:
-            assert try_lock(path, first) is True
-            assert try_lock(path, second) is False
-        assert try_lock(path, second) is True
+            assert lock(path, first) is Lock.ACQUIRED
+            assert lock(path, second) is Lock.BUSY
+        assert lock(path, second) is Lock.ACQUIRED

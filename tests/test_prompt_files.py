@@ -143,7 +143,7 @@ def test_a_cold_request_neither_reads_the_cache_nor_stays_in_it(folder, clock, r
 
 def test_a_killed_writers_scratch_file_goes_at_the_next_start_and_a_live_ones_stays(folder):
     code = (
-        "import sys; from echodraft.util.files import replacing\n"
+        "import sys; from echodraft.util.writing import replacing\n"
         "with replacing(sys.argv[1]) as scratch: scratch.write_text('secret'); print(flush=True); input()"
     )
     folder.mkdir()

@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from llama_sources import llama_sources
 
 from benchmarks.inputs.shapes import requantise
-from echodraft.util.files import cache_folder
+from echodraft.util.paths import cache_folder
 
 CHECKPOINTS = {"SmolLM3-3B": "HuggingFaceTB/SmolLM3-3B", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 _CONVERTER = "convert_hf_to_gguf.py"

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from echodraft.backends.base import Backend, BatchEntry
 from echodraft.backends.exactness import exact_rows
 from echodraft.backends.padding import Padding
+from echodraft.util.disk_cache import cache_get, cache_put
 from echodraft.util.errors import EchodraftError
 from echodraft.util.progress import logger
-from echodraft.util.remembered import recall, remember
 
 _KIND = "exact-2"
 
@@ -48,7 +48,7 @@ class Candidate(NamedTuple):
 
 def first_exact(candidates: Sequence[Candidate], identity: str, vocabulary_size: int) -> Opened:
     """A remembered verdict holds only if a pass still gives the bits that it gave then."""
-    if known := recall(_KIND, identity):
+    if known := cache_get(_KIND, identity):
         index, rows, bits = known
         opened = open_candidate(candidates[index], rows, probed=True)
         if bits != checksum(opened.backend, vocabulary_size):
@@ -57,7 +57,7 @@ def first_exact(candidates: Sequence[Candidate], identity: str, vocabulary_size:
     if not known:
         index, rows = _probe(candidates, vocabulary_size)
         opened = open_candidate(candidates[index], rows, probed=True)
-        remember(_KIND, identity, [index, rows, checksum(opened.backend, vocabulary_size)])
+        cache_put(_KIND, identity, [index, rows, checksum(opened.backend, vocabulary_size)])
     if rows == 1:
         logger.warning(
             "No settings give bit-equal logits for this model on this machine, so exact mode will not draft."

@@ -5,7 +5,7 @@ from typing import Any
 
 from echodraft.models.finding import find_gguf
 from echodraft.models.tokenizer import Tokenizer
-from echodraft.util.files import PathLike
+from echodraft.util.paths import PathLike
 
 
 def open_tokenizer(

@@ -20,7 +20,8 @@ from echodraft.chat.probing import Prober, fallbacks
 from echodraft.chat.repairs import Conversation, Repairs, to_json
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError, check_text
-from echodraft.util.files import PathLike, read_text
+from echodraft.util.paths import PathLike
+from echodraft.util.reading import read_text
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]

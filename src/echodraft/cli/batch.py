@@ -12,8 +12,9 @@ from echodraft.cli.settings import Flags
 from echodraft.config.engine import BatchConfig
 from echodraft.config.request import GenerateOptions, RequestParams
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import as_utf8, check_writable, mode_like, real_path
+from echodraft.util.paths import as_utf8, real_path
 from echodraft.util.progress import logger
+from echodraft.util.writing import check_writable, mode_like
 
 ROW_LIMIT = 4096  # tokens, so that one answer that never ends cannot hold up the run
 

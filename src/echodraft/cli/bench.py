@@ -12,8 +12,9 @@ from echodraft.cli.output import print_json, print_table, printable
 from echodraft.cli.settings import Flags
 from echodraft.config.request import GenerateOptions
 from echodraft.util.errors import EchodraftError, check_positive
-from echodraft.util.files import as_text, as_utf8, check_writable, write_text
+from echodraft.util.paths import as_utf8, storable_text
 from echodraft.util.progress import logger, progress
+from echodraft.util.writing import check_writable, write_text
 
 if TYPE_CHECKING:
     from echodraft.engine.runtime import Runtime
@@ -108,7 +109,7 @@ def bench(
             report["capacity"] = capacity(report["workloads"], shares, price)
         try:
             if page:  # first, since printing ends the command if its reader has gone, as `head` does
-                write_text(page, as_text(render_report(report, rows, quotes=quotes)))
+                write_text(page, storable_text(render_report(report, rows, quotes=quotes)))
         finally:
             if as_json:
                 print_json(report)

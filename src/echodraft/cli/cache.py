@@ -12,8 +12,9 @@ from echodraft.cli.settings import Flags
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
 from echodraft.util.errors import EchodraftError, check_integer
-from echodraft.util.files import check_writable, mode_like, real_path
+from echodraft.util.paths import real_path
 from echodraft.util.progress import logger, progress
+from echodraft.util.writing import check_writable, mode_like
 
 if TYPE_CHECKING:
     from echodraft.drafting.ngram_files.cache import Cache

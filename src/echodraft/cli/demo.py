@@ -9,7 +9,8 @@ from echodraft.cli import options as o
 from echodraft.cli.output import print_json, printable
 from echodraft.cli.settings import Flags
 from echodraft.config.request import RequestParams
-from echodraft.util.files import as_utf8, read_filled
+from echodraft.util.paths import as_utf8
+from echodraft.util.reading import read_nonempty
 
 
 def demo(
@@ -36,7 +37,7 @@ def demo(
     from echodraft.tools.measure.cores import CoreTime, CoreWatch, had_cores, threads_for_timing
 
     path = file or Path("remembered.py")
-    original = read_filled(file or Path(__file__).with_name("demo_sample.txt"))  # one that the default model can edit
+    original = read_nonempty(file or Path(__file__).with_name("demo_sample.txt"))  # one that the default model can edit
     instruction = instruction or ("Fix any spelling mistakes." if file else "Use sha512 instead of sha256.")
     what, language = ("Python code", "python") if path.suffix == ".py" else ("file", path.suffix[1:])
     task = f"Rewrite this {what}. {as_utf8(instruction)}\n\n```{language}\n{original}```"

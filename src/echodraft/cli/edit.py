@@ -13,7 +13,7 @@ from echodraft.cli.output import printable
 from echodraft.cli.settings import Flags
 from echodraft.config.request import GenerateOptions
 from echodraft.util.errors import EchodraftError, naming
-from echodraft.util.files import as_utf8, real_path
+from echodraft.util.paths import as_utf8, real_path
 from echodraft.util.progress import logger, progress
 
 if TYPE_CHECKING:

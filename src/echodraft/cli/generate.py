@@ -15,8 +15,9 @@ from echodraft.cli.output import after_prefill, print_json, printable
 from echodraft.cli.settings import Flags
 from echodraft.config.request import GenerateOptions
 from echodraft.util.errors import EchodraftError, check_text
-from echodraft.util.files import as_utf8, read_filled, read_text
+from echodraft.util.paths import as_utf8
 from echodraft.util.progress import logger
+from echodraft.util.reading import read_nonempty, read_text
 
 if TYPE_CHECKING:
     from echodraft.chat.events import Event
@@ -121,7 +122,7 @@ def _read_prompt(prompt: str | None, files: list[Path]) -> str:
         raise EchodraftError("There is no prompt. Give -p TEXT or -f FILE, or pipe it in.")
     parts = [] if prompt is None else [as_utf8(prompt)]
     for file in files:
-        parts.append(_read_input(needed=True) if file == Path("-") else read_filled(file))
+        parts.append(_read_input(needed=True) if file == Path("-") else read_nonempty(file))
     if piped and Path("-") not in files:
         piped_text = _read_input(needed=_input_is_an_empty_file())
         if piped_text:
@@ -147,6 +148,6 @@ def _read_input(*, needed: bool) -> str:
     timer = threading.Timer(_SILENT_PIPE_S, logger.info, [note])
     timer.start()
     try:
-        return read_filled("-") if needed else read_text("-")
+        return read_nonempty("-") if needed else read_text("-")
     finally:
         timer.cancel()

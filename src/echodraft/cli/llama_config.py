@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import read_text
 from echodraft.util.progress import logger
+from echodraft.util.reading import read_text
 
 _USED_SECTIONS = ("*", "default")  # the second goes before the first, and has the lines above any header too
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from echodraft.util.files import as_utf8
+from echodraft.util.paths import as_utf8
 from echodraft.util.progress import logger, progress
 
 if TYPE_CHECKING:

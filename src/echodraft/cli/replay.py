@@ -10,7 +10,7 @@ from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table
 from echodraft.cli.settings import Flags
 from echodraft.config.engine import EngineConfig
-from echodraft.util.files import read_filled
+from echodraft.util.reading import read_nonempty
 
 
 def replay(
@@ -32,7 +32,7 @@ def replay(
     from echodraft.tools.measure import replay as replaying
     from echodraft.tools.measure.workloads import holds_rows, samples_in
 
-    text = read_filled(file)
+    text = read_nonempty(file)
     curve = checked_curve(replaying.cost_curve(cost, engine.longest_draft))
     tokenizer = open_tokenizer(engine.model)
     _ = tokenizer.fingerprint, tokenizer.kinds  # part of loading the model, not the caches

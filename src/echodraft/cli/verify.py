@@ -8,8 +8,8 @@ from typer import Exit, Option
 from echodraft.cli import options as o
 from echodraft.cli.output import print_json, print_table
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import check_writable
 from echodraft.util.progress import logger, progress
+from echodraft.util.writing import check_writable
 
 _FAILED, _CHANGED_BY_RELEASE = 1, 4  # exit statuses
 

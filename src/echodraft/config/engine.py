@@ -9,7 +9,7 @@ from typing_extensions import Self
 
 from echodraft.config.model import Fitting, FlashAttention, ModelChanges, Placement
 from echodraft.config.settings import AUTOMATIC, INT32, Flag, Settings, clamped
-from echodraft.util.files import as_utf8
+from echodraft.util.paths import as_utf8
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MOST_CELLS = 2**23  # of context, in all slots together

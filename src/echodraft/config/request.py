@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field, SkipValidation
 
 from echodraft.config.sampling import SamplingParams
 from echodraft.config.settings import INT32, ONE_OR_MORE, Flag, json_object
-from echodraft.util.files import as_utf8, read_filled, read_text
+from echodraft.util.paths import as_utf8
+from echodraft.util.reading import read_nonempty, read_text
 
 _LLAMA_SWITCH_WORDS = {"enabled": "on", "disabled": "off", "-1": "auto"}  # pydantic itself reads true, false, 1 and 0
 
@@ -46,7 +47,7 @@ class RequestParams(SamplingParams):
     grammar: Annotated[
         str,
         Flag("--grammar", "A GBNF grammar that the answer follows.", parse=as_utf8),
-        Flag("--grammar-file", "A file with a GBNF grammar that the answer follows.", parse=read_filled),
+        Flag("--grammar-file", "A file with a GBNF grammar that the answer follows.", parse=read_nonempty),
     ] = ""
     draft: Annotated[bool, Flag("--draft/--no-draft", "Whether to draft.")] = True
     cache_prompt: Annotated[

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from echodraft.config.settings import INT32, Flag, Settings, clamped
 from echodraft.util.errors import EchodraftError, check_text
-from echodraft.util.files import as_utf8
+from echodraft.util.paths import as_utf8
 from echodraft.util.progress import warn_once
 
 # The default order, with each sampler's letter in --sampler-seq. decoding/samplers/steps.py has a function for each.

@@ -8,7 +8,8 @@ from pydantic import AfterValidator, Field, model_validator
 from typing_extensions import Self
 
 from echodraft.config.settings import Flag, Settings, commas
-from echodraft.util.files import as_utf8, read_text
+from echodraft.util.paths import as_utf8
+from echodraft.util.reading import read_text
 
 ReasoningFormat = Literal["auto", "deepseek", "deepseek-legacy", "none"]
 

@@ -11,7 +11,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from typing_extensions import Self
 
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import as_utf8, read_filled
+from echodraft.util.paths import as_utf8
+from echodraft.util.reading import read_nonempty
 
 INT32 = 2**31 - 1  # llama.cpp takes most numbers in 32 bits
 _ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t", b"'": b"'", b'"': b'"', b"\\": b"\\"}
@@ -138,6 +139,6 @@ def json_object(text: str) -> Any:
     """Parse JSON that is given whole, or in a file."""
     whole = text.lstrip().startswith("{")
     try:
-        return json.loads(as_utf8(text) if whole else read_filled(text))
+        return json.loads(as_utf8(text) if whole else read_nonempty(text))
     except (json.JSONDecodeError, RecursionError) as error:
         raise EchodraftError(f"{'it' if whole else text} is not valid JSON ({error}).") from None

@@ -5,7 +5,7 @@ import time
 
 from echodraft.backends.base import Backend, BatchEntry
 from echodraft.drafting.cost import CostModel
-from echodraft.util.remembered import recall, remember
+from echodraft.util.disk_cache import cache_get, cache_put
 
 # Single rows recur, since every other size is judged against them.
 _SIZES = (1, 4, 1, 8, 2, 1, 16, 4, 3, 1, 8, 5, 4, 1, 12, 1, 32, 1, 6, 7, 2, 16, 3, 1, 9, 24, 1, 64, 1, 32, 1)
@@ -17,7 +17,7 @@ _KIND = "cost-2"
 
 def load_costs(backend: Backend, vocabulary_size: int, width: int = 0) -> CostModel:
     """Warm the model up, and return its remembered costs or else new ones. Smaller passes are padded to `width`."""
-    costs = CostModel.restore(recall(_KIND, _identity(backend, width)), backend.tile)
+    costs = CostModel.restore(cache_get(_KIND, _identity(backend, width)), backend.tile)
     backend.forward([BatchEntry(0, [0], 1)])
     if not costs.observed:
         _calibrate(costs, backend, vocabulary_size, width)
@@ -38,7 +38,7 @@ def warm_up(backend: Backend) -> None:
 
 
 def save_costs(costs: CostModel, backend: Backend, width: int = 0) -> None:
-    remember(_KIND, _identity(backend, width), costs.state())
+    cache_put(_KIND, _identity(backend, width), costs.state())
 
 
 def _identity(backend: Backend, width: int) -> str:

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from echodraft import _core
 from echodraft.models.tokenizer import Tokenizer
-from echodraft.util.remembered import recall, remember
+from echodraft.util.disk_cache import cache_get, cache_put
 
 FILE_NAME = "general.jsonl.xz"
 _KIND = "general-1"
@@ -28,8 +28,8 @@ def general_corpus(tokenizer: Tokenizer) -> _core.General:
 def answers_of(tokenizer: Tokenizer) -> list[tuple[list[int], list[int]]]:
     packed = resources.files("echodraft.drafting").joinpath(FILE_NAME).read_bytes()
     identity = f"{tokenizer.fingerprint} {zlib.crc32(packed)}"
-    if (answers := recall(_KIND, identity)) is None:
-        remember(_KIND, identity, answers := encoded(lzma.decompress(packed).splitlines(), tokenizer))
+    if (answers := cache_get(_KIND, identity)) is None:
+        cache_put(_KIND, identity, answers := encoded(lzma.decompress(packed).splitlines(), tokenizer))
     return list(answers)
 
 

@@ -15,7 +15,7 @@ from echodraft.drafting.ngram_files.storage import open_cache
 from echodraft.drafting.rules import RULES, ClassicRule, Draft, KnownNoise, MixerRule, Rule, RuleRequest
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import PathLike
+from echodraft.util.paths import PathLike
 
 LEAD_TOKENS = 16  # of the prompt, kept with each output so that its first tokens have a context
 

@@ -7,7 +7,7 @@ from echodraft import _core
 from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.drafting.lookup import Lookup, LookupRequest
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import PathLike
+from echodraft.util.paths import PathLike
 
 
 class Drafter:

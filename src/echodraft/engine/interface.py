@@ -17,7 +17,7 @@ from echodraft.decoding.generation import Stats
 from echodraft.engine.handle import Delivery, Handle
 from echodraft.engine.runtime import Runtime
 from echodraft.util.errors import EchodraftError, naming
-from echodraft.util.files import PathLike
+from echodraft.util.paths import PathLike
 from echodraft.util.progress import warn_once
 
 P = ParamSpec("P")

@@ -39,8 +39,8 @@ from echodraft.engine.handle import Delivery, Handle
 from echodraft.models.finding import find_gguf
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import PathLike
 from echodraft.util.machine import dismiss_workers
+from echodraft.util.paths import PathLike
 
 T = TypeVar("T")
 _MOST_AHEAD = 256  # answers that may wait for an earlier one to end

@@ -5,7 +5,7 @@ from contextlib import suppress
 from echodraft.drafting.lookup import Lookup
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import PathLike
+from echodraft.util.paths import PathLike
 
 
 def host_tokenizer(model: str | None, backend: str) -> Tokenizer | None:

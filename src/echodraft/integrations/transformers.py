@@ -19,7 +19,7 @@ from echodraft.integrations._guard import Guard, require
 from echodraft.integrations._host import host_lookup, host_tokenizer
 from echodraft.integrations._lockstep import Lockstep
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import PathLike
+from echodraft.util.paths import PathLike
 
 __all__ = ["generate"]
 

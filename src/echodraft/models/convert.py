@@ -20,8 +20,8 @@ from echodraft.models.convert_version import VERSION, VERSION_KEY, Predecessor, 
 from echodraft.models.convert_vocabulary import read_json, write_vocabulary
 from echodraft.models.identity import files_identity
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import replacing
 from echodraft.util.progress import progress
+from echodraft.util.writing import replacing
 
 Floats = NDArray[np.float32]
 _FLOATS = ("F32", "F16", "BF16")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from echodraft.util.remembered import recall, remember
+from echodraft.util.disk_cache import cache_get, cache_put
 
 # Raise it whenever the same checkpoint would give another file. Files of version 1 do not have the key.
 VERSION = 2
@@ -37,9 +37,9 @@ def predecessor_of(identity: str) -> Predecessor | None:
 
     This is kept outside the file, since a quantiser copies every key into a file whose weights do differ.
     """
-    found = recall(_KIND, identity)
+    found = cache_get(_KIND, identity)
     return Predecessor(*found) if found else None
 
 
 def record_predecessor(identity: str, predecessor: Predecessor) -> None:
-    remember(_KIND, identity, predecessor)
+    cache_put(_KIND, identity, predecessor)

@@ -14,7 +14,7 @@ from echodraft.models.metaspace import PREPEND_SCHEME_KEY
 from echodraft.models.splitters import SPLITTER_NAMES, tokenizer_json
 from echodraft.models.tokenizer import PROBE_TEXT
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import read_text
+from echodraft.util.reading import read_text
 
 _END_ROLES = ("eos", "eot", "eom")  # GGUF's three places for a model's end tokens
 

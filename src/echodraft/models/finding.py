@@ -19,10 +19,10 @@ from echodraft.models.head_files import (
 )
 from echodraft.models.identity import files_identity
 from echodraft.models.splits import name_and_count, parts_of
+from echodraft.util.disk_cache import cache_get, cache_put
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import PathLike, as_text, cache_folder
+from echodraft.util.paths import PathLike, cache_folder, storable_text
 from echodraft.util.progress import logger
-from echodraft.util.remembered import recall, remember
 
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(:(?P<quant>[\w.-]+))?")
 _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
@@ -82,12 +82,12 @@ def _converted_folder(folder: Path, files: Sequence[Path], vocabulary_only: bool
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     stem = f"{folder.name}-{hashlib.sha256(repr((folder, stamps)).encode()).hexdigest()[:12]}"
     sources = [file for file in files if file.suffix in (".safetensors", ".json", ".jinja")]
-    first = recall(_SOURCE_KIND, as_text(stem))
+    first = cache_get(_SOURCE_KIND, storable_text(stem))
     if first and (content := files_identity(sources)) != first:
         stem += f"-{content[:12]}"
     path = _converted_before(stem, vocabulary_only) or _convert(folder, stem, folder.name, vocabulary_only)
     if not first:
-        remember(_SOURCE_KIND, as_text(stem), files_identity(sources))
+        cache_put(_SOURCE_KIND, storable_text(stem), files_identity(sources))
     return path
 
 

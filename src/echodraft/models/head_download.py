@@ -9,8 +9,8 @@ from typing import Any
 from echodraft.models import hub
 from echodraft.models.head_files import choose_head
 from echodraft.models.splits import parts_of
+from echodraft.util.disk_cache import cache_get, cache_put
 from echodraft.util.progress import logger
-from echodraft.util.remembered import recall, remember
 
 _KIND = "headless-2"
 _ASK_AGAIN_AFTER_S = 24 * 3600  # about a model that had no head
@@ -20,7 +20,7 @@ _PATIENCE_S = 3
 def download_head(repository: str, model: Path) -> Path:
     """Put the model's head beside it, if it has one. Returns the model's path, which may be in a newer snapshot."""
     snapshot = next((folder for folder in model.parents if folder.parent.name == "snapshots"), None)
-    if not snapshot or time.time() - (recall(_KIND, str(model)) or 0) < _ASK_AGAIN_AFTER_S:
+    if not snapshot or time.time() - (cache_get(_KIND, str(model)) or 0) < _ASK_AGAIN_AFTER_S:
         return model
     parts = {part.relative_to(snapshot).as_posix(): part for part in parts_of(model)}
     try:
@@ -31,7 +31,7 @@ def download_head(repository: str, model: Path) -> Path:
         return model
     first = next(iter(parts))
     if not (head := choose_head(first, [file.rfilename for file in listing.siblings])):
-        remember(_KIND, str(model), time.time())
+        cache_put(_KIND, str(model), time.time())
         return model
     try:
         if not all((snapshot.with_name(listing.sha) / file).exists() for file in head):

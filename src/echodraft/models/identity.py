@@ -10,9 +10,9 @@ from pathlib import Path
 
 from echodraft.models.convert_version import predecessor_of
 from echodraft.models.splits import parts_of
+from echodraft.util.disk_cache import cache_get, cache_put
 from echodraft.util.errors import EchodraftError
 from echodraft.util.progress import logger
-from echodraft.util.remembered import recall, remember
 
 _KIND = "content-1"
 _BLOCK_BYTES = 1 << 22
@@ -47,7 +47,7 @@ def files_identity(paths: Sequence[Path]) -> str:
 
 def _file_digest(path: Path) -> str:
     status, stamp = path.stat(), _stamp(path)
-    if isinstance(known := recall(_KIND, stamp), str):
+    if isinstance(known := cache_get(_KIND, stamp), str):
         return known
     if status.st_size > _SLOW_BYTES:
         logger.info(f"Hashing {path.name}, to tell it from other models (once for each model)...")
@@ -56,7 +56,7 @@ def _file_digest(path: Path) -> str:
         blocks = pool.map(partial(_block_digest, path), range(0, status.st_size, _BLOCK_BYTES))
         digest = hashlib.sha256(b"".join(blocks)).hexdigest()
     if settled and _stamp(path) == stamp:
-        remember(_KIND, stamp, digest)
+        cache_put(_KIND, stamp, digest)
     return digest
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from echodraft.models import hub
 from echodraft.models.head_files import is_quant
 from echodraft.models.splits import name_and_count
-from echodraft.util.files import cache_folder
+from echodraft.util.paths import cache_folder
 
 
 class StoredModel(NamedTuple):

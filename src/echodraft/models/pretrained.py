@@ -7,7 +7,7 @@ from typing import Any
 
 from echodraft.models import hub
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import PathLike
+from echodraft.util.paths import PathLike
 
 _SETTINGS_FILES = ["*.json", "*.jinja", "*.model", "*.txt"]
 

@@ -8,8 +8,8 @@ from echodraft.backends.choosing import checksum
 from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.padding import Padding
 from echodraft.config.engine import EngineConfig
+from echodraft.util.disk_cache import cache_get, cache_put
 from echodraft.util.progress import logger
-from echodraft.util.remembered import recall, remember
 
 # Aligned prefill repeats up to a pass of a cached prompt, and the last answer. That is cheap if a pass takes this long.
 CHEAP_PREFILL_S = 0.15
@@ -47,8 +47,8 @@ def choose_padding(backend: LlamaBackend, config: EngineConfig, vocabulary_size:
 
 def _once(backend: LlamaBackend, key: object, measure: Callable[[], Any]) -> Any:
     identity = repr((backend.identity, key))
-    if (value := recall("padding-1", identity)) is None:
-        remember("padding-1", identity, value := measure())
+    if (value := cache_get("padding-1", identity)) is None:
+        cache_put("padding-1", identity, value := measure())
     return value
 
 

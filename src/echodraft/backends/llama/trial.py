@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 from echodraft.backends.llama.library import api
 from echodraft.backends.llama.tokenizer import LlamaTokenizer
 from echodraft.models.identity import file_stamp
+from echodraft.util.disk_cache import cache_get, cache_put
 from echodraft.util.errors import EchodraftError
-from echodraft.util.remembered import recall, remember
 
 DAMAGED = "The file is damaged, or of a kind that this llama.cpp cannot run. Download it again, or choose another."
 _KIND = "trial-1"
@@ -50,13 +50,13 @@ def use_vocabulary(path: Path, override_kv: Mapping[str, Any]) -> None:
 
 def check(path: Path, job: Job, identity: str, advice: Callable[[], str]) -> None:
     """Raise an error if the job crashes. One that has passed is not run again under the same `identity`."""
-    if recall(_KIND, identity):
+    if cache_get(_KIND, identity):
         return
     outcome = run_apart(job)
     if outcome.crash:
         raise EchodraftError(f"llama.cpp crashes on {path} ({outcome.crash}). {advice()}")
     if outcome.passed:
-        remember(_KIND, identity, True)
+        cache_put(_KIND, identity, True)
 
 
 def run_apart(job: Job) -> Outcome:

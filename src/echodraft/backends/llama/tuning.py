@@ -14,8 +14,8 @@ from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from echodraft.backends.threads import Usage, usage
+from echodraft.util.disk_cache import cache_get, cache_put
 from echodraft.util.machine import processor_name
-from echodraft.util.remembered import recall, remember
 
 if TYPE_CHECKING:
     from echodraft._kernels import Request
@@ -74,7 +74,7 @@ _EXPERIMENTS = (
 
 
 def remembered_tuning(instruction_set: str, threads: int) -> Tuning | None:
-    known = recall(_KIND, _identity(instruction_set, threads))
+    known = cache_get(_KIND, _identity(instruction_set, threads))
     if known and 0 <= time.time() - known["made"] < _LIFETIME_S:
         return Tuning.of(known["tuning"])
     return None
@@ -92,7 +92,7 @@ def tune(request: "Request", instruction_set: str, threads: int, run_pass: Calla
         best = tuner.improve(best, experiment, deadline)
         if not tuner.has_its_cores():
             return None
-    remember(_KIND, _identity(instruction_set, threads), {"made": time.time(), "tuning": best})
+    cache_put(_KIND, _identity(instruction_set, threads), {"made": time.time(), "tuning": best})
     return best
 
 

@@ -13,8 +13,8 @@ from echodraft.backends.base import BatchEntry, Logits, State
 from echodraft.backends.sizing import asked_length
 from echodraft.config.engine import EngineConfig
 from echodraft.models.pretrained import from_pretrained
-from echodraft.util.files import PathLike
 from echodraft.util.machine import processor_name
+from echodraft.util.paths import PathLike
 from echodraft.util.progress import warn_once
 
 

@@ -10,7 +10,7 @@ from echodraft.models.convert_sampling import advised_sampling
 from echodraft.models.pretrained import from_pretrained
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import PathLike
+from echodraft.util.paths import PathLike
 
 try:
     import transformers

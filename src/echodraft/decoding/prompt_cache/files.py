@@ -29,8 +29,9 @@ from zipfile import ZipFile
 from echodraft.backends.base import State, StateIdentity
 from echodraft.decoding.prompt_cache.entry import CacheEntry
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import PathLike, remove_abandoned, replacing
+from echodraft.util.paths import PathLike
 from echodraft.util.progress import logger, warn_once
+from echodraft.util.writing import remove_abandoned, replacing
 
 VERSION = 2
 _PATTERN = "[0-9a-f]" * 24 + ".prompt"

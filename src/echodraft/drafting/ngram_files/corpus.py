@@ -15,7 +15,7 @@ from typing import Any, TextIO
 import pathspec
 
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import guess_encoding
+from echodraft.util.reading import guess_encoding
 
 Document = Iterable[str]  # its text, a block at a time
 

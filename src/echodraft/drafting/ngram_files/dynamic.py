@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import ExitStack
 from glob import escape
 from pathlib import Path
 
@@ -15,8 +16,10 @@ from echodraft.drafting.ngram_files.counts import Counts, by_order, run_starts
 from echodraft.drafting.ngram_files.storage import open_cache, save_cache
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import PathLike, check_writable, real_path, remove_abandoned, replacing
+from echodraft.util.locks import Lock, try_lock_beside
+from echodraft.util.paths import PathLike, real_path
 from echodraft.util.progress import logger
+from echodraft.util.writing import check_writable, remove_abandoned, replacing
 
 MAX_TOKENS = 1_000_000  # the oldest outputs go first
 MAX_LLAMA_COUNTS = 4_000_000  # for a file in llama.cpp's format; the rarest n-grams go first
@@ -67,19 +70,20 @@ class DynamicFile:
 
     def save(self, *, wait: bool = True) -> None:
         """Add our new outputs to what the file holds now, which may include another process's."""
-        import filelock
-
         with self._saving:
             if not self._unsaved:
                 return
             started = time.monotonic()
             try:
-                with filelock.FileLock(f"{self._path}.lock", timeout=_LOCK_TIMEOUT_S if wait else 0):
-                    started = time.monotonic()
-                    self._save_unsaved()
+                with ExitStack() as stack:
+                    lock = try_lock_beside(self._path, stack, _LOCK_TIMEOUT_S if wait else 0)
+                    if lock is not Lock.BUSY:
+                        started = time.monotonic()
+                        self._save_unsaved()
+                    elif wait:
+                        raise EchodraftError(f"Cannot lock {self._path}: another process keeps it locked.")
             except OSError as error:
-                if wait or not isinstance(error, filelock.Timeout):
-                    raise EchodraftError(f"Cannot lock {self._path}: {error.strerror or error}.") from None
+                raise EchodraftError(f"Cannot lock {self._path}: {error.strerror or error}.") from None
             finally:
                 self._next_save = started + _REST_FACTOR * min(time.monotonic() - started, 5)
 

@@ -10,7 +10,8 @@ from echodraft.drafting.ngram_files.cache import CLASSIC_ORDERS, Cache, Identity
 from echodraft.drafting.ngram_files.counts import by_order
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import PathLike, replacing
+from echodraft.util.paths import PathLike
+from echodraft.util.writing import replacing
 
 
 def open_cache(path: PathLike, tokenizer: Tokenizer | None = None, *, thorough: bool = False) -> Cache:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import file_encoding
+from echodraft.util.reading import file_encoding
 
 JSONL_SUFFIXES = (".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", *JSONL_SUFFIXES)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import read_lines
+from echodraft.util.reading import read_lines
 
 
 @dataclass(frozen=True)

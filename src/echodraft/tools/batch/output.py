@@ -16,7 +16,8 @@ from pydantic import ValidationError
 from echodraft.tools.batch.progress_file import Progress, ProgressFile
 from echodraft.tools.batch.work import Written
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import try_lock, write_all
+from echodraft.util.locks import Lock, try_lock
+from echodraft.util.writing import write_all
 
 _BLOCK = 1 << 20
 _VERSION_1_TOO_LONG = re.compile(rb"this model's maximum context length is ([\d,]+) tokens, the answer included")
@@ -31,7 +32,7 @@ class Output:
         if self._size() and not note.exists():
             raise self._refusal("it was not written by `echodraft batch`, or its .progress file is gone")
         note.touch(mode)
-        if try_lock(note, stack) is False:
+        if try_lock(note, stack) is Lock.BUSY:
             raise EchodraftError(f"Another run is writing {path}.")
         stack.callback(_remove_if_empty, note)  # once it is closed, as Windows needs
         self._progress_file = ProgressFile(stack.enter_context(note.open("r+b", buffering=0)))

@@ -5,7 +5,7 @@ from typing import BinaryIO, Literal
 
 from pydantic import BaseModel
 
-from echodraft.util.files import write_all
+from echodraft.util.writing import write_all
 
 _NOTE_BYTES = 512  # one sector, so that a write which replaces the note cannot be torn
 

@@ -11,7 +11,7 @@ from echodraft.tools.batch.json_rows import Value, cell_text, json_rows
 from echodraft.tools.batch.row_template import RowTemplate, braced_names, closest_column
 from echodraft.tools.delimited_text import HEAD_LINES, Header, column_key, find_header, records
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import read_lines
+from echodraft.util.reading import read_lines
 
 _MOST_COLUMNS = 16_384  # as in Excel
 

@@ -9,7 +9,8 @@ from io import FileIO
 from pathlib import Path
 
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import real_path, remove_abandoned, scratch_name, write_all
+from echodraft.util.paths import real_path
+from echodraft.util.writing import remove_abandoned, scratch_name, write_all
 
 
 def overwrite(path: Path, old: bytes, new: bytes) -> None:

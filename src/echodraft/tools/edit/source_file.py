@@ -10,7 +10,8 @@ from echodraft.tools.edit.diffs import matching_runs, unified_diff
 from echodraft.tools.edit.losses import loss_in
 from echodraft.tools.edit.overwriting import overwrite
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import file_encoding, read_bytes, real_path, wrong_encoding
+from echodraft.util.paths import real_path
+from echodraft.util.reading import file_encoding, read_bytes, wrong_encoding
 
 _MARK = "\ufeff"  # the byte order mark
 

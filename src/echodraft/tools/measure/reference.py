@@ -10,7 +10,8 @@ from echodraft.backends.llama import kernels as own_kernels
 from echodraft.config.engine import EngineConfig, KvType
 from echodraft.config.request import RequestParams
 from echodraft.util.errors import EchodraftError
-from echodraft.util.files import read_text, write_text
+from echodraft.util.reading import read_text
+from echodraft.util.writing import write_text
 
 VERSION = 3
 _EARLIER_SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]  # their order in formats 1 and 2

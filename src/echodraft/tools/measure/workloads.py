@@ -17,8 +17,9 @@ from echodraft.tools.batch.table_input import Table
 from echodraft.tools.delimited_text import is_table
 from echodraft.tools.measure.prompt_tables import prompt_header, table_rows
 from echodraft.util.errors import EchodraftError, check_text, naming
-from echodraft.util.files import as_text, file_encoding, read_lines, read_text
+from echodraft.util.paths import storable_text
 from echodraft.util.progress import warn_once
+from echodraft.util.reading import file_encoding, read_lines, read_text
 
 # The fields of a row that give its prompt, name it, or say how a server should send the answer.
 _NOT_SETTINGS = frozenset(
@@ -131,26 +132,26 @@ def samples_in(text: str, path: Path, workload: str) -> Iterator[Sample]:
     as_table = is_table(path) and not holds_rows(path, text)
     unused: dict[str, None] = {}
     for line, row in table_rows(text, str(path), _settings()) if as_table else _rows(text, str(path)):
-        yield (sample := _sample(row, f"{as_text(path)}, line {line}", as_text(workload)))
+        yield (sample := _sample(row, f"{storable_text(path)}, line {line}", storable_text(workload)))
         unused |= dict.fromkeys(name for name in _given(_body_of(row)) if name not in sample.options)
     if unused:
-        warn_once(f"{as_text(path)}: not using {', '.join(map(repr, unused)):.300}.")
+        warn_once(f"{storable_text(path)}: not using {', '.join(map(repr, unused)):.300}.")
 
 
 def _filled_in(paths: Sequence[Path], template: str) -> Iterator[Sample]:
     for path in paths:
         for row in Table(path, template).rows():
-            with naming(place := f"{as_text(path)}, line {row.line}"):
+            with naming(place := f"{storable_text(path)}, line {row.line}"):
                 if row.fault:
                     raise EchodraftError(row.fault)
-            yield Sample(place, as_text(path.stem), [{"role": "user", "content": row.prompt}])
+            yield Sample(place, storable_text(path.stem), [{"role": "user", "content": row.prompt}])
 
 
 def _read_folder(folder: Path) -> Iterator[Sample]:
     for path in sorted(folder.rglob("*")):
         if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
             if not (text := read_text(path)).strip():
-                warn_once(f"Skipped {as_text(path)}, which is empty.")
+                warn_once(f"Skipped {storable_text(path)}, which is empty.")
             elif path.suffix.lower() in (".jsonl", ".ndjson") or (is_table(path) and prompt_header(text)):
                 yield from samples_in(text, path, path.stem)
             else:
@@ -167,7 +168,9 @@ def _whole(text: str, path: Path, workload: str) -> Iterator[Sample]:
     if "\0" in text:
         raise EchodraftError(f"{path} is not a text file.")
     if text.strip():
-        yield Sample(as_text(path), as_text(workload), [{"role": "user", "content": re.sub(r"\r\n?", "\n", text)}])
+        yield Sample(
+            storable_text(path), storable_text(workload), [{"role": "user", "content": re.sub(r"\r\n?", "\n", text)}]
+        )
 
 
 def _rows(text: str, name: str) -> Iterator[tuple[int, object]]:
@@ -207,7 +210,7 @@ def _sample(row: Any, place: str, workload: str) -> Sample:
             prediction = prediction.get("content")
         return Sample(
             place,
-            as_text(row.get("workload") or workload),
+            storable_text(row.get("workload") or workload),
             prompt,
             None if output is None else content_text(output, "output", ""),
             None if prediction is None else content_text(prediction, "prediction", ""),
