@@ -11,8 +11,8 @@ from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
 from echodraft.config.server import ServerConfig
 from echodraft.protocols.responder import Responder, served_defaults
+from echodraft.server.lifecycle import Server
 from echodraft.server.listening import bound
-from echodraft.server.running import Server
 from echodraft.server.tenants import Tenants
 
 SAVE = {

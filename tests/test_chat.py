@@ -9,12 +9,12 @@ from families import FORMATS, SAVE, TOOL, Actor, acting, call_in, thought_in
 from scripted import END, OTHER_END, ByteTokenizer, Rig, knowing, says
 
 from echodraft import EchodraftError, ReplyParser, _core
-from echodraft.chat import templates
 from echodraft.chat.completion import steps_of
 from echodraft.chat.infill import Infill
 from echodraft.chat.reply import ToolCall, reply_of
 from echodraft.chat.request import ChatRequest, Tools
 from echodraft.chat.respellings import respellings
+from echodraft.chat.templates import chat_template as templates
 from echodraft.drafting.lookup import Lookup
 from echodraft.tools.measure.replay import Trace, cost_curve, replay_traces
 

@@ -11,7 +11,7 @@ from test_models import folder  # noqa: F401
 import echodraft
 from echodraft import EchodraftError
 from echodraft.backends.tokenizers import open_tokenizer
-from echodraft.chat.templates import ChatTemplate
+from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.sampling import from_model_file
 from echodraft.models import convert
 from echodraft.models.convert_version import VERSION, is_current

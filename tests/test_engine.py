@@ -9,7 +9,7 @@ import pytest
 from helpers import CODE, COPY_PROMPT, EDIT_CHAT, SMALL_MODEL
 
 import echodraft
-from echodraft.chat.templates import ChatTemplate
+from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.drafting.cost import CostModel
 from echodraft.util.disk_cache import cache_get, cache_put
 

@@ -8,7 +8,7 @@ from sdk_types import CHAT, MESSAGES, RESPONSES, streamed, whole
 from stage import ASKING, LIMIT, TOOLS, staged
 
 from echodraft.chat.completion import Completion
-from echodraft.protocols.blocks import Blocks
+from echodraft.protocols.blocks import OutputBlocks
 from echodraft.protocols.openai_chat_reply import ChatReply
 
 GOOD = call_in("hermes", "a")
@@ -96,7 +96,7 @@ def test_any_exception_ends_its_request_with_an_error(stage, monkeypatch, route,
     def fail(*_):
         raise OverflowError("a secret of the prompt")
 
-    replying = (ChatReply, "envelope") if route == CHAT else (Blocks, "changes")
+    replying = (ChatReply, "envelope") if route == CHAT else (OutputBlocks, "changes")
     with monkeypatch.context() as patch:
         patch.setattr(*{"model": (Actor, "__call__"), "parser": (Completion, "read"), "reply": replying}[place], fail)
         reply = stage.ask(route, headers=headers, stream=stream)

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from scripted import END, Rig, says
 
-from echodraft.chat.constraints.vocabulary import Vocabulary
-from echodraft.chat.grammar import Grammars
+from echodraft.chat.grammar.compiler import GrammarCompiler
+from echodraft.chat.grammar.vocabulary import Vocabulary
 from echodraft.util.errors import EchodraftError
 
 SUMS = """
@@ -116,7 +116,7 @@ PROSE = "Some sisters sell sea shells by the sea shore, and these shells (sold a
     ids=lambda value: value[:30],
 )
 def test_a_recursive_grammar_with_a_wide_class_holds_a_long_text_in_a_real_vocabulary(tokenizer, grammar, text):
-    constraint = Grammars(Vocabulary(tokenizer, tokenizer.pieces)).for_gbnf(grammar)
+    constraint = GrammarCompiler(Vocabulary(tokenizer, tokenizer.pieces)).for_gbnf(grammar)
     for token in tokenizer.encode(text):
         assert constraint.allowed()[token]
         constraint.accept(token)
@@ -125,7 +125,7 @@ def test_a_recursive_grammar_with_a_wide_class_holds_a_long_text_in_a_real_vocab
 
 def test_a_recursive_grammar_allows_the_tokens_that_llguidance_allows_without_the_recursion(tokenizer):
     """The two grammars have one language, and each is followed by another engine."""
-    grammars, text = Grammars(Vocabulary(tokenizer, tokenizer.pieces)), "Zoë's 😀 costs 3 €,and 東京 more,."
+    grammars, text = GrammarCompiler(Vocabulary(tokenizer, tokenizer.pieces)), "Zoë's 😀 costs 3 €,and 東京 more,."
     recursive = grammars.for_gbnf('root ::= [^.,]+ "," root | "."')
     flat = grammars.for_gbnf('root ::= ([^.,]+ ",")* "."')
     for token in tokenizer.encode(text):
@@ -181,7 +181,7 @@ def test_a_grammar_with_ever_more_parses_fails_before_it_stalls_others():
 
 
 def test_a_recursive_grammar_that_takes_too_many_steps_fails_before_it_stalls_others(monkeypatch):
-    monkeypatch.setattr("echodraft.chat.gbnf.constraint._STEPS_FOR_A_TOKEN", 2000)
+    monkeypatch.setattr("echodraft.chat.grammar.gbnf.automaton._STEPS_FOR_A_TOKEN", 2000)
     with pytest.raises(EchodraftError, match="so many ways"):
         Rig(says(b"a", b"b" * 600)).run(b"a", grammar='root ::= ("b" root root "c"? | "b" root "d")?', max_tokens=600)
 

@@ -14,7 +14,7 @@ from test_templates import NOT_FOR_CHAT, PATH
 from echodraft import EchodraftError
 from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest, Tools
-from echodraft.chat.templates import read_template
+from echodraft.chat.templates.template_files import read_template
 
 ON_THE_HUB = {
     "SmolLM3": ("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja"),

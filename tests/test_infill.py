@@ -4,7 +4,7 @@ import pytest
 from scripted import ByteTokenizer
 
 from echodraft.chat.infill import Infill
-from echodraft.chat.limits import ContextOverflow
+from echodraft.chat.prompt_limits import ContextOverflow
 from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest
 from echodraft.drafting.lookup import Lookup

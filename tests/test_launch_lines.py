@@ -30,7 +30,7 @@ OURS = [flag for kind in (EngineConfig, RequestParams, ServerConfig, HubConfig) 
 def launch(command, monkeypatch, tmp_path):
     """Runs a line up to where it would serve, and returns the settings that it came to."""
     model, served = write_gguf(tmp_path / "tiny.gguf", "attention"), []
-    monkeypatch.setattr("echodraft.server.running.Server.serve_on", lambda server, _: served.append(server._service))
+    monkeypatch.setattr("echodraft.server.lifecycle.Server.serve_on", lambda server, _: served.append(server._service))
     monkeypatch.setattr(os, "environ", dict(os.environ))
     os.environ["XDG_CONFIG_HOME"] = os.environ["APPDATA"] = str(tmp_path)
     Path("llama.cpp").mkdir()

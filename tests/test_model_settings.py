@@ -18,7 +18,7 @@ from echodraft.backends.llama import kernels
 from echodraft.backends.llama.bulk_tokenizer import BulkTokenizer
 from echodraft.backends.opening import open_backend
 from echodraft.backends.tokenizers import open_tokenizer
-from echodraft.chat.templates import ChatTemplate
+from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.engine import EngineConfig
 
 USER, ASSISTANT, THINK = "<｜User｜>", "[ANSWER]", "</think>"

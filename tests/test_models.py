@@ -19,7 +19,7 @@ from echodraft import EchodraftError
 from echodraft.backends.base import BatchEntry
 from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.tokenizers import open_tokenizer
-from echodraft.chat.templates import ChatTemplate
+from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.engine import EngineConfig
 from echodraft.models.finding import _choose_gguf, find_gguf
 from echodraft.models.tokenizer import PROBE_TEXT

@@ -18,7 +18,7 @@ from echodraft.chat.request import ChatRequest
 from echodraft.decoding.generation import Outcome, Stats
 from echodraft.protocols.wire import frame
 from echodraft.server import pacing
-from echodraft.server.exchange import Parcel
+from echodraft.server.exchange import EventGroup
 from echodraft.server.peers import is_remote
 
 PROMPT, ANSWER = "one, twö, three; one", ", twö, three; one" * 4
@@ -87,7 +87,7 @@ class Clock:
     def __init__(self, monkeypatch, passes=None, last=0, plain_ticks=0):
         self.tick, self.passes, self.last = 0, passes or {}, last
         plain_end = (plain_ticks - 0.5) * pacing.TICK_S
-        self.exchange = SimpleNamespace(parcels=asyncio.Queue(), started=0, plain_end=plain_end)
+        self.exchange = SimpleNamespace(pending=asyncio.Queue(), started=0, plain_end=plain_end)
         monkeypatch.setattr(pacing, "_until", self.until)
         monkeypatch.setattr(pacing, "_now", lambda: self.tick * pacing.TICK_S)
 
@@ -95,14 +95,14 @@ class Clock:
         while self.tick < tick:
             self.tick += 1
             if self.tick in self.passes:
-                self.exchange.parcels.put_nowait(Parcel([Text(self.passes[self.tick])], {}))
+                self.exchange.pending.put_nowait(EventGroup([Text(self.passes[self.tick])], {}))
             if self.tick == self.last:
-                self.exchange.parcels.put_nowait(
-                    Parcel([Finish(Outcome("stop", Stats(), None, 0, 0, None, False))], {})
+                self.exchange.pending.put_nowait(
+                    EventGroup([Finish(Outcome("stop", Stats(), None, 0, 0, None, False))], {})
                 )
 
 
-def listen(clock, *, closing="", echoed_bytes=0, hurries=False):
+def listen(clock, *, closing="", echoed_bytes=0, is_stopping=False):
     reply = SimpleNamespace(
         shows_tokens=False,
         echoed_bytes=echoed_bytes,
@@ -112,7 +112,7 @@ def listen(clock, *, closing="", echoed_bytes=0, hurries=False):
     )
 
     async def pieces():
-        pace = pacing.Pace(discreet=False, hurries=lambda: hurries)
+        pace = pacing.Pace(hides_drafting=False, is_stopping=lambda: is_stopping)
         return [(clock.tick, piece) async for piece in pace.frames(clock.exchange, reply, None)]
 
     ticks, sent = zip(*asyncio.run(pieces()), strict=True)
@@ -137,14 +137,14 @@ def test_one_piece_goes_each_tick_to_the_very_end(monkeypatch, passes, closing, 
 
 def test_an_echo_of_the_request_takes_no_time_and_a_stopping_server_holds_nothing(monkeypatch):
     assert listen(Clock(monkeypatch, {2: "a"}, 7, 7), closing="a" * 50_000, echoed_bytes=50_000)[-1] <= 8
-    assert listen(Clock(monkeypatch, {2: "a" * 5000}, 7, 400), hurries=True)[-1] == 7
+    assert listen(Clock(monkeypatch, {2: "a" * 5000}, 7, 400), is_stopping=True)[-1] == 7
 
 
 @pytest.mark.parametrize(("length", "plain_ticks", "end"), [(10, 9, 9), (4000, 9, 9), (10, 30, 30), (10_000, 9, 20)])
 def test_a_whole_responses_size_follows_from_its_duration(monkeypatch, length, plain_ticks, end):
     clock, watcher = Clock(monkeypatch, plain_ticks=plain_ticks), SimpleNamespace(done=lambda: False)
     answer = SimpleNamespace(request=ChatRequest(), reply=SimpleNamespace(echoed_bytes=0))
-    sent = asyncio.run(pacing.Pace(discreet=False).whole(b"1" * length, [clock.exchange], [answer], watcher))
+    sent = asyncio.run(pacing.Pace(hides_drafting=False).whole(b"1" * length, [clock.exchange], [answer], watcher))
     assert (clock.tick, len(sent), sent.rstrip()) == (end, 512 * end, b"1" * length)
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from echodraft import EchodraftError
-from echodraft.chat.breakers import breaker_tokens
+from echodraft.chat.dry_breakers import breaker_tokens
 from echodraft.config.sampling import SAMPLERS, SamplingParams
 from echodraft.decoding.samplers.noise import GumbelNoise
 from echodraft.decoding.samplers.sampler import Sampler

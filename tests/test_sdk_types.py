@@ -16,8 +16,8 @@ from sdk_types import CHAT, COMPLETIONS, MESSAGES, RESPONSES, checked, samples, 
 from stage import ASKING, BODY, HELLO, LIMIT, TOOLS, staged
 
 from echodraft.config.request import RequestParams
+from echodraft.protocols.api_error import ApiError
 from echodraft.protocols.bodies import parse_body
-from echodraft.protocols.errors import ApiError
 from echodraft.protocols.responder import GENERATING
 from echodraft.util.errors import EchodraftError
 

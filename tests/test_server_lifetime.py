@@ -19,7 +19,7 @@ from stage import ASKING, staged
 from tiny_models import write_gguf
 
 from echodraft.backends.base import PassFailed
-from echodraft.server import connections, running, uploads
+from echodraft.server import connections, lifecycle, uploads
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_an_answer_that_a_shutdown_cuts_is_an_error(monkeypatch, route, stream):
         time.sleep(0.005)
         return actor(history)
 
-    monkeypatch.setattr(running, "GRACE_S", 0)
+    monkeypatch.setattr(lifecycle, "GRACE_S", 0)
     actor, begun = Actor(), threading.Event()
     actor.answers, body = ["a" * 9000], ASKING[route] | {"stream": stream, "draft": False}
     with ThreadPoolExecutor(1) as pool, serving_in_process(acting("hermes", slowly)) as url:

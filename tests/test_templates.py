@@ -13,7 +13,8 @@ from echodraft import EchodraftError
 from echodraft.chat.formats import format_of
 from echodraft.chat.reply import reply_of
 from echodraft.chat.request import ChatRequest, Tools
-from echodraft.chat.templates import ChatTemplate, compile_template, read_template
+from echodraft.chat.templates.chat_template import ChatTemplate, compile_template
+from echodraft.chat.templates.template_files import read_template
 
 NOT_FOR_CHAT = re.compile(r"-tts|-ASR|translategemma")
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}

@@ -18,7 +18,7 @@ from echodraft.backends.opening import open_backend
 from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
-from echodraft.chat.templates import ChatTemplate
+from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.engine import EngineConfig
 from echodraft.engine.runtime import Runtime
 

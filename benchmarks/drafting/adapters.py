@@ -13,7 +13,7 @@ from benchmarks.harness.prompts import prompts_for
 from benchmarks.harness.tables import print_table, spread
 from benchmarks.harness.turns import race
 from echodraft.backends.tokenizers import open_tokenizer
-from echodraft.chat.templates import ChatTemplate
+from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.engine import MODEL
 from echodraft.models.finding import find_gguf
 from echodraft.util.machine import default_threads

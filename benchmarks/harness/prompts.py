@@ -5,7 +5,7 @@ import random
 import re
 from pathlib import Path
 
-from echodraft.chat.templates import ChatTemplate
+from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.tools.measure.workloads import read_samples
 
 SPEC_BENCH = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")

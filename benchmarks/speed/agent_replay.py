@@ -16,7 +16,7 @@ from benchmarks.harness.grids import simple, suffix
 from benchmarks.harness.servers import IK, LLAMA_SERVER, SETTLE_S, add_programs, command, serving
 from benchmarks.harness.tables import print_table
 from echodraft.backends.tokenizers import open_tokenizer
-from echodraft.chat.templates import ChatTemplate
+from echodraft.chat.templates.chat_template import ChatTemplate
 
 TITLE_TOKENS = 8
 CACHE = "--cache-ram 2048"

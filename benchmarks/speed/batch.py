@@ -23,7 +23,7 @@ from benchmarks.harness.prompts import paragraphs_to_rewrite, prompts_for
 from benchmarks.harness.servers import IK, LLAMA_SERVER, SETTLE_S, add_programs, command, complete, serving
 from benchmarks.harness.tables import machine, markdown, print_table, spread
 from echodraft.backends.tokenizers import open_tokenizer
-from echodraft.chat.templates import ChatTemplate
+from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.engine import BatchConfig
 from echodraft.config.request import RequestParams
 from echodraft.engine.runtime import Runtime

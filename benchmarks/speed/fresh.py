@@ -9,7 +9,7 @@ from benchmarks.harness.tables import print_table, spread
 from benchmarks.harness.turns import race
 from echodraft.chat.completion import outcome_of
 from echodraft.chat.request import ChatRequest
-from echodraft.chat.templates import ChatTemplate
+from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.sampling import SamplingParams
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.lookup import Lookup

@@ -29,7 +29,7 @@ from benchmarks.harness.servers import (
 from benchmarks.harness.tables import machine, print_table
 from benchmarks.speed.standings import LOOKUP_ALONE, OURS, PLAIN, STOCK, Row, ranked, results_table
 from echodraft.backends.tokenizers import open_tokenizer
-from echodraft.chat.templates import ChatTemplate
+from echodraft.chat.templates.chat_template import ChatTemplate
 
 WORKLOADS = ("code_edit", "rewrite", "chat")
 STOCK_TOKENS = 16  # it is slow, and its speed does not depend on the text

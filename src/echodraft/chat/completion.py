@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from echodraft.chat.events import CallEnd, Content, Event, Finish, Reasoning, Text, Tokens, calls_in, joined
 from echodraft.chat.parsing.parser import Parser
 from echodraft.chat.request import Tools
-from echodraft.chat.text import TextStream
+from echodraft.chat.text_stream import TextStream
 from echodraft.decoding.generation import Generation, Outcome, Step
 from echodraft.drafting.lookup import Lookup
 
@@ -56,7 +56,7 @@ class Completion:
             self._called = True
             function = next(each for each in self._tools.callable() if each["name"] == call.name)
             if function.get("strict"):
-                from echodraft.chat.schema_check import check_strict_call  # jsonschema is slow to import
+                from echodraft.chat.grammar.schema_check import check_strict_call  # jsonschema is slow to import
 
                 check_strict_call(call, function.get("parameters") or {})
 

@@ -8,7 +8,7 @@ from echodraft.decoding.generation import Outcome, Stats, Step
 
 
 @dataclass(frozen=True)
-class Progress:
+class PassProgress:
     """It begins the events of each pass, for those who ask."""
 
     prefilled: int  # tokens of the prompt so far
@@ -67,7 +67,7 @@ class ToolCall:
 
 
 Content = Text | Reasoning | CallStart | CallArguments | CallEnd
-Event = Progress | Tokens | Content | Finish
+Event = PassProgress | Tokens | Content | Finish
 
 
 def calls_in(events: Iterable[Event]) -> list[ToolCall]:

@@ -10,24 +10,26 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from echodraft.chat.breakers import breaker_tokens
 from echodraft.chat.completion import Completion
-from echodraft.chat.constraints.after_reasoning import AfterReasoning
-from echodraft.chat.constraints.no_calls import CallOpenings, NoCalls
-from echodraft.chat.constraints.thinking import Thinking, ThinkingBudget
-from echodraft.chat.constraints.vocabulary import Vocabulary
+from echodraft.chat.dry_breakers import breaker_tokens
 from echodraft.chat.formats import format_of, hermes, with_hermes_calls
-from echodraft.chat.formats.table import Format
+from echodraft.chat.formats.definition import Format
+from echodraft.chat.grammar.constraints.after_reasoning import AfterReasoning
+from echodraft.chat.grammar.constraints.no_calls import CallOpenings, NoCalls
+from echodraft.chat.grammar.constraints.thinking import ReasoningTracker, WithinBudget
+from echodraft.chat.grammar.vocabulary import Vocabulary
 from echodraft.chat.infill import Infill, encode_infill
-from echodraft.chat.limits import Limits, strings_in
 from echodraft.chat.parsing.parser import Parser
-from echodraft.chat.presets import preset_variables
+from echodraft.chat.prompt_limits import PromptLimits, strings_in
 from echodraft.chat.reply import reply_of
 from echodraft.chat.request import ChatRequest, Spliced
 from echodraft.chat.respellings import respellings
-from echodraft.chat.templates import ChatTemplate, Rendered, plain_messages
-from echodraft.chat.text import Stops, TextStream
-from echodraft.chat.thought_spelling import ThoughtSpelling, thought_spelling
+from echodraft.chat.templates.chat_template import ChatTemplate, Rendered
+from echodraft.chat.templates.messages import plain_messages
+from echodraft.chat.templates.presets import preset_variables
+from echodraft.chat.templates.reasoning_spacing import ReasoningSpacing, reasoning_spacing
+from echodraft.chat.text_stream import StopDetector, TextStream
+from echodraft.config.request import thinking_variables
 from echodraft.decoding.generation import Cold, Constraint, Generation
 from echodraft.decoding.samplers.sampler import Sampler
 from echodraft.drafting.lookup import Lookup
@@ -36,7 +38,7 @@ from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError, check_integer, check_text
 
 if TYPE_CHECKING:
-    from echodraft.chat.grammar import Grammars
+    from echodraft.chat.grammar.compiler import GrammarCompiler
 
 _COUNTING_CONTEXT = 1 << 18  # a prompt is counted up to four times this many tokens
 _PROMPT_TAIL = 200  # characters, enough to show the parser what the template left open
@@ -60,7 +62,7 @@ class Prompter:
         self.format = format_of(self.template.tool_source, format)
         self._forces_format = format is not None
         self._call_openings: dict[Format, CallOpenings] = {}
-        self._limits = Limits(tokenizer, n_ctx)
+        self._limits = PromptLimits(tokenizer, n_ctx)
         self._breakers = lru_cache(8)(partial(breaker_tokens, tokenizer))
 
     def prepare(self, request: ChatRequest, lookup: Lookup, owner: Hashable = None) -> Completion:
@@ -77,7 +79,7 @@ class Prompter:
         new_stream = partial(TextStream, pieces, request.stop, request.least_indent, splitting, tail)
         stops = None
         if request.stop or request.least_indent or request.line_deadline_s:
-            stops = Stops(new_stream(), pieces, request.line_deadline_s)
+            stops = StopDetector(new_stream(), pieces, request.line_deadline_s)
         max_tokens = self.n_ctx - len(tokens)
         if request.max_tokens is not None:
             max_tokens = min(max_tokens, request.max_tokens)
@@ -142,8 +144,18 @@ class Prompter:
         """A copy for counting tokens. That is done to learn how much of a prompt must go, so it need not fit."""
         counter = copy(self)
         counter.n_ctx = max(self.n_ctx, _COUNTING_CONTEXT)
-        counter._limits = Limits(self.tokenizer, counter.n_ctx)
+        counter._limits = PromptLimits(self.tokenizer, counter.n_ctx)
         return counter
+
+    @cached_property
+    def always_opens_reasoning(self) -> bool:
+        """Whether the template opens the reasoning even when told not to think. Only a budget of 0 then closes it."""
+        probe = ChatRequest([{"role": "user", "content": "Hello."}], variables=thinking_variables(False))
+        try:
+            rendered = self.counter.encode(probe).rendered
+        except EchodraftError:  # a request's own rendering reports what is wrong
+            return False
+        return bool(rendered and self.format.opener_ending(rendered.text))
 
     def _splice(self, parts: Sequence[int | str]) -> Encoded:
         self._limits.check_count(len(parts))
@@ -167,28 +179,28 @@ class Prompter:
         constraint: Constraint | None = None
         if request.grammar:
             constraint = self._grammars.for_gbnf(request.grammar)
-            thinking = Thinking(format, tail)
+            thinking = ReasoningTracker(format, tail)
             spells_closer = any(closer in request.grammar for closer in format.closers_of(thinking.opener))
             if thinking.opener and not spells_closer:
                 constraint = AfterReasoning(constraint, thinking, self._vocabulary)
         elif request.schema is not None or tools.choice == "required" or tools.strict:
-            from echodraft.chat.grammar import Opening
+            from echodraft.chat.grammar.compiler import PromptEnding
 
             may_think = not closed and (format.channels or format.reasoning[0][0] in self.template.source)
             if tail:
-                opening = Opening(format, tail, may_think, several_calls=format is self.format)
+                opening = PromptEnding(format, tail, may_think, several_calls=format is self.format)
             else:  # the answer has begun, or there is no template
-                opening = Opening(replace(format, answer_opener=""), "", may_think=False, several_calls=False)
+                opening = PromptEnding(replace(format, answer_opener=""), "", may_think=False, several_calls=False)
             constraint = self._grammars.for_request(request, opening)
         elif tools.choice == "none" and (tools.offered or tools.found):
             if format not in self._call_openings:
                 self._call_openings[format] = CallOpenings(self._vocabulary, format)
             constraint = NoCalls(self._call_openings[format])
         if request.thinking_budget >= 0 and tail:
-            constraint = self._within_budget(constraint, request, Thinking(format, tail))
+            constraint = self._within_budget(constraint, request, ReasoningTracker(format, tail))
         return constraint
 
-    def _within_budget(self, inner: Constraint | None, request: ChatRequest, thinking: Thinking) -> Constraint:
+    def _within_budget(self, inner: Constraint | None, request: ChatRequest, thinking: ReasoningTracker) -> Constraint:
         message = request.thinking_budget_message
         self._limits.check_text(message)
         for _, closer in self.format.reasoning:
@@ -196,19 +208,19 @@ class Prompter:
                 cause = f"The reasoning budget's message holds {closer}. Leave that out, since it is added for you."
                 raise EchodraftError(cause, param="reasoning_budget_message")
         spellings = self._thought_spellings
-        return ThinkingBudget(inner, self._vocabulary, thinking, spellings, request.thinking_budget, message)
+        return WithinBudget(inner, self._vocabulary, thinking, spellings, request.thinking_budget, message)
 
     @cached_property
-    def _thought_spellings(self) -> dict[str, ThoughtSpelling]:
+    def _thought_spellings(self) -> dict[str, ReasoningSpacing]:
         openers = {opener for opener, _ in self.format.reasoning}
-        return {each: thought_spelling(self.template, each, self.format.closers_of(each)[0]) for each in openers}
+        return {each: reasoning_spacing(self.template, each, self.format.closers_of(each)[0]) for each in openers}
 
     def _check(self, request: ChatRequest, format: Format, tail: str) -> Callable[[list[int]], None] | None:
         """Return a check of the finished output, if the grammar passes over a keyword of its schema."""
         schema = request.schema
         if schema is None or self._grammars.enforces_all(schema, strict=request.strict):
             return None
-        from echodraft.chat.schema_check import check_answer
+        from echodraft.chat.grammar.schema_check import check_answer
 
         def check(tokens: list[int]) -> None:
             parser = Parser(format if tail else hermes.FORMAT, request.tools.callable(), tail)
@@ -224,10 +236,10 @@ class Prompter:
         return Vocabulary(self.tokenizer, self._pieces_showing(with_hermes_calls(self.format).markers(calls=True)))
 
     @cached_property
-    def _grammars(self) -> "Grammars":
-        from echodraft.chat.grammar import Grammars
+    def _grammars(self) -> "GrammarCompiler":
+        from echodraft.chat.grammar.compiler import GrammarCompiler
 
-        return Grammars(self._vocabulary)
+        return GrammarCompiler(self._vocabulary)
 
     def _sampler(self, request: ChatRequest, prompt: list[int]) -> Sampler:
         params, biases = request.sampling, dict[int, float]()

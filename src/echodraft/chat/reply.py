@@ -7,7 +7,7 @@ from echodraft.chat.events import Content, Event, Reasoning, Text, calls_in
 from echodraft.chat.events import ToolCall as ToolCall
 from echodraft.chat.formats import named_format
 from echodraft.chat.parsing.parser import Parser
-from echodraft.chat.templates import Tool
+from echodraft.chat.templates.messages import Tool
 from echodraft.util.errors import EchodraftError, check_text
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from echodraft.chat.infill import Infill
-from echodraft.chat.templates import Message, Tool, plain_messages
+from echodraft.chat.templates.messages import Message, Tool, plain_messages
 from echodraft.config.request import GenerateOptions
 from echodraft.config.sampling import SamplingParams
 from echodraft.util.errors import EchodraftError, check_integer, check_text

@@ -53,13 +53,13 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
 
 
 def after_prefill(passes: "Iterator[list[Event]]", size: int) -> "Iterator[list[Event]]":
-    """Show the prefill of a long prompt, and yield the passes that follow. Each begins with a `Progress`."""
-    from echodraft.chat.events import Progress
+    """Show the prefill of a long prompt, and yield the passes that follow. Each begins with a `PassProgress`."""
+    from echodraft.chat.events import PassProgress
 
     shown, events = 0, []
     with progress(f"Reading {size:,} tokens of prompt", size) if size > _LONG_PROMPT else nullcontext() as advance:
         for events in passes:
-            if len(events) > 1 or not isinstance(step := events[0], Progress):
+            if len(events) > 1 or not isinstance(step := events[0], PassProgress):
                 break
             if advance:
                 advance(step.prefilled - shown)

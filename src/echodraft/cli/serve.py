@@ -33,9 +33,9 @@ def serve(
     os.environ |= {"HF_HUB_OFFLINE": "1"} if hub.offline else {}  # before Hugging Face's library is imported
     os.environ |= {"HF_TOKEN": hub.hf_token} if hub.hf_token else {}
     from echodraft.protocols.responder import Responder, served_defaults
+    from echodraft.server.lifecycle import Server
     from echodraft.server.listening import bound, url_of
     from echodraft.server.peers import is_loopback
-    from echodraft.server.running import Server
     from echodraft.server.tenants import Tenants
 
     name = engine.model_name

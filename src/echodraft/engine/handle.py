@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from echodraft.chat.completion import Completion
-from echodraft.chat.events import Event, Progress
+from echodraft.chat.events import Event, PassProgress
 from echodraft.decoding.generation import Outcome, Update
 from echodraft.decoding.scheduler import Job, Scheduler
 
@@ -19,7 +19,7 @@ class Delivery(NamedTuple):
 
     stream: bool = False  # after each pass
     pauses: bool = True  # whether a stream waits for a reader that falls far behind
-    progress: bool = False  # whether each pass, prefill included, begins with a `Progress`
+    progress: bool = False  # whether each pass, prefill included, begins with a `PassProgress`
     by_token: bool = False  # whether the tokens of a pass come one by one
 
 
@@ -106,7 +106,7 @@ class Handle:
             self._scheduler.note_read(self._job, len(steps))
         alone = steps[:-1] if self._delivery.by_token else []
         parts = [*(([step], None) for step in alone), (steps[len(alone) :], outcome)]
-        progress = [Progress(prefilled, stats)] if self._delivery.progress else []
+        progress = [PassProgress(prefilled, stats)] if self._delivery.progress else []
         return [[*progress, *self._completion.read(*part)] for part in parts]
 
 

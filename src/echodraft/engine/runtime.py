@@ -17,7 +17,7 @@ from echodraft.chat.completion import Completion
 from echodraft.chat.formats import format_of
 from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest
-from echodraft.chat.templates import given_template
+from echodraft.chat.templates.template_files import given_template
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import GenerateOptions
 from echodraft.config.sampling import from_model_file

@@ -8,20 +8,27 @@ from pydantic import Field
 from echodraft.chat.request import ChatRequest, Tools
 from echodraft.config.request import RequestParams, effort_variables, thinking_variables
 from echodraft.protocols.anthropic_reply import MessagesReply
-from echodraft.protocols.anthropic_tools import ToolChange, ToolSpec, after_changes, functions_of
-from echodraft.protocols.bodies import Items, Schema
+from echodraft.protocols.anthropic_tools import MessagesTool, ToolChange, after_changes, functions_of
+from echodraft.protocols.bodies import BodyModel, Items
+from echodraft.protocols.common_options import (
+    LLAMA_IGNORED,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    SamplingBody,
+    StopStrings,
+    ThinkingOptions,
+)
 from echodraft.protocols.content import plain_text, record_of, without_billing_line
-from echodraft.protocols.deferred_tools import Catalogue
+from echodraft.protocols.deferred_tools import DeferredTools
 from echodraft.protocols.filters import CallGate, EventFilter
-from echodraft.protocols.options import LLAMA_IGNORED, MAX_MESSAGES, MAX_TOOLS, SamplingBody, Stops, ThinkingOptions
-from echodraft.protocols.wire import Json, Reply, Speaker
+from echodraft.protocols.wire import Json, ReplyContext, ReplyWriter
 
 _UNREADABLE = ("redacted_thinking", "fallback")  # blocks that only Anthropic's servers can use
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
 _VENDOR_STEPS = ("_tool_use", "_tool_result", "mcp_tool_listing", "container_upload")  # how their types end
 
 
-class Part(ToolChange):
+class MessagesBlock(ToolChange):
     text: str = ""
     thinking: str = ""
     id: str = ""
@@ -33,8 +40,8 @@ class Part(ToolChange):
     status: str = ""
     tool_changes: Items[ToolChange] | None = None  # of the turns that a summary stands for
 
-    def result(self, catalogue: Catalogue) -> Json:
-        text = plain_text(catalogue.resolved(self.content), "A tool_result", from_tool=True)
+    def result(self, deferred_tools: DeferredTools) -> Json:
+        text = plain_text(deferred_tools.resolved(self.content), "A tool_result", from_tool=True)
         failed = self.is_error or self.status == "failed"
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": f"Error: {text}" if failed else text}
 
@@ -47,17 +54,17 @@ class Part(ToolChange):
         return record_of(block) if self.type.endswith(_VENDOR_STEPS) else plain_text([block], "messages")
 
 
-class Turn(Schema):
+class MessagesTurn(BodyModel):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[Part] = ""
+    content: str | Items[MessagesBlock] = ""
 
-    def messages(self, catalogue: Catalogue) -> list[Json]:
+    def messages(self, deferred_tools: DeferredTools) -> list[Json]:
         """Results of calls become messages of their own, before the turn's text."""
-        parts = [Part(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        parts = [MessagesBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         results, calls, thoughts, texts = [], [], [], []
         for part in parts:
             if part.type == "tool_result":
-                results.append(part.result(catalogue))
+                results.append(part.result(deferred_tools))
             elif part.type == "tool_use":
                 function = {"name": part.name, "arguments": part.input}
                 calls.append({"id": part.id, "type": "function", "function": function})
@@ -75,7 +82,7 @@ class Turn(Schema):
         return results if parts and not others else [*results, message]
 
 
-class ToolChoice(Schema):
+class MessagesChoice(BodyModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -87,16 +94,16 @@ class ToolChoice(Schema):
         return Tools(offered, "required", self.name if self.type == "tool" else None, parallel)
 
 
-class Thinking(Schema):
+class ThinkingConfig(BodyModel):
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # the last allows only remarks between calls
     budget_tokens: int | None = Field(None, ge=0)
 
 
-class OutputFormat(Schema):
+class OutputFormat(BodyModel):
     shape: dict[str, Any] = Field(alias="schema")
 
 
-class OutputConfig(Schema):
+class OutputConfig(BodyModel):
     effort: str | None = None
     format: OutputFormat | None = None
 
@@ -108,18 +115,18 @@ class MessagesBody(SamplingBody, ThinkingOptions):
         | {"container", "mcp_servers"}  # for tools that Anthropic runs
     )
 
-    messages: Items[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Items[MessagesTurn] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: str | list[Any] = ""
     max_tokens: int | None = None
-    stop_sequences: Stops = Field([])
-    tools: Items[ToolSpec] = Field([], max_length=MAX_TOOLS)
-    tool_choice: ToolChoice = ToolChoice()
-    thinking: Thinking | None = None
+    stop_sequences: StopStrings = Field([])
+    tools: Items[MessagesTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: MessagesChoice = MessagesChoice()
+    thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
 
     @cached_property
-    def current_tools(self) -> list[ToolSpec]:
+    def current_tools(self) -> list[MessagesTool]:
         parts = (part for turn in self.messages if not isinstance(turn.content, str) for part in turn.content)
         changes = (each for part in parts for each in part.tool_changes or [part] if each.type in _TOOL_CHANGES)
         return after_changes(self.tools, changes)
@@ -127,8 +134,8 @@ class MessagesBody(SamplingBody, ThinkingOptions):
     def request(self, defaults: RequestParams) -> ChatRequest:
         system = without_billing_line(plain_text(self.system, "system"))
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
-        catalogue = Catalogue(offered := functions_of(self.current_tools))
-        messages += [message for turn in self.messages for message in turn.messages(catalogue)]
+        deferred_tools = DeferredTools(offered := functions_of(self.current_tools))
+        messages += [message for turn in self.messages for message in turn.messages(deferred_tools)]
         variables = self._thinking_variables(defaults)
         budget = self.thinking.budget_tokens if self.thinking else None
         shape = self.output_config.format or self.output_format
@@ -137,7 +144,7 @@ class MessagesBody(SamplingBody, ThinkingOptions):
             self.max_tokens,
             self.stop_sequences,
             prompt=messages,
-            tools=catalogue.narrowed(self.tool_choice.of(offered)),
+            tools=deferred_tools.narrowed(self.tool_choice.of(offered)),
             schema=shape and shape.shape,
             continues=any(last["role"] == "assistant" and not last["tool_calls"] for last in messages[-1:]),
             parsed=True,
@@ -155,8 +162,8 @@ class MessagesBody(SamplingBody, ThinkingOptions):
         thinks = next((bool(told[name]) for name in switches if name in told), has_budget)
         return variables | thinking_variables(thinks)
 
-    def reply(self, speaker: Speaker) -> Reply:
-        return MessagesReply(speaker)
+    def reply(self, context: ReplyContext) -> ReplyWriter:
+        return MessagesReply(context)
 
     def event_filter(self) -> EventFilter:
         """Anthropic's clients complete any unfinished JSON, so a call waits for its end unless its tool asks not to."""

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 
 from echodraft.chat.events import Event, Finish
-from echodraft.protocols.blocks import Block, Blocks, Change
-from echodraft.protocols.errors import ApiError
-from echodraft.protocols.tools import parsed_arguments
-from echodraft.protocols.wire import Json, Speaker, named_frame
+from echodraft.protocols.api_error import ApiError
+from echodraft.protocols.blocks import Change, OutputBlock, OutputBlocks
+from echodraft.protocols.function_tools import parsed_arguments
+from echodraft.protocols.wire import Json, ReplyContext, named_frame
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
 
@@ -35,13 +35,13 @@ class MessagesReply:
     shows_tokens = False
     echoed_bytes = 0
 
-    def __init__(self, speaker: Speaker) -> None:
-        self._speaker, self._blocks = speaker, Blocks()
+    def __init__(self, context: ReplyContext) -> None:
+        self._context, self._blocks = context, OutputBlocks()
         self._head = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
-            "model": speaker.model,
+            "model": context.model,
         }
 
     def whole(self, events: list[Event]) -> Json:
@@ -51,7 +51,7 @@ class MessagesReply:
         return self._head | {"content": content, **self._ending(finish), "usage": self._usage(finish)}
 
     def opening(self) -> bytes:
-        usage = {"input_tokens": len(self._speaker.prompt), "output_tokens": 0}
+        usage = {"input_tokens": len(self._context.prompt), "output_tokens": 0}
         message: Json = self._head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return named_frame("message_start", message=message)
 
@@ -91,7 +91,7 @@ class MessagesReply:
             reason = "tool_use"
         elif finish.outcome.reason == "stop":
             reason = "stop_sequence" if finish.stop else "end_turn"
-        elif finish.outcome.stats.output_tokens == self._speaker.request.max_tokens:
+        elif finish.outcome.stats.output_tokens == self._context.request.max_tokens:
             reason = "max_tokens"
         else:
             reason = "model_context_window_exceeded"
@@ -99,7 +99,7 @@ class MessagesReply:
 
     def _usage(self, finish: Finish) -> Json:
         stats = finish.outcome.stats
-        cached = 0 if self._speaker.discreet else stats.cached_tokens
+        cached = 0 if self._context.hides_drafting else stats.cached_tokens
         return {
             "input_tokens": stats.prompt_tokens - cached,
             "cache_read_input_tokens": cached,
@@ -107,7 +107,7 @@ class MessagesReply:
         }
 
 
-def _content(block: Block, text: str) -> Json:
+def _content(block: OutputBlock, text: str) -> Json:
     if block.kind == "call":
         return {
             "type": "tool_use",

@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import Field
 
-from echodraft.protocols.bodies import Schema
-from echodraft.protocols.errors import ApiError
-from echodraft.protocols.options import MAX_TOOLS
-from echodraft.protocols.tools import function_tool
+from echodraft.protocols.api_error import ApiError
+from echodraft.protocols.bodies import BodyModel
+from echodraft.protocols.common_options import MAX_TOOLS
+from echodraft.protocols.function_tools import function_tool
 from echodraft.protocols.wire import Json
 
 
@@ -41,7 +41,7 @@ _BUILT_IN = {
 }
 
 
-class ToolSpec(Schema):
+class MessagesTool(BodyModel):
     type: str = "custom"
     name: str = Field("", max_length=256)
     description: str | None = None
@@ -67,20 +67,20 @@ class ToolSpec(Schema):
         return function_tool(self.name, description, parameters, strict=self.strict, defer_loading=deferred)
 
 
-class ChangedTool(Schema):
+class ChangedTool(BodyModel):
     type: str
     name: str = ""
-    definition: ToolSpec | None = None
+    definition: MessagesTool | None = None
 
 
-class ToolChange(Schema):
+class ToolChange(BodyModel):
     """A block of the conversation that adds a tool, or takes one away."""
 
     type: str
     tool: ChangedTool | None = None
 
 
-def after_changes(tools: list[ToolSpec], changes: Iterable[ToolChange]) -> list[ToolSpec]:
+def after_changes(tools: list[MessagesTool], changes: Iterable[ToolChange]) -> list[MessagesTool]:
     """Return the tools in effect at the end. References to MCP servers' tools, which Anthropic runs, are unused."""
     known, removed = {tool.name: tool for tool in tools}, set[str]()
     changed = [(change.type == "tool_addition", change.tool) for change in changes if change.tool]
@@ -99,7 +99,7 @@ def after_changes(tools: list[ToolSpec], changes: Iterable[ToolChange]) -> list[
     return [tool for name, tool in known.items() if name not in removed] if changed else tools
 
 
-def functions_of(tools: list[ToolSpec]) -> list[Json]:
+def functions_of(tools: list[MessagesTool]) -> list[Json]:
     """If Anthropic's own search was to find the deferred tools, nothing here would, so all are shown."""
     may_defer = not any(tool.type.startswith("tool_search_") for tool in tools)
     return [function for tool in tools if (function := tool.function(may_defer=may_defer))]

@@ -11,7 +11,7 @@ Kind = Literal["text", "reasoning", "call"]
 
 
 @dataclass
-class Block:
+class OutputBlock:
     kind: Kind
     index: int
     name: str = ""  # of the function
@@ -25,15 +25,15 @@ class Block:
         return "".join(self.pieces)
 
 
-Change = tuple[Literal["open", "grow", "close"], Block]
+Change = tuple[Literal["open", "grow", "close"], OutputBlock]
 
 
-class Blocks:
+class OutputBlocks:
     def __init__(self) -> None:
-        self._blocks: list[Block] = []
-        self._open: Block | None = None
+        self._blocks: list[OutputBlock] = []
+        self._open: OutputBlock | None = None
 
-    def whole(self, events: Iterable[Event] = ()) -> list[Block]:
+    def whole(self, events: Iterable[Event] = ()) -> list[OutputBlock]:
         """Take the last events, and return the blocks but for broken calls."""
         for _ in self.changes(events):
             pass
@@ -64,6 +64,6 @@ class Blocks:
 
     def _begin(self, kind: Kind, name: str = "") -> Iterator[Change]:
         yield from self.close()
-        self._open = Block(kind, len(self._blocks), name, whole=kind != "call")
+        self._open = OutputBlock(kind, len(self._blocks), name, whole=kind != "call")
         self._blocks.append(self._open)
         yield "open", self._open

@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from echodraft.protocols.errors import ApiError
-from echodraft.protocols.spellings import our_spelling
+from echodraft.protocols.api_error import ApiError
+from echodraft.protocols.option_hints import our_spelling
 
 MAX_VALUES = 1 << 18  # beside one for each token of the context
 MAX_NESTING = 128
@@ -20,7 +20,7 @@ T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # listing an error for each item would take seconds
 
 
-class Schema(BaseModel):
+class BodyModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
     ignored: ClassVar[frozenset[str]] = frozenset()  # options that cannot change the answer
     unsupported: ClassVar[
@@ -36,7 +36,7 @@ class Schema(BaseModel):
         return given
 
 
-S = TypeVar("S", bound=Schema)
+S = TypeVar("S", bound=BodyModel)
 
 
 def parse_body(data: bytes, kind: type[S], n_ctx: int) -> S:
@@ -68,7 +68,7 @@ def parse_body(data: bytes, kind: type[S], n_ctx: int) -> S:
         raise ApiError(400, f"{'.'.join(place)}: {first['msg']}.", place[0]) from None
 
 
-def _refusal(name: str, kind: type[Schema]) -> str:
+def _refusal(name: str, kind: type[BodyModel]) -> str:
     if name in kind.unsupported:
         return f"The option {name!r} other than {json.dumps(kind.unsupported[name])} is not supported."
     ours = our_spelling(name, kind.model_fields)

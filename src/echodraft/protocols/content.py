@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Mapping
 
-from echodraft.chat.templates import content_text
-from echodraft.protocols.errors import ApiError
+from echodraft.chat.templates.messages import content_text
+from echodraft.protocols.api_error import ApiError
 
 # Claude Code's. It changes with each request, which would defeat the prompt cache.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?: *[\w-]+=[^;\n]*;?)* *\n*", re.MULTILINE)

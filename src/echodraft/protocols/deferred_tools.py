@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from echodraft.chat.request import Tools
-from echodraft.chat.templates import Tool
-from echodraft.protocols.errors import ApiError
+from echodraft.chat.templates.messages import Tool
+from echodraft.protocols.api_error import ApiError
 from echodraft.protocols.wire import Json
 
 
-class Catalogue:
+class DeferredTools:
     def __init__(self, tools: Sequence[Tool]) -> None:
         self._functions = {tool["function"]["name"]: _unmarked(tool)["function"] for tool in tools}
         self._referred: set[str] = set()

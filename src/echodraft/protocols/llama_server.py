@@ -14,10 +14,9 @@ from echodraft.config.request import RequestParams
 from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.generation import Step
 from echodraft.models.tokenizer import Tokenizer
-from echodraft.protocols.bodies import Items, Schema
-from echodraft.protocols.errors import ApiError
-from echodraft.protocols.openai_chat import ChatBody
-from echodraft.protocols.options import (
+from echodraft.protocols.api_error import ApiError
+from echodraft.protocols.bodies import BodyModel, Items
+from echodraft.protocols.common_options import (
     LLAMA_CHAT,
     LLAMA_IGNORED,
     LLAMA_RAW_PROMPT,
@@ -27,7 +26,18 @@ from echodraft.protocols.options import (
     prompts_in,
     repeated,
 )
-from echodraft.protocols.wire import Json, Reply, Speaker, as_probs, encode, frame, logprob_entry, spelled, timings
+from echodraft.protocols.openai_chat import ChatBody
+from echodraft.protocols.wire import (
+    Json,
+    ReplyContext,
+    ReplyWriter,
+    as_probs,
+    encode,
+    frame,
+    logprob_entry,
+    spelled,
+    timings,
+)
 from echodraft.util.errors import check_integer, check_text
 
 MAX_TOKENISED_CHARACTERS = 1 << 20
@@ -65,8 +75,8 @@ class _NativeBody(SamplingBody, CompletionOptions):
         )
         return repeated([replace(request, prompt=prompt) for prompt in prompts], self.repeats)
 
-    def reply(self, speaker: Speaker) -> Reply:
-        return _NativeReply(self, speaker)
+    def reply(self, context: ReplyContext) -> ReplyWriter:
+        return _NativeReply(self, context)
 
 
 class NativeCompletionBody(_NativeBody):
@@ -92,7 +102,7 @@ class NativeChatBody(ChatBody):
         return replace(request, continues=True)
 
 
-class NearbyFile(Schema):
+class NearbyFile(BodyModel):
     filename: str = "snippet"
     text: str
 
@@ -108,7 +118,7 @@ class InfillBody(_NativeBody):
         return self.requests_for([Infill(self.input_prefix + self.prompt, self.input_suffix, files)], defaults)
 
 
-class TokenizeBody(Schema):
+class TokenizeBody(BodyModel):
     ignored = frozenset({"model"})
 
     content: str = Field("", max_length=MAX_TOKENISED_CHARACTERS)
@@ -126,7 +136,7 @@ class TokenizeBody(Schema):
         }
 
 
-class DetokenizeBody(Schema):
+class DetokenizeBody(BodyModel):
     ignored = frozenset({"model"})
 
     tokens: Items[int] = Field([], max_length=MAX_TOKENISED_CHARACTERS)
@@ -162,33 +172,33 @@ def _overflow(error: ApiError) -> Json:
 class _NativeReply:
     shows_tokens = True
 
-    def __init__(self, body: _NativeBody, speaker: Speaker) -> None:
-        self._body, self._speaker = body, speaker
+    def __init__(self, body: _NativeBody, context: ReplyContext) -> None:
+        self._body, self._context = body, context
         self._has_new_line = False
 
     @property
     def echoed_bytes(self) -> int:
         fields = self._body.response_fields
-        return len(encode(self._speaker.prompt_text)) if not fields or "prompt" in fields else 0
+        return len(encode(self._context.prompt_text)) if not fields or "prompt" in fields else 0
 
     def whole(self, events: list[Event]) -> Json:
         finish = events[-1]
         assert isinstance(finish, Finish)
-        speaker, stats, said = self._speaker, finish.outcome.stats, self._said(steps_of(events), text_of(events))
+        context, stats, said = self._context, finish.outcome.stats, self._said(steps_of(events), text_of(events))
         reply: Json = said | {
             "tokens": said["tokens"] if self._body.return_tokens else [],
             "stop": True,
-            "model": speaker.model,
+            "model": context.model,
             "tokens_predicted": stats.output_tokens,
             "tokens_evaluated": stats.prompt_tokens,
             "generation_settings": self._settings(),
-            "prompt": speaker.prompt_text,
+            "prompt": context.prompt_text,
             "has_new_line": self._has_new_line,
             "truncated": False,
             "stop_type": "word" if finish.stop else "eos" if finish.outcome.end else "limit",
             "stopping_word": finish.stop or "",
         }
-        reply |= {} if speaker.discreet else {"tokens_cached": stats.cached_tokens, "timings": timings(stats)}
+        reply |= {} if context.hides_drafting else {"tokens_cached": stats.cached_tokens, "timings": timings(stats)}
         flat = reply | {
             f"{name}/{key}": inner
             for name, value in reply.items()
@@ -210,7 +220,7 @@ class _NativeReply:
             return _COMMENT
         steps, text, chunks = steps_of(events), text_of(events), []
         while self._body.probs and len(steps) > 1:
-            piece = self._speaker.tokenizer.pieces[steps[0].token].decode(errors="replace")
+            piece = self._context.tokenizer.pieces[steps[0].token].decode(errors="replace")
             piece = piece if text.startswith(piece) else ""
             chunks.append(self._said(steps[:1], piece))
             steps, text = steps[1:], text.removeprefix(piece)
@@ -224,8 +234,8 @@ class _NativeReply:
 
     def _settings(self) -> Json:
         """A banned token's bias is null, since JSON has no minus infinity."""
-        request = self._speaker.request
-        banned = dict.fromkeys(sorted(self._speaker.tokenizer.end_tokens) if request.ignores_end else ())
+        request = self._context.request
+        banned = dict.fromkeys(sorted(self._context.tokenizer.end_tokens) if request.ignores_end else ())
         biases: dict[Any, float | None] = {**request.sampling.logit_bias} | banned
         return settings(request.sampling, request.max_tokens) | {
             "stop": list(request.stop),
@@ -235,9 +245,9 @@ class _NativeReply:
 
     def _said(self, steps: Sequence[Step], text: str) -> Json:
         self._has_new_line |= "\n" in text
-        said: Json = {"index": self._speaker.index, "content": text, "tokens": [step.token for step in steps]}
+        said: Json = {"index": self._context.index, "content": text, "tokens": [step.token for step in steps]}
         if self._body.probs:
-            entries = [logprob_entry(self._speaker.tokenizer, step, ids=True) for step in steps]
+            entries = [logprob_entry(self._context.tokenizer, step, ids=True) for step in steps]
             said["completion_probabilities"] = [*map(as_probs, entries)] if self._body.post_sampling_probs else entries
         return said
 

@@ -13,27 +13,27 @@ from echodraft import __version__
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.events import Event, Finish
 from echodraft.chat.request import ChatRequest
-from echodraft.chat.templates import content_text
+from echodraft.chat.templates.messages import content_text
 from echodraft.config.request import RequestParams
 from echodraft.decoding.generation import Outcome, Stats
-from echodraft.protocols.bodies import Schema
-from echodraft.protocols.errors import ApiError
-from echodraft.protocols.options import LLAMA_IGNORED, CompletionOptions, SamplingBody, repeated
-from echodraft.protocols.wire import Json, Speaker, encode, frame, logprob_entry, timings
+from echodraft.protocols.api_error import ApiError
+from echodraft.protocols.bodies import BodyModel
+from echodraft.protocols.common_options import LLAMA_IGNORED, CompletionOptions, SamplingBody, repeated
+from echodraft.protocols.wire import Json, ReplyContext, encode, frame, logprob_entry, timings
 
 _DONE = b"data: [DONE]\n\n"
 
 
-class StreamOptions(Schema):
+class StreamOptions(BodyModel):
     include_usage: bool | None = None
 
 
-class Prediction(Schema):
+class Prediction(BodyModel):
     type: Literal["content"] = "content"
     content: str | list[Any]
 
 
-class ResponseFormat(Schema):
+class ResponseFormat(BodyModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: dict[str, Any] | None = None
     shape: dict[str, Any] | None = Field(default=None, alias="schema")
@@ -120,23 +120,23 @@ class OpenAiReply(ABC):
     chunk_object: str
     called_reason = "tool_calls"
 
-    def __init__(self, body: OpenAiBody, speaker: Speaker) -> None:
-        self._speaker = speaker
-        self.shows_tokens = speaker.request.top_logprobs is not None
-        self._verbose = body.verbose or speaker.verbose
+    def __init__(self, body: OpenAiBody, context: ReplyContext) -> None:
+        self._context = context
+        self.shows_tokens = context.request.top_logprobs is not None
+        self._verbose = body.verbose or context.verbose
         self._streams = body.stream
         self._streams_usage = body.stream_options.include_usage
         self._outcomes, self._repeats = body.response.outcomes, body.repeats
         self._head = {
             "id": f"{self.id_prefix}-{body.response.id}",
             "created": body.response.created,
-            "model": speaker.model,
+            "model": context.model,
             "system_fingerprint": f"echodraft-{__version__}",
         }
 
     @property
     def echoed_bytes(self) -> int:
-        return len(encode(self._speaker.prompt_text)) if self._verbose and not self._streams else 0
+        return len(encode(self._context.prompt_text)) if self._verbose and not self._streams else 0
 
     @abstractmethod
     def answer(self, events: list[Event]) -> Json:
@@ -152,7 +152,7 @@ class OpenAiReply(ABC):
     def whole(self, events: list[Event]) -> Json:
         self._outcomes.append(outcome := outcome_of(events))
         reply = self.envelope(self.whole_object, events, self.answer(events))
-        reply |= {"__verbose": {"prompt": self._speaker.prompt_text}} if self._verbose else {}
+        reply |= {"__verbose": {"prompt": self._context.prompt_text}} if self._verbose else {}
         return reply | {"usage": self._usage()} | self._timings(outcome.stats)
 
     def opening(self) -> bytes:
@@ -164,17 +164,17 @@ class OpenAiReply(ABC):
     def closing(self, finish: Finish) -> list[bytes]:
         self._outcomes.append(finish.outcome)
         chunks = [self.envelope(self.chunk_object, [finish], self.delta([finish]))]
-        if self._streams_usage and self._speaker.last:
+        if self._streams_usage and self._context.last:
             chunks.append({**chunks[0], "choices": [], "usage": self._usage()})
         chunks[-1] |= self._timings(finish.outcome.stats)
         frames = [frame(chunk) for chunk in chunks]
-        return [*frames, _DONE] if self._speaker.last else frames
+        return [*frames, _DONE] if self._context.last else frames
 
     def failure(self, error: ApiError) -> list[bytes]:
         return [frame(error.body()), _DONE]
 
     def envelope(self, kind: str, events: list[Event], content: Json) -> Json:
-        tokenizer, ids = self._speaker.tokenizer, self._speaker.request.after_sampling
+        tokenizer, ids = self._context.tokenizer, self._context.request.after_sampling
         entries = [logprob_entry(tokenizer, step, ids=ids) for step in steps_of(events) if step.logprobs]
         reasons = (
             self.called_reason if last.called else last.outcome.reason
@@ -182,7 +182,7 @@ class OpenAiReply(ABC):
             if isinstance(last, Finish)
         )
         choice = {
-            "index": self._speaker.index,
+            "index": self._context.index,
             "logprobs": self.logprobs(entries) if entries else None,
             "finish_reason": next(reasons, None),
         }
@@ -196,7 +196,7 @@ class OpenAiReply(ABC):
             sum(each.stats.output_tokens for each in outcomes),
         )
         usage: Json = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        if not self._speaker.discreet:
+        if not self._context.hides_drafting:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(stats.cached_tokens for stats in prompts)}
             usage["completion_tokens_details"] = {
                 "accepted_prediction_tokens": sum(outcome.prediction_accepted for outcome in outcomes),
@@ -205,4 +205,4 @@ class OpenAiReply(ABC):
         return usage
 
     def _timings(self, stats: Stats) -> Json:
-        return {} if self._speaker.discreet else {"timings": timings(stats)}
+        return {} if self._context.hides_drafting else {"timings": timings(stats)}

@@ -7,37 +7,37 @@ from pydantic import Field
 from echodraft.chat.request import ChatRequest, Tools
 from echodraft.config.request import RequestParams, effort_variables
 from echodraft.config.server import ReasoningFormat
-from echodraft.protocols.bodies import Items, Schema
+from echodraft.protocols.api_error import ApiError
+from echodraft.protocols.bodies import BodyModel, Items
+from echodraft.protocols.common_options import LLAMA_RAW_PROMPT, MAX_MESSAGES, MAX_TOOLS, ThinkingOptions
 from echodraft.protocols.content import plain_text, without_billing_line
-from echodraft.protocols.deferred_tools import Catalogue
-from echodraft.protocols.errors import ApiError
+from echodraft.protocols.deferred_tools import DeferredTools
 from echodraft.protocols.filters import CallGate, EventFilter
+from echodraft.protocols.function_tools import AllowedTools, free_text_tool
 from echodraft.protocols.openai import OpenAiBody
 from echodraft.protocols.openai_chat_reply import ChatReply, FunctionsReply
-from echodraft.protocols.options import LLAMA_RAW_PROMPT, MAX_MESSAGES, MAX_TOOLS, ThinkingOptions
-from echodraft.protocols.tools import AllowedTools, free_text_tool
-from echodraft.protocols.wire import Json, Reply, Speaker
+from echodraft.protocols.wire import Json, ReplyContext, ReplyWriter
 
 
-class Function(Schema):
+class FunctionDefinition(BodyModel):
     name: str = Field(min_length=1, max_length=256)
     description: Any = None  # named so that templates get the fields in the order that models were trained on
     parameters: dict[str, Any] | None = None
 
 
-class CustomFormat(Schema):
+class CustomFormat(BodyModel):
     grammar: dict[str, Any] = Field(default={})
 
 
-class Custom(Schema):
+class Custom(BodyModel):
     name: str = Field(min_length=1, max_length=256)
     description: str | None = None
     format: CustomFormat = CustomFormat()
 
 
-class ToolSpec(Schema):
+class ChatTool(BodyModel):
     type: Literal["function", "custom"]
-    function: Function | None = None
+    function: FunctionDefinition | None = None
     custom: Custom | None = None
 
     def as_function(self) -> Json:
@@ -52,12 +52,12 @@ class ToolSpec(Schema):
         return str(self.as_function()["function"]["name"])
 
 
-class Allowed(Schema):
+class Allowed(BodyModel):
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[ToolSpec] = Field(max_length=MAX_TOOLS)
+    tools: Items[ChatTool] = Field(max_length=MAX_TOOLS)
 
 
-class AllowedChoice(Schema):
+class AllowedChoice(BodyModel):
     type: Literal["allowed_tools"]
     allowed_tools: Allowed
 
@@ -69,11 +69,13 @@ class ChatBody(OpenAiBody, ThinkingOptions):
     messages: Items[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: Items[ToolSpec] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | ToolSpec | AllowedChoice = "auto"
+    tools: Items[ChatTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | ChatTool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
-    functions: Items[Function] = Field([], max_length=MAX_TOOLS)  # the older form of tools, with one call a turn
-    function_call: Literal["none", "auto"] | Function = "auto"
+    functions: Items[FunctionDefinition] = Field(
+        [], max_length=MAX_TOOLS
+    )  # the older form of tools, with one call a turn
+    function_call: Literal["none", "auto"] | FunctionDefinition = "auto"
     reasoning_effort: str | None = None
     reasoning_format: ReasoningFormat | None = None
     include_reasoning: bool = True  # vLLM's: whether the reply shows it
@@ -95,22 +97,24 @@ class ChatBody(OpenAiBody, ThinkingOptions):
             variables["add_generation_prompt"] = False
         if self.documents:
             variables["documents"] = self.documents
-        tools = self._functions() if self.functions or isinstance(self.function_call, Function) else self._tools()
-        catalogue = Catalogue(tools.offered)
+        tools = (
+            self._functions() if self.functions or isinstance(self.function_call, FunctionDefinition) else self._tools()
+        )
+        deferred_tools = DeferredTools(tools.offered)
         return self.request_for(
             defaults,
             self.limit,
             self.top_logprobs if self.logprobs else None,
-            prompt=_plain_messages(self.messages, catalogue),
-            tools=catalogue.narrowed(tools),
+            prompt=_plain_messages(self.messages, deferred_tools),
+            tools=deferred_tools.narrowed(tools),
             continues=bool(self.continue_final_message),
             parsed=self.parse_tool_calls or not tools.callable(),
             **self.template_fields(defaults, variables),
         )
 
-    def reply(self, speaker: Speaker) -> Reply:
+    def reply(self, context: ReplyContext) -> ReplyWriter:
         return (FunctionsReply if self.functions else ChatReply)(
-            self, speaker, self.first_content, self._custom_names()
+            self, context, self.first_content, self._custom_names()
         )
 
     def event_filter(self) -> EventFilter:
@@ -130,7 +134,7 @@ class ChatBody(OpenAiBody, ThinkingOptions):
         if isinstance(choice, AllowedChoice):
             allowed = {tool.name for tool in choice.allowed_tools.tools}
             return AllowedTools(offered, choice.allowed_tools.mode, None, parallel, allowed=allowed)
-        if isinstance(choice, ToolSpec):
+        if isinstance(choice, ChatTool):
             return Tools(offered, "required", choice.name, parallel)
         return Tools(offered, choice, None, parallel)
 
@@ -138,12 +142,12 @@ class ChatBody(OpenAiBody, ThinkingOptions):
         if self.tools or self.tool_choice != "auto":
             raise ApiError(400, "functions and function_call cannot go with tools or tool_choice.", "functions")
         offered = [{"type": "function", "function": each.model_dump(exclude_unset=True)} for each in self.functions]
-        if isinstance(self.function_call, Function):
+        if isinstance(self.function_call, FunctionDefinition):
             return Tools(offered, "required", self.function_call.name, parallel=False)
         return Tools(offered, self.function_call, parallel=False)
 
 
-def _plain_messages(given: list[Json], catalogue: Catalogue) -> list[Json]:
+def _plain_messages(given: list[Json], deferred_tools: DeferredTools) -> list[Json]:
     """Give every message one text, and every call the form of a function's. The chat layer checks what is left."""
     messages, call_id = [], "0" * 9
     for index, message in enumerate(map(dict, given)):
@@ -159,7 +163,7 @@ def _plain_messages(given: list[Json], catalogue: Catalogue) -> list[Json]:
         role, content, refusal = message.get("role"), message.get("content"), message.pop("refusal", None)
         if (content := content or refusal or content) is not None:
             name = f"messages[{index}].content"
-            message["content"] = text = plain_text(catalogue.resolved(content), name, from_tool=role == "tool")
+            message["content"] = text = plain_text(deferred_tools.resolved(content), name, from_tool=role == "tool")
             if role in ("system", "developer") and (rest := without_billing_line(text)) != text:
                 message["content"] = rest
                 if not rest:

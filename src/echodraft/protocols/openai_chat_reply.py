@@ -6,17 +6,19 @@ from collections.abc import Collection
 from echodraft.chat.completion import text_of
 from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Finish, Reasoning
 from echodraft.chat.reply import reply_of
+from echodraft.protocols.function_tools import free_text_in
 from echodraft.protocols.openai import OpenAiBody, OpenAiReply
-from echodraft.protocols.tools import free_text_in
-from echodraft.protocols.wire import Json, Speaker, as_probs, frame
+from echodraft.protocols.wire import Json, ReplyContext, as_probs, frame
 
 
 class ChatReply(OpenAiReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: OpenAiBody, speaker: Speaker, first_content: str | None, custom: Collection[str]) -> None:
+    def __init__(
+        self, body: OpenAiBody, context: ReplyContext, first_content: str | None, custom: Collection[str]
+    ) -> None:
         """`custom` names the tools that take free text."""
-        super().__init__(body, speaker)
+        super().__init__(body, context)
         self._first_delta = {"content": first_content, "role": "assistant"}
         self._custom = custom
         self._index = -1  # of the call that is being streamed; the events' own numbers skip calls that were dropped
@@ -40,7 +42,7 @@ class ChatReply(OpenAiReply):
         return {"delta": fields or ({} if ends else {"content": ""})}
 
     def logprobs(self, entries: list[Json]) -> Json:
-        return {"content": [*map(as_probs, entries)] if self._speaker.request.after_sampling else entries}
+        return {"content": [*map(as_probs, entries)] if self._context.request.after_sampling else entries}
 
     def call_fields(self, calls: list[Json]) -> Json:
         return {"tool_calls": calls}

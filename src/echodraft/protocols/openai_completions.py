@@ -9,10 +9,10 @@ from echodraft.chat.events import Event
 from echodraft.chat.infill import Infill
 from echodraft.chat.request import ChatRequest, Spliced
 from echodraft.config.request import RequestParams
-from echodraft.protocols.errors import ApiError
+from echodraft.protocols.api_error import ApiError
+from echodraft.protocols.common_options import LLAMA_CHAT, LLAMA_RAW_PROMPT, Prompts, prompts_in, repeated
 from echodraft.protocols.openai import OpenAiBody, OpenAiReply
-from echodraft.protocols.options import LLAMA_CHAT, LLAMA_RAW_PROMPT, Prompts, prompts_in, repeated
-from echodraft.protocols.wire import Json, Reply, Speaker
+from echodraft.protocols.wire import Json, ReplyContext, ReplyWriter
 
 _OPENAIS_LIMIT = 16  # tokens, by default
 
@@ -30,8 +30,8 @@ class CompletionBody(OpenAiBody):
         request = self.request_for(defaults, limit, self.logprobs)
         return repeated([replace(request, prompt=self._ended(each)) for each in prompts_in(self.prompt)], self.repeats)
 
-    def reply(self, speaker: Speaker) -> Reply:
-        return _CompletionReply(self, speaker)
+    def reply(self, context: ReplyContext) -> ReplyWriter:
+        return _CompletionReply(self, context)
 
     def _ended(self, prompt: str | Spliced) -> str | Spliced | Infill:
         if not self.suffix:

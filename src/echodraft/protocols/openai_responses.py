@@ -8,14 +8,14 @@ from pydantic import Field
 
 from echodraft.chat.request import ChatRequest
 from echodraft.config.request import RequestParams, effort_variables
-from echodraft.protocols.bodies import Items, Schema
+from echodraft.protocols.api_error import ApiError
+from echodraft.protocols.bodies import BodyModel, Items
+from echodraft.protocols.common_options import LLAMA_IGNORED, MAX_MESSAGES, MAX_TOOLS, SamplingBody, ThinkingOptions
 from echodraft.protocols.content import plain_text, record_of, without_billing_line
-from echodraft.protocols.errors import ApiError
 from echodraft.protocols.filters import CallGate, EventFilter
 from echodraft.protocols.openai_responses_reply import ResponsesReply
-from echodraft.protocols.openai_responses_tools import Callee, Toolbox, ToolChoice, ToolSpec, ToolUpdate
-from echodraft.protocols.options import LLAMA_IGNORED, MAX_MESSAGES, MAX_TOOLS, SamplingBody, ThinkingOptions
-from echodraft.protocols.wire import Json, Reply, Speaker
+from echodraft.protocols.openai_responses_tools import Callee, ResponsesChoice, ResponsesTool, ToolRegistry, ToolUpdate
+from echodraft.protocols.wire import Json, ReplyContext, ReplyWriter
 
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
@@ -26,25 +26,25 @@ _VENDOR_NOTES = ("_output", "mcp_approval_response", "current_time_reminder", "r
 _ECHOED = {"tools", "tool_choice", "parallel_tool_calls", "instructions", "max_output_tokens", "truncation"}
 
 
-class Reasoning(Schema):
+class ReasoningConfig(BodyModel):
     effort: str | None = None
 
 
-class TextFormat(Schema):
+class TextFormat(BodyModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
     shape: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
     strict: bool | None = None
 
 
-class TextOptions(Schema):
+class TextOptions(BodyModel):
     format: TextFormat = TextFormat()
 
 
-class CacheOptions(Schema):
+class CacheOptions(BodyModel):
     prewarm: bool = False  # whether the prompt is only to be cached
 
 
-class Item(Schema):
+class Item(BodyModel):
     type: str = "message"
     role: str | None = None
     content: str | list[Any] | None = None
@@ -55,8 +55,10 @@ class Item(Schema):
     arguments: Any = ""
     input: str = ""
     output: Any = None
-    tools: Items[ToolSpec] | ToolUpdate | list[dict[str, Any]] | None = Field(default=None, union_mode="left_to_right")
-    reasoning: Reasoning | None = None
+    tools: Items[ResponsesTool] | ToolUpdate | list[dict[str, Any]] | None = Field(
+        default=None, union_mode="left_to_right"
+    )
+    reasoning: ReasoningConfig | None = None
     text: TextOptions | None = None
 
     @property
@@ -93,10 +95,10 @@ class ResponsesBody(SamplingBody, ThinkingOptions):
     input: str | Items[Item] = Field([])
     instructions: str = ""
     max_output_tokens: int | None = None
-    tools: Items[ToolSpec] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    tools: Items[ResponsesTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required"] | ResponsesChoice = "auto"
     parallel_tool_calls: bool = True
-    reasoning: Reasoning = Reasoning()
+    reasoning: ReasoningConfig = ReasoningConfig()
     text: TextOptions = TextOptions()
     include: Items[str] = Field([])
     top_logprobs: int = Field(0, ge=0, le=20)
@@ -116,16 +118,16 @@ class ResponsesBody(SamplingBody, ThinkingOptions):
         return self.input
 
     @cached_property
-    def toolbox(self) -> Toolbox:
-        toolbox = Toolbox(self.tools)
+    def registry(self) -> ToolRegistry:
+        registry = ToolRegistry(self.tools)
         for changes in (item.tools for item in self.items if item.type in _SETTINGS and item.tools):
             if isinstance(changes, ToolUpdate):
-                toolbox.update(changes)
-            elif len(tools := [tool for tool in changes if isinstance(tool, ToolSpec)]) == len(changes):
-                toolbox.add(tools)
+                registry.update(changes)
+            elif len(tools := [tool for tool in changes if isinstance(tool, ResponsesTool)]) == len(changes):
+                registry.add(tools)
             else:
                 raise ApiError(400, "An item of input has tools that are not in the form of the request's.", "input")
-        return toolbox
+        return registry
 
     def request(self, defaults: RequestParams) -> ChatRequest:
         effort, form = self.reasoning.effort, self.text.format
@@ -138,7 +140,7 @@ class ResponsesBody(SamplingBody, ThinkingOptions):
             0 if self.prompt_cache_options.prewarm else self.max_output_tokens,
             [],
             prompt=self._messages(),
-            tools=self.toolbox.tools(self.tool_choice, self.parallel_tool_calls),
+            tools=self.registry.tools(self.tool_choice, self.parallel_tool_calls),
             schema=None if form.type == "text" else form.shape,
             strict=bool(form.strict),
             top_logprobs=self.top_logprobs if wants_logprobs else None,
@@ -146,14 +148,14 @@ class ResponsesBody(SamplingBody, ThinkingOptions):
             **self.template_fields(defaults, effort_variables(effort)),
         )
 
-    def reply(self, speaker: Speaker) -> Reply:
+    def reply(self, context: ReplyContext) -> ReplyWriter:
         echoed: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
         echoed |= self.model_dump(include=_ECHOED, exclude_unset=True)
-        return ResponsesReply(speaker, self.toolbox.callees, echoed, prewarms=self.prompt_cache_options.prewarm)
+        return ResponsesReply(context, self.registry.callees, echoed, prewarms=self.prompt_cache_options.prewarm)
 
     def event_filter(self) -> EventFilter:
         """Free text is known only when its call ends."""
-        callees = self.toolbox.callees
+        callees = self.registry.callees
         return CallGate(lambda name: callees[name].custom)
 
     def _messages(self) -> list[Json]:

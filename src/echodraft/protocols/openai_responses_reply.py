@@ -8,25 +8,25 @@ from itertools import count
 
 from echodraft.chat.completion import steps_of
 from echodraft.chat.events import Event, Finish
-from echodraft.protocols.blocks import Block, Blocks, Change
-from echodraft.protocols.errors import ApiError
+from echodraft.protocols.api_error import ApiError
+from echodraft.protocols.blocks import Change, OutputBlock, OutputBlocks
+from echodraft.protocols.function_tools import free_text_in
 from echodraft.protocols.openai_responses_tools import Callee
 from echodraft.protocols.token_alignment import TokenAlignment
-from echodraft.protocols.tools import free_text_in
-from echodraft.protocols.wire import Json, Speaker, encode, logprob_entry, named_frame, timings
+from echodraft.protocols.wire import Json, ReplyContext, encode, logprob_entry, named_frame, timings
 
 _STREAMS = {"text": "output_text", "reasoning": "reasoning_text", "call": "function_call_arguments"}
 
 
 class ResponsesReply:
-    def __init__(self, speaker: Speaker, callees: Mapping[str, Callee], echoed: Json, *, prewarms: bool) -> None:
-        self._speaker, self._callees, self._blocks, self._numbers = speaker, callees, Blocks(), count()
+    def __init__(self, context: ReplyContext, callees: Mapping[str, Callee], echoed: Json, *, prewarms: bool) -> None:
+        self._context, self._callees, self._blocks, self._numbers = context, callees, OutputBlocks(), count()
         self._prewarms, self._echoed = prewarms, echoed
-        self.shows_tokens = speaker.request.top_logprobs is not None
-        self._alignment = TokenAlignment(speaker.tokenizer.pieces)
+        self.shows_tokens = context.request.top_logprobs is not None
+        self._alignment = TokenAlignment(context.tokenizer.pieces)
         self._logprobs: defaultdict[int, list[list[Json]]] = defaultdict(list)  # by block, for each of its pieces
         identity = {"id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": int(time.time())}
-        self._pending = identity | {"model": speaker.model, "status": "in_progress", "output": [], **echoed}
+        self._pending = identity | {"model": context.model, "status": "in_progress", "output": [], **echoed}
 
     @property
     def echoed_bytes(self) -> int:
@@ -57,7 +57,7 @@ class ResponsesReply:
 
     def closing(self, finish: Finish) -> list[bytes]:
         frames, response = b"".join(self._frames(self._changes([finish]), {})), self.whole([finish])
-        notes = {} if self._speaker.discreet else {"timings": timings(finish.outcome.stats)}
+        notes = {} if self._context.hides_drafting else {"timings": timings(finish.outcome.stats)}
         return [frames + self._frame(response["status"], response=response, **notes)]
 
     def failure(self, error: ApiError) -> list[bytes]:
@@ -71,7 +71,7 @@ class ResponsesReply:
         for change, block in self._blocks.changes(events):
             if change == "grow" and block.kind != "call":
                 steps = self._alignment.claim(block.pieces[-1]) if self.shows_tokens else []
-                self._logprobs[block.index].append([logprob_entry(self._speaker.tokenizer, step) for step in steps])
+                self._logprobs[block.index].append([logprob_entry(self._context.tokenizer, step) for step in steps])
             yield change, block
 
     def _frames(self, changes: Iterable[Change], notes: Json) -> Iterator[bytes]:
@@ -86,7 +86,7 @@ class ResponsesReply:
             if change == "close":
                 yield self._frame("output_item.done", output_index=block.index, item=self._item(block, done=True))
 
-    def _text_frames(self, change: str, block: Block, place: Json, notes: Json) -> bytes:
+    def _text_frames(self, change: str, block: OutputBlock, place: Json, notes: Json) -> bytes:
         stream, is_text = _STREAMS[block.kind], block.kind == "text"
         if change == "open":
             return self._frame("content_part.added", **place, part=self._part(block))
@@ -98,7 +98,7 @@ class ResponsesReply:
         done = self._frame(f"{stream}.done", **place, text=part["text"], **logprobs)
         return done + self._frame("content_part.done", **place, part=part)
 
-    def _call_frames(self, change: str, block: Block, place: Json, notes: Json) -> Iterator[bytes]:
+    def _call_frames(self, change: str, block: OutputBlock, place: Json, notes: Json) -> Iterator[bytes]:
         """Clients may run a call when its arguments are done, so those of a broken call never are."""
         callee, ends = self._callees[block.name], change == "close" and block.whole
         if callee.custom and ends:
@@ -109,7 +109,7 @@ class ResponsesReply:
         elif change == "grow" and not callee.custom:
             yield self._frame("function_call_arguments.delta", **place, delta=block.pieces[-1], **notes)
 
-    def _item(self, block: Block, *, done: bool) -> Json:
+    def _item(self, block: OutputBlock, *, done: bool) -> Json:
         status = "in_progress" if not done else "completed" if block.whole and not block.cut else "incomplete"
         item: Json = {"id": self._id(block), "status": status}
         if block.kind != "call":
@@ -124,16 +124,16 @@ class ResponsesReply:
             return item | {"type": "custom_tool_call", "input": free_text_in(block.text) if block.whole else ""}
         return item | {"type": "function_call", "arguments": block.text}
 
-    def _part(self, block: Block) -> Json:
+    def _part(self, block: OutputBlock) -> Json:
         part: Json = {"type": _STREAMS[block.kind], "text": block.text}
         if block.kind == "text":
             part |= {"annotations": [], "logprobs": [each for piece in self._logprobs[block.index] for each in piece]}
         return part
 
     def _usage(self, finish: Finish) -> Json:
-        stats, discreet = finish.outcome.stats, self._speaker.discreet
-        cached = 0 if discreet else stats.cached_tokens
-        written = 0 if discreet or self._speaker.request.cold else stats.prompt_tokens - cached
+        stats, hides_drafting = finish.outcome.stats, self._context.hides_drafting
+        cached = 0 if hides_drafting else stats.cached_tokens
+        written = 0 if hides_drafting or self._context.request.cold else stats.prompt_tokens - cached
         return {
             "input_tokens": stats.prompt_tokens,
             "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": written},
@@ -142,7 +142,7 @@ class ResponsesReply:
             "total_tokens": stats.prompt_tokens + stats.output_tokens,
         }
 
-    def _id(self, block: Block) -> str:
+    def _id(self, block: OutputBlock) -> str:
         return {"text": "msg_", "reasoning": "rs_", "call": "fc_"}[block.kind] + block.id
 
     def _frame(self, kind: str, **fields: object) -> bytes:

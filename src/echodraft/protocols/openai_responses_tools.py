@@ -6,10 +6,10 @@ from typing import Any, Literal, NamedTuple
 from pydantic import Field
 
 from echodraft.chat.request import Tools
-from echodraft.protocols.bodies import Items, Schema
-from echodraft.protocols.errors import ApiError
-from echodraft.protocols.options import MAX_TOOLS
-from echodraft.protocols.tools import AllowedTools, free_text_tool, function_tool
+from echodraft.protocols.api_error import ApiError
+from echodraft.protocols.bodies import BodyModel, Items
+from echodraft.protocols.common_options import MAX_TOOLS
+from echodraft.protocols.function_tools import AllowedTools, free_text_tool, function_tool
 from echodraft.protocols.wire import Json
 
 
@@ -23,14 +23,14 @@ class Callee(NamedTuple):
         return f"{self.namespace}__{self.name}" if self.namespace else self.name
 
 
-class ToolSpec(Schema):
+class ResponsesTool(BodyModel):
     type: str
     name: str = Field("", max_length=256)
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     format: dict[str, Any] = Field({})
-    tools: Items["ToolSpec"] = Field([], max_length=MAX_TOOLS)
+    tools: Items["ResponsesTool"] = Field([], max_length=MAX_TOOLS)
 
     def functions(self, namespace: str | None = None) -> Iterator[tuple[Callee, Json]]:
         """Built-in tools, such as web search, are known only to OpenAI's models, so the model is not offered them."""
@@ -45,39 +45,39 @@ class ToolSpec(Schema):
             yield callee, free_text_tool(callee.full_name, self.description, self.format.get("definition"))
 
 
-class ToolReference(Schema):
+class ToolReference(BodyModel):
     type: str
     name: str = ""
     namespace: str | None = None
 
 
-class ToolChoice(ToolReference):
+class ResponsesChoice(ToolReference):
     mode: Literal["auto", "required"] = "auto"  # this and `tools` are for the type allowed_tools
     tools: Items[ToolReference] = Field([], max_length=MAX_TOOLS)
 
 
-class ToolEntry(Schema):
-    definition: ToolSpec | None = None
+class ToolEntry(BodyModel):
+    definition: ResponsesTool | None = None
     reference: ToolReference | None = None
 
 
-class ToolUpdate(Schema):
+class ToolUpdate(BodyModel):
     replace: Items[ToolEntry] | None = None
     add: Items[ToolEntry] = Field([])
     remove: Items[ToolReference] = Field([])
 
 
-class Toolbox:
+class ToolRegistry:
     """Every function that a request defines, by the name that the model knows it by."""
 
-    def __init__(self, tools: Iterable[ToolSpec]) -> None:
+    def __init__(self, tools: Iterable[ResponsesTool]) -> None:
         self.callees: dict[str, Callee] = {}
         self._functions: dict[str, Json] = {}
         self._available: set[str] = set()
         self._changes = 0
         self.add(tools)
 
-    def add(self, tools: Iterable[ToolSpec]) -> None:
+    def add(self, tools: Iterable[ResponsesTool]) -> None:
         for callee, function in (each for tool in tools for each in tool.functions()):
             self.callees[callee.full_name], self._functions[callee.full_name] = callee, function
             self._available.add(callee.full_name)
@@ -95,9 +95,9 @@ class Toolbox:
         self._available |= self._named(entry.reference for entry in entries if entry.reference)
         self.add(entry.definition for entry in entries if entry.definition)
 
-    def tools(self, choice: Literal["none", "auto", "required"] | ToolChoice, parallel: bool) -> Tools:
+    def tools(self, choice: Literal["none", "auto", "required"] | ResponsesChoice, parallel: bool) -> Tools:
         offered = [function for name, function in self._functions.items() if name in self._available]
-        if not isinstance(choice, ToolChoice):
+        if not isinstance(choice, ResponsesChoice):
             return Tools(offered, choice, None, parallel)
         if choice.type == "allowed_tools":
             return AllowedTools(offered, choice.mode, None, parallel, allowed=self._named(choice.tools))

@@ -2,30 +2,28 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple, cast
 
 from echodraft.chat.completion import Completion
 from echodraft.chat.events import Event
-from echodraft.chat.open_thoughts import always_opens_reasoning
 from echodraft.chat.prompter import Encoded
 from echodraft.chat.request import ChatRequest
-from echodraft.chat.templates import Message
+from echodraft.chat.templates.messages import Message
 from echodraft.config.request import RequestParams
 from echodraft.config.sampling import SERVED_SAMPLING
 from echodraft.config.server import ReasoningFormat, ServerConfig
 from echodraft.drafting.lookup import Lookup
 from echodraft.engine.runtime import Runtime
 from echodraft.protocols.anthropic import MessagesBody
-from echodraft.protocols.errors import ApiError
+from echodraft.protocols.api_error import ApiError
+from echodraft.protocols.common_options import Adapter, SamplingBody
 from echodraft.protocols.filters import Echo, EventFilter, ThinkTags, without_reasoning
 from echodraft.protocols.llama_server import InfillBody, NativeChatBody, NativeCompletionBody
 from echodraft.protocols.openai_chat import ChatBody
 from echodraft.protocols.openai_completions import CompletionBody
 from echodraft.protocols.openai_responses import ResponsesBody
-from echodraft.protocols.options import Adapter, SamplingBody
 from echodraft.protocols.truncation import truncated
-from echodraft.protocols.wire import Body, Reply, Speaker
+from echodraft.protocols.wire import Body, ReplyContext, ReplyWriter
 
 GENERATING: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
@@ -46,7 +44,7 @@ class Answer(NamedTuple):
     request: ChatRequest
     completion: Completion
     filter: EventFilter
-    reply: Reply
+    reply: ReplyWriter
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ class Responder:
     config: ServerConfig = field(default_factory=ServerConfig)
 
     @property
-    def discreet(self) -> bool:
+    def hides_drafting(self) -> bool:
         """Whether to withhold everything that shows how well drafting went."""
         return bool(self.config.pace or self.config.pace_rate)
 
@@ -77,10 +75,17 @@ class Responder:
             completion = self.runtime.prompter.prepare(replace(request, one_off=one_off), lookup, owner)
             completion.generation.adapter_scales = scales
             prompt, last = tuple(completion.generation.tokens), index == len(requests) - 1
-            speaker = Speaker(
-                self.model, self.runtime.tokenizer, request, prompt, self.discreet, index, last, self.config.verbose
+            context = ReplyContext(
+                self.model,
+                self.runtime.tokenizer,
+                request,
+                prompt,
+                self.hides_drafting,
+                index,
+                last,
+                self.config.verbose,
             )
-            answers.append(Answer(request, completion, self._filter(body, request), body.reply(speaker)))
+            answers.append(Answer(request, completion, self._filter(body, request), body.reply(context)))
         return answers
 
     def _requests(self, body: Body) -> list[ChatRequest]:
@@ -96,7 +101,7 @@ class Responder:
             request = replace(request, stops_in_reasoning=True)
         if self.config.skip_chat_parsing:
             request = replace(request, parsed=False)
-        if request.variables.get("enable_thinking") is False and self._always_opens_reasoning:
+        if request.variables.get("enable_thinking") is False and self.runtime.prompter.always_opens_reasoning:
             request = replace(request, thinking_budget=0, thinking_budget_message="")
         return request
 
@@ -105,10 +110,6 @@ class Responder:
 
     def _reasoning_format(self, body: ChatBody) -> ReasoningFormat:
         return body.reasoning_format or self.config.reasoning_format
-
-    @cached_property
-    def _always_opens_reasoning(self) -> bool:
-        return always_opens_reasoning(self.runtime.prompter)
 
     def _adapter_scales(self, asked: Sequence[Adapter]) -> tuple[float, ...] | None:
         """As in llama-server, a list turns off the adapters that it leaves out. None is for the server's own scales."""

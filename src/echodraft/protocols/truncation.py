@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from echodraft.chat.limits import ContextOverflow
+from echodraft.chat.prompt_limits import ContextOverflow
 from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest
-from echodraft.chat.templates import Message
+from echodraft.chat.templates.messages import Message
 
 _INSTRUCTIONS = ("system", "developer")
 

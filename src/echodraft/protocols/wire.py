@@ -14,8 +14,8 @@ from echodraft.config.request import RequestParams
 from echodraft.config.settings import INT32
 from echodraft.decoding.generation import Stats, Step
 from echodraft.models.tokenizer import Tokenizer
-from echodraft.protocols.bodies import Schema
-from echodraft.protocols.errors import ApiError
+from echodraft.protocols.api_error import ApiError
+from echodraft.protocols.bodies import BodyModel
 from echodraft.protocols.filters import CallGate, EventFilter
 
 Json = dict[str, Any]
@@ -23,14 +23,14 @@ _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 @dataclass(frozen=True)
-class Speaker:
+class ReplyContext:
     """What a reply is told beside its events."""
 
     model: str
     tokenizer: Tokenizer
     request: ChatRequest
     prompt: Sequence[int]
-    discreet: bool  # whether to withhold everything that depends on how well drafting went
+    hides_drafting: bool  # whether to withhold everything that depends on how well drafting went
     index: int = 0  # among the answers of one response
     last: bool = True
     verbose: bool = False
@@ -40,7 +40,7 @@ class Speaker:
         return spelled(self.tokenizer, self.prompt).decode(errors="replace")
 
 
-class Reply(Protocol):
+class ReplyWriter(Protocol):
     """One answer. A stream is its opening, a chunk for each group of events, and its closing or its failure."""
 
     shows_tokens: bool  # whether a pass that completes no text is worth a chunk
@@ -61,7 +61,7 @@ class Reply(Protocol):
     def failure(self, error: ApiError) -> list[bytes]: ...
 
 
-class Body(Schema):
+class Body(BodyModel):
     stream: bool = False
     return_progress: bool = False
     timings_per_token: bool = False
@@ -82,7 +82,7 @@ class Body(Schema):
         """Return one for each answer that is wanted."""
         return [self.request(defaults)]
 
-    def reply(self, speaker: Speaker) -> Reply:
+    def reply(self, context: ReplyContext) -> ReplyWriter:
         raise NotImplementedError
 
     def event_filter(self) -> EventFilter:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fastapi import Request
 
-from echodraft.protocols.errors import ApiError
+from echodraft.protocols.api_error import ApiError
 from echodraft.server.peers import host_name, ip_address, is_local_name, is_loopback
 
 

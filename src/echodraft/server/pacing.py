@@ -10,8 +10,8 @@ from typing import Any
 from echodraft.chat.completion import steps_of
 from echodraft.chat.events import CallArguments, Content, Event, Finish, Reasoning, Text, Tokens, joined
 from echodraft.protocols.responder import Answer
-from echodraft.protocols.wire import Reply, encode
-from echodraft.server.exchange import Exchange, Parcel, last_frames
+from echodraft.protocols.wire import ReplyWriter, encode
+from echodraft.server.exchange import EventGroup, Exchange, last_frames
 
 TICK_S = 0.05
 BOUNDARY_TICKS = 10  # a discreet response ends only after a multiple of this many
@@ -38,15 +38,17 @@ class Pace:
     """
 
     rate: float | None = None  # tokens a second; no response ends sooner than its length would take at this rate
-    discreet: bool = True
-    hurries: Callable[[], bool] = lambda: False  # whether the server is stopping, so that a held answer would be lost
+    hides_drafting: bool = True
+    is_stopping: Callable[[], bool] = lambda: (
+        False
+    )  # whether the server is stopping, so that a held answer would be lost
 
-    async def frames(self, exchange: Exchange, reply: Reply, top_logprobs: int | None) -> AsyncIterator[bytes]:
+    async def frames(self, exchange: Exchange, reply: ReplyWriter, top_logprobs: int | None) -> AsyncIterator[bytes]:
         """Send one piece of one size every tick, whether or not there is anything to say."""
         started, opening = _now(), reply.opening()
         size = min(len(opening), _MOST_ENVELOPE) + _SPARE
         backlog = _Backlog(room=_TEXT, token_bytes=0)
-        if not self.discreet:
+        if not self.hides_drafting:
             size += _SPARE_FOR_TIMINGS + _room_for_logprobs(top_logprobs)
             token_bytes = _token_bytes(top_logprobs) if reply.shows_tokens else 0
             backlog = _Backlog(_SPARE + _room_for_logprobs(top_logprobs), token_bytes)
@@ -55,11 +57,11 @@ class Pace:
         pieces, tick = deque[bytes](), 1
         while True:
             await _until(started, tick)
-            while not exchange.parcels.empty():
-                backlog.add(exchange.parcels.get_nowait())
+            while not exchange.pending.empty():
+                backlog.add(exchange.pending.get_nowait())
             if finish := backlog.finish:
                 all_is_sent = not pieces and not backlog.waiting
-                if self.hurries() or (all_is_sent and tick >= self._last_tick([exchange], started, tick)):
+                if self.is_stopping() or (all_is_sent and tick >= self._last_tick([exchange], started, tick)):
                     break
             if not pieces:
                 pieces += _padded(backlog.next_chunk(reply), size)
@@ -70,7 +72,7 @@ class Pace:
         pieces += (piece for frame in last_frames(reply, finish) for piece in _padded(frame, size))
         echoed = reply.echoed_bytes // size
         for index, piece in enumerate(pieces):
-            if not self.hurries():
+            if not self.is_stopping():
                 await _until(started, tick + max(index - echoed, 0))
             yield piece
 
@@ -89,7 +91,7 @@ class Pace:
         now_tick = math.ceil((_now() - started) / TICK_S)
         last_tick = self._last_tick(exchanges, started, max(now_tick, least_ticks))
         for tick in range(now_tick, last_tick + 1):
-            if watcher.done() or self.hurries():
+            if watcher.done() or self.is_stopping():
                 break
             await _until(started, tick)
         return last_tick
@@ -100,7 +102,7 @@ class Pace:
             ends += (
                 each.started + each.stats.first_token_s + each.stats.output_tokens / self.rate for each in exchanges
             )
-        boundary = BOUNDARY_TICKS if self.discreet else 1
+        boundary = BOUNDARY_TICKS if self.hides_drafting else 1
         return boundary * math.ceil(max((max(ends) - started) / TICK_S, least_tick) / boundary)
 
 
@@ -122,8 +124,8 @@ class _Backlog:
         self.waiting: deque[_Unit] = deque()
         self.finish: Finish | None = None
 
-    def add(self, parcel: Parcel) -> None:
-        events, notes = parcel
+    def add(self, group: EventGroup) -> None:
+        events, notes = group
         content = joined(event for event in events if isinstance(event, Content))
         if self._token_bytes and (steps := steps_of(events)):  # tokens stay with their text
             size = self._token_bytes * len(steps) + sum(map(self._size, content))
@@ -136,7 +138,7 @@ class _Backlog:
             self.waiting.append(_Unit([], notes, self._room if "prompt_progress" in notes else 0))
         self.finish = next((event for event in events if isinstance(event, Finish)), self.finish)
 
-    def next_chunk(self, reply: Reply) -> bytes:
+    def next_chunk(self, reply: ReplyWriter) -> bytes:
         units, size = list[_Unit](), 0
         while self.waiting and (not units or size + self.waiting[0].size <= self._room):
             units.append(self.waiting.popleft())

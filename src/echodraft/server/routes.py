@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from echodraft import __version__
 from echodraft.config.sampling import SamplingParams
 from echodraft.protocols import anthropic, anthropic_reply, llama_server
-from echodraft.protocols.errors import ApiError
+from echodraft.protocols.api_error import ApiError
 from echodraft.protocols.openai_chat import ChatBody
 from echodraft.protocols.openai_responses import ResponsesBody
 from echodraft.protocols.responder import GENERATING

@@ -13,15 +13,15 @@ from echodraft.chat.completion import outcome_of
 from echodraft.chat.events import Event
 from echodraft.decoding.generation import Outcome
 from echodraft.engine.handle import Delivery
+from echodraft.protocols.api_error import ApiError
 from echodraft.protocols.bodies import S, parse_body
-from echodraft.protocols.errors import ApiError
 from echodraft.protocols.responder import Answer, Responder, whole_response
 from echodraft.protocols.wire import Body, Json, encode
 from echodraft.server.exchange import Exchange, heartbeat_for
-from echodraft.server.log import RequestLog
 from echodraft.server.metrics import Metrics
 from echodraft.server.pacing import Pace
 from echodraft.server.peers import is_remote
+from echodraft.server.request_log import RequestLog
 from echodraft.server.tenants import Tenant, Tenants
 from echodraft.server.uploads import Uploads
 from echodraft.util.errors import Closed
@@ -99,9 +99,9 @@ class Service:
     def _pace_for(self, request: Request) -> Pace | None:
         pace = self.pace
         if self.responder.config.pace is None and not pace and is_remote(request):
-            pace = Pace(discreet=False)
+            pace = Pace(hides_drafting=False)
         scheduler = self.responder.runtime.scheduler
-        return pace and replace(pace, hurries=lambda: not scheduler.accepting)
+        return pace and replace(pace, is_stopping=lambda: not scheduler.accepting)
 
     def _check_room(self, answers: int = 1) -> None:
         scheduler = self.responder.runtime.scheduler
@@ -124,7 +124,7 @@ class Service:
 
 
 async def _whole(exchange: Exchange, pace: Pace | None, watcher: asyncio.Task[None]) -> list[Event]:
-    events, _ = await exchange.parcels.get()
+    events, _ = await exchange.pending.get()
     if error := outcome_of(events).error:
         if pace:
             await pace.hold([exchange], watcher)

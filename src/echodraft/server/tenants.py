@@ -8,7 +8,7 @@ from typing import NamedTuple
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.lookup import Lookup
 from echodraft.models.tokenizer import Tokenizer
-from echodraft.protocols.errors import ApiError
+from echodraft.protocols.api_error import ApiError
 
 
 class Tenant(NamedTuple):

@@ -8,7 +8,7 @@ import anyio
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from echodraft.protocols.errors import ApiError
+from echodraft.protocols.api_error import ApiError
 from echodraft.util.errors import Closed
 
 MAX_BODY_BYTES = 16 << 20

@@ -1,4 +1,4 @@
-"""How each family of models marks its reasoning and its calls. table.py explains the fields."""
+"""How each family of models marks its reasoning and its calls. definition.py explains the fields."""
 
 import re
 from dataclasses import replace
@@ -18,7 +18,7 @@ from echodraft.chat.formats import (
     nemotron,
     qwen_xml,
 )
-from echodraft.chat.formats.table import Format
+from echodraft.chat.formats.definition import Format
 from echodraft.util.errors import EchodraftError
 
 # A template is tried against them in this order, since several families use Hermes's tag too.

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from echodraft.chat.formats.table import Format, Syntax, Tags
+from echodraft.chat.formats.definition import CallSyntax, Format, Tags
 
-_V31 = Syntax(
+_V31 = CallSyntax(
     "<｜tool▁call▁begin｜>",
     "json",
     "<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>ARGUMENTS<｜tool▁call▁end｜>",
@@ -19,7 +19,7 @@ _V3 = replace(
 )
 
 
-def _dsml(mark: str, section: str, sign: str) -> Syntax:
+def _dsml(mark: str, section: str, sign: str) -> CallSyntax:
     parameters = Tags(
         f'<{mark}parameter name="',
         ">",
@@ -29,7 +29,7 @@ def _dsml(mark: str, section: str, sign: str) -> Syntax:
         key=r'(?P<key>[^"]*)"(\s+string="(?P<type>\w+)")?',
         type_names=("true", "false"),
     )
-    return Syntax(
+    return CallSyntax(
         f'<{mark}invoke name="',
         parameters,
         f'<{mark}invoke name="NAME">\nARGUMENTS</{mark}invoke>\n',

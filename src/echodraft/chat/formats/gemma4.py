@@ -1,10 +1,10 @@
 """Gemma 4. Its arguments are like JSON, with bare keys, and strings between quote tokens with no escapes."""
 
-from echodraft.chat.formats.table import Format, Syntax
+from echodraft.chat.formats.definition import CallSyntax, Format
 
 QUOTE = '<|"|>'
 CALL_END = "<tool_call|>"
-_CALL = Syntax(
+_CALL = CallSyntax(
     "<|tool_call>",
     "gemma",
     "<|tool_call>call:NAMEARGUMENTS<tool_call|>",

@@ -1,13 +1,13 @@
 """gpt-oss. Its output is Harmony messages, whose headers name a channel and, for a call, a recipient."""
 
-from echodraft.chat.formats.table import Format, Syntax
+from echodraft.chat.formats.definition import CallSyntax, Format
 
 CONTROLS = ("<|start|>", "<|channel|>")
 HEADER_OPENERS = (*CONTROLS, "to=")
 BODY = "<|message|>"
 ANALYSIS = "<|channel|>analysis"  # in the header of reasoning
 ENDS = ("<|end|>", "<|call|>", "<|return|>")
-_CALL = Syntax(
+_CALL = CallSyntax(
     "to=functions.",
     "json",
     "<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>ARGUMENTS",

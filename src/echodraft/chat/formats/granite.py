@@ -1,7 +1,7 @@
 """Granite 3.1 to 3.3, which write one JSON list of calls. Granite 4 writes as Hermes does."""
 
 from echodraft.chat.formats import hermes
-from echodraft.chat.formats.table import Format, json_list
+from echodraft.chat.formats.definition import Format, json_list
 
 FORMAT = Format(
     "granite",

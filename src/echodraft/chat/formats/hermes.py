@@ -1,8 +1,8 @@
 """Hermes, Qwen2.5, Qwen3, SmolLM, Granite, and any model whose template knows nothing of tools."""
 
-from echodraft.chat.formats.table import Format, Syntax
+from echodraft.chat.formats.definition import CallSyntax, Format
 
-CALL = Syntax(
+CALL = CallSyntax(
     "<tool_call>",
     "envelope",
     '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call>',

@@ -1,8 +1,8 @@
 """Kimi: JSON in K2, and in K3 elements made of open, close and separator tokens."""
 
-from echodraft.chat.formats.table import Format, Syntax, Tags
+from echodraft.chat.formats.definition import CallSyntax, Format, Tags
 
-_K2 = Syntax(
+_K2 = CallSyntax(
     "<|tool_call_begin|>",
     "json",
     "<|tool_call_begin|>functions.NAME:INDEX<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",
@@ -18,7 +18,7 @@ _K3_ARGUMENTS = Tags(
     '<|open|>argument key="KEY" type="TYPE"<|sep|>VALUE<|close|>argument<|sep|>',
     key=r'(?P<key>[^"]*)"(\s+type="(?P<type>\w+)")?',
 )
-_K3 = Syntax(
+_K3 = CallSyntax(
     '<|open|>call tool="',
     _K3_ARGUMENTS,
     '<|open|>call tool="NAME" index="INDEX"<|sep|>ARGUMENTS<|close|>call<|sep|>',

@@ -1,8 +1,8 @@
 """LFM2 and LFM2.5, which write one Python list of calls, or JSON if the prompt asks for that."""
 
-from echodraft.chat.formats.table import Format, Syntax
+from echodraft.chat.formats.definition import CallSyntax, Format
 
-_CALLS = Syntax(
+_CALLS = CallSyntax(
     "<|tool_call_start|>",
     "python",
     "NAME(ARGUMENTS)",

@@ -1,9 +1,11 @@
 """Llama 3, whose calls are JSON, and Llama 4, whose calls are Python."""
 
-from echodraft.chat.formats.table import Format, Syntax
+from echodraft.chat.formats.definition import CallSyntax, Format
 
-_JSON = Syntax("<|python_tag|>", "envelope", '{"name": "NAME", "parameters": ARGUMENTS}', between="; ", sign="ipython")
-_PYTHON = Syntax(
+_JSON = CallSyntax(
+    "<|python_tag|>", "envelope", '{"name": "NAME", "parameters": ARGUMENTS}', between="; ", sign="ipython"
+)
+_PYTHON = CallSyntax(
     "<|python_start|>",
     "python",
     "NAME(ARGUMENTS)",

@@ -1,11 +1,11 @@
 """MiniMax: JSON objects in M1, a tag for each argument in M2, and nested elements in M3."""
 
-from echodraft.chat.formats.table import ENVELOPE, Format, Syntax, Tags
+from echodraft.chat.formats.definition import ENVELOPE, CallSyntax, Format, Tags
 
 NAMESPACE = "]<]minimax[>["  # the token before each of M3's tags
 OPEN, CLOSE = f"{NAMESPACE}<", f"{NAMESPACE}</"
 ITEM = "item"  # the name of an array's elements
-_M3 = Syntax(
+_M3 = CallSyntax(
     f'{OPEN}invoke name="',
     "elements",
     f'{OPEN}invoke name="NAME">ARGUMENTS{CLOSE}invoke>\n',
@@ -22,7 +22,7 @@ _PARAMETERS = Tags(
     '<parameter name="KEY">VALUE</parameter>\n',
     key=r"""["']?(?P<key>.*?)["']?\s*""",
 )
-_M2 = Syntax(
+_M2 = CallSyntax(
     "<invoke name=",
     _PARAMETERS,
     '<invoke name="NAME">\nARGUMENTS</invoke>\n',
@@ -31,7 +31,7 @@ _M2 = Syntax(
     section=("<minimax:tool_call>\n", "</minimax:tool_call>"),
     sign="<minimax:tool_call>",
 )
-_M1 = Syntax(
+_M1 = CallSyntax(
     "<tool_calls>",
     "envelope",
     ENVELOPE,

@@ -1,8 +1,8 @@
 """Mistral, Devstral, Magistral and Ministral. The older ones write one JSON list of calls."""
 
-from echodraft.chat.formats.table import Format, Syntax, json_list
+from echodraft.chat.formats.definition import CallSyntax, Format, json_list
 
-_NAMED = Syntax(
+_NAMED = CallSyntax(
     "[TOOL_CALLS]",
     "json",
     "[TOOL_CALLS]NAME[ARGS]ARGUMENTS",

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 
 from echodraft.chat.events import CallArguments, CallEnd, CallStart, Content
-from echodraft.chat.formats.table import Syntax, Tags
+from echodraft.chat.formats.definition import CallSyntax, Tags
 from echodraft.chat.parsing.elements import ElementReader
 from echodraft.chat.parsing.json_values import read_json, read_json_object
 from echodraft.chat.parsing.literals import GemmaReader, PythonReader
-from echodraft.chat.parsing.scanner import Malformed, Reading, Scanner, rewritten
+from echodraft.chat.parsing.scanner import Malformed, Parsing, Scanner, rewritten
 from echodraft.chat.parsing.tagged import TaggedReader
 from echodraft.chat.schemas import Schema
 
@@ -27,7 +27,7 @@ class CallReader:
         self._index = -1
         self._last = ""
 
-    def read(self, options: Sequence[Syntax]) -> Reading[None]:
+    def read(self, options: Sequence[CallSyntax]) -> Parsing[None]:
         """Read what follows an opener, which all the `options` share."""
         yield from self._scanner.spaces()
         bracket = (yield from self._scanner.peek()) in ("{", "[")
@@ -39,7 +39,7 @@ class CallReader:
         for closer in syntax.closers:
             yield from self._scanner.token(closer)
 
-    def read_list(self, *, python: bool, unbracketed: bool) -> Reading[None]:
+    def read_list(self, *, python: bool, unbracketed: bool) -> Parsing[None]:
         """Read {"name": ..., "arguments": ...} or, in `python`, f(a=1); or a list of such.
 
         With `unbracketed`, JSON objects that follow one another are a list too.
@@ -58,7 +58,7 @@ class CallReader:
                 yield from scanner.run(_BETWEEN_CALLS)
                 more = (yield from scanner.peek()) == "{"
 
-    def read_json_arguments(self, name: str) -> Reading[None]:
+    def read_json_arguments(self, name: str) -> Parsing[None]:
         self._start(name)
         yield from self._scanner.spaces()
         yield from read_json_object(self._scanner, self._write)
@@ -76,7 +76,7 @@ class CallReader:
             self._events.append(CallEnd(self._index, broken=True))
         self.unended = False
 
-    def _read_headed(self, syntax: Syntax) -> Reading[None]:
+    def _read_headed(self, syntax: CallSyntax) -> Parsing[None]:
         scanner, tags = self._scanner, syntax.arguments
         name, end = yield from self._read_name(syntax)
         if isinstance(tags, Tags):
@@ -91,7 +91,7 @@ class CallReader:
             yield from read_json_object(scanner, self._write)
         self._end()
 
-    def _read_python_call(self) -> Reading[None]:
+    def _read_python_call(self) -> Parsing[None]:
         scanner = self._scanner
         name = yield from scanner.skip(*self._schemas)
         yield from scanner.spaces()
@@ -104,7 +104,7 @@ class CallReader:
             raise Malformed
         self._end()
 
-    def _read_name(self, syntax: Syntax) -> Reading[tuple[str, str]]:
+    def _read_name(self, syntax: CallSyntax) -> Parsing[tuple[str, str]]:
         """Start a call, and return its name and the marker after it."""
         mark = self._scanner.mark()
         head, end = yield from self._scanner.field(syntax.head_ends)
@@ -114,7 +114,7 @@ class CallReader:
         self._start(name)
         return name, end
 
-    def _read_envelope(self) -> Reading[None]:
+    def _read_envelope(self) -> Parsing[None]:
         scanner, fields = self._scanner, dict[str, str]()
         name, separator = None, ","
         if not (yield from scanner.token("{")):
@@ -140,7 +140,7 @@ class CallReader:
             name, rewritten(arguments if isinstance(arguments, str) else text, read_json_object) if arguments else "{}"
         )
 
-    def _value(self) -> Reading[str]:
+    def _value(self) -> Parsing[str]:
         parts: list[str] = []
         yield from self._scanner.spaces()
         yield from read_json(self._scanner, parts.append)

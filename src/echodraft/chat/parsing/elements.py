@@ -2,7 +2,7 @@
 
 from echodraft.chat.formats.minimax import CLOSE, ITEM, NAMESPACE, OPEN
 from echodraft.chat.parsing.json_values import MAX_NESTING, escaped, quoted
-from echodraft.chat.parsing.scanner import Malformed, Reading, Scanner, Sink
+from echodraft.chat.parsing.scanner import Malformed, Parsing, Scanner, Sink
 from echodraft.chat.parsing.tagged import typed_json
 from echodraft.chat.schemas import Schema, part_of, types_of
 
@@ -13,10 +13,10 @@ class ElementReader:
     def __init__(self, scanner: Scanner, sink: Sink, root: Schema) -> None:
         self._scanner, self._sink, self._root = scanner, sink, root
 
-    def read_arguments(self) -> Reading[None]:
+    def read_arguments(self) -> Parsing[None]:
         yield from self._read_children("invoke", self._root, is_array=False, depth=1)
 
-    def _read_children(self, name: str, schema: object, *, is_array: bool, depth: int) -> Reading[None]:
+    def _read_children(self, name: str, schema: object, *, is_array: bool, depth: int) -> Parsing[None]:
         """Read the elements within the element `name`, and its closing tag."""
         scanner, separator = self._scanner, ""
         self._sink("[" if is_array else "{")
@@ -30,7 +30,7 @@ class ElementReader:
                 separator = ", "
         self._sink("]" if is_array else "}")
 
-    def _read_value(self, key: str, schema: object, label: str, depth: int) -> Reading[bool]:
+    def _read_value(self, key: str, schema: object, label: str, depth: int) -> Parsing[bool]:
         """Write `label` and the value, unless the element is empty and its type has no empty value."""
         scanner, types, item = self._scanner, types_of(schema, self._root), f"{OPEN}{ITEM}>"
         if types == {"string"}:
@@ -50,7 +50,7 @@ class ElementReader:
             self._sink(label + typed_json("".join(parts), types))
         return has_value
 
-    def _read_text(self, key: str, sink: Sink) -> Reading[None]:
+    def _read_text(self, key: str, sink: Sink) -> Parsing[None]:
         """Text ends at any tag, since the model may forget the one that closes it."""
         if not (yield from self._scanner.until((NAMESPACE,), sink)):
             raise Malformed

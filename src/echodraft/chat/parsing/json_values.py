@@ -7,7 +7,7 @@ import json
 import math
 import re
 
-from echodraft.chat.parsing.scanner import Malformed, Reading, Scanner, Sink
+from echodraft.chat.parsing.scanner import Malformed, Parsing, Scanner, Sink
 
 MAX_NESTING = 100
 WORD = re.compile(r"[\w.+-]*")
@@ -35,7 +35,7 @@ def json_scalar(word: str) -> str | None:
     return word if word in ("true", "false", "null") else None
 
 
-def read_json(scanner: Scanner, sink: Sink, depth: int = 0) -> Reading[None]:
+def read_json(scanner: Scanner, sink: Sink, depth: int = 0) -> Parsing[None]:
     first = yield from scanner.peek()
     if first == '"':
         yield from _read_string(scanner, sink)
@@ -47,13 +47,13 @@ def read_json(scanner: Scanner, sink: Sink, depth: int = 0) -> Reading[None]:
         raise Malformed
 
 
-def read_json_object(scanner: Scanner, sink: Sink) -> Reading[None]:
+def read_json_object(scanner: Scanner, sink: Sink) -> Parsing[None]:
     if (yield from scanner.peek()) != "{":
         raise Malformed
     yield from read_json(scanner, sink)
 
 
-def read_unicode_escape(scanner: Scanner) -> Reading[str]:
+def read_unicode_escape(scanner: Scanner) -> Parsing[str]:
     r"""Read \uXXXX, or a pair of them that spell one character; or return "". Half a pair cannot be sent as UTF-8."""
     if not _UNICODE_ESCAPE.fullmatch((yield from scanner.peek(6))):
         return ""
@@ -65,8 +65,8 @@ def read_unicode_escape(scanner: Scanner) -> Reading[str]:
     return bytes.fromhex(units).decode("utf-16-be", "replace")
 
 
-def _read_container(scanner: Scanner, sink: Sink, depth: int) -> Reading[None]:
-    def copy(*signs: str) -> Reading[str]:
+def _read_container(scanner: Scanner, sink: Sink, depth: int) -> Parsing[None]:
+    def copy(*signs: str) -> Parsing[str]:
         """Copy one of these signs, which must come next."""
         sink((yield from scanner.run(_SPACES)))
         if not (sign := (yield from scanner.skip(*signs))):
@@ -89,7 +89,7 @@ def _read_container(scanner: Scanner, sink: Sink, depth: int) -> Reading[None]:
         sign = yield from copy(",", closer)
 
 
-def _read_string(scanner: Scanner, sink: Sink) -> Reading[None]:
+def _read_string(scanner: Scanner, sink: Sink) -> Parsing[None]:
     """Models write line ends and lone backslashes into strings, and what they mean is plain, so those are escaped."""
     sink(scanner.take(1))
     while (yield from scanner.until(('"', "\\"), lambda text: sink(escaped(text)))) == "\\":

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from echodraft.chat.formats.gemma4 import CALL_END, QUOTE
 from echodraft.chat.parsing.json_values import MAX_NESTING, WORD, escaped, json_scalar, quoted, read_unicode_escape
-from echodraft.chat.parsing.scanner import Malformed, Reading, Scanner, Sink
+from echodraft.chat.parsing.scanner import Malformed, Parsing, Scanner, Sink
 from echodraft.chat.schemas import Schema, part_of, properties_of, types_of
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
@@ -31,11 +31,11 @@ class PythonReader:
     def __init__(self, scanner: Scanner, sink: Sink, root: Schema) -> None:
         self._scanner, self._sink, self._root = scanner, sink, root
 
-    def read_arguments(self) -> Reading[None]:
+    def read_arguments(self) -> Parsing[None]:
         """Read from the opening bracket to the closing one."""
         yield from self._read_pairs(_CLOSERS[self._scanner.take(1)], self._root, 0)
 
-    def read_value(self, schema: object = None, depth: int = 1, closer: str = "") -> Reading[None]:
+    def read_value(self, schema: object = None, depth: int = 1, closer: str = "") -> Parsing[None]:
         """`closer` is that of the container which holds the value."""
         opener = yield from self._scanner.token(*_CLOSERS, *_QUOTES)
         if depth >= MAX_NESTING:
@@ -53,7 +53,7 @@ class PythonReader:
         else:
             yield from self._read_unquoted(types_of(schema, self._root), depth, closer)
 
-    def _read_items(self, closer: str, schema: object, depth: int) -> Reading[None]:
+    def _read_items(self, closer: str, schema: object, depth: int) -> Parsing[None]:
         items, separator = part_of(schema, self._root, None), ""
         self._sink("[")
         while not (yield from self._scanner.token(closer)):
@@ -63,7 +63,7 @@ class PythonReader:
             separator = ", "
         self._sink("]")
 
-    def _read_pairs(self, closer: str, schema: object, depth: int) -> Reading[None]:
+    def _read_pairs(self, closer: str, schema: object, depth: int) -> Parsing[None]:
         separator = ""
         self._sink("{")
         while not (yield from self._scanner.token(closer)):
@@ -76,11 +76,11 @@ class PythonReader:
             yield from self._skip_comma(closer)
         self._sink("}")
 
-    def _skip_comma(self, closer: str) -> Reading[None]:
+    def _skip_comma(self, closer: str) -> Parsing[None]:
         if not (yield from self._scanner.token(",")) and not (yield from self._scanner.upcoming(closer)):
             raise Malformed
 
-    def _read_key(self, depth: int) -> Reading[str]:
+    def _read_key(self, depth: int) -> Parsing[str]:
         scanner, parts = self._scanner, list[str]()
         if opener := (yield from scanner.skip(*_QUOTES)):
             yield from self._read_string(opener, parts.append, argument=False)
@@ -90,19 +90,19 @@ class PythonReader:
             raise Malformed
         return "".join(parts)
 
-    def _read_bare_key(self, depth: int) -> Reading[str]:
+    def _read_bare_key(self, depth: int) -> Parsing[str]:
         """An argument's name is bare. In a dict, only a number or a constant is."""
         if not depth:
             return (yield from self._scanner.run(self._key)).strip()
         return _scalar((yield from self._scanner.run(WORD))) or ""
 
-    def _read_unquoted(self, types: set[str], depth: int, closer: str) -> Reading[None]:
+    def _read_unquoted(self, types: set[str], depth: int, closer: str) -> Parsing[None]:
         word = yield from self._scanner.run(WORD)
         if not _scalar(word):
             raise Malformed
         self._sink(_typed(word, types))
 
-    def _read_string(self, opener: str, sink: Sink, *, argument: bool) -> Reading[None]:
+    def _read_string(self, opener: str, sink: Sink, *, argument: bool) -> Parsing[None]:
         """LFM2's templates escape nothing, so a quote ends an `argument` only where the call can go on."""
         scanner, stray_quote = self._scanner, False
         while True:
@@ -126,7 +126,7 @@ class PythonReader:
             sink(quote)
             stray_quote = True
 
-    def _call_goes_on(self, doubtful: bool) -> Reading[bool]:
+    def _call_goes_on(self, doubtful: bool) -> Parsing[bool]:
         """A string that has had a stray quote is `doubtful`: it may be code, with calls and lists of its own."""
         scanner = self._scanner
         comma = yield from scanner.skip(",")
@@ -143,7 +143,7 @@ class PythonReader:
         key = (yield from scanner.run(self._key)).strip()
         return not doubtful or (key in properties_of(self._root) and bool((yield from scanner.skip(*self._signs))))
 
-    def _escape(self) -> Reading[str]:
+    def _escape(self) -> Parsing[str]:
         """An escape that Python does not know keeps its backslash, as a regular expression needs."""
         scanner = self._scanner
         letter = (yield from scanner.peek(2))[1:]
@@ -167,7 +167,7 @@ class GemmaReader(PythonReader):
 
     _key, _signs = re.compile(r"[^:=,{}<\n]*"), (":", "=")
 
-    def _read_bare_key(self, depth: int) -> Reading[str]:
+    def _read_bare_key(self, depth: int) -> Parsing[str]:
         scanner = self._scanner
         if (yield from scanner.skip(QUOTE)):
             key, _ = yield from scanner.field((QUOTE,))
@@ -176,10 +176,10 @@ class GemmaReader(PythonReader):
         yield from scanner.skip(QUOTE)
         return key
 
-    def _skip_comma(self, closer: str) -> Reading[None]:
+    def _skip_comma(self, closer: str) -> Parsing[None]:
         yield from self._scanner.token(",")
 
-    def _read_unquoted(self, types: set[str], depth: int, closer: str) -> Reading[None]:
+    def _read_unquoted(self, types: set[str], depth: int, closer: str) -> Parsing[None]:
         scanner = self._scanner
         if (yield from scanner.skip(QUOTE)):
             self._sink('"')
@@ -199,7 +199,7 @@ class GemmaReader(PythonReader):
             raise Malformed
         self._sink(quoted(text) if (yield from scanner.skip(QUOTE)) else _typed(text.strip(), types))
 
-    def _ends_value(self, closer: str, depth: int) -> Reading[bool]:
+    def _ends_value(self, closer: str, depth: int) -> Parsing[bool]:
         """Tell whether the comma or the bracket that comes next is syntax, and no part of a string."""
         scanner, mark = self._scanner, self._scanner.mark()
         if scanner.take(1) == closer:

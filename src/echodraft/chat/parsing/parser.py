@@ -6,13 +6,13 @@ from functools import partial
 
 from echodraft.chat.events import Content, Reasoning, Text, calls_in, joined
 from echodraft.chat.formats import gpt_oss
-from echodraft.chat.formats.table import ENVELOPE, Format
+from echodraft.chat.formats.definition import ENVELOPE, Format
 from echodraft.chat.parsing.calls import CallReader
-from echodraft.chat.parsing.prose import Prose
-from echodraft.chat.parsing.scanner import LONGEST_FIELD, Malformed, Reading, Scanner
-from echodraft.chat.parsing.thought import Thought
+from echodraft.chat.parsing.reasoning import ReasoningReader
+from echodraft.chat.parsing.scanner import LONGEST_FIELD, Malformed, Parsing, Scanner
+from echodraft.chat.parsing.text_emitter import TextEmitter
 from echodraft.chat.schemas import Schema
-from echodraft.chat.templates import Tool
+from echodraft.chat.templates.messages import Tool
 from echodraft.decoding.generation import FinishReason
 
 _FENCE = "```json"
@@ -33,22 +33,22 @@ class Parser:
         functions = (tool.get("function", tool) for tool in tools)
         self._schemas: dict[str, Schema] = {each["name"]: each.get("parameters") or {} for each in functions}
         self._calls = CallReader(self._scanner, self._schemas, self._events)
-        self._text = Prose(Text, self._events, trims=False)
-        self._reasoning = Prose(Reasoning, self._events, trims=True)
+        self._text = TextEmitter(Text, self._events, trims=False)
+        self._reasoning = TextEmitter(Reasoning, self._events, trims=True)
         self._syntaxes = format.by_opener() if tools else {}
         self._strict = strict
-        opened = open_reasoning(format, prompt)
-        self._reading = self._read_messages(bool(opened)) if format.channels else self._read_answer(opened)
+        opened = format.opener_ending(prompt)
+        self._parsing = self._read_messages(bool(opened)) if format.channels else self._read_answer(opened)
 
     def feed(self, text: str) -> list[Content]:
         self._scanner.feed(text)
-        next(self._reading, None)
+        next(self._parsing, None)
         return self._take_events()
 
     def finish(self, reason: FinishReason | None) -> list[Content]:
         """Unless the `reason` is "stop", an unfinished call at the end was cut off, and is not made text."""
         self._scanner.end(reason)
-        next(self._reading, None)
+        next(self._parsing, None)
         if not (self._calls.ended or self._ends_within_call):
             self._text.flush()
         return self._take_events()
@@ -58,7 +58,7 @@ class Parser:
         self._events.clear()
         return events
 
-    def _read_answer(self, opened: str) -> Reading[None]:
+    def _read_answer(self, opened: str) -> Parsing[None]:
         scanner, pairs = self._scanner, self._format.reasoning
         self._text.add((yield from scanner.spaces()))
         if opened := (yield from scanner.skip(*(opener for opener, _ in pairs))) or opened:
@@ -69,16 +69,16 @@ class Parser:
         yield from self._read_bare_calls()
         yield from self._read_text(())
 
-    def _read_reasoning(self, closers: tuple[str, ...]) -> Reading[None]:
+    def _read_reasoning(self, closers: tuple[str, ...]) -> Parsing[None]:
         self.reasoning = True
         self._reasoning.part()
-        thought = Thought(self._format, self._schemas, self._reasoning.add)
+        thought = ReasoningReader(self._format, self._schemas, self._reasoning.add)
         closer = self._scanner.take(len((yield from self._scanner.until(closers, thought.feed))))
         for call in thought.finish(closed=bool(closer), reason=self._scanner.finish_reason):
             self._calls.add(call.name, call.arguments)
         self.reasoning, self._text.trims = False, True
 
-    def _read_within(self, opener: str, closer: str) -> Reading[None]:
+    def _read_within(self, opener: str, closer: str) -> Parsing[None]:
         """Read an answer that stands between two tags. It may quote the closer, which counts only at the very end."""
         scanner = self._scanner
         if not (yield from scanner.skip(opener)):
@@ -90,7 +90,7 @@ class Parser:
             ):
                 self._text.add(closer + spaces)
 
-    def _read_text(self, ends: tuple[str, ...]) -> Reading[str]:
+    def _read_text(self, ends: tuple[str, ...]) -> Parsing[str]:
         """Read text and calls, and return the one of `ends` that closed them, or "" at the end of the output."""
         scanner = self._scanner
         markers = (
@@ -107,7 +107,7 @@ class Parser:
                 yield from self._or_as_text(self._calls.read(self._syntaxes[marker]), marker)
         return marker
 
-    def _read_bare_calls(self) -> Reading[None]:
+    def _read_bare_calls(self) -> Parsing[None]:
         scanner = self._scanner
         if not (self._format.bare_calls and self._syntaxes):
             return
@@ -116,7 +116,7 @@ class Parser:
         if start and start not in self._syntaxes:
             yield from self._or_as_text(self._read_bare_list(start))
 
-    def _read_bare_list(self, start: str) -> Reading[None]:
+    def _read_bare_list(self, start: str) -> Parsing[None]:
         scanner, reads_python = self._scanner, any(each.arguments == "python" for each in self._format.calls)
         if reads_python and (yield from scanner.upcoming(*(f"[{name}(" for name in self._schemas))):
             # With no opener, this may be an answer in Python until the list has closed.
@@ -128,13 +128,13 @@ class Parser:
         if start == _FENCE:
             yield from scanner.token("```")
 
-    def _read_calls(self, read: Callable[[CallReader], Reading[None]], *, streams: bool) -> Reading[None]:
+    def _read_calls(self, read: Callable[[CallReader], Parsing[None]], *, streams: bool) -> Parsing[None]:
         held: list[Content] = []
         yield from read(self._calls if streams else CallReader(self._scanner, self._schemas, held))
         for call in calls_in(held):
             self._calls.add(call.name, call.arguments)
 
-    def _or_as_text(self, reading: Reading[None], opener: str = "") -> Reading[None]:
+    def _or_as_text(self, reading: Parsing[None], opener: str = "") -> Parsing[None]:
         """What turns out to be no call is not lost. The `opener` is the last thing that was taken."""
         scanner, start = self._scanner, self._scanner.mark() - bool(opener)
         try:
@@ -151,7 +151,7 @@ class Parser:
                     return
             self._text.add(text)
 
-    def _read_messages(self, in_reasoning: bool) -> Reading[None]:
+    def _read_messages(self, in_reasoning: bool) -> Parsing[None]:
         """Read Harmony. A message with no header is the answer, or what the prompt began."""
         scanner = self._scanner
         self._syntaxes.pop(self._format.calls[-1].opener, None)  # a recipient counts only in a header
@@ -176,8 +176,3 @@ class Parser:
             else:
                 self._text.part()
                 yield from self._read_text(gpt_oss.ENDS)
-
-
-def open_reasoning(format: Format, prompt: str) -> str:
-    """Return the marker with which the prompt's end opens the reasoning, or ""."""
-    return next((opener for opener, _ in format.reasoning if prompt.rstrip().endswith(opener)), "")

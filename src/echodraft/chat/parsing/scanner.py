@@ -12,7 +12,7 @@ from typing import TypeVar
 from echodraft.decoding.generation import FinishReason
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _SPACES = re.compile(r"\s*")
@@ -69,12 +69,12 @@ class Scanner:
         else:
             self._text, self._at = text + self._text[self._at :], 0
 
-    def peek(self, count: int = 1) -> Reading[str]:
+    def peek(self, count: int = 1) -> Parsing[str]:
         while self.unread < count and not self.ended:
             yield
         return self._text[self._at : self._at + count]
 
-    def upcoming(self, *markers: str) -> Reading[str]:
+    def upcoming(self, *markers: str) -> Parsing[str]:
         """Return the longest marker that comes next, or "". It stays unread."""
         known = _compiled(markers)
         while not self.ended and self._text[self._at : self._at + known.longest] in known.beginnings:
@@ -82,16 +82,16 @@ class Scanner:
         found = known.pattern.match(self._text, self._at)
         return found[0] if found else ""
 
-    def skip(self, *markers: str) -> Reading[str]:
+    def skip(self, *markers: str) -> Parsing[str]:
         marker = yield from self.upcoming(*markers)
         return self.take(len(marker))
 
-    def token(self, *markers: str) -> Reading[str]:
+    def token(self, *markers: str) -> Parsing[str]:
         """Skip white space, and then one of the markers if it is there."""
         yield from self.spaces()
         return (yield from self.skip(*markers))
 
-    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+    def run(self, characters: re.Pattern[str]) -> Parsing[str]:
         """Take the longest run that matches."""
         mark = self.mark()
         while True:
@@ -100,10 +100,10 @@ class Scanner:
                 return self.taken(mark)
             yield
 
-    def spaces(self) -> Reading[str]:
+    def spaces(self) -> Parsing[str]:
         return self.run(_SPACES)
 
-    def until(self, markers: tuple[str, ...], sink: Sink = len) -> Reading[str]:
+    def until(self, markers: tuple[str, ...], sink: Sink = len) -> Parsing[str]:
         """Pass text to `sink` up to the first marker, and return that unread; or "" at the end."""
         known = _compiled(markers)
         while True:
@@ -120,7 +120,7 @@ class Scanner:
                 return ""
             yield
 
-    def field(self, ends: tuple[str, ...]) -> Reading[tuple[str, str]]:
+    def field(self, ends: tuple[str, ...]) -> Parsing[tuple[str, str]]:
         """Read something short, and return it with the marker that ends it, which stays unread."""
         while not (end := _compiled(ends).pattern.search(self._text, self._at, self._at + LONGEST_FIELD)):
             if self.ended or self.unread >= LONGEST_FIELD:
@@ -129,7 +129,7 @@ class Scanner:
         return self.take(end.start() - self._at), end[0]
 
 
-def rewritten(text: str, read: Callable[[Scanner, Sink], Reading[None]]) -> str:
+def rewritten(text: str, read: Callable[[Scanner, Sink], Parsing[None]]) -> str:
     """Return what a reader writes for a whole text, all of which it must take."""
     scanner, parts = Scanner(), list[str]()
     scanner.feed(text.strip())

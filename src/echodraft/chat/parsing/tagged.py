@@ -6,10 +6,10 @@ from collections.abc import Container
 from contextlib import suppress
 from xml.sax.saxutils import unescape
 
-from echodraft.chat.formats.table import Syntax, Tags
+from echodraft.chat.formats.definition import CallSyntax, Tags
 from echodraft.chat.parsing.json_values import escaped, quoted, read_json
 from echodraft.chat.parsing.literals import PythonReader
-from echodraft.chat.parsing.scanner import Malformed, Reading, Scanner, Sink, rewritten
+from echodraft.chat.parsing.scanner import Malformed, Parsing, Scanner, Sink, rewritten
 from echodraft.chat.schemas import Schema, properties_of, type_of, types_of
 
 
@@ -20,14 +20,14 @@ class TaggedReader:
     `names` are those of all the functions that can be called.
     """
 
-    def __init__(self, scanner: Scanner, syntax: Syntax, schema: Schema, names: Container[str]) -> None:
+    def __init__(self, scanner: Scanner, syntax: CallSyntax, schema: Schema, names: Container[str]) -> None:
         assert isinstance(syntax.arguments, Tags)
         self._scanner, self._tags, self._schema, self._names = scanner, syntax.arguments, schema, names
         self._next_syntaxes = {each.opener: each for each in (syntax, syntax.unwrapped())}
         self._outer_closer = syntax.closers[0] if syntax.closers else syntax.section[1]
         self._properties, self._seen = properties_of(schema), set[str]()
 
-    def read(self, sink: Sink) -> Reading[None]:
+    def read(self, sink: Sink) -> Parsing[None]:
         tags, separator = self._tags, ""
         sink("{")
         while (marker := (yield from self._scanner.token(tags.open, *tags.ends))) == tags.open:
@@ -52,7 +52,7 @@ class TaggedReader:
             raise Malformed
         sink("}")
 
-    def _read_header(self) -> Reading[tuple[str, str | None]]:
+    def _read_header(self) -> Parsing[tuple[str, str | None]]:
         """Return the key, and the type if the model states one."""
         header, end = yield from self._scanner.field((self._tags.key_end,))
         self._scanner.take(len(end))
@@ -60,7 +60,7 @@ class TaggedReader:
             raise Malformed
         return unescape(found["key"].strip(), {"&quot;": '"'}), found.groupdict().get("type")
 
-    def _read_value(self, sink: Sink, may_be_text: bool) -> Reading[None]:
+    def _read_value(self, sink: Sink, may_be_text: bool) -> Parsing[None]:
         scanner, tags = self._scanner, self._tags
         line_end = "\n" * tags.written.endswith("\n")  # between two arguments
         closers = (tags.close, "\n" * tags.on_own_lines + tags.close)
@@ -82,7 +82,7 @@ class TaggedReader:
             sink(scanner.taken(mark))
         raise Malformed
 
-    def _opens_argument(self) -> Reading[bool]:
+    def _opens_argument(self) -> Parsing[bool]:
         """Tell whether the tag that was just read opens an argument that is still to come."""
         mark, key = self._scanner.mark(), None
         with suppress(Malformed):
@@ -90,7 +90,7 @@ class TaggedReader:
         self._scanner.rewind(mark)
         return key in self._properties and key not in self._seen
 
-    def _ends_call(self, closers: tuple[str, ...]) -> Reading[bool]:
+    def _ends_call(self, closers: tuple[str, ...]) -> Parsing[bool]:
         """Tell whether the tag that was just read ends the call: it does if the value is never closed after it."""
         scanner, outer = self._scanner, self._outer_closer
         yield from scanner.spaces()
@@ -105,7 +105,7 @@ class TaggedReader:
             return (yield from self._call_is_next())
         return scanner.finish_reason == "stop" or (scanner.finish_reason is None and not outer)
 
-    def _call_is_next(self) -> Reading[bool]:
+    def _call_is_next(self) -> Parsing[bool]:
         scanner, mark, name = self._scanner, self._scanner.mark(), None
         if syntax := self._next_syntaxes.get((yield from scanner.skip(*self._next_syntaxes))):
             yield from scanner.spaces()

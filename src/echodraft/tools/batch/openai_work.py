@@ -9,8 +9,8 @@ from echodraft.chat.completion import outcome_of
 from echodraft.config.request import RequestParams
 from echodraft.engine.handle import Handle
 from echodraft.engine.runtime import Runtime
+from echodraft.protocols.api_error import ApiError
 from echodraft.protocols.bodies import parse_body
-from echodraft.protocols.errors import ApiError
 from echodraft.protocols.responder import GENERATING, Answer, Responder, served_defaults, whole_response
 from echodraft.protocols.wire import Body
 from echodraft.tools.batch.file_kinds import input_encoding

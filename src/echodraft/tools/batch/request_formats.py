@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from echodraft.protocols.anthropic_reply import error_body
-from echodraft.protocols.errors import ApiError
+from echodraft.protocols.api_error import ApiError
 from echodraft.protocols.wire import encode
 from echodraft.tools.batch.json_rows import JsonRow, cell_text, to_json
 

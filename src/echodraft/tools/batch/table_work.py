@@ -9,7 +9,7 @@ from typing import Any
 
 from echodraft.chat.completion import outcome_of, text_of
 from echodraft.chat.events import Event
-from echodraft.chat.limits import ContextOverflow
+from echodraft.chat.prompt_limits import ContextOverflow
 from echodraft.chat.reply import reply_of
 from echodraft.chat.request import request_for
 from echodraft.chat.results import parsed_answer

@@ -11,7 +11,7 @@ import numpy as np
 
 from echodraft._core import CostCurve
 from echodraft.chat.respellings import respellings
-from echodraft.chat.templates import CHATML, ChatTemplate
+from echodraft.chat.templates.chat_template import CHATML, ChatTemplate
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.ngram_files.cache import Text
 from echodraft.drafting.ngram_files.counts import Tokens

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 from echodraft.chat.request import ChatRequest, request_for
-from echodraft.chat.templates import Message, content_text, plain_messages
+from echodraft.chat.templates.messages import Message, content_text, plain_messages
 from echodraft.config.request import GenerateOptions, RequestParams
 from echodraft.tools.batch.table_input import Table
 from echodraft.tools.delimited_text import is_table
@@ -54,8 +54,8 @@ class Sample:
     def request(self, asked: ChatRequest) -> ChatRequest:
         """The row's own settings go before the limit and the sampling that the command `asked` for."""
         if self.options:
+            from echodraft.protocols.api_error import ApiError
             from echodraft.protocols.bodies import parse_body
-            from echodraft.protocols.errors import ApiError
             from echodraft.protocols.openai_chat import ChatBody
 
             body = {"messages": [{}], "max_tokens": asked.max_tokens, **self.options}

@@ -1,0 +1,89 @@
+"""Keeping text that spells a control token or a role's marker from becoming that token."""
+
+import re
+import secrets
+from collections.abc import Collection
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+from echodraft.chat.formats import format_of
+from echodraft.models.tokenizer import Tokenizer
+
+_BARRED = re.compile(r"<[|｜].*>")  # templates build some of these from a role's name
+_WHITE_SPACE = [chr(point) for point in range(0x3001) if chr(point).isspace()]
+
+
+class ControlEscaper:
+    """Disarm each message, render them, and encode the result. Marks between a name's characters hide it meanwhile."""
+
+    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
+        self._tokenizer = tokenizer
+        self._mark, self._cut = (f"ECHODRAFT{secrets.token_hex(8)}" for _ in range(2))
+        format = format_of(template)
+        # What a model writes within its own turn forges none, and templates look for it in earlier answers.
+        written = "" if format.channels else "\0".join(format.markers(calls=True))
+        self._added = {
+            name
+            for name in tokenizer.added_tokens
+            if len(name.strip()) > 2 and (name in template or _BARRED.fullmatch(name)) and name not in written
+        }
+        self._control = re.compile(f"({any_of(tokenizer.control_tokens)})")
+        self._any = re.compile(any_of([*tokenizer.control_tokens, *self._added]))
+        self._known_margins = {"": _Margins("", "", True)}
+
+    def disarm(self, text: str) -> str:
+        def hidden(found: re.Match[str]) -> str:
+            name = found[0]
+            return name[0] + self._cut * (name in self._added) + self._mark + self._mark.join(name[1:])
+
+        return self._any.sub(hidden, text)
+
+    def plain(self, text: str) -> str:
+        return text.replace(self._mark, "").replace(self._cut, "")
+
+    def encode(self, text: str) -> list[int]:
+        encode, continuation = self._tokenizer.encode, self._tokenizer.encode_continuation
+        if self._mark not in text:
+            return encode(text, control=True, start=True)
+        tokens: list[int] = []
+        parts = ["", *self._control.split(text), ""]  # each text has a control token or "" on either side
+        for before, part, after in zip(parts[::2], parts[1::2], parts[2::2], strict=False):
+            part = part.lstrip(self._margins(before).right).rstrip(self._margins(after).left)
+            # An added token is matched even with controls off, so its text is tokenised in two halves.
+            first, *rest = part.replace(self._mark, "").split(self._cut)
+            if first:
+                tokens += encode(first) if self._margins(before).restarts else continuation(first)
+            tokens += [token for each in rest for token in continuation(each)]
+            tokens += encode(after, control=True) if after else []
+        opening = encode("", start=True)
+        return tokens if tokens[: len(opening)] == opening else opening + tokens
+
+    def _margins(self, name: str) -> "_Margins":
+        """Ask the tokenizer itself, since llama.cpp and Hugging Face differ on what is white space."""
+        if name not in self._known_margins:
+            encode = partial(self._tokenizer.encode, control=True)
+            alone = encode(name)
+            self._known_margins[name] = _Margins(
+                "".join(space for space in _WHITE_SPACE if encode(space + name) == alone),
+                "".join(space for space in _WHITE_SPACE if encode(name + space) == alone),
+                encode(name + "a") == alone + encode("a"),
+            )
+        return self._known_margins[name]
+
+
+class _Margins(NamedTuple):
+    """How a control token changes the text beside it."""
+
+    left: str  # the white space that it swallows there: LSTRIP
+    right: str  # RSTRIP
+    restarts: bool  # whether the text after it is tokenised like the start of a text
+
+
+def any_of(names: Collection[str]) -> str:
+    """Match the longest. Shared beginnings are factored out, since some vocabularies have thousands."""
+    if len(names) < 2:
+        return "".join(map(re.escape, names)) if names else "(?!)"
+    groups = groupby(sorted(filter(None, names)), lambda name: name[0])
+    options = [re.escape(first) + any_of([name[1:] for name in group]) for first, group in groups]
+    return f"(?:{'|'.join(options)}){'?' * ('' in names)}"

@@ -1,0 +1,104 @@
+"""Turning tokens into text as they come: whole characters only, and nothing of a stop string."""
+
+import codecs
+import re
+from collections.abc import Iterable, Sequence
+
+from echodraft.chat.formats.definition import Format
+from echodraft.chat.parsing.answer_splitter import AnswerSplitter
+
+
+class TextStream:
+    """If a `format` is given, the reasoning is returned apart from the answer, and only the answer can be stopped.
+
+    `prompt` is the prompt's end, which may have opened the reasoning.
+    """
+
+    def __init__(
+        self, pieces: Sequence[bytes], stops: Sequence[str], least_indent: int, format: Format | None, prompt: str
+    ) -> None:
+        self._pieces = pieces
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._splitter = AnswerSplitter(format, prompt) if format and stops else None
+        # A stop string that spells the end of the reasoning is meant for that place.
+        closers = [closer for _, closer in format.reasoning] if format else []
+        at_closer = [stop for stop in stops if any(closer in stop for closer in closers)]
+        self._in_output = _StopFinder(at_closer, 0) if at_closer else None
+        self._in_answer = _StopFinder(stops, least_indent)
+        self.stopped_by: str | None = None
+
+    def add(self, tokens: Iterable[int], *, final: bool) -> str:
+        """Return the text that is new and certain; at the end, all that is left."""
+        if self.stopped_by:
+            return ""
+        text = self._decoder.decode(b"".join(self._pieces[token] for token in tokens), final)
+        if self._in_output:
+            text = self._in_output.add(text, final=final)
+            self.stopped_by = self._in_output.found
+            final = final or self.stopped_by is not None
+        text = self._up_to_stop_in_answer(text, final)
+        self.stopped_by = self._in_answer.found or self.stopped_by
+        return text
+
+    def _up_to_stop_in_answer(self, text: str, final: bool) -> str:
+        finder = self._in_answer
+        if not self._splitter:
+            return finder.add(text, final=final)
+        certain = ""
+        for segment in self._splitter.split(text, final=final):
+            if segment.is_answer:
+                certain += finder.add(segment.text, final=False)
+            else:
+                certain += finder.add("", final=True) + segment.text
+            if finder.found:
+                return certain
+        return certain + finder.add("", final=final)
+
+
+class StopDetector:
+    """Tells the decoding loop, on the very token, that the output has come to an end that was asked for."""
+
+    def __init__(self, stream: TextStream, pieces: Sequence[bytes], line_deadline_s: float | None) -> None:
+        """The `stream` must be its own, since the reader's may lag behind the loop."""
+        self._stream, self._pieces, self._line_deadline_s = stream, pieces, line_deadline_s
+
+    def completed_by(self, token: int, decode_s: float) -> bool:
+        if self._line_deadline_s and decode_s > self._line_deadline_s and b"\n" in self._pieces[token]:
+            return True
+        self._stream.add([token], final=False)
+        return self._stream.stopped_by is not None
+
+
+class _StopFinder:
+    """Passes text on up to a stop string, or up to a line that is indented less than `least_indent`."""
+
+    def __init__(self, stops: Sequence[str], least_indent: int) -> None:
+        self._stops = stops
+        short_indent = rf"\n[ \t]{{0,{least_indent - 1}}}" if least_indent else "(?!)"
+        self._outdented_line = re.compile(rf"{short_indent}[^ \t\r\n]")
+        self._unfinished_indent = re.compile(rf"{short_indent}\Z")
+        self._doubtful = ""  # could be the beginning of either
+        self.found: str | None = None
+
+    def add(self, text: str, *, final: bool) -> str:
+        text, self._doubtful = self._doubtful + text, ""
+        ends = [(text.index(stop), stop) for stop in self._stops if stop in text]
+        ends += [(line.start(), line[0]) for line in self._outdented_line.finditer(text)]
+        if ends:
+            end, self.found = min(ends)
+            return text[:end]
+        if final:
+            return text
+        doubts = [unfinished_from(text, stop) for stop in self._stops]
+        doubts += [indent.start() for indent in self._unfinished_indent.finditer(text)]
+        certain = min(doubts, default=len(text))
+        self._doubtful = text[certain:]
+        return text[:certain]
+
+
+def unfinished_from(text: str, stop: str) -> int:
+    """Return where the longest ending of `text` that `stop` begins with starts."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)
