@@ -97,13 +97,14 @@ MatmulCase::MatmulCase(Random& random, Type kind, size_t width, size_t height, s
     for (int32_t& choice : choices) choice = static_cast<int32_t>(random() % experts);
 }
 
-std::vector<float> MatmulCase::run(const Kernels& kernels, size_t workers, bool packs, const Tuning& tuning) const {
+std::vector<float> MatmulCase::run(const Kernels& kernels, size_t workers, bool keeps_packed,
+                                   const Tuning& tuning) const {
     const size_t rows = choices.size(), row_bytes = format(type).row_bytes(columns);
     std::vector<float> result(rows * outputs, -1);
     Matrix matrix{weights.data(), false, type, outputs, row_bytes, outputs * row_bytes};
     PackedWeights packed;
     Packing packing;
-    if (kernels.multiply && packs)
+    if (kernels.multiply && keeps_packed)
         matrix = packed.find({type, weights.data(), columns, outputs, experts, false}, packing);
     run_job(packing, workers);
     const auto routes = std::make_shared<Routes>(Routing{
@@ -183,7 +184,7 @@ std::vector<float> RecurrenceCase::run(const Kernels& kernels, size_t workers, u
     for (size_t done = 0, pending = 0; done < s.length;) {
         const size_t right = schedule ? std::min<size_t>(s.length - done, 1 + random() % 4) : s.length;
         const size_t wrong = schedule ? random() % 3 : 0, padded = right + wrong + (schedule ? random() % 2 : 0);
-        const BatchEntry entry{1, right + wrong, schedule ? wrong + random() % (right + 1) : 0, pending, done == 0};
+        const SequenceRows entry{1, right + wrong, schedule ? wrong + random() % (right + 1) : 0, pending, done == 0};
         std::vector<float> inputs, output(padded * s.heads * s.values), window((padded + s.taps - 1) * width);
         for (size_t row = 0; row < padded; ++row) {
             std::copy_n(&rows[(row < right ? done + row : s.length) * width], width, std::back_inserter(inputs));

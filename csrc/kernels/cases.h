@@ -21,7 +21,8 @@ void run_job(Job& job, size_t workers);
 
 struct MatmulCase {
     MatmulCase(Random& random, Type type, size_t columns, size_t outputs, size_t rows, size_t experts);
-    std::vector<float> run(const Kernels& kernels, size_t workers, bool packs = true, const Tuning& tuning = {}) const;
+    std::vector<float> run(const Kernels& kernels, size_t workers, bool keeps_packed = true,
+                           const Tuning& tuning = {}) const;
 
     Type type;
     size_t columns, outputs, experts;

@@ -18,7 +18,7 @@ public:
     virtual ~Job() = default;
     // Bytes that `run` needs. Jobs run one after another, so they use the same memory.
     virtual size_t scratch_bytes() const { return 0; }
-    // Whether one worker can do it in about the time that it takes them all to meet.
+    // Whether one worker can do it in about the time that a barrier takes.
     virtual bool is_small() const { return false; }
     // How often the workers wait for each other within it.
     virtual size_t barriers() const { return 0; }
@@ -42,7 +42,7 @@ void wait_until(Condition&& condition) {
     }
 }
 
-// Where all workers meet. OpenMP's makes a system call each time.
+// A spinning barrier. OpenMP's makes a system call each time.
 class Barrier {
 public:
     void wait(Worker worker) {
@@ -61,12 +61,15 @@ private:
 // One step of a job: a number of tasks, any of which any worker can do with the same result.
 class Stage {
 public:
-    // Two thirds of the tasks are dealt out evenly, which needs no word between cores. The rest are claimed in
+    // Two thirds of the tasks are dealt out evenly, with no traffic between cores. The rest are claimed in
     // shrinking runs, so that a core of half the speed takes fewer and all finish together. `run` gets each run's
     // bounds.
     template <class Run>
     void share_runs(Worker worker, size_t tasks, Run&& run) {
-        if (worker.count == 1) return run(0, tasks);
+        if (worker.count == 1) {
+            run(0, tasks);
+            return;
+        }
         const size_t dealt = 2 * tasks / (3 * worker.count), pooled = dealt * worker.count;
         size_t begin = worker.index * dealt, end = begin + dealt;
         while (true) {

@@ -16,8 +16,8 @@ int main(int count, char** arguments) {
     llama_log_set([](ggml_log_level, const char*, void*) {}, nullptr);
     llama_backend_init();
     install(dlopen(nullptr, RTLD_NOW));
-    const std::shared_ptr<Request> request(new Request{*supported_kernels().back(), true});
-    ask(request);
+    const std::shared_ptr<KernelControl> control(new KernelControl{*supported_kernels().back(), true});
+    enable_for_thread(control);
     llama_model* model = llama_model_load_from_file(arguments[1], llama_model_default_params());
     llama_context_params settings = llama_context_default_params();
     settings.n_ctx = 256;
@@ -27,16 +27,17 @@ int main(int count, char** arguments) {
 
     const auto rows = static_cast<size_t>(count - 2);
     llama_batch batch = llama_batch_init(count - 2, 0, 1);
-    for (int32_t& row = batch.n_tokens; row < count - 2; ++row) {
+    batch.n_tokens = count - 2;
+    for (int32_t row = 0; row < batch.n_tokens; ++row) {
         batch.token[row] = std::stoi(arguments[2 + row]);
         batch.pos[row] = row;
         batch.n_seq_id[row] = 1;
         batch.seq_id[row][0] = 0;
         batch.logits[row] = true;
     }
-    request->pass.entries = {{.slot = 0, .rows = rows, .drafted = 0, .pending = 0, .fresh = true}};
+    control->pass.entries = {{.slot = 0, .rows = rows, .drafted = 0, .pending = 0, .fresh = true}};
     if (llama_decode(context, batch) != 0) return 1;
     const auto vocabulary = static_cast<size_t>(llama_vocab_n_tokens(llama_model_get_vocab(model)));
     std::fwrite(llama_get_logits(context), sizeof(float), rows * vocabulary, stdout);
-    std::fputs(request->kernels.name, stderr);
+    std::fputs(control->kernels.name, stderr);
 }

@@ -24,7 +24,7 @@ constexpr std::string_view kVersion = "1.0.0";
 constexpr size_t kColumns = 256;  // a whole number of blocks in any type
 
 constexpr std::string_view kViews[] = {"NONE", "RESHAPE", "VIEW", "PERMUTE", "TRANSPOSE"};
-// ggml gives each row of these to one thread, whole, so they round alike in any batch.
+// ggml gives each row of these to one thread, whole, so they are batch-invariant.
 // clang-format off
 constexpr std::string_view kRowWise[] = {
     "ARANGE", "ARGMAX", "DSV4_HC_COMB", "DSV4_HC_POST", "DSV4_HC_PRE", "DUP", "GATED_LINEAR_ATTN", "LOG", "MEAN", "PAD",
@@ -104,14 +104,16 @@ void learn_codebook(Random& random, Type type, const TypeTraits& theirs) {
             const float scale = scalar::group_scale(type, block.data(), group.scales[at / 16]);
             uint32_t levels = 0;
             for (size_t i = 0; i < book.width; ++i) {
-                const uint8_t* codes = book.codes + 8 * (group.signs[at / 8] >> (at + i) % 8 & 1);
+                const bool negative = (group.signs[at / 8] >> ((at + i) % 8)) & 1;
+                const uint8_t* codes = negative ? book.codes + 8 : book.codes;
                 const long code = std::lrint(numbers[first + i] / scale) + format(type).zero;
                 const auto level = static_cast<uint32_t>(std::find(codes, codes + book.levels, code) - codes);
                 require(level < book.levels, std::string("its ") + theirs.name + " has other levels");
                 levels |= level << nibble_shift(i);
             }
             set_entry(type, number, levels);
-            known[number] = true, --missing;
+            known[number] = true;
+            --missing;
         }
     }
 }
@@ -124,7 +126,8 @@ void find_types() {
         const auto named = [&](const Format& ours) { return theirs->name && !std::strcmp(theirs->name, ours.name); };
         const Format* ours = std::ranges::find_if(kFormats, named);
         if (ours == std::end(kFormats)) continue;
-        const Type type = *(api.types[number] = static_cast<Type>(ours - kFormats));
+        const auto type = static_cast<Type>(ours - kFormats);
+        api.types[number] = type;
         const std::string fault = std::string("its ") + ours->name + " is another format";
         require(api.row_size(number, kColumns) == ours->row_bytes(kColumns), fault);
         if (type == Type::F32) continue;
@@ -145,7 +148,7 @@ void find_types() {
 Op Api::kind(const Tensor& tensor) const { return tensor.op < kOpCount ? ops[tensor.op] : Op::kOther; }
 
 bool Api::computes(const Tensor& node) const {
-    return kind(node) != Op::kView && !node.empty() && node.flags & kComputeFlag;
+    return kind(node) != Op::kView && !node.empty() && (node.flags & kComputeFlag);
 }
 
 std::optional<Type> Api::type(const Tensor& tensor) const {

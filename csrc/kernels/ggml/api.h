@@ -108,7 +108,7 @@ struct InitParams {
 // clang-format off
 enum class Op {
     kOther, kView, kMulMat, kMulMatId, kAttention,
-    // In the ops from here on, ggml rounds a row alike in any batch.
+    // ggml's ops from here on are batch-invariant.
     kRowWise, kSetRows, kGetRows, kCopy, kFill, kConcat, kConvolution, kDeltaRule, kScan, kAdd, kSub, kMul, kDiv,
     kScale, kClamp, kRmsNorm, kLayerNorm, kL2Norm, kUnary, kGlu, kRope, kSoftmax, kArgsort, kSumRows, kAddId, kCont
 };

@@ -1,8 +1,8 @@
-// All that leans on ggml's private structs, as llama-cpp-python 0.3.38 has them.
+// Everything that depends on ggml's private structs, as llama-cpp-python 0.3.38 has them.
 //
-// Three of the CPU device's functions are wrapped, and pass straight through unless the calling thread has asked. Then
-// llama.cpp leaves the weights as the file has them, and the context's back end has its graphs rewritten before ggml
-// runs them. Our jobs are custom nodes there, so they run on ggml's own threads and the graph is not split.
+// Three of the CPU device's functions are wrapped, and pass straight through unless the calling thread has enabled the
+// kernels. Then llama.cpp leaves the weights as the file has them, and the context's back end has its graphs rewritten
+// before ggml runs them. Our jobs are custom nodes there, so they run on ggml's own threads and the graph is not split.
 #include "ggml/hook.h"
 
 #include <cstring>
@@ -75,7 +75,7 @@ Device stock_device;
 Backend stock_backend;
 BufferType stock_buffers;
 Buffer stock_buffer;
-thread_local std::shared_ptr<Request> asked;
+thread_local std::shared_ptr<KernelControl> thread_control;
 
 // ggml only ever holds a pointer to a back end, so ours is a copy with more behind it.
 struct Hooked : Backend {
@@ -87,9 +87,12 @@ std::span<Tensor*> nodes_of(Graph* graph) { return {graph->nodes, static_cast<si
 
 size_t count_uses(const Graph& graph, const Tensor& tensor) {
     size_t place = (reinterpret_cast<uintptr_t>(&tensor) >> 4) % graph.hash_size;
-    for (size_t tried = 0; tried < graph.hash_size && graph.hash_used[place / 32] >> place % 32 & 1; ++tried) {
+    for (size_t tried = 0; tried < graph.hash_size; ++tried) {
+        const bool occupied = (graph.hash_used[place / 32] >> (place % 32)) & 1;
+        if (!occupied) break;
         if (graph.hash_keys[place] == &tensor) return static_cast<size_t>(graph.use_counts[place]);
-        if (++place == graph.hash_size) place = 0;
+        ++place;
+        if (place == graph.hash_size) place = 0;
     }
     return 0;
 }
@@ -109,8 +112,8 @@ int compute(Backend* backend, Graph* graph) {
 
 Backend* init_backend(Device* device, const char* parameters) {
     Backend* stock = stock_device.init_backend(device, parameters);
-    if (!stock || !asked) return stock;
-    auto* hooked = new Hooked{*stock, stock, Rewriter(asked)};
+    if (!stock || !thread_control) return stock;
+    auto* hooked = new Hooked{*stock, stock, Rewriter(thread_control)};
     hooked->compute = compute;
     hooked->optimise = [](Backend*, Graph* graph, void*) { gather_matmuls(nodes_of(graph)); };
     hooked->free = [](Backend* backend) {
@@ -122,13 +125,13 @@ Backend* init_backend(Device* device, const char* parameters) {
 
 // The loader asks about each weight with an empty buffer of each kind. Those that are not plain memory would repack it.
 bool supports_op(Device* device, const Tensor* op) {
-    Buffer* buffer = asked && op->src[0] ? op->src[0]->buffer : nullptr;
+    Buffer* buffer = thread_control && op->src[0] ? op->src[0]->buffer : nullptr;
     if (buffer && api.backend_buffer_get_size(buffer) == 0 && !api.backend_buffer_is_host(buffer)) return false;
     return stock_device.supports_op(device, op);
 }
 
 // llama.cpp gives every context the accelerators of its build, such as BLAS. They would take the products of large
-// passes, and round them differently. A context that asked gets each with a device that declines all work.
+// passes, and round them differently. A context on our kernels gets each with a device that declines all work.
 struct Accelerator {
     Device stock, declining;
 };
@@ -137,7 +140,7 @@ std::unordered_map<const Device*, Accelerator> accelerators;
 Backend* init_accelerator(Device* device, const char* parameters) {
     Accelerator& accelerator = accelerators.at(device);
     Backend* backend = accelerator.stock.init_backend(device, parameters);
-    if (backend && asked) backend->device = &accelerator.declining;
+    if (backend && thread_control) backend->device = &accelerator.declining;
     return backend;
 }
 
@@ -151,12 +154,13 @@ void hook_accelerators() {
     }
 }
 
+// A save or restore of one sequence that is under way on this thread.
 // llama.cpp restores a sequence's cells in the order in which it saved them.
 struct Transfer {
     static inline thread_local Transfer* current = nullptr;
 
-    Transfer(const Request& request, size_t of_slot, std::vector<uint64_t> saved = {})
-        : memory(request.memory), slot(of_slot), write_order(std::move(saved)) {
+    Transfer(const KernelControl& control, size_t sequence_slot, std::vector<uint64_t> saved = {})
+        : memory(control.memory), slot(sequence_slot), write_order(std::move(saved)) {
         current = this;
     }
     ~Transfer() { current = nullptr; }
@@ -170,9 +174,11 @@ struct Transfer {
 
     // Returns where the bytes lie, if they are part of a recurrent state that we hold.
     static uint8_t* own_state(const Tensor& tensor, size_t offset, size_t bytes) {
-        uint8_t* state =
-            current && current->memory ? current->memory->recurrent.state_in(tensor, current->slot) : nullptr;
-        return state && offset % tensor.nb[1] + bytes <= tensor.nb[1] ? state + offset % tensor.nb[1] : nullptr;
+        if (!current || !current->memory) return nullptr;
+        uint8_t* state = current->memory->recurrent.state_in(tensor, current->slot);
+        const size_t row_offset = offset % tensor.nb[1];
+        if (!state || row_offset + bytes > tensor.nb[1]) return nullptr;
+        return state + row_offset;
     }
 
     const std::shared_ptr<ContextMemory> memory;
@@ -182,8 +188,10 @@ struct Transfer {
 };
 
 void get_tensor(Buffer* buffer, const Tensor* tensor, void* data, size_t offset, size_t bytes) {
-    if (const uint8_t* state = Transfer::own_state(*tensor, offset, bytes))
-        return void(std::memcpy(data, state, bytes));
+    if (const uint8_t* state = Transfer::own_state(*tensor, offset, bytes)) {
+        std::memcpy(data, state, bytes);
+        return;
+    }
     stock_buffer.get(buffer, tensor, data, offset, bytes);
     if (Transfer* transfer = Transfer::current) {
         transfer->each_cell(*tensor, offset, bytes, [&](WriteOrder& cache, size_t cell) {
@@ -193,12 +201,15 @@ void get_tensor(Buffer* buffer, const Tensor* tensor, void* data, size_t offset,
 }
 
 void set_tensor(Buffer* buffer, Tensor* tensor, const void* data, size_t offset, size_t bytes) {
-    if (uint8_t* state = Transfer::own_state(*tensor, offset, bytes)) return void(std::memcpy(state, data, bytes));
+    if (uint8_t* state = Transfer::own_state(*tensor, offset, bytes)) {
+        std::memcpy(state, data, bytes);
+        return;
+    }
     stock_buffer.set(buffer, tensor, data, offset, bytes);
     if (Transfer* transfer = Transfer::current) {
         transfer->each_cell(*tensor, offset, bytes, [&](WriteOrder& cache, size_t cell) {
-            if (const size_t at = transfer->restored++; at < transfer->write_order.size())
-                cache.restore(cell, transfer->write_order[at]);
+            const size_t at = transfer->restored++;
+            if (at < transfer->write_order.size()) cache.restore(cell, transfer->write_order[at]);
         });
     }
 }
@@ -210,7 +221,8 @@ void clear(Buffer* buffer, uint8_t value) {
     auto* start = static_cast<uint8_t*>(api.backend_buffer_get_base(buffer));
     const size_t bytes = api.backend_buffer_get_size(buffer), edge = std::min(bytes, page_bytes());
     if (value == 0 && release_pages(start, bytes)) {
-        std::memset(start, 0, edge), std::memset(start + bytes - edge, 0, edge);
+        std::memset(start, 0, edge);
+        std::memset(start + bytes - edge, 0, edge);
         return;
     }
 #endif
@@ -219,10 +231,12 @@ void clear(Buffer* buffer, uint8_t value) {
 
 Buffer* allocate(BufferType* type, size_t bytes) {
     Buffer* buffer = stock_buffers.allocate(type, bytes);
-    if (!buffer || !asked) return buffer;
+    if (!buffer || !thread_control) return buffer;
     // Attention reads the KV cache in long strides, which on small pages would miss the TLB at nearly every cell.
     prefer_huge_pages(api.backend_buffer_get_base(buffer), bytes);
-    buffer->get = get_tensor, buffer->set = set_tensor, buffer->clear = clear;
+    buffer->get = get_tensor;
+    buffer->set = set_tensor;
+    buffer->clear = clear;
     return buffer;
 }
 
@@ -233,7 +247,10 @@ void check_buffers(BufferType* type) {
     stock_buffer = *buffer;
     bool matches =
         buffer->base(buffer) == api.backend_buffer_get_base(buffer) && !buffer->setting_up[0] && buffer->clear;
-    if (matches) buffer->clear(buffer, 7), matches = static_cast<uint8_t*>(buffer->base(buffer))[63] == 7;
+    if (matches) {
+        buffer->clear(buffer, 7);
+        matches = static_cast<uint8_t*>(buffer->base(buffer))[63] == 7;
+    }
     api.backend_buffer_free(buffer);
     require(matches, "its buffers are laid out differently");
 }
@@ -283,17 +300,17 @@ void install(void* library) {
     hook_accelerators();
 }
 
-void ask(std::shared_ptr<Request> request) { asked = std::move(request); }
+void enable_for_thread(std::shared_ptr<KernelControl> control) { thread_control = std::move(control); }
 
-std::vector<uint64_t> save_sequence(const Request& request, size_t slot, const std::function<void()>& copy) {
-    Transfer transfer(request, slot);
+std::vector<uint64_t> save_sequence(const KernelControl& control, size_t slot, const std::function<void()>& copy) {
+    Transfer transfer(control, slot);
     copy();
     return std::move(transfer.write_order);
 }
 
-bool restore_sequence(const Request& request, size_t slot, std::vector<uint64_t> write_order,
+bool restore_sequence(const KernelControl& control, size_t slot, std::vector<uint64_t> write_order,
                       const std::function<void()>& copy) {
-    Transfer transfer(request, slot, std::move(write_order));
+    Transfer transfer(control, slot, std::move(write_order));
     copy();
     return transfer.restored == transfer.write_order.size();
 }

@@ -14,6 +14,7 @@ using ggml::api;
 using ggml::Op;
 using ggml::Tensor;
 
+// The node for which a link is being made.
 struct Site {
     Planner& planner;
     const Tensor& node;
@@ -22,7 +23,7 @@ struct Site {
 };
 
 template <class Kind, class... Arguments>
-std::optional<Link> through(const Site& at, const Arguments&... arguments) {
+std::optional<Link> unary_link(const Site& at, const Arguments&... arguments) {
     return Link{at.node.src[0], std::make_unique<Kind>(at.width, arguments...)};
 }
 
@@ -44,13 +45,13 @@ std::optional<Link> combine(const Site& at) {
 }
 
 template <class Kind>
-std::optional<Link> with_two_numbers(const Site& at) {
-    return through<Kind>(at, float_parameter(at.node, 0), float_parameter(at.node, 1));
+std::optional<Link> with_two_parameters(const Site& at) {
+    return unary_link<Kind>(at, float_parameter(at.node, 0), float_parameter(at.node, 1));
 }
 
 template <Norm Kind>
 std::optional<Link> normalise(const Site& at) {
-    return through<Normalise>(at, Kind, float_parameter(at.node, 0));
+    return unary_link<Normalise>(at, Kind, float_parameter(at.node, 0));
 }
 
 std::optional<Link> activate(const Site& at) {
@@ -58,7 +59,7 @@ std::optional<Link> activate(const Site& at) {
         {"SILU", Activation::kSilu}, {"GELU", Activation::kGelu},         {"SIGMOID", Activation::kSigmoid},
         {"TANH", Activation::kTanh}, {"SOFTPLUS", Activation::kSoftplus}, {"RELU", Activation::kRelu}};
     for (const auto& [name, activation] : kActivations) {
-        if (name == api.op_desc(&at.node)) return through<Activate>(at, activation);
+        if (name == api.op_desc(&at.node)) return unary_link<Activate>(at, activation);
     }
     return {};
 }
@@ -79,14 +80,14 @@ std::optional<Link> gate(const Site& at) {
 std::optional<Link> rope(const Site& at) {
     constexpr int32_t kNeighbours = 0, kHalves = 2, kSections = 8, kInterleavedSections = 40;
     const Tensor &node = at.node, &positions = *node.src[1], *divisors = node.src[2];
-    const int32_t turned = node.op_params[1], mode = node.op_params[2], first = node.op_params[15];
+    const int32_t rotated = node.op_params[1], mode = node.op_params[2], first = node.op_params[15];
     const bool has_sections = mode == kSections || mode == kInterleavedSections;
     if (mode != kNeighbours && mode != kHalves && !has_sections) return {};
-    if (turned <= 0 || turned % 2 || first < 0 || int64_t{first} + turned > node.ne[0]) return {};
+    if (rotated <= 0 || rotated % 2 || first < 0 || int64_t{first} + rotated > node.ne[0]) return {};
     // The table is filled before the pass starts.
     if (!is_input(&positions, ggml::kI32) || positions.ne[0] < node.ne[2] * (has_sections ? 4 : 1)) return {};
-    if (divisors && (!is_weight(*divisors) || !has_float_rows(divisors) || divisors->ne[0] < turned / 2)) return {};
-    RopeSettings settings{.pairs = static_cast<size_t>(turned / 2),
+    if (divisors && (!is_weight(*divisors) || !has_float_rows(divisors) || divisors->ne[0] < rotated / 2)) return {};
+    RopeSettings settings{.pairs = static_cast<size_t>(rotated / 2),
                           .tokens = node.size(2),
                           .positions = reinterpret_cast<const int32_t*>(positions.data),
                           .base = float_parameter(node, 5),
@@ -110,10 +111,10 @@ std::optional<Link> rope(const Site& at) {
 // Only a router's: attention's has a mask.
 std::optional<Link> softmax(const Site& at) {
     if (at.node.src[1] || at.node.src[2] || float_parameter(at.node, 0) != 1) return {};
-    return through<Softmax>(at);
+    return unary_link<Softmax>(at);
 }
 
-// A router reads its ranking through one view of the first few.
+// A router reads its ranking unary_link one view of the first few.
 size_t ranks_wanted(const Site& at) {
     const std::span<Tensor* const> rest = at.planner.rest();
     if (rest.size() < 2 || at.node.flags & ggml::kOutputFlag || at.planner.graph.uses(at.node) != 1) return at.width;
@@ -126,7 +127,7 @@ size_t ranks_wanted(const Site& at) {
 std::optional<Link> rank(const Site& at) {
     const bool descends = at.node.op_params[0] == 1;
     if (!descends || at.width > Rank::kWidest) return {};
-    return through<Rank>(at, ranks_wanted(at));
+    return unary_link<Rank>(at, ranks_wanted(at));
 }
 
 std::optional<Link> sum_rows(const Site& at) {
@@ -171,8 +172,8 @@ constexpr LinkPattern kLinks[] = {
     {Op::kSub, combine<Arithmetic::kSubtract>},
     {Op::kMul, combine<Arithmetic::kMultiply>},
     {Op::kDiv, combine<Arithmetic::kDivide>},
-    {Op::kScale, with_two_numbers<Scale>},
-    {Op::kClamp, with_two_numbers<Clamp>},
+    {Op::kScale, with_two_parameters<Scale>},
+    {Op::kClamp, with_two_parameters<Clamp>},
     {Op::kRmsNorm, normalise<Norm::kRms>},
     {Op::kLayerNorm, normalise<Norm::kLayer>},
     {Op::kL2Norm, normalise<Norm::kL2>},

@@ -8,9 +8,9 @@ namespace echodraft::kernels {
 using ggml::api;
 using ggml::Tensor;
 
-bool is_reshaping(const Tensor& view, const Tensor& of) {
-    return api.kind(view) == ggml::Op::kView && view.view_src == &of && view.data == of.data &&
-           view.count() == of.count() && api.is_contiguous(&view) && !(view.flags & ggml::kOutputFlag);
+bool is_reshaping(const Tensor& view, const Tensor& base) {
+    return api.kind(view) == ggml::Op::kView && view.view_src == &base && view.data == base.data &&
+           view.count() == base.count() && api.is_contiguous(&view) && !(view.flags & ggml::kOutputFlag);
 }
 
 // A node that works in place on a view leaves its result for those who read the whole tensor.

@@ -49,7 +49,7 @@ private:
 };
 
 // Whether a view is a tensor's numbers, all of them and in their order, and is no output of the graph.
-bool is_reshaping(const ggml::Tensor& view, const ggml::Tensor& of);
+bool is_reshaping(const ggml::Tensor& view, const ggml::Tensor& base);
 // Whether only the graph's own nodes will look for a tensor in its memory.
 bool is_intermediate(const ggml::Tensor& tensor);
 

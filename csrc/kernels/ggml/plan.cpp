@@ -44,24 +44,24 @@ std::string describe_fallback(const Tensor& node) {
 }
 
 // llama.cpp maps every page of the file at first, though a pass reads only a few rows of a table of embeddings.
-void release_table(Context& context, const Tensor& table) {
-    if (context.request->packs && is_mapped(table) && context.released_tables.insert(&table).second) {
-        release_pages(table.data, table.size(1) * table.nb[1]);
-    }
+void release_table(ContextState& context, const Tensor& table) {
+    if (!context.control->keeps_packed || !is_mapped(table)) return;
+    const bool first_use = context.released_tables.insert(&table).second;
+    if (first_use) release_pages(table.data, table.size(1) * table.nb[1]);
 }
 
 }  // namespace
 
-Context::Context(std::shared_ptr<Request> asked)
-    : request(std::move(asked)),
-      weights(request->weights ? request->weights : std::make_shared<PackedWeights>()),
+ContextState::ContextState(std::shared_ptr<KernelControl> kernel_control)
+    : control(std::move(kernel_control)),
+      weights(control->weights ? control->weights : std::make_shared<PackedWeights>()),
       memory(std::make_shared<ContextMemory>()) {
-    request->memory = memory;
+    control->memory = memory;
 }
 
-void Context::note_fallback(const Tensor& node) {
-    const std::lock_guard lock(request->mutex);
-    request->fallback_ops.insert(describe_fallback(node));
+void ContextState::note_fallback(const Tensor& node) {
+    const std::lock_guard lock(control->mutex);
+    control->fallback_ops.insert(describe_fallback(node));
 }
 
 void Plan::bind(Binding& binding) {
@@ -77,10 +77,10 @@ void Plan::bind(Binding& binding) {
     }
 }
 
-Planner::Planner(Context& in, const GraphView& of, size_t threads, Plan& into)
-    : context(in), graph(of), workers(threads), plan(into) {
+Planner::Planner(ContextState& context_state, const GraphView& graph_view, size_t threads, Plan& result)
+    : context(context_state), graph(graph_view), workers(threads), plan(result) {
     plan.nodes.assign(graph.nodes.begin(), graph.nodes.end());
-    if (context.request->pass.fills_cache_only) plan.nodes = cache_writers(graph.nodes);
+    if (context.control->pass.fills_cache_only) plan.nodes = cache_writers(graph.nodes);
     const RecurrentGraph& recurrent = context.memory->recurrent;
     std::erase_if(plan.nodes, [&](const Tensor* node) { return !api.computes(*node) || recurrent.drops(*node); });
 }
@@ -93,7 +93,7 @@ void Planner::run() {
     }
 }
 
-// Whichever pattern takes a node, some tell something about the pass.
+// Also records what the node reveals about the pass, whichever pattern takes it.
 Tensor& Planner::take() {
     Tensor& node = *plan.nodes[next_++];
     // Without flash attention, values are written a number at a time, and nothing of ours reads them.

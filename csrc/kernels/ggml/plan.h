@@ -18,11 +18,11 @@ struct GraphView {
 };
 
 // What lasts as long as a llama.cpp context.
-struct Context {
-    explicit Context(std::shared_ptr<Request> asked);
+struct ContextState {
+    explicit ContextState(std::shared_ptr<KernelControl> kernel_control);
     void note_fallback(const ggml::Tensor& node);
 
-    const std::shared_ptr<Request> request;
+    const std::shared_ptr<KernelControl> control;
     const std::shared_ptr<PackedWeights> weights;
     const std::shared_ptr<ContextMemory> memory;
     std::unordered_set<const ggml::Tensor*> released_tables;
@@ -31,12 +31,12 @@ struct Context {
 
 // What is known only once the graph's inputs are set.
 struct Binding {
-    Context& context;
+    ContextState& context;
     Schedule& schedule;
     std::vector<uint8_t> padding{};  // for each row, whether it is padding; empty if none is
     std::unordered_map<const ggml::Tensor*, std::optional<Visibility>> visibilities{};  // by mask
 
-    // Returns null unless the pass has so many rows, and some are padding.
+    // Returns null unless the pass has exactly `rows` rows, and some are padding.
     const uint8_t* padding_of(size_t rows) const { return rows && rows == padding.size() ? padding.data() : nullptr; }
 };
 
@@ -65,7 +65,7 @@ public:
         std::span<ggml::Tensor* const> nodes;
     };
 
-    Planner(Context& in, const GraphView& of, size_t threads, Plan& into);
+    Planner(ContextState& context_state, const GraphView& graph_view, size_t threads, Plan& result);
     void run();
 
     // The nodes that have not been taken.
@@ -77,14 +77,14 @@ public:
     // Adds a step for them.
     void add_step(std::function<void(Binding&)> bind) { plan.steps.push_back({{{}, taken()}, std::move(bind)}); }
 
-    Context& context;
+    ContextState& context;
     const GraphView& graph;
     const size_t workers;
     Plan& plan;
 
     std::unordered_map<const ggml::Tensor*, Prologue> prologues;              // by the tensor that they stand for
     std::unordered_map<const ggml::Tensor*, std::shared_ptr<Routes>> routes;  // by the chosen experts
-    size_t tokens = 0;                                                        // that the first table was asked for
+    size_t tokens = 0;         // rows read from the first embedding table
     bool has_all_rows = true;  // false once llama.cpp has picked out the rows that need logits
 
 private:

@@ -32,14 +32,17 @@ RecurrentLayer scan(const Tensor& node) {
 
 }  // namespace
 
-bool RecurrentGraph::match(std::span<Tensor* const> nodes, std::span<const BatchEntry> entries) {
-    dropped_.clear(), used_caches_.clear(), layers_.clear();
+bool RecurrentGraph::match(std::span<Tensor* const> nodes, std::span<const SequenceRows> entries) {
+    dropped_.clear();
+    used_caches_.clear();
+    layers_.clear();
     rows_ = 0;
     sequences_ = entries.size();
     slots_ = SIZE_MAX;
     const auto taken = [&](const Tensor* node) { return !api.computes(*node) || take(*node); };
     if (entries.empty() || !std::ranges::all_of(nodes, taken) || layers_.empty() || !fits(entries)) {
-        dropped_.clear(), layers_.clear();
+        dropped_.clear();
+        layers_.clear();
         return false;
     }
     for (const auto& [node, layer] : layers_) {
@@ -108,8 +111,8 @@ bool RecurrentGraph::take_layer(const Tensor& node, const Tensor* cache, LayerSt
     return used_caches_.insert(cache).second;
 }
 
-bool RecurrentGraph::fits(std::span<const BatchEntry> entries) const {
-    return entries.size() == sequences_ && std::ranges::all_of(entries, [&](const BatchEntry& entry) {
+bool RecurrentGraph::fits(std::span<const SequenceRows> entries) const {
+    return entries.size() == sequences_ && std::ranges::all_of(entries, [&](const SequenceRows& entry) {
                return entry.slot < slots_ && entry.drafted <= entry.rows && entry.rows <= rows_;
            });
 }
@@ -120,7 +123,7 @@ const Tensor* RecurrentGraph::layer_node(const Tensor& node) {
 }
 
 std::unique_ptr<Job> RecurrentGraph::job_for(const Tensor& node, const Kernels& kernels,
-                                             std::span<const BatchEntry> entries, size_t workers) {
+                                             std::span<const SequenceRows> entries, size_t workers) {
     const Op kind = api.kind(node);
     LayerState& state = states_.at(layers_.at(layer_node(node)).cache);
     if (kind == Op::kDeltaRule || kind == Op::kScan) {
@@ -144,8 +147,8 @@ void RecurrentGraph::commit(const Kernels& kernels, size_t slot, size_t pending)
 
 uint8_t* RecurrentGraph::state_in(const Tensor& cache, size_t slot) const {
     const auto found = states_.find(&cache);
-    return found != states_.end() && slot < cache.size(1) ? reinterpret_cast<uint8_t*>(found->second.state(slot))
-                                                          : nullptr;
+    if (found == states_.end() || slot >= cache.size(1)) return nullptr;
+    return reinterpret_cast<uint8_t*>(found->second.state(slot));
 }
 
 }  // namespace echodraft::kernels

@@ -15,19 +15,19 @@ namespace echodraft::kernels {
 
 class RecurrentGraph {
 public:
-    // Looks a graph over. We hold all of a model's states or none, so any use of them that is not known is refused.
-    bool match(std::span<ggml::Tensor* const> nodes, std::span<const BatchEntry> entries);
+    // Finds a graph's recurrent layers. We hold all of a model's states or none, so any unknown use of one fails.
+    bool match(std::span<ggml::Tensor* const> nodes, std::span<const SequenceRows> entries);
     bool holds_state() const { return !states_.empty(); }
     size_t rows() const { return rows_; }  // of each sequence in the matched pass, with padding
 
     // Whether the matched graph can be a pass of these sequences.
-    bool fits(std::span<const BatchEntry> entries) const;
+    bool fits(std::span<const SequenceRows> entries) const;
 
     bool drops(const ggml::Tensor& node) const { return dropped_.contains(&node); }
     bool runs(const ggml::Tensor& node) const { return layers_.contains(layer_node(node)); }
     // `entries` must outlive the job.
-    std::unique_ptr<Job> job_for(const ggml::Tensor& node, const Kernels& kernels, std::span<const BatchEntry> entries,
-                                 size_t workers);
+    std::unique_ptr<Job> job_for(const ggml::Tensor& node, const Kernels& kernels,
+                                 std::span<const SequenceRows> entries, size_t workers);
 
     void commit(const Kernels& kernels, size_t slot, size_t pending);
     // Returns a slot's state in place of one of llama.cpp's caches, or null if we do not hold it.

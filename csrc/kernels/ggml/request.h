@@ -1,4 +1,4 @@
-// What a caller asks of the contexts that it makes, and what they report back.
+// How a caller controls the kernels in the contexts that it makes, and what they report back.
 #pragma once
 
 #include <mutex>
@@ -23,18 +23,18 @@ struct StepTime {
     double seconds;
 };
 
-struct Request {
+struct KernelControl {
     const Kernels& kernels;
-    const bool packs;  // whether it keeps packed copies of the weights; if not, it packs each panel as it reads it
+    const bool keeps_packed;  // whether packed weights are kept; if not, each panel is packed as it is read
     std::shared_ptr<PackedWeights> weights{};  // shared by the contexts of one model; if null, each packs its own
 
-    // These are for a request that has one context, and are used between its passes.
+    // These need the control to have only one context, and are used between its passes.
     Pass pass{};
     std::vector<ShortList> short_lists{};  // the common one, and then each slot's
     bool used_short_lists = false;         // in the last pass
     Tuning tuning{};
-    std::vector<Tuning> trials{};  // if there are any, each product takes one of them at random in its place
-    bool times_steps = false;
+    std::vector<Tuning> trials{};  // if there are any, each product uses a random one in place of `tuning`
+    bool profiling = false;
     std::vector<StepTime> step_times{};
 
     std::mutex mutex{};

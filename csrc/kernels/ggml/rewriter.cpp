@@ -7,7 +7,8 @@ int Rewriter::run(const GraphView& graph, size_t workers, const Compute& compute
         Key key = key_of(graph, workers);
         if (!graph.id || key != key_) {
             key_.reset();
-            if (const int status = make_plan(graph, workers, compute); status != ggml::kSuccess) return status;
+            const int status = make_plan(graph, workers, compute);
+            if (status != ggml::kSuccess) return status;
             key_ = std::move(key);
         }
         return run_plan(compute);
@@ -18,15 +19,16 @@ int Rewriter::run(const GraphView& graph, size_t workers, const Compute& compute
 }
 
 Rewriter::Key Rewriter::key_of(const GraphView& graph, size_t workers) const {
-    const Pass& pass = context_.request->pass;
+    const Pass& pass = context_.control->pass;
     Key key{graph.id, workers, pass.entries.size(), pass.fills_cache_only, pass.output_slots, {}};
-    for (const ShortList& list : context_.request->short_lists) key.short_list_sizes.push_back(list.size());
+    for (const ShortList& list : context_.control->short_lists) key.short_list_sizes.push_back(list.size());
     return key;
 }
 
 int Rewriter::make_plan(const GraphView& graph, size_t workers, const Compute& compute) {
     RecurrentGraph& recurrent = context_.memory->recurrent;
-    if (!recurrent.match(graph.nodes, context_.request->pass.entries) && recurrent.holds_state()) return ggml::kFailed;
+    const bool matched = recurrent.match(graph.nodes, context_.control->pass.entries);
+    if (!matched && recurrent.holds_state()) return ggml::kFailed;
     schedule_.clear();
     Planner(context_, graph, workers, plan_.emplace()).run();
     if (!plan_->packing.empty()) schedule_.add(plan_->packing);
@@ -40,14 +42,14 @@ int Rewriter::make_plan(const GraphView& graph, size_t workers, const Compute& c
 }
 
 int Rewriter::run_plan(const Compute& compute) {
-    Request& request = *context_.request;
+    KernelControl& control = *context_.control;
     const RecurrentGraph& recurrent = context_.memory->recurrent;
-    if (recurrent.holds_state() && !recurrent.fits(request.pass.entries)) return ggml::kFailed;
+    if (recurrent.holds_state() && !recurrent.fits(control.pass.entries)) return ggml::kFailed;
     schedule_.clear();
     Binding binding{context_, schedule_, find_padding()};
     plan_->bind(binding);
-    const int status = compute(schedule_.finish(request.times_steps));
-    if (request.times_steps) schedule_.report(request.step_times);
+    const int status = compute(schedule_.finish(control.profiling));
+    if (control.profiling) schedule_.report(control.step_times);
     return status;
 }
 
@@ -55,7 +57,7 @@ std::vector<uint8_t> Rewriter::find_padding() const {
     const RecurrentGraph& recurrent = context_.memory->recurrent;
     if (!recurrent.holds_state()) return {};
     std::vector<uint8_t> padding;
-    for (const BatchEntry& entry : context_.request->pass.entries) {
+    for (const SequenceRows& entry : context_.control->pass.entries) {
         for (size_t row = 0; row < recurrent.rows(); ++row) padding.push_back(row >= entry.rows);
     }
     if (!std::ranges::count(padding, true)) padding.clear();

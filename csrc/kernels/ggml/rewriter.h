@@ -10,9 +10,9 @@ public:
     // Has ggml compute some nodes, and returns its status.
     using Compute = std::function<int(std::span<ggml::Tensor*>)>;
 
-    explicit Rewriter(std::shared_ptr<Request> request) : context_(std::move(request)) {}
+    explicit Rewriter(std::shared_ptr<KernelControl> control) : context_(std::move(control)) {}
 
-    // The graph's inputs must be set. It fails if the graph is not the pass that the request describes.
+    // The graph's inputs must be set. It fails if the graph is not the pass that the control describes.
     int run(const GraphView& graph, size_t workers, const Compute& compute);
 
 private:
@@ -30,7 +30,7 @@ private:
     int run_plan(const Compute& compute);
     std::vector<uint8_t> find_padding() const;
 
-    Context context_;
+    ContextState context_;
     std::optional<Key> key_;
     std::optional<Plan> plan_;
     Schedule schedule_;

@@ -82,7 +82,7 @@ void Schedule::execute(const Run& run, Worker worker) {
         } else if (worker.index == 0) {
             entry.job->run({0, 1}, scratch_.data());
         }
-        // ggml's threads meet by themselves after a node.
+        // ggml has a barrier of its own after a node.
         if (entry.ends_in_barrier && (at + 1 < run.end || timed_)) barrier_.wait(worker);
         if (keeps_time) entry.ended = Clock::now();
     }

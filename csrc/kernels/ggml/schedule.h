@@ -1,6 +1,6 @@
 // One pass's work in order: our jobs, and the nodes that are left to ggml.
 //
-// Each run of jobs becomes one custom node, so it runs on ggml's own threads, which meet between its jobs.
+// Each run of jobs becomes one custom node, so it runs on ggml's own threads, with a barrier between its jobs.
 #pragma once
 
 #include <chrono>
@@ -12,7 +12,7 @@ namespace echodraft::kernels {
 
 // The nodes that a step stands for, by which a profile names it.
 struct Covered {
-    std::span<ggml::Tensor*const> prologue{}, own{};
+    std::span<ggml::Tensor* const> prologue{}, own{};
 };
 
 class Schedule {

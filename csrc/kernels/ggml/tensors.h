@@ -27,7 +27,7 @@ inline bool is_mapped(const Tensor& weights) {
 
 // An input is set before the pass starts, and so can be read while the plan is bound.
 inline bool is_input(const Tensor* tensor, int type) {
-    return tensor && tensor->flags & kInputFlag && tensor->type == type && api.is_contiguous(tensor);
+    return tensor && (tensor->flags & kInputFlag) && tensor->type == type && api.is_contiguous(tensor);
 }
 
 inline bool has_plain_rows(const Tensor& tensor) {

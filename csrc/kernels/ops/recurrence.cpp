@@ -51,8 +51,8 @@ float* LayerState::state(size_t slot) const {
     return reinterpret_cast<float*>(states_.data()) + slot * shape.state_floats();
 }
 
-void LayerState::make_room(std::span<const BatchEntry> entries) {
-    for (const BatchEntry& entry : entries) {
+void LayerState::make_room(std::span<const SequenceRows> entries) {
+    for (const SequenceRows& entry : entries) {
         std::vector<float>& log = logs_[entry.slot];
         const size_t rows = std::max(entry.pending, entry.log_start() + entry.drafted);
         log.resize(std::max(log.size(), rows * shape.logged_floats()));
@@ -72,7 +72,7 @@ void LayerState::commit(const Kernels& kernels, size_t slot, size_t pending) {
 }
 
 Recurrence::Recurrence(const Kernels& kernels, const RecurrentLayer& layer, LayerState& state,
-                       std::span<const BatchEntry> entries, size_t workers)
+                       std::span<const SequenceRows> entries, size_t workers)
     : kernels_(kernels), layer_(layer), state_(state), entries_(entries), workers_(workers) {
     state.make_room(entries);
 }
@@ -107,7 +107,7 @@ StateStep Recurrence::step_of(size_t head, size_t row, size_t sequence) const {
 }
 
 void Recurrence::run_head(size_t sequence, size_t head, float* spare) const {
-    const BatchEntry& entry = entries_[sequence];
+    const SequenceRows& entry = entries_[sequence];
     const LayerState::Shape& shape = state_.shape;
     const size_t certain = entry.rows - entry.drafted;
     const auto log_of = [&](size_t row) { return Logged(state_, entry.slot, entry.log_start() + row - certain, head); };
@@ -138,7 +138,7 @@ void Recurrence::run_head(size_t sequence, size_t head, float* spare) const {
 }
 
 ConvolutionWindow::ConvolutionWindow(const Strided& inputs, size_t rows, LayerState& state,
-                                     std::span<const BatchEntry> entries, float* window)
+                                     std::span<const SequenceRows> entries, float* window)
     : inputs_(inputs), rows_(rows), state_(state), entries_(entries), window_(window) {
     state.make_room(entries);
 }
@@ -147,7 +147,7 @@ void ConvolutionWindow::run(Worker worker, uint8_t*) {
     const size_t kept = state_.shape.heads, channels = state_.shape.values, pieces = ceil_div(channels, kChannels);
     stage_.share(worker, entries_.size() * pieces, [&](size_t task) {
         const size_t sequence = task / pieces, first = task % pieces * kChannels;
-        const BatchEntry& entry = entries_[sequence];
+        const SequenceRows& entry = entries_[sequence];
         const size_t count = std::min(kChannels, channels - first), certain = entry.rows - entry.drafted;
         const auto line = [&](size_t row) { return window_ + (sequence * (kept + rows_) + row) * channels; };
         const auto copy = [&](const float* from, float* to) { std::copy_n(from + first, count, to + first); };

@@ -31,7 +31,7 @@ public:
     LayerState(const Shape& shape, size_t slots);
     float* state(size_t slot) const;
     float* logged(size_t slot, size_t row) { return logs_[slot].data() + row * shape.logged_floats(); }
-    void make_room(std::span<const BatchEntry> entries);
+    void make_room(std::span<const SequenceRows> entries);
     // Applies a slot's pending rows outside any pass, so that its state can be saved.
     void commit(const Kernels& kernels, size_t slot, size_t pending);
 
@@ -67,7 +67,7 @@ class Recurrence final : public Job {
 public:
     // `entries` must outlive the job. At most `workers` may run it.
     Recurrence(const Kernels& kernels, const RecurrentLayer& layer, LayerState& state,
-               std::span<const BatchEntry> entries, size_t workers);
+               std::span<const SequenceRows> entries, size_t workers);
     size_t scratch_bytes() const override { return workers_ * state_.shape.keys * kStrip * sizeof(float); }
     void run(Worker worker, uint8_t* scratch) override;
 
@@ -78,7 +78,7 @@ private:
     const Kernels& kernels_;
     const RecurrentLayer layer_;
     LayerState& state_;
-    const std::span<const BatchEntry> entries_;
+    const std::span<const SequenceRows> entries_;
     const size_t workers_;
     Stage stage_;
 };
@@ -86,7 +86,7 @@ private:
 // Lays a sequence's last inputs and its new ones out as [sequence][row][channel], and keeps the state and the log.
 class ConvolutionWindow final : public Job {
 public:
-    ConvolutionWindow(const Strided& inputs, size_t rows, LayerState& state, std::span<const BatchEntry> entries,
+    ConvolutionWindow(const Strided& inputs, size_t rows, LayerState& state, std::span<const SequenceRows> entries,
                       float* window);
     void run(Worker worker, uint8_t*) override;
 
@@ -94,7 +94,7 @@ private:
     const Strided inputs_;
     const size_t rows_;
     LayerState& state_;
-    const std::span<const BatchEntry> entries_;
+    const std::span<const SequenceRows> entries_;
     float* const window_;
     Stage stage_;
 };

@@ -57,7 +57,8 @@ std::optional<AttentionLayer> layer_of(const Tensor& node) {
                           .output = reinterpret_cast<float*>(node.data)};
 }
 
-// Layers share a mask, and so what it shows. Returns null if it holds biases, or the cache's writes were not seen.
+// Layers that share a mask share its visibility.
+// Returns null if the mask holds biases, or the cache's writes were not seen.
 const Visibility* visibility_of(Binding& binding, const Tensor& node, bool has_distances) {
     const Tensor &q = *node.src[0], &k = uncast(*node.src[1]), &mask = *node.src[3], *cells = node.src[5];
     const auto& write_orders = binding.context.memory->write_order;
@@ -102,8 +103,9 @@ bool plan_attention(Planner& planner) {
     const std::vector<Tensor*> casts = withdraw_casts(planner.plan, node);
     planner.add_step([&node, layer = *layer, casts, workers = planner.workers](Binding& binding) {
         if (const Visibility* visibility = visibility_of(binding, node, layer.alibi != 0)) {
-            const Kernels& kernels = binding.context.request->kernels;
-            return binding.schedule.add(std::make_unique<Attention>(kernels, layer, *visibility, workers));
+            const Kernels& kernels = binding.context.control->kernels;
+            binding.schedule.add(std::make_unique<Attention>(kernels, layer, *visibility, workers));
+            return;
         }
         binding.context.note_fallback(node);
         for (Tensor* cast : casts) binding.schedule.leave_to_ggml(cast);

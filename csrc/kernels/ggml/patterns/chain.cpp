@@ -15,7 +15,7 @@ bool can_be_prologue(const Planner& planner, const OpenChain& chain) {
     if (chain.stores() || !is_intermediate(tail)) return false;
     const std::vector<const Tensor*> reads = chain.reads();
     std::vector<const Tensor*> views;
-    size_t unseen = planner.graph.uses(tail);
+    size_t unseen_uses = planner.graph.uses(tail);
     for (const Tensor* node : planner.rest().first(std::min(kLookAhead, planner.rest().size()))) {
         if (std::ranges::any_of(reads, [&](const Tensor* read) { return overlap(*read, *node); })) return false;
         for (const Tensor* const& source : node->src) {
@@ -27,9 +27,10 @@ bool can_be_prologue(const Planner& planner, const OpenChain& chain) {
                 if (!is_reshaping(*view, tail)) return false;
                 if (std::ranges::count(views, view)) break;
                 views.push_back(view);
-                unseen += planner.graph.uses(*view) - 1;
+                unseen_uses += planner.graph.uses(*view) - 1;
             }
-            if (--unseen == 0) return true;
+            --unseen_uses;
+            if (unseen_uses == 0) return true;
         }
     }
     return false;
@@ -42,13 +43,15 @@ bool plan_chain(Planner& planner) {
     if (!link) return false;
     const size_t count = link->stores ? link->input->count() : planner.next().count();
     OpenChain chain(planner.take(), std::move(*link));
-    while ((link = chain.continuation(planner, {&chain, 1}))) chain.add(planner.take(), std::move(*link));
+    while (std::optional<Link> next = chain.continuation(planner, {&chain, 1})) {
+        chain.add(planner.take(), std::move(*next));
+    }
 
     if (can_be_prologue(planner, chain)) {
         planner.prologues[&chain.tail()] = {std::make_shared<Chain>(chain.release()), chain.reads(), planner.taken()};
         return true;
     }
-    const RowMath& math = planner.context.request->kernels.rows;
+    const RowMath& math = planner.context.control->kernels.rows;
     const auto job = std::make_shared<ChainJob>(math, chain.release_with_store(), count, planner.workers);
     planner.add_step([job](Binding& binding) {
         job->reset();

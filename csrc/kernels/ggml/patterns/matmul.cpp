@@ -46,10 +46,10 @@ class MatmulBuilder {
 public:
     explicit MatmulBuilder(Planner& planner)
         : planner_(planner),
-          request_(*planner.context.request),
+          control_(*planner.context.control),
           first_(planner.next()),
           has_all_rows_(planner.has_all_rows),
-          unpacked_(row_kernels_for(request_.kernels, *first_.src[0])) {}
+          unpacked_(row_kernels_for(control_.kernels, *first_.src[0])) {}
 
     void build() {
         do {
@@ -57,14 +57,17 @@ public:
             outputs_.push_back({matrix_of(*node.src[0])});
             chains_.emplace_back(node);
         } while (next_shares_input());
-        while (!planner_.rest().empty() && (take_glu() || take_link())) continue;
+        while (!planner_.rest().empty()) {
+            const bool fused = take_glu() || take_link();
+            if (!fused) break;
+        }
         add_steps();
     }
 
 private:
     Matrix matrix_of(const Tensor& weights) const {
         // Not an adapter, whose matrices can be freed while the context lives, and others put at the same address.
-        if (!unpacked_ && request_.packs && !is_adapter(weights)) {
+        if (!unpacked_ && control_.keeps_packed && !is_adapter(weights)) {
             return planner_.context.weights->find(source_of(weights), planner_.plan.packing);
         }
         const Type type = api.type(weights).value_or(Type::F32);
@@ -122,9 +125,8 @@ private:
 
     Planner::Prologue prologue() const {
         const Tensor& input = *first_.src[1];
-        if (const auto left = planner_.prologues.find(input.root()); left != planner_.prologues.end()) {
-            return left->second;
-        }
+        const auto found = planner_.prologues.find(input.root());
+        if (found != planner_.prologues.end()) return found->second;
         const auto chain = std::make_shared<Chain>();
         chain->add(std::make_unique<Load>(input.size(0), rows_of(input)));
         return {chain, {&input}, {}};
@@ -161,20 +163,20 @@ private:
         }
         const std::shared_ptr<Routes> routes = by_expert ? chosen_routes() : fixed_routes();
         const size_t tokens = has_all_rows_ && routes->experts() == 1 ? routes->rows() : 0;
-        const auto job = std::make_shared<Matmul>(request_.kernels, std::move(input), routes, std::move(outputs_),
+        const auto job = std::make_shared<Matmul>(control_.kernels, std::move(input), routes, std::move(outputs_),
                                                   planner_.workers, unpacked_);
         planner_.add_step([job, tokens](Binding& binding) {
-            const Request& request = *binding.context.request;
+            const KernelControl& control = *binding.context.control;
             std::optional<size_t> trial;
-            if (!request.trials.empty()) trial = binding.context.trial_order() % request.trials.size();
-            job->bind(trial ? request.trials[*trial] : request.tuning, binding.padding_of(tokens));
+            if (!control.trials.empty()) trial = binding.context.trial_order() % control.trials.size();
+            job->bind(trial ? control.trials[*trial] : control.tuning, binding.padding_of(tokens));
             binding.schedule.add(*job, trial);
         });
         planner_.plan.steps.back().covered.prologue = before.nodes;
     }
 
     Planner& planner_;
-    const Request& request_;
+    const KernelControl& control_;
     const Tensor& first_;
     const bool has_all_rows_;
     const std::optional<RowKernels> unpacked_;
@@ -222,7 +224,8 @@ void gather_matmuls(std::span<Tensor*> nodes) {
             const Tensor& node = *nodes[later];
             if (api.kind(node) != Op::kView && node.view_src == first.src[1]->root()) break;  // writes to the input
             if (!same_rows(first, node) || node.src[0]->view_src || !is_weight(*node.src[0])) continue;
-            std::rotate(&nodes[++at], &nodes[later], &nodes[later] + 1);
+            ++at;
+            std::rotate(&nodes[at], &nodes[later], &nodes[later] + 1);
         }
     }
 }

@@ -7,9 +7,9 @@ bool plan_recurrent_layer(Planner& planner) {
     if (!planner.context.memory->recurrent.runs(planner.next())) return false;
     const ggml::Tensor& node = planner.take();
     planner.add_step([&node, workers = planner.workers](Binding& binding) {
-        const Request& request = *binding.context.request;
+        const KernelControl& control = *binding.context.control;
         RecurrentGraph& recurrent = binding.context.memory->recurrent;
-        binding.schedule.add(recurrent.job_for(node, request.kernels, request.pass.entries, workers));
+        binding.schedule.add(recurrent.job_for(node, control.kernels, control.pass.entries, workers));
     });
     return true;
 }
