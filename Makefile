@@ -16,7 +16,8 @@ PYTEST := $(SHARING) LOKY_MAX_CPU_COUNT=1 OMP_NUM_THREADS=1 $(BIN)/pytest --nump
 unexport PYTHONDONTWRITEBYTECODE
 QUICK_TESTS := $(patsubst %,tests/test_%.py,cgroups drafter loop model_files pacing planner prompt_files requests threads)
 
-.PHONY: demo develop dist check test test-python lint fuzzers fuzz test-kernels test-arm test-install limits test-models test-vllm test-gpu
+.PHONY: demo develop dist check test test-python lint fuzzers fuzz test-kernels test-arm test-install limits test-models test-vllm test-gpu \
+	test-slow
 
 demo: $(VENV)/.installed
 	$(BIN)/echodraft demo
@@ -84,6 +85,10 @@ test-arm: $(VENV)/.developing
 test-install: DIST_OPTIONS = $(EXTENSION)
 test-install: dist $(VENV)/.developing
 	$(SHARING) $(BIN)/python tests/clean_install.py dist
+
+# The comparison of draft heads needs LLAMA_SERVER, a llama-server built from the pinned llama.cpp.
+test-slow: $(VENV)/.developing
+	$(PYTEST) -rs tests/slow
 
 # Downloads and converts SmolLM3-3B and Granite, about 9 GB, the first time.
 test-models: $(VENV)/.developing

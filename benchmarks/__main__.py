@@ -18,11 +18,11 @@ from statistics import geometric_mean
 from gguf import GGMLQuantizationType as Type
 
 from benchmarks.harness.tables import machine, markdown
-from benchmarks.inputs import shapes, standin
 from benchmarks.speed import heads
 from benchmarks.speed.standings import OURS, PEERS, TITLES, column, interval, lead
 from echodraft.models.finding import find_gguf
 from echodraft.util.machine import describe_machine
+from random_models import shapes, standin
 
 ROOT = Path(__file__).parent.parent
 PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
@@ -41,8 +41,7 @@ COMMANDS = {
     "types": f"costs.passes {' '.join(f'{name}.gguf' for name in TYPES)} --rows 1 8 256 --ik IK",
     "long-context": "costs.passes Q4_K.gguf --contexts 16000 --rows 1 8 256 --ik IK",
     "overheads": "costs.overheads 4B-Q4_K.gguf PEERS",
-    "fidelity": "correctness.fidelity DATA 1.7B-Q4_K_M.gguf same --windows 8",
-    "head-drafts": "correctness.head_drafts LLAMA",
+    "fidelity": "costs.fidelity DATA 1.7B-Q4_K_M.gguf same --windows 8",
     "traces": "drafting.traces DATA",
 }
 # These are run again with AVX2 alone, for us and for the peers.

@@ -65,7 +65,7 @@ def convert(folder, model_class):
     import conversion
     import gguf
 
-    from benchmarks.inputs.shapes import add_vocabulary
+    from random_models.shapes import add_vocabulary
 
     converter = conversion.get_model_class(model_class)
     converter.no_mtp = True  # transformers writes no head

@@ -17,7 +17,7 @@ import tiny_families
 from gguf import GGMLQuantizationType as Type
 from llama_sources import llama_sources
 
-from benchmarks.inputs.shapes import Shape, write_model
+from random_models.shapes import Shape, write_model
 
 # It changes only together with ARITHMETIC, in backends/llama/kernels.py.
 HASH = "7e05ff5c9c0581e2328e0d365b0b9a14"

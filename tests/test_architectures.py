@@ -1,18 +1,15 @@
-"""The telling part of the sweep in benchmarks/correctness/architectures.py, which takes minutes in all."""
+"""The architectures that have shown faults. slow/test_all_architectures.py sweeps them all."""
 
-import json
 import os
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
+from architectures import sweep
 from helpers import ROOT
 from test_schedules import open_model
 from tiny_models import write_gguf
 
-from benchmarks.correctness import architectures
 from echodraft import EchodraftError
 
 MIXED_UP = {"plamo2", "rwkv6qwen2"}
@@ -25,11 +22,7 @@ NAMES = sorted(MIXED_UP | EXACT | REFUSED | OTHERS)
 
 @pytest.fixture(scope="module")
 def results():
-    # The sweep forks, which is not safe in a process that has run OpenMP's threads.
-    done = subprocess.run(
-        [sys.executable, "-m", architectures.__name__, "--json", *NAMES], stdout=subprocess.PIPE, cwd=ROOT
-    )
-    return {name: architectures.Result(**result) for name, result in json.loads(done.stdout).items()}
+    return sweep.run_in_new_process(NAMES)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -59,12 +52,12 @@ def test_the_sweep_reports_a_process_that_dies(monkeypatch):
         os.write(2, b"assertion failed\n")
         os.kill(os.getpid(), signal.SIGKILL)
 
-    monkeypatch.setattr(architectures, "examine", examine)
-    assert architectures.run_apart("llama").faults == ["a pass: ended with status -9: assertion failed"]
+    monkeypatch.setattr(sweep, "examine", examine)
+    assert sweep.run_apart("llama").faults == ["a pass: ended with status -9: assertion failed"]
 
 
 def test_the_sweep_sees_one_wrong_bit_and_short_wrong_pieces():
     long, short = np.split(np.random.default_rng(0).standard_normal((101, 50), np.float32), [100])
-    assert architectures.difference([(long, long), (np.nextafter(short, 9), short)], exact=True)
-    assert not architectures.difference([(long + 1e-3, long), (short, short)], exact=False)
-    assert architectures.difference([(long, long), (-short, short)], exact=False)
+    assert sweep.difference([(long, long), (np.nextafter(short, 9), short)], exact=True)
+    assert not sweep.difference([(long + 1e-3, long), (short, short)], exact=False)
+    assert sweep.difference([(long, long), (-short, short)], exact=False)

@@ -8,9 +8,9 @@ import tiny_families as tiny
 from test_state_identity import cold_logits, is_shared, opened
 
 import echodraft
-from benchmarks.inputs.shapes import finish
 from echodraft.backends.llama import load_params
 from echodraft.config.engine import EngineConfig
+from random_models.shapes import finish
 
 LONG = {"context_length": 262_144}
 TOKEN_BYTES = 4 * 2 * 2 * tiny.HEAD + 12  # four layers of keys and values in 16 bits, and a cell's position

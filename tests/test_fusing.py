@@ -8,12 +8,12 @@ import pytest
 import same_logits
 import tiny_families as tiny
 
-from benchmarks.inputs.shapes import Shape, write_model
 from echodraft import _kernels
 from echodraft.backends.base import BatchEntry
 from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.config.engine import EngineConfig
+from random_models.shapes import Shape, write_model
 
 DENSE = Shape("llama", 2, 256, 512, 8, 4, 64, 301)
 

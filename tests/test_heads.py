@@ -1,4 +1,4 @@
-"""Draft heads. benchmarks/correctness/head_drafts.py compares their guesses with llama-server's."""
+"""Draft heads. slow/test_head_drafts.py compares their guesses with llama-server's."""
 
 import json
 import random
@@ -15,7 +15,6 @@ from helpers import refusal, run
 from scripted import FixedCosts, Insisting
 
 import echodraft
-from benchmarks.inputs import standin
 from echodraft.backends.base import BatchEntry
 from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.llama.heads import short_list
@@ -27,6 +26,7 @@ from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
 from echodraft.drafting.likely_tokens import LikelyTokens
 from echodraft.engine.runtime import Runtime
+from random_models import standin
 
 TOKENS = random.Random(0).choices(range(3, 259), k=120)
 NOT_NUMBERS = np.full((64, 128), np.nan)

@@ -17,7 +17,6 @@ from gguf import GGMLQuantizationType as Type
 from helpers import COPY_PROMPT, EDIT_CHAT, refusal, report, run
 
 import echodraft
-from benchmarks.inputs.shapes import Shape, requantise, write_model
 from echodraft import _kernels
 from echodraft.backends.base import BatchEntry
 from echodraft.backends.llama import kernels
@@ -29,6 +28,7 @@ from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
 from echodraft.engine.runtime import Runtime
+from random_models.shapes import Shape, requantise, write_model
 
 BEST = _kernels.instruction_sets()[-1]
 SMALL = Shape("llama", 2, 256, 512, 4, 2, 64, 301, types=(Type.Q8_0, Type.Q8_0))

@@ -14,7 +14,6 @@ from scripted import SIZE, ScriptedBackend, noise
 from tiny_models import write_gguf
 from typer.testing import CliRunner
 
-from benchmarks.inputs.shapes import SHAPES, write_model
 from echodraft import EchodraftError
 from echodraft.backends.exactness import exact_rows
 from echodraft.backends.llama.backend import LlamaBackend
@@ -29,6 +28,7 @@ from echodraft.tools.measure.capacity import capacity, parse_mix
 from echodraft.tools.measure.reference import Reference
 from echodraft.tools.measure.report import render_report
 from echodraft.tools.measure.workloads import load_samples
+from random_models.shapes import SHAPES, write_model
 
 ROWS = [{"prompt": "café"}, {"messages": [{"role": "user", "content": "two\nlines"}]}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]

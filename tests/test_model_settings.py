@@ -12,7 +12,6 @@ import tiny_families
 from tiny_models import VOCABULARY, write_gguf
 
 import echodraft
-from benchmarks.inputs.shapes import SHAPES, write_model
 from echodraft import EchodraftError
 from echodraft.backends.llama import kernels
 from echodraft.backends.llama.bulk_tokenizer import BulkTokenizer
@@ -20,6 +19,7 @@ from echodraft.backends.opening import open_backend
 from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.engine import EngineConfig
+from random_models.shapes import SHAPES, write_model
 
 USER, ASSISTANT, THINK = "<｜User｜>", "[ANSWER]", "</think>"
 TEMPLATE = (

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from benchmarks.inputs.shapes import add_vocabulary, finish
+from random_models.shapes import add_vocabulary, finish
 
 WIDTH, HEAD, VOCABULARY = 64, 32, 300
 MASK = 299

@@ -1,1 +1,1 @@
-"""Where does the time go?"""
+"""What do passes, loading and our kernels cost?"""

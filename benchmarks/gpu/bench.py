@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.harness.tables import machine
-from benchmarks.inputs import shapes, standin
 from echodraft.backends.llama.devices import all_devices
+from random_models import shapes, standin
 
 # Hybrids with a known text and an MTP head, and their layers, width and vocabulary in a rehearsal.
 HYBRIDS = ("4B", "27B-quarter", "35B-A3B-fifth")

@@ -1,1 +1,1 @@
-"""What is measured: public data, and models with random weights."""
+"""What is measured: public data, corpora and models."""

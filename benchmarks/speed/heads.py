@@ -21,12 +21,12 @@ from benchmarks.harness.contenders import by_pass
 from benchmarks.harness.grids import suffix
 from benchmarks.harness.servers import IK, LLAMA_SERVER, SETTLE_S, Entrant, command, complete, serving
 from benchmarks.harness.tables import machine, print_table, spread
-from benchmarks.inputs import standin
 from benchmarks.speed.standings import OURS
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.rules import SOURCES
 from echodraft.engine.runtime import Runtime
+from random_models import standin
 
 KINDS = {"Fresh": (0, 8), "Mixed": (0.5, 8), "Edit": (0.9, 31)}  # the share of the answer in the prompt, and its runs
 N_CTX = 512

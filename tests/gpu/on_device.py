@@ -8,9 +8,9 @@ from gguf import GGMLQuantizationType as Type
 from tiny_models import write_gguf
 
 import echodraft
-from benchmarks.inputs import shapes
 from echodraft.backends import pass_width
 from echodraft.backends.llama.devices import has_gpu
+from random_models import shapes
 
 WIDTH = 4
 # The software driver takes half a minute to compile the shaders of each quantised type.

@@ -10,7 +10,6 @@ import pytest
 import tiny_families as tiny
 from on_device import EXPERTS, FLOATS, answer, device, load, tokens  # noqa: F401
 
-from benchmarks.inputs import shapes, standin
 from echodraft import EchodraftError
 from echodraft.backends.llama import context as llama_context
 from echodraft.backends.llama import model as llama_model
@@ -20,6 +19,7 @@ from echodraft.backends.llama.dry_run import DryRun
 from echodraft.backends.llama.kernels import Kernels
 from echodraft.backends.llama.library import load_model, logged_errors
 from echodraft.config.engine import EngineConfig
+from random_models import shapes, standin
 
 MIB = 1 << 20
 DENSE = shapes.Shape("llama", 8, 64, 4096, 32, 16, 32, 512, tied=True, types=FLOATS)

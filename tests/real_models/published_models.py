@@ -10,8 +10,8 @@ from filelock import FileLock
 from huggingface_hub import snapshot_download
 from llama_sources import llama_sources
 
-from benchmarks.inputs.shapes import requantise
 from echodraft.util.paths import cache_folder
+from random_models.shapes import requantise
 
 CHECKPOINTS = {"SmolLM3-3B": "HuggingFaceTB/SmolLM3-3B", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 _CONVERTER = "convert_hf_to_gguf.py"

@@ -1,4 +1,4 @@
-"""Architectures that the pinned llama.cpp gets wrong in some of our passes. A sweep in benchmarks finds them."""
+"""Architectures that the pinned llama.cpp gets wrong in some of our passes. tests/architectures finds them."""
 
 # Its graph fails an assertion on any file, which ends the process.
 ABORTS = {"plm"}

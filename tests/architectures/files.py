@@ -8,9 +8,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from benchmarks.correctness.architecture_settings import settings_of
-from benchmarks.inputs.shapes import add_vocabulary, finish
+from architectures.hyperparameters import NOT_FOR_TEXT, settings_of
 from echodraft.backends.llama.library import api, first_cause, logged_errors
+from random_models.shapes import add_vocabulary, finish
 
 _LIBRARY = api.llama_cpp._lib
 _TYPES = {"bool": "BOOL", "uint32": "UINT32", "int32": "INT32", "uint64": "UINT64", "float32": "FLOAT32"}
@@ -28,9 +28,11 @@ class _ReadingOptions(ctypes.Structure):
 _OnTensor = ctypes.CFUNCTYPE(None, ctypes.POINTER(_TensorStart), ctypes.c_void_p)
 
 
-def architectures() -> list[str]:
+def text_architectures() -> list[str]:
     name_of = _function("_Z15llama_arch_name8llm_arch", ctypes.c_char_p, ctypes.c_int)
-    return sorted(takewhile(lambda name: "unknown" not in name, (name_of(number).decode() for number in count())))
+    numbered = (name_of(number).decode() for number in count())
+    known = takewhile(lambda name: "unknown" not in name, numbered)
+    return sorted(name for name in known if name not in NOT_FOR_TEXT)
 
 
 def write_architecture(path: Path, architecture: str) -> Path:

@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness.tables import print_table
-from benchmarks.inputs.shapes import requantise
 from echodraft.backends.base import BatchEntry
 from echodraft.backends.opening import open_backend
 from echodraft.backends.tokenizers import open_tokenizer
@@ -21,6 +20,7 @@ from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.engine import EngineConfig
 from echodraft.engine.runtime import Runtime
+from random_models.shapes import requantise
 
 WINDOW = 256  # tokens of text that are scored together
 LONGEST_PROMPT = 128

@@ -17,7 +17,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from benchmarks.inputs.shapes import add_vocabulary, finish, quantised
+from random_models.shapes import add_vocabulary, finish, quantised
 
 FIRST, CHAIN = 300, 8192  # the chain visits this many tokens, from this id up
 RARE = 40_000  # one in twenty of them is moved up by this much, as real text has rare tokens

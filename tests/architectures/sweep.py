@@ -3,6 +3,8 @@
 Our logits must agree with those of llama.cpp's kernels. Where the back end says `exact`, whole, split, drafted,
 restored and shared passes must give the same bits, at one thread and at two. Elsewhere they may differ by rounding.
 The exit status is 1 if any of that fails, or if an architecture cannot be built.
+
+From the repository's root: PYTHONPATH=tests python -m architectures.sweep [NAME...]
 """
 
 import argparse
@@ -12,6 +14,7 @@ import os
 import re
 import resource
 import signal
+import subprocess
 import sys
 import tempfile
 from collections import defaultdict
@@ -22,10 +25,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
+from helpers import ROOT
 
-from benchmarks.correctness.architecture_files import architectures, write_architecture
-from benchmarks.correctness.architecture_passes import LENGTH, SCHEDULES, SLOTS, Schedule, Text, shared, whole
-from benchmarks.correctness.architecture_settings import NOT_FOR_TEXT
+from architectures.files import text_architectures, write_architecture
+from architectures.schedules import LENGTH, SCHEDULES, SLOTS, Schedule, Text, shared, whole
 from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.config.engine import EngineConfig
@@ -173,6 +176,14 @@ def run_apart(name: str) -> Result:
     return result
 
 
+def run_in_new_process(names: Sequence[str]) -> dict[str, Result]:
+    """The sweep forks, which is not safe in a process that has run OpenMP's threads."""
+    command = [sys.executable, "-m", "architectures.sweep", "--json", *names]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    done = subprocess.run(command, stdout=subprocess.PIPE, cwd=ROOT, env=environment)
+    return {name: Result(**result) for name, result in json.loads(done.stdout).items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="architectures, as GGUF files name them; by default, all")
@@ -180,7 +191,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not instruction_set():  # also runs the kernels' self-test once for all children
         sys.exit("echodraft's kernels do not run here.")
-    names = arguments.names or [name for name in architectures() if name not in NOT_FOR_TEXT]
+    names = arguments.names or text_architectures()
     results, groups = {name: run_apart(name) for name in names}, defaultdict(list)
     for name, result in results.items():
         for heading in result.headings():

@@ -1,1 +1,0 @@
-"""Is the output right, on every architecture and under load?"""

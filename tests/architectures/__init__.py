@@ -1,0 +1,1 @@
+"""A sweep over tiny models of every architecture in llama.cpp."""

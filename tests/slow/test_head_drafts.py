@@ -1,0 +1,97 @@
+"""Compare each kind of draft head's guesses with llama-server's, on the same tiny files.
+
+llama-server logs its drafts. Its answer is then followed through our back end, with a draft at each of the same places.
+"""
+
+import os
+import random
+import re
+import subprocess
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+from helpers import wait_until
+from tiny_families import HEADS, with_head
+
+from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.kernels import Kernels, instruction_set
+from echodraft.config.engine import EngineConfig
+
+DEPTH = 3
+TOKENS = 200
+LEAST_AGREEMENT = 0.99  # the two round differently, which can decide a near tie
+TYPES = {"EAGLE-3": "draft-eagle3", "DFlash": "draft-dflash"}
+LOGGED = re.compile(r"draft candidate +0, pos +\d+: +(\d+)|generate_draft: id=\d+, .*pos_next=(\d+)")
+
+
+@pytest.fixture
+def llama_server():
+    if not os.environ.get("LLAMA_SERVER"):
+        pytest.skip("set LLAMA_SERVER to a llama-server built from the llama.cpp that echodraft pins")
+    return Path(os.environ["LLAMA_SERVER"])
+
+
+@contextmanager
+def running(command: list[object], log: Path):
+    """Start llama-server on a free port of loopback, and yield its address. Its log is complete afterwards."""
+
+    def address():
+        assert process.poll() is None, log.read_text(errors="replace")[-2000:]
+        return re.search(r"listening on (http://\S+)", log.read_text(errors="replace"))
+
+    arguments = [*map(str, command), "--host", "127.0.0.1", "--port", "0", "--verbose"]
+    with log.open("wb") as output, subprocess.Popen(arguments, stdout=output, stderr=output) as process:
+        try:
+            wait_until(address)
+            url = address()[1]
+            wait_until(lambda: httpx.get(f"{url}/health", trust_env=False).is_success)
+            yield url
+        finally:
+            process.terminate()
+
+
+def their_drafts(server: Path, kind: str, model: Path, head: Path | bool, prompt: list[int]) -> tuple[list[int], dict]:
+    """Return the prompt with its answer, and each draft by the position of the token before it."""
+    log = model.with_suffix(".log")
+    command = [server, "-m", model, "-t", 1, "-np", 1, "-c", 512]
+    command += ["--spec-type", TYPES.get(kind, "draft-mtp"), "--spec-draft-n-max", DEPTH, "--spec-draft-p-min", 0]
+    request = {"prompt": prompt, "n_predict": TOKENS, "seed": 1, "ignore_eos": True, "return_tokens": True}
+    request["logit_bias"] = [[token, False] for token in range(131, 259)]  # half a character fails the request
+    if head is not True:
+        command += ["-md", head]
+    with running(command, log) as url:
+        reply = httpx.post(f"{url}/completion", json=request, timeout=600, trust_env=False)
+    text = prompt + reply.raise_for_status().json()["tokens"]
+    drafts, draft = {}, []
+    for token, position in LOGGED.findall(log.read_text(errors="replace")):
+        if token:
+            draft.append(int(token))
+        else:
+            drafts[int(position)], draft = draft, []
+    return text, drafts
+
+
+def count_agreement(backend: LlamaBackend, text: list[int], drafts: dict[int, list[int]]) -> tuple[int, int]:
+    same, held = [], 0
+    for position, draft in drafts.items():
+        backend.forward([BatchEntry(0, text[held:position], 1)])
+        held = position
+        for place, (before, theirs) in enumerate(zip([text[position], *draft], draft, strict=False)):
+            same.append(backend.head.step({0: (place, before)})[0].logits.argmax() == theirs)
+    return sum(same), len(same)
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_a_head_drafts_what_llama_server_drafts(kind, llama_server, tmp_path):
+    model, head = with_head(tmp_path, kind)
+    prompt = random.Random(0).choices(range(3, 131), k=40)
+    text, drafts = their_drafts(llama_server, kind, model, head, prompt)
+    config = EngineConfig(model=model, n_ctx=512, threads=1)
+    kernels = Kernels(instruction_set=instruction_set())
+    with closing(LlamaBackend(config, kernels=kernels, head=head)) as backend:
+        same, compared = count_agreement(backend, text, drafts)
+    assert compared > TOKENS
+    assert same >= LEAST_AGREEMENT * compared
