@@ -13,10 +13,11 @@ from echodraft import EchodraftError
 from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.sampling import from_model_file
-from echodraft.models import convert
+from echodraft.models import convert, convert_version
 from echodraft.models.convert_version import VERSION, is_current
 from echodraft.models.finding import find_gguf
 from echodraft.models.identity import content_identity
+from echodraft.models.metaspace import PREPEND_SCHEME_KEY
 
 # ruff: noqa: F811
 NEW = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %} é\n"
@@ -163,3 +164,13 @@ def test_a_file_that_computes_otherwise_inherits_no_identity(folder, monkeypatch
         write_json(folder / "config.json", **config | {"rms_norm_eps": 0.1})
     convert.convert(folder, path, "tiny")
     assert content_identity(path) != identity
+
+
+def test_the_keys_in_converted_files_keep_their_spelling():
+    """They look like names of modules, which a rename would rewrite, but files on users' disks hold them."""
+    keys = (convert_version.VERSION_KEY, convert_version.END_TOKENS_KEY, PREPEND_SCHEME_KEY)
+    assert [key.split(".") for key in keys] == [
+        ["echodraft", "conversion", "version"],
+        ["echodraft", "tokenizer", "end_tokens"],
+        ["echodraft", "tokenizer", "prepend_scheme"],
+    ]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 # In a converted file, in place of llama.cpp's prefix: "first" or "always", as in tokenizer.json.
-PREPEND_SCHEME_KEY = "echodraft.models.tokenizer.prepend_scheme"
+PREPEND_SCHEME_KEY = "echodraft.tokenizer.prepend_scheme"
 
 
 class Metaspace:
