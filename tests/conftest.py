@@ -5,6 +5,8 @@ from filelock import FileLock
 from helpers import SMALL_MODEL
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if os.environ.get("OMP_NUM_THREADS") == "1":  # workers share the cores, so hold our own default to one thread too
+    os.environ.setdefault("PYTHON_CPU_COUNT", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

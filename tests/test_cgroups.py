@@ -1,12 +1,24 @@
-"""Free memory under the limits of containers and services."""
+"""Free memory and cores under the limits of containers and services."""
 
+import psutil
 import pytest
 
 from echodraft.util import machine
-from echodraft.util.cgroups import memory_left
+from echodraft.util.cgroups import core_quotas, memory_left
 
 V1, V2 = "cgroup cgroup rw,memory", "cgroup2 cgroup2 rw"
 UNLIMITED = 9223372036854771712
+V1_CPU = "cgroup cgroup rw,cpu,cpuacct"
+
+
+def write_groups(folder, groups, root, mount, controller, files):
+    for name, value in files.items():
+        path = folder / "c group" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_name(f"{controller}.{path.name}").write_text(f"{value}\n")
+    (folder / "cgroup").write_text(groups)
+    lines = ["1 0 8:1 / / rw - ext4 /dev/a rw", rf"2 1 0:2 {root} {folder}/c\040group rw shared:4 - {mount}"]
+    (folder / "mountinfo").write_text("\n".join(lines))
 
 
 @pytest.mark.parametrize(
@@ -34,13 +46,7 @@ UNLIMITED = 9223372036854771712
     ids=["container", "slice", "systemd", "over", "unlimited", "v1", "v1 container", "v1 above the mount"],
 )
 def test_what_is_left_under_the_tightest_limit(tmp_path, groups, root, mount, files, left):
-    for name, value in files.items():
-        path = tmp_path / "c group" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.with_name(f"memory.{path.name}").write_text(f"{value}\n")
-    (tmp_path / "cgroup").write_text(groups)
-    lines = ["1 0 8:1 / / rw - ext4 /dev/a rw", rf"2 1 0:2 {root} {tmp_path}/c\040group rw shared:4 - {mount}"]
-    (tmp_path / "mountinfo").write_text("\n".join(lines))
+    write_groups(tmp_path, groups, root, mount, "memory", files)
     assert min(memory_left(tmp_path), default=None) == left
 
 
@@ -48,3 +54,39 @@ def test_free_memory_obeys_a_limit_and_needs_none(tmp_path, monkeypatch):
     assert memory_left(tmp_path) == []
     monkeypatch.setattr(machine, "memory_left", lambda: [UNLIMITED, 1000])
     assert machine.free_memory() == 1000
+
+
+@pytest.mark.parametrize(
+    ("groups", "mount", "files", "quotas"),
+    [
+        ("0::/", V2, {"max": "150000 100000"}, [2]),
+        ("0::/a/b", V2, {"a/b/max": "max 100000", "a/max": "50000 100000"}, [1]),
+        ("0::/", V2, {}, []),
+        ("3:cpu,cpuacct:/a", V1_CPU, {"a/cfs_quota_us": 300000, "a/cfs_period_us": 100000}, [3]),
+        ("3:cpu,cpuacct:/", V1_CPU, {"cfs_quota_us": -1, "cfs_period_us": 100000}, []),
+    ],
+    ids=["container", "slice", "no controller", "v1", "v1 unlimited"],
+)
+def test_quotas_of_processor_time(tmp_path, groups, mount, files, quotas):
+    write_groups(tmp_path, groups, "/", mount, "cpu", files)
+    assert core_quotas(tmp_path) == quotas
+
+
+@pytest.mark.parametrize(
+    ("affinity", "quotas", "variable", "physical", "usable", "threads"),
+    [
+        (16, [], "", 8, 16, 8),
+        (16, [], "default", None, 16, 16),
+        (16, [32], "64", 8, 16, 8),
+        (6, [], "", 8, 6, 6),
+        (6, [4, 3], "", 8, 3, 3),
+        (16, [], "1", 8, 1, 1),
+    ],
+)
+def test_cores_obey_the_tightest_limit(monkeypatch, affinity, quotas, variable, physical, usable, threads):
+    monkeypatch.setattr(machine, "_logical_cores", lambda: 16)
+    monkeypatch.setattr(machine, "_physical_cores", lambda: physical)
+    monkeypatch.setattr(machine, "core_quotas", lambda: quotas)
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: list(range(affinity)), raising=False)
+    monkeypatch.setenv("PYTHON_CPU_COUNT", variable)
+    assert (machine.usable_cores(), machine.default_threads()) == (usable, threads)

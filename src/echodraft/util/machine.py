@@ -5,25 +5,52 @@ import os
 import platform
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from echodraft.util.cgroups import memory_left
+from echodraft.util.cgroups import core_quotas, memory_left
 
 _SOFT_PAUSE = 1
 
 
 def usable_cores() -> int:
-    """Count the processors that this process may use, within any container's quota."""
-    import joblib
+    """Count the processors that this process may use, within its affinity and any container's quota.
 
-    return int(joblib.cpu_count())
+    PYTHON_CPU_COUNT lowers the count, on the versions of Python that do not know that variable too.
+    """
+    import psutil
+
+    limits = [_logical_cores(), *core_quotas()]
+    with suppress(AttributeError):  # macOS has no affinity
+        limits.append(len(psutil.Process().cpu_affinity() or ()))
+    override = os.environ.get("PYTHON_CPU_COUNT", "")
+    if override.isdecimal():
+        limits.append(int(override))
+    return max(1, min(limits))
 
 
 def default_threads() -> int:
-    """One thread a physical core: the kernels' threads wait for each other, so sharing a core slows them all."""
-    import joblib
+    """One thread a physical core: the kernels' threads wait for each other, so sharing a core slows them all.
 
-    return int(joblib.cpu_count(only_physical_cores=True))
+    A process that is held to fewer processors than the machine has gets a thread for each.
+    """
+    usable = usable_cores()
+    if usable < _logical_cores():
+        return usable
+    return min(_physical_cores() or usable, usable)
+
+
+def _logical_cores() -> int:
+    import psutil
+
+    return psutil.cpu_count() or 1
+
+
+@cache
+def _physical_cores() -> int | None:
+    import psutil
+
+    return psutil.cpu_count(logical=False)
 
 
 def free_memory() -> int:
@@ -48,7 +75,10 @@ def dismiss_workers() -> None:
 def processor_name() -> str:
     with suppress(OSError):
         first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-        fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())}
+        fields = {}
+        for line in first.splitlines():
+            key, _, value = line.partition(":")
+            fields[key.strip()] = value.strip()
         if "model name" in fields:
             return f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
     return f"{platform.processor()} {platform.machine()}".strip()
