@@ -1,6 +1,5 @@
 """Converting a Llama-architecture safetensors model to a Q8_0 GGUF file, one tensor at a time and without torch."""
 
-import hashlib
 import json
 import math
 from collections import Counter
@@ -20,6 +19,7 @@ from echodraft.models.convert_version import VERSION, VERSION_KEY, Predecessor, 
 from echodraft.models.convert_vocabulary import read_json, write_vocabulary
 from echodraft.models.identity import files_identity
 from echodraft.util.errors import EchodraftError
+from echodraft.util.hashing import file_sha256
 from echodraft.util.progress import progress
 from echodraft.util.writing import replacing
 
@@ -33,7 +33,6 @@ _LAYER = (
 )
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 _Q8_0_BLOCK = gguf.GGML_QUANT_SIZES[_Q8_0][0]
-_BLOCK_BYTES = 1 << 22
 _FIRST_SHAPE_KEY = b"general.file_type"  # the keys before it are the name, the sampling and the vocabulary
 
 
@@ -81,9 +80,8 @@ def _model_digest(path: Path, weight_bytes: int) -> str:
     """Hash what a converted file computes with: its hyperparameters, its list of tensors, and their data."""
     with path.open("rb") as file:
         header = file.read(max(0, path.stat().st_size - weight_bytes))
-        digest = hashlib.sha256(header.rpartition(_FIRST_SHAPE_KEY)[2].rstrip(b"\0"))  # without the padding
-        while block := file.read(_BLOCK_BYTES):
-            digest.update(block)
+    digest = file_sha256(path, start=len(header))
+    digest.update(header.rpartition(_FIRST_SHAPE_KEY)[2].rstrip(b"\0"))  # without the padding
     return digest.hexdigest()
 
 

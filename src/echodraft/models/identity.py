@@ -12,11 +12,11 @@ from echodraft.models.convert_version import predecessor_of
 from echodraft.models.splits import parts_of
 from echodraft.util.disk_cache import cache_get, cache_put
 from echodraft.util.errors import EchodraftError
+from echodraft.util.hashing import file_sha256, sampled_sha256
 from echodraft.util.progress import logger
 
 _KIND = "content-1"
-_BLOCK_BYTES = 1 << 22
-_SAMPLES, _SAMPLE_BYTES = 256, 512
+_BLOCK_BYTES = 1 << 22  # hashed side by side; saved files hold the result, so it cannot change
 _SLOW_BYTES = 1 << 30
 # File times are coarse, so a second write this soon after the first may leave them as they were.
 _SETTLED_AFTER_S = 2
@@ -46,8 +46,10 @@ def files_identity(paths: Sequence[Path]) -> str:
 
 
 def _file_digest(path: Path) -> str:
-    status, stamp = path.stat(), _stamp(path)
-    if isinstance(known := cache_get(_KIND, stamp), str):
+    status = path.stat()
+    key = _version_key(path)
+    known = cache_get(_KIND, key)
+    if isinstance(known, str):
         return known
     if status.st_size > _SLOW_BYTES:
         logger.info(f"Hashing {path.name}, to tell it from other models (once for each model)...")
@@ -55,28 +57,23 @@ def _file_digest(path: Path) -> str:
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # hashlib releases the GIL
         blocks = pool.map(partial(_block_digest, path), range(0, status.st_size, _BLOCK_BYTES))
         digest = hashlib.sha256(b"".join(blocks)).hexdigest()
-    if settled and _stamp(path) == stamp:
-        cache_put(_KIND, stamp, digest)
+    if settled and _version_key(path) == key:
+        cache_put(_KIND, key, digest)
     return digest
 
 
 def _block_digest(path: Path, start: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(start)
-        return hashlib.sha256(file.read(_BLOCK_BYTES)).digest()
+    return file_sha256(path, start, start + _BLOCK_BYTES).digest()
 
 
-def _stamp(path: Path) -> str:
+def _version_key(path: Path) -> str:
     """Name this version of a file cheaply.
 
     Every write moves the change time, which programs cannot set back. Read-only images have no real change time, so
     samples from all over the file count too.
     """
-    samples = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
         status = os.fstat(file.fileno())
-        for index in range(_SAMPLES):
-            file.seek(status.st_size * index // _SAMPLES)
-            samples.update(file.read(_SAMPLE_BYTES))
+        samples = sampled_sha256(file)
     times = status.st_mtime_ns, status.st_ctime_ns
-    return repr((status.st_dev, status.st_ino, status.st_size, times, samples.hexdigest()))
+    return repr((status.st_dev, status.st_ino, status.st_size, times, samples))

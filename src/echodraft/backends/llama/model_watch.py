@@ -4,22 +4,22 @@ llama.cpp maps the file, so a pass would read a mix of two models. Moving anothe
 """
 
 import os
-import zlib
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from echodraft.backends.base import PassFailed
 from echodraft.models.splits import parts_of
+from echodraft.util.hashing import sampled_sha256
 
-_SAMPLES, _SAMPLE_BYTES = 256, 512
 _MAPPINGS = Path("/proc/self/maps")
 
 
 class ModelWatch:
     def __init__(self, path: Path) -> None:
         """Call this before the model is loaded."""
-        self._resources, self._parts = ExitStack(), list[_Part]()
+        self._resources = ExitStack()
+        self._parts: list[_Part] = []
         for part in parts_of(path):
             with suppress(OSError):  # loading it will say what is wrong
                 self._parts.append(_Part(self._resources.enter_context(part.open("rb", buffering=0))))
@@ -35,9 +35,15 @@ class ModelWatch:
 
     def mappings(self) -> set[tuple[int, int]]:
         inodes = {str(part.status.st_ino).encode() for part in self._parts}
-        lines = (line.split() for line in (_MAPPINGS.read_bytes().splitlines() if _MAPPINGS.exists() else ()))
-        spans = (fields[0].split(b"-") for fields in lines if fields[4] in inodes and fields[1].startswith(b"r--s"))
-        return {(int(begin, 16), int(end, 16)) for begin, end in spans}
+        if not _MAPPINGS.exists():
+            return set()
+        ranges = set()
+        for line in _MAPPINGS.read_bytes().splitlines():
+            addresses, permissions, _, _, inode, *_ = line.split()
+            if inode in inodes and permissions.startswith(b"r--s"):
+                begin, end = addresses.split(b"-")
+                ranges.add((int(begin, 16), int(end, 16)))
+        return ranges
 
     def check(self) -> None:
         for part in self._parts:
@@ -53,19 +59,17 @@ class ModelWatch:
 
 class _Part:
     def __init__(self, file: BinaryIO) -> None:
-        self.file, self.status = file, os.fstat(file.fileno())
-        self._samples, self._changed = self._sample(), False
+        self.file = file
+        self.status = os.fstat(file.fileno())
+        self._samples = sampled_sha256(file)
+        self._changed = False
 
     def has_changed(self) -> bool:
         """A link, a move or a new mode moves the change time too, and `cp -p` sets the time of writing back."""
-        before, self.status = self.status, os.fstat(self.file.fileno())
-        self._changed |= (before.st_size, before.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns)
-        self._changed |= before.st_ctime_ns != self.status.st_ctime_ns and self._sample() != self._samples
+        before = self.status
+        self.status = os.fstat(self.file.fileno())
+        was_written = (before.st_size, before.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns)
+        was_touched = before.st_ctime_ns != self.status.st_ctime_ns
+        if was_written or (was_touched and sampled_sha256(self.file) != self._samples):
+            self._changed = True
         return self._changed
-
-    def _sample(self) -> int:
-        checksum = 0
-        for index in range(_SAMPLES):
-            self.file.seek(self.status.st_size * index // _SAMPLES)
-            checksum = zlib.crc32(self.file.read(_SAMPLE_BYTES), checksum)
-        return checksum

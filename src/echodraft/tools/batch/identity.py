@@ -9,6 +9,7 @@ from echodraft.config.model import Fitting, Placement, Rope
 from echodraft.config.request import RequestParams
 from echodraft.models.finding import find_gguf
 from echodraft.models.identity import content_identity, files_identity
+from echodraft.util.hashing import file_sha256
 
 # Every other setting of the engine counts, so a new one is safe until it is listed here.
 _SPEED_ONLY = {
@@ -44,17 +45,9 @@ def version_1_identity(config: EngineConfig, options: RequestParams, source: Pat
     settings = config.model_dump(include=_VERSION_1_SETTINGS, exclude_defaults=True)
     asked = options.model_dump(exclude=_SPEED_ONLY_OPTIONS, exclude_unset=True)
     weights = _weights(config) if config.backend == "llama.cpp" else str(config.model)
-    digest = file_digest(source)
+    digest = file_sha256(source)
     digest.update(ascii(((weights, _adapters(config), settings), template, asked)).encode())
     return digest.hexdigest()[:32]
-
-
-def file_digest(path: Path) -> "hashlib._Hash":
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest
 
 
 def _weights(config: EngineConfig) -> str:

@@ -16,10 +16,10 @@ from pydantic import ValidationError
 from echodraft.tools.batch.progress_file import Progress, ProgressFile
 from echodraft.tools.batch.work import Written
 from echodraft.util.errors import EchodraftError
+from echodraft.util.hashing import file_crc32
 from echodraft.util.locks import Lock, try_lock
 from echodraft.util.writing import write_all
 
-_BLOCK = 1 << 20
 _VERSION_1_TOO_LONG = re.compile(rb"this model's maximum context length is ([\d,]+) tokens, the answer included")
 
 
@@ -75,7 +75,7 @@ class Output:
         if self._unexplained:
             raise self._rows_were_added()
         self._check_untouched()
-        if self._checksum(self.progress.length) != self.progress.checksum:
+        if file_crc32(self._path, self.progress.length) != self.progress.checksum:
             raise self._changed_during_run()
 
     def _take_over(self, count: int, version_1_run: Callable[[], str]) -> None:
@@ -91,7 +91,7 @@ class Output:
         if self._was_version_1:
             noted = self._with_context_of_errors(noted)
         self._check_context(noted, start)
-        if self._size() < noted.length or self._checksum(noted.length) != noted.checksum:
+        if self._size() < noted.length or file_crc32(self._path, noted.length) != noted.checksum:
             raise self._refusal("it was changed after it was written")
         self.progress = noted.model_copy(
             update=start.model_dump(include={"echodraft_batch", "run", "n_ctx", "n_ctx_given"})
@@ -156,13 +156,6 @@ class Output:
 
     def _size(self) -> int:
         return self._path.stat().st_size if self._path.exists() else 0
-
-    def _checksum(self, length: int) -> int:
-        checksum = 0
-        with self._path.open("rb") as file:
-            for start in range(0, length, _BLOCK):
-                checksum = zlib.crc32(file.read(min(_BLOCK, length - start)), checksum)
-        return checksum
 
     def _changed_during_run(self) -> EchodraftError:
         return EchodraftError(

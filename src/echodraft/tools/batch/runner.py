@@ -5,11 +5,12 @@ from pathlib import Path
 
 from echodraft.config.request import RequestParams
 from echodraft.engine.runtime import Runtime
-from echodraft.tools.batch.identity import answers_identity, file_digest
+from echodraft.tools.batch.identity import answers_identity
 from echodraft.tools.batch.output import Output
 from echodraft.tools.batch.progress_file import Progress
 from echodraft.tools.batch.work import Work
 from echodraft.util.errors import EchodraftError
+from echodraft.util.hashing import file_sha256
 from echodraft.util.progress import logger, progress
 
 _MOST_SHOWN = 5  # errors; the output has them all
@@ -17,7 +18,7 @@ _MOST_SHOWN = 5  # errors; the output has them all
 
 def run_identity(runtime: Runtime, work: Work, source: Path, template: str | None, options: RequestParams) -> str:
     """Hash all that decides the output but the context. Threads, slots and drafting do not."""
-    table = (file_digest(source).hexdigest(), work.encoding, template, work.opening.hex())
+    table = (file_sha256(source).hexdigest(), work.encoding, template, work.opening.hex())
     return answers_identity(runtime.config, options, table)
 
 
