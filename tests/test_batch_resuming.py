@@ -14,9 +14,10 @@ from tiny_models import write_gguf
 
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
-from echodraft.tools.batch import output, progress_file
-from echodraft.tools.batch.identity import answers_identity
-from echodraft.tools.batch.output import Output
+from echodraft.tools.batch import output_file as output
+from echodraft.tools.batch import progress_file
+from echodraft.tools.batch.output_file import Output
+from echodraft.tools.batch.run_hash import answers_identity
 
 FIXTURES = ROOT / "tests/fixtures"
 NUMBERS = "text\n" + "".join(f'"row\n{number}"\n' for number in range(6))

@@ -10,8 +10,8 @@ from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.threads import Usage
 from echodraft.tools.measure import cores
 from echodraft.tools.measure.bench import Measured, summarise
+from echodraft.tools.measure.bench_page import render_report
 from echodraft.tools.measure.cores import CoreTime, CoreWatch, had_cores
-from echodraft.tools.measure.report import render_report
 from echodraft.tools.measure.subjects import Timing
 from echodraft.util.machine import usable_cores
 

@@ -20,9 +20,9 @@ from scripted import ByteTokenizer
 from echodraft import Drafter, EchodraftError
 from echodraft.drafting.ngram_files import dynamic
 from echodraft.drafting.ngram_files.cache import Cache, Identity, Text, count_texts, pieces_of
+from echodraft.drafting.ngram_files.count_table import Table
 from echodraft.drafting.ngram_files.counts import MAX_COUNT, Counts
 from echodraft.drafting.ngram_files.storage import export_cache, merge_caches, open_cache, save_cache
-from echodraft.drafting.ngram_files.table import Table
 
 CHEAP = [1 + 0.01 * k for k in range(9)]
 WORDS = list(b"the cat sat on the mat; the cat sat on the hat. ")

@@ -22,12 +22,12 @@ from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.request import ChatRequest
 from echodraft.cli.main import app
 from echodraft.config.sampling import SamplingParams
+from echodraft.tools.inputs.prompt_files import load_samples
 from echodraft.tools.measure import audit, subjects
 from echodraft.tools.measure.bench import Measured, copied_share, measure, summarise
+from echodraft.tools.measure.bench_page import render_report
 from echodraft.tools.measure.capacity import capacity, parse_mix
 from echodraft.tools.measure.reference import Reference
-from echodraft.tools.measure.report import render_report
-from echodraft.tools.measure.workloads import load_samples
 from random_models.shapes import SHAPES, write_model
 
 ROWS = [{"prompt": "café"}, {"messages": [{"role": "user", "content": "two\nlines"}]}]

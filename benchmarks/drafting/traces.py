@@ -17,8 +17,8 @@ from echodraft.config.engine import MODEL
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.rules import SOURCES
 from echodraft.models.tokenizer import Tokenizer
+from echodraft.tools.inputs.prompt_files import read_samples
 from echodraft.tools.measure.replay import SLOPES, Score, Trace, cost_curve, encode_traces, replay_output, replay_traces
-from echodraft.tools.measure.workloads import read_samples
 
 WORKLOADS = ("code_edit", "agent", "tool_calls", "json_extract", "rewrite", "sql", "rag", "chat")
 ABLATIONS = ("history", "cursor", "the general corpus", "a tokenizer", "respellings")

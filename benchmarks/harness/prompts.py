@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from echodraft.chat.templates.chat_template import ChatTemplate
-from echodraft.tools.measure.workloads import read_samples
+from echodraft.tools.inputs.prompt_files import read_samples
 
 SPEC_BENCH = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")
 LONGEST_PROMPT = 900  # tokens

@@ -28,7 +28,7 @@ from echodraft.config.engine import BatchConfig
 from echodraft.config.request import RequestParams
 from echodraft.engine.runtime import Runtime
 from echodraft.tools.batch.openai_work import OpenAiWork
-from echodraft.tools.batch.output import writing
+from echodraft.tools.batch.output_file import writing
 from echodraft.tools.batch.runner import run_batch
 from echodraft.util.machine import default_threads
 

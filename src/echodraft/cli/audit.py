@@ -29,8 +29,8 @@ def audit(
 ) -> None:
     """Measure how well timing and sizes on the wire tell copied output from fresh output."""
     from echodraft.backends.tokenizers import open_tokenizer
+    from echodraft.tools.inputs.prompt_files import load_samples
     from echodraft.tools.measure.audit import SETTINGS, audit_setting, make_questions, with_verdicts
-    from echodraft.tools.measure.workloads import load_samples
 
     names = [name.strip() for name in settings.split(",")]
     if not set(names) <= SETTINGS.keys():

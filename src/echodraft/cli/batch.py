@@ -31,14 +31,14 @@ def batch(
     as_json: o.Json = False,
 ) -> None:
     """Answer a file of requests, or each row of a table. If it is stopped, the same command goes on."""
-    from echodraft.tools.batch.file_kinds import JSONL_SUFFIXES, check_output_suffix
-    from echodraft.tools.batch.identity import version_1_identity
     from echodraft.tools.batch.openai_work import OpenAiWork
-    from echodraft.tools.batch.output import writing
+    from echodraft.tools.batch.output_file import writing
+    from echodraft.tools.batch.run_hash import version_1_identity
     from echodraft.tools.batch.runner import run_batch, run_identity
-    from echodraft.tools.batch.table_input import Table
     from echodraft.tools.batch.table_work import TableWork
     from echodraft.tools.batch.work import Work
+    from echodraft.tools.inputs.prompt_table import PromptTable
+    from echodraft.tools.inputs.row_file import JSONL_SUFFIXES, check_output_suffix
 
     check_writable(output)
     if real_path(output) == real_path(source):
@@ -48,7 +48,7 @@ def batch(
     work: Work
     if template is not None:
         template = as_utf8(template)
-        work = TableWork(Table(source, template, encoding), options, output)
+        work = TableWork(PromptTable(source, template, encoding), options, output)
     elif options.system:
         raise EchodraftError("--system is for a table with -p. In a batch file, each request has its own messages.")
     else:

@@ -97,10 +97,10 @@ def generate(
     from echodraft.drafting.ngram_files.build import build_cache
     from echodraft.drafting.ngram_files.cache import CORPUS_ORDERS
     from echodraft.drafting.ngram_files.storage import save_cache
-    from echodraft.tools.answering.answers import AnswerFile
-    from echodraft.tools.answering.prompts import MOST_PROMPTS, built_in_prompts, follow_ups
-    from echodraft.tools.batch.identity import answers_identity
-    from echodraft.tools.measure.workloads import load_samples
+    from echodraft.tools.batch.corpus_prompts import MOST_PROMPTS, built_in_prompts, follow_ups
+    from echodraft.tools.batch.corpus_work import AnswerFile
+    from echodraft.tools.batch.run_hash import answers_identity
+    from echodraft.tools.inputs.prompt_files import load_samples
 
     check_writable(output)
     if real_path(output) in (real_path(file) for file in files or ()):

@@ -29,8 +29,8 @@ def replay(
     from echodraft.drafting.lookup import Lookup
     from echodraft.drafting.ngram_files.build import tokenise
     from echodraft.engine.drafter import checked_curve
+    from echodraft.tools.inputs.prompt_files import holds_rows, samples_in
     from echodraft.tools.measure import replay as replaying
-    from echodraft.tools.measure.workloads import holds_rows, samples_in
 
     text = read_nonempty(file)
     curve = checked_curve(replaying.cost_curve(cost, engine.longest_draft))

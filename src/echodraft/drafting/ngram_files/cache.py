@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from echodraft.drafting.ngram_files.count_table import Table
 from echodraft.drafting.ngram_files.counts import Counter, Counts, Tokens, by_order
-from echodraft.drafting.ngram_files.table import Table
 from echodraft.models.tokenizer import Tokenizer
 
 CLASSIC_ORDERS = (1, 2, 3, 4)

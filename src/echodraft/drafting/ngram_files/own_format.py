@@ -29,8 +29,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from echodraft.drafting.ngram_files.cache import Cache, Identity, Text
+from echodraft.drafting.ngram_files.count_table import Table
 from echodraft.drafting.ngram_files.counts import Tokens
-from echodraft.drafting.ngram_files.table import Table
 
 MAGIC = b"\x89EDC\r\n\x1a\n"
 VERSION = 1

@@ -13,10 +13,10 @@ from echodraft.protocols.api_error import ApiError
 from echodraft.protocols.bodies import parse_body
 from echodraft.protocols.responder import GENERATING, Answer, Responder, served_defaults, whole_response
 from echodraft.protocols.wire import Body
-from echodraft.tools.batch.file_kinds import input_encoding
-from echodraft.tools.batch.json_rows import JsonRow, json_rows, to_json
 from echodraft.tools.batch.request_formats import RequestFormat, custom_id, format_of
 from echodraft.tools.batch.work import Task, Written, filled_context, row_fault
+from echodraft.tools.inputs.json_rows import JsonRow, json_rows, to_json
+from echodraft.tools.inputs.row_file import input_encoding
 from echodraft.util.errors import EchodraftError
 
 

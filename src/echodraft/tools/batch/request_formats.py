@@ -5,7 +5,7 @@ from typing import Protocol
 from echodraft.protocols.anthropic_reply import error_body
 from echodraft.protocols.api_error import ApiError
 from echodraft.protocols.wire import encode
-from echodraft.tools.batch.json_rows import JsonRow, cell_text, to_json
+from echodraft.tools.inputs.json_rows import JsonRow, cell_text, to_json
 
 
 class RequestFormat(Protocol):

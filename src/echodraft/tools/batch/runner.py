@@ -5,9 +5,9 @@ from pathlib import Path
 
 from echodraft.config.request import RequestParams
 from echodraft.engine.runtime import Runtime
-from echodraft.tools.batch.identity import answers_identity
-from echodraft.tools.batch.output import Output
+from echodraft.tools.batch.output_file import Output
 from echodraft.tools.batch.progress_file import Progress
+from echodraft.tools.batch.run_hash import answers_identity
 from echodraft.tools.batch.work import Work
 from echodraft.util.errors import EchodraftError
 from echodraft.util.hashing import file_sha256

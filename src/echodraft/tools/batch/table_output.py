@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 from pathlib import Path
 
-from echodraft.tools.batch.file_kinds import JSONL_SUFFIXES, TABLE_SUFFIXES, check_output_suffix
-from echodraft.tools.batch.json_rows import Value, cell_text, to_json
-from echodraft.tools.batch.table_input import Row, Table
+from echodraft.tools.inputs.json_rows import Value, cell_text, to_json
+from echodraft.tools.inputs.prompt_table import PromptTable, Row
+from echodraft.tools.inputs.row_file import JSONL_SUFFIXES, TABLE_SUFFIXES, check_output_suffix
 from echodraft.util.progress import logger
 
 _FORMULA_START = re.compile(r"\s*[-+=@]|[\t\r]")
@@ -27,7 +27,7 @@ _COMPUTATION = re.compile(
 
 
 class TableWriter:
-    def __init__(self, table: Table, new_columns: Sequence[str], output: Path) -> None:
+    def __init__(self, table: PromptTable, new_columns: Sequence[str], output: Path) -> None:
         check_output_suffix(output, TABLE_SUFFIXES)
         self._table = table
         self._separator = _separator_for(output, table)  # None for JSONL
@@ -77,7 +77,7 @@ class TableWriter:
         return line.getvalue().encode(errors="backslashreplace")
 
 
-def _separator_for(output: Path, table: Table) -> str | None:
+def _separator_for(output: Path, table: PromptTable) -> str | None:
     suffix = output.suffix.lower()
     own = table.header.separator if table.header else None
     if suffix in JSONL_SUFFIXES:

@@ -16,17 +16,17 @@ from echodraft.chat.results import parsed_answer
 from echodraft.config.request import GenerateOptions
 from echodraft.engine.handle import Handle
 from echodraft.engine.runtime import Runtime
-from echodraft.tools.batch.json_rows import Value, parse_object, parse_value
-from echodraft.tools.batch.table_input import Row, Table
 from echodraft.tools.batch.table_output import TableWriter
 from echodraft.tools.batch.work import Task, Written, filled_context, row_fault
+from echodraft.tools.inputs.json_rows import Value, parse_object, parse_value
+from echodraft.tools.inputs.prompt_table import PromptTable, Row
 from echodraft.util.errors import EchodraftError
 
 _OPEN_ENDED = {"patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
 
 
 class TableWork:
-    def __init__(self, table: Table, options: GenerateOptions, output: Path) -> None:
+    def __init__(self, table: PromptTable, options: GenerateOptions, output: Path) -> None:
         self._table = table
         self._options = options.replace(chat=True)
         self._fields = _fields_of(options.answer_schema)

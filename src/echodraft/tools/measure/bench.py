@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from echodraft.tools.inputs.prompt_files import Sample, by_workload
 from echodraft.tools.measure.cores import had_cores
 from echodraft.tools.measure.subjects import Subject, Timing
-from echodraft.tools.measure.workloads import Sample, by_workload
 
 FLOOR = "floor"
 _BANDS = {"under 25%": 0.25, "25 to 75%": 0.75, "over 75%": 2.0}

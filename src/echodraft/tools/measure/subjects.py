@@ -14,8 +14,8 @@ from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.drafting.rules import SOURCES
 from echodraft.engine.runtime import Runtime
+from echodraft.tools.inputs.prompt_files import Sample
 from echodraft.tools.measure.cores import CoreTime, CoreWatch
-from echodraft.tools.measure.workloads import Sample
 from echodraft.util.errors import EchodraftError, naming
 
 

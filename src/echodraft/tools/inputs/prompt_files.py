@@ -13,9 +13,9 @@ from typing import Any, Protocol, TypeVar, cast
 from echodraft.chat.request import ChatRequest, request_for
 from echodraft.chat.templates.messages import Message, content_text, plain_messages
 from echodraft.config.request import GenerateOptions, RequestParams
-from echodraft.tools.batch.table_input import Table
-from echodraft.tools.delimited_text import is_table
-from echodraft.tools.measure.prompt_tables import prompt_header, table_rows
+from echodraft.tools.inputs.csv_rows import is_table
+from echodraft.tools.inputs.prompt_table import PromptTable
+from echodraft.tools.inputs.setting_cells import prompt_header, table_rows
 from echodraft.util.errors import EchodraftError, check_text, naming
 from echodraft.util.paths import storable_text
 from echodraft.util.progress import warn_once
@@ -119,7 +119,7 @@ def read_samples(paths: Sequence[Path]) -> list[Sample]:
 
 def built_in(*workloads: str) -> list[Sample]:
     """Return our own small workloads: edit, rewrite, json, chat, and floor, which has nothing to reuse."""
-    text = resources.files("echodraft.tools.measure").joinpath("built_in.jsonl").read_text("utf-8")
+    text = resources.files("echodraft.tools.inputs").joinpath("built_in.jsonl").read_text("utf-8")
     samples = (_sample(row, f"built-in prompt {line}", "") for line, row in _rows(text, "built-in prompts"))
     return [sample for sample in samples if not workloads or sample.workload in workloads]
 
@@ -140,7 +140,7 @@ def samples_in(text: str, path: Path, workload: str) -> Iterator[Sample]:
 
 def _filled_in(paths: Sequence[Path], template: str) -> Iterator[Sample]:
     for path in paths:
-        for row in Table(path, template).rows():
+        for row in PromptTable(path, template).rows():
             with naming(place := f"{storable_text(path)}, line {row.line}"):
                 if row.fault:
                     raise EchodraftError(row.fault)

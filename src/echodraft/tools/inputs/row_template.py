@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from echodraft.tools.delimited_text import column_key
+from echodraft.tools.inputs.csv_rows import column_key
 
 _BRACED = re.compile(r"\{([^{}]+)\}")
 _BRACE = re.compile(r"[{}]")

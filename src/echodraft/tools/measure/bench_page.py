@@ -10,14 +10,14 @@ from typing import Any
 import jinja2
 
 from echodraft.tools.measure.bench import FLOOR, Measured
-from echodraft.tools.measure.tables import bench_tables, setting, verdict
+from echodraft.tools.measure.bench_tables import bench_tables, setting, verdict
 
 
 def render_report(report: Mapping[str, Any], rows: Sequence[Measured], *, quotes: bool = False) -> str:
     """The page is made for sharing, so only with `quotes` does it get an answer, a path or a server's address."""
     if not quotes:
         report, rows = _without_paths(report, rows)
-    template = resources.files("echodraft.tools.measure").joinpath("report.html.jinja").read_text("utf-8")
+    template = resources.files("echodraft.tools.measure").joinpath("bench_page.html.jinja").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     bars = [
         {"workload": name, "mode": mode, **times["tokens_per_second"]}

@@ -9,7 +9,7 @@ from importlib import resources
 from itertools import cycle
 from typing import Any
 
-from echodraft.tools.measure.workloads import Sample
+from echodraft.tools.inputs.prompt_files import Sample
 
 MOST_PROMPTS = 10_000
 _FOLLOW_EVERY = 6  # answers
@@ -40,4 +40,4 @@ def _asking(text: str, place: str) -> Sample:
 
 @cache
 def _parts() -> Any:
-    return json.loads(resources.files("echodraft.tools.answering").joinpath("prompts.json").read_bytes())
+    return json.loads(resources.files("echodraft.tools.batch").joinpath("corpus_prompts.json").read_bytes())

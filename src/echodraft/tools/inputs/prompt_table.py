@@ -6,10 +6,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from echodraft.tools.batch.file_kinds import JSONL_SUFFIXES, input_encoding
-from echodraft.tools.batch.json_rows import Value, cell_text, json_rows
-from echodraft.tools.batch.row_template import RowTemplate, braced_names, closest_column
-from echodraft.tools.delimited_text import HEAD_LINES, Header, column_key, find_header, records
+from echodraft.tools.inputs.csv_rows import HEAD_LINES, Header, column_key, find_header, records
+from echodraft.tools.inputs.json_rows import Value, cell_text, json_rows
+from echodraft.tools.inputs.row_file import JSONL_SUFFIXES, input_encoding
+from echodraft.tools.inputs.row_template import RowTemplate, braced_names, closest_column
 from echodraft.util.errors import EchodraftError
 from echodraft.util.reading import read_lines
 
@@ -25,7 +25,7 @@ class Row(NamedTuple):
     unparsed: str = ""  # a line that could not be split into cells
 
 
-class Table:
+class PromptTable:
     """It reads the file once as it is made, so that a file which cannot be used is refused before any work."""
 
     def __init__(self, path: Path, template: str, encoding: str | None = None) -> None:

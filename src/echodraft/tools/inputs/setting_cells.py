@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from echodraft.tools.delimited_text import HEAD_LINES, Header, column_key, find_header, records
+from echodraft.tools.inputs.csv_rows import HEAD_LINES, Header, column_key, find_header, records
 from echodraft.util.errors import EchodraftError
 
 _TEXT_COLUMNS = ("workload", "prediction", "output")

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from echodraft.tools.measure.bench import FEWEST_FOR_AN_INTERVAL
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     title: str
     columns: list[str]
     rows: list[list[str]]
 
 
-def bench_tables(report: Mapping[str, Any]) -> Iterator[Table]:
+def bench_tables(report: Mapping[str, Any]) -> Iterator[TextTable]:
     yield _speeds(
         f"Decode speed in tokens/s, with 95% intervals from {FEWEST_FOR_AN_INTERVAL} prompts on",
         "workload",
@@ -24,7 +24,7 @@ def bench_tables(report: Mapping[str, Any]) -> Iterator[Table]:
         for name, summary in report["workloads"].items()
         for mode, times in summary["modes"].items()
     ]
-    yield Table("Seconds for a request", ["workload", "mode", "first token, p50", "p50", "p95", "p99"], rows)
+    yield TextTable("Seconds for a request", ["workload", "mode", "first token, p50", "p50", "p95", "p99"], rows)
     if capacity := report.get("capacity"):
         points = [("your mix", capacity), *((f"{capacity['moving']} {p['share']:.0%}", p) for p in capacity["sweep"])]
         rows = [
@@ -33,7 +33,7 @@ def bench_tables(report: Mapping[str, Any]) -> Iterator[Table]:
             for mode, figures in point["modes"].items()
         ]
         columns = ["mix", "mode", "tokens/s", "requests/hour", "cost of 1M tokens"]
-        yield Table("Capacity, one request at a time, with prompts included", columns, rows)
+        yield TextTable("Capacity, one request at a time, with prompts included", columns, rows)
 
 
 def setting(report: Mapping[str, Any]) -> str:
@@ -59,7 +59,7 @@ def verdict(report: Mapping[str, Any]) -> str:
     return f"A whole request takes {after:.2f} s with echodraft and {before:.2f} s {without}: {ratio}."
 
 
-def _speeds(title: str, label: str, groups: Mapping[str, Any]) -> Table:
+def _speeds(title: str, label: str, groups: Mapping[str, Any]) -> TextTable:
     first = next(iter(groups.values()))
     ratios = {key: title for key, title in (("over_stock", "over stock"), ("speedup", "over plain")) if first.get(key)}
     columns = [label, "n", "copied", "accepted", *first["modes"], *ratios.values()]
@@ -75,7 +75,7 @@ def _speeds(title: str, label: str, groups: Mapping[str, Any]) -> Table:
         if "same_text" in summary:
             row.append(str(summary["same_text"]))
         rows.append(row)
-    return Table(title, columns, rows)
+    return TextTable(title, columns, rows)
 
 
 def _interval(figure: Mapping[str, Any], digits: int) -> str:

@@ -1,1 +1,0 @@
-"""Having a model answer many prompts, to make a corpus of how it writes."""

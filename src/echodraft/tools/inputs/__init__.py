@@ -1,0 +1,1 @@
+"""Reading users' files of prompts, for every command that takes them."""
