@@ -14,7 +14,8 @@ from echodraft.chat.infill import Infill
 from echodraft.chat.reply import ToolCall, reply_of
 from echodraft.chat.request import ChatRequest, Tools
 from echodraft.chat.respellings import respellings
-from echodraft.chat.templates import chat_template as templates
+from echodraft.chat.templates import chat_template
+from echodraft.chat.text_stream import StopRules
 from echodraft.drafting.lookup import Lookup
 from echodraft.tools.measure.replay import Trace, cost_curve, replay_traces
 
@@ -151,7 +152,7 @@ def test_a_keyword_that_cannot_be_enforced_is_an_error_only_if_the_tool_is_stric
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_drafts_follow_a_file_into_a_call(tokenizer, format):
-    source, curve = Path(templates.__file__).read_text(), _core.CostCurve(cost_curve("flat", 64))
+    source, curve = Path(chat_template.__file__).read_text(), _core.CostCurve(cost_curve("flat", 64))
 
     def tokens_a_pass(output, references=()):
         trace = Trace(tokenizer.encode(source), tokenizer.encode(output), None, [*map(tokenizer.encode, references)])
@@ -177,4 +178,5 @@ def test_nearby_files_are_in_the_infill_prompt_while_they_fit_and_are_drafted_fr
 
 
 def test_a_line_that_is_indented_less_ends_the_output():
-    assert Rig(says(b"a", b"x\n    y\n\n    z\n  w\n")).run(b"a", least_indent=4).text == "x\n    y\n\n    z"
+    rig = Rig(says(b"a", b"x\n    y\n\n    z\n  w\n"))
+    assert rig.run(b"a", stops=StopRules(least_indent=4)).text == "x\n    y\n\n    z"

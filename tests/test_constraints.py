@@ -12,7 +12,7 @@ from echodraft import EchodraftError
 from echodraft.chat.completion import steps_of
 from echodraft.chat.formats import named_format
 from echodraft.chat.reply import reply_of
-from echodraft.chat.request import ChatRequest, Tools
+from echodraft.chat.request import ChatRequest, ReasoningBudget, Tools
 
 HELLO = [{"role": "user", "content": "Hi"}]
 
@@ -45,22 +45,22 @@ def thinking_forever(format, answer, thought="hm", **options):
 @pytest.mark.parametrize("format", FORMATS)
 def test_thinking_is_closed_when_its_budget_is_spent_and_the_answer_follows(format):
     opener, note = named_format(format).answer_opener, '{"body": "a", "copies": 1}'
-    reply = thinking_forever(format, f"{opener}In March.", thinking_budget=20)
+    reply = thinking_forever(format, f"{opener}In March.", budget=ReasoningBudget(20))
     assert (reply.reasoning, reply.content) == ("hm" * 10, "In March.")
-    reply = thinking_forever(format, opener + note, thinking_budget=2, schema=SAVE)
+    reply = thinking_forever(format, opener + note, budget=ReasoningBudget(2), schema=SAVE)
     assert (reply.reasoning, reply.content) == ("hm", note)
-    reply = thinking_forever(format, call_in(format, "a"), thinking_budget=0, tools=Tools([TOOL], "required"))
+    reply = thinking_forever(format, call_in(format, "a"), budget=ReasoningBudget(0), tools=Tools([TOOL], "required"))
     assert (reply.reasoning, json.loads(reply.tool_calls[0].arguments)["body"]) == ("", "a")
 
 
 def test_a_budget_never_cuts_a_character_in_two():
-    assert thinking_forever("hermes", "Yes.", thought="é", thinking_budget=3).reasoning == "éé"
+    assert thinking_forever("hermes", "Yes.", thought="é", budget=ReasoningBudget(3)).reasoning == "éé"
 
 
 def test_a_budget_leaves_a_model_alone_that_closes_its_thinking_in_time():
     runtime = acting("hermes", actor := Actor())
     actor.answers = [answer := "<think>ab</think>Write <think> first, and then much more."]
-    events = runtime.submit(ChatRequest(HELLO, thinking_budget=5)).result()
+    events = runtime.submit(ChatRequest(HELLO, budget=ReasoningBudget(5))).result()
     assert bytes(step.token for step in steps_of(events)).decode() == answer
 
 

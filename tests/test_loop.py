@@ -12,6 +12,7 @@ from scripted import END, OTHER_END, SIZE, ByteTokenizer, Insisting, Rig, knowin
 
 from echodraft import EchodraftError
 from echodraft.chat.completion import steps_of
+from echodraft.chat.text_stream import StopRules
 from echodraft.config.sampling import SAMPLERS, SamplingParams
 from echodraft.drafting.proposer import LookupProposer
 
@@ -86,7 +87,7 @@ def test_max_tokens_is_exact(count):
 def test_everything_ends_at_a_stop_string(draft_length):
     answer = b"abSTOP" + TEXT
     rig = Rig(says([A], answer))
-    result = rig.run([A], knowing(answer, draft_length), stop=["STOP", "never"], top_logprobs=1)
+    result = rig.run([A], knowing(answer, draft_length), stops=StopRules(["STOP", "never"]), top_logprobs=1)
     assert (result.text, result.finish_reason, "".join(rig.chunks)) == ("ab", "stop", "ab")
     assert result.tokens == list(b"abSTOP")
     assert result.stats.output_tokens == len(steps_of(rig.events)) == 6
@@ -94,12 +95,12 @@ def test_everything_ends_at_a_stop_string(draft_length):
 
 
 def test_text_that_only_begins_like_a_stop_string_is_delivered():
-    assert Rig(says([A], b"aSTOaSTO")).run([A], stop=["STOP"], max_tokens=8).text == "aSTOaSTO"
+    assert Rig(says([A], b"aSTOaSTO")).run([A], stops=StopRules(["STOP"]), max_tokens=8).text == "aSTOaSTO"
 
 
 @pytest.mark.parametrize(("limit", "text", "reason"), [(3, "abc", "length"), (5, "abcd", "stop"), (9, "abcd", "stop")])
 def test_stop_and_length_in_one_pass(limit, text, reason):
-    result = Rig(says([A], b"abcdefghij")).run([A], knowing(b"abcdefghij"), stop=["e"], max_tokens=limit)
+    result = Rig(says([A], b"abcdefghij")).run([A], knowing(b"abcdefghij"), stops=StopRules(["e"]), max_tokens=limit)
     assert (result.text, result.finish_reason) == (text, reason)
 
 
@@ -299,7 +300,7 @@ def test_a_proposer_hears_of_the_prefill_each_result_and_the_release():
 
 
 def test_a_stop_string_may_name_a_control_token():
-    result = Rig(says([A], [B, OTHER_END, C])).run([A], stop=["<other>"])
+    result = Rig(says([A], [B, OTHER_END, C])).run([A], stops=StopRules(["<other>"]))
     assert (result.text, result.tokens, result.finish_reason) == ("B", [B, OTHER_END], "stop")
 
 

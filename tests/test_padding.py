@@ -12,6 +12,7 @@ from scripted import Insisting, Rig, ScriptedBackend, repeats, runtime_on
 from echodraft.backends.padding import Padding
 from echodraft.backends.pass_width import best_width, is_bit_equal
 from echodraft.chat.completion import steps_of
+from echodraft.chat.text_stream import StopRules
 
 
 class RoundsByShape(ScriptedBackend):
@@ -76,11 +77,14 @@ def test_drafts_change_no_bit_of_a_conversation(turns, width, wrong_every, align
     text = []
     for kept, more, limit in turns:
         prompt = [*text[:kept], *more][:140]
-        expected = bits(plain, prompt, None, max_tokens=limit, stop=["ab"])
-        found = bits(drafted, prompt, mostly_knowing(expected, wrong_every), max_tokens=limit, stop=["ab"])
+        expected = bits(plain, prompt, None, max_tokens=limit, stops=StopRules(["ab"]))
+        found = bits(drafted, prompt, mostly_knowing(expected, wrong_every), max_tokens=limit, stops=StopRules(["ab"]))
         assert found == expected
         if aligns:
-            assert bits(rig_with(Padding(width), max_rows=24), prompt, None, max_tokens=limit, stop=["ab"]) == expected
+            assert (
+                bits(rig_with(Padding(width), max_rows=24), prompt, None, max_tokens=limit, stops=StopRules(["ab"]))
+                == expected
+            )
         text = [*prompt, *(token for token, _ in expected)]
 
 

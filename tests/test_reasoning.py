@@ -12,6 +12,7 @@ from echodraft.chat.completion import steps_of
 from echodraft.chat.formats import named_format
 from echodraft.chat.reply import reply_of
 from echodraft.chat.request import ChatRequest, request_for
+from echodraft.chat.text_stream import StopRules
 from echodraft.config.request import GenerateOptions
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -103,10 +104,10 @@ def test_a_grammar_starts_after_reasoning_that_the_prompt_opens(templates, gramm
     assert written_by_model(templates["Qwen3.5-4B"], wanted, grammar=grammar, reasoning_budget=budget) == written
 
 
-def stopped(format, output, *stops, **options):
+def stopped(format, output, *stops, in_reasoning=False, **options):
     runtime = acting(format, actor := Actor())
     actor.answers = [output]
-    events = runtime.submit(ChatRequest(HELLO, stop=stops, parsed=True, **options)).result()
+    events = runtime.submit(ChatRequest(HELLO, stops=StopRules(stops, in_reasoning), parsed=True, **options)).result()
     reply, finish = reply_of(events), events[-1]
     assert finish.outcome.reason == "stop"
     return reply.reasoning, reply.content, finish.stop, bytes(step.token for step in steps_of(events)).decode()
@@ -139,7 +140,7 @@ def test_stop_strings_at_the_edges_of_reasoning(output, stop, reasoning, content
 
 
 def test_a_stop_string_ends_reasoning_that_is_shown_as_text():
-    found = stopped("hermes", "<think>A bean.</think>Yes.", "bean", stops_in_reasoning=True)
+    found = stopped("hermes", "<think>A bean.</think>Yes.", "bean", in_reasoning=True)
     assert found[:3] == ("A", "", "bean")
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from echodraft.backends.llama.tokenizer import LlamaTokenizer
 from echodraft.chat.prompter import Prompter
-from echodraft.chat.request import ChatRequest
+from echodraft.chat.request import ChatRequest, ReasoningBudget
 from echodraft.drafting.lookup import Lookup
 
 CONTROLS = ("<s>", "</s>", "<|endoftext|>", "<|user|>", "<|end|>", "[MASK]")
@@ -57,5 +57,5 @@ def test_a_key_is_forced_in_the_models_own_tokens(tmp_path):
 
 def test_thinking_is_closed_in_the_models_own_tokens(tmp_path):
     tokenizer = tokenizer_named(tmp_path, "plain")
-    constraint = constraint_for(tokenizer, [{"role": "user", "content": "hello"}], thinking_budget=0)
+    constraint = constraint_for(tokenizer, [{"role": "user", "content": "hello"}], budget=ReasoningBudget(0))
     assert [tokenizer.names[token] for token in constraint.forced()] == ["</", "think", "<0x3E>"]

@@ -12,7 +12,7 @@ from scripted import END, ByteTokenizer, ScriptedBackend, runtime_on, says
 from echodraft import EchodraftError
 from echodraft.chat.formats import format_of
 from echodraft.chat.reply import reply_of
-from echodraft.chat.request import ChatRequest, Tools
+from echodraft.chat.request import ChatRequest, ReasoningBudget, Tools
 from echodraft.chat.templates.chat_template import ChatTemplate, compile_template
 from echodraft.chat.templates.template_files import read_template
 
@@ -150,7 +150,7 @@ def test_gpt_oss_may_think_before_an_answer_under_a_schema(templates):
 
 
 def test_a_budget_counts_from_the_thinking_that_a_template_opens(templates):
-    reply = reply_of(events_under(templates["Qwen3.5-4B"], "Leeks like a long season.", thinking_budget=5))
+    reply = reply_of(events_under(templates["Qwen3.5-4B"], "Leeks like a long season.", budget=ReasoningBudget(5)))
     assert (reply.reasoning, bool(reply.content)) == ("Leeks", True)
 
 

@@ -22,7 +22,7 @@ from echodraft.chat.infill import Infill, encode_infill
 from echodraft.chat.parsing.parser import Parser
 from echodraft.chat.prompt_limits import PromptLimits, strings_in
 from echodraft.chat.reply import reply_of
-from echodraft.chat.request import ChatRequest, Spliced
+from echodraft.chat.request import ChatRequest, ReasoningBudget, Spliced
 from echodraft.chat.respellings import respellings
 from echodraft.chat.templates.chat_template import ChatTemplate, Rendered
 from echodraft.chat.templates.messages import plain_messages
@@ -74,12 +74,11 @@ class Prompter:
         format, tools = self._format_for(encoded.rendered), request.tools.callable()
         tail = encoded.rendered.text[-_PROMPT_TAIL:] if encoded.rendered and not request.continues else ""
         parser = Parser(format, tools, tail, strict=request.tools.strict) if request.parsed else None
-        pieces = self._pieces_showing([*request.stop, *(format.markers(calls=bool(tools)) if parser else ())])
-        splitting = format if parser and not request.stops_in_reasoning else None
-        new_stream = partial(TextStream, pieces, request.stop, request.least_indent, splitting, tail)
+        pieces = self._pieces_showing([*request.stops.strings, *(format.markers(calls=bool(tools)) if parser else ())])
+        new_stream = partial(TextStream, pieces, request.stops, format if parser else None, tail)
         stops = None
-        if request.stop or request.least_indent or request.line_deadline_s:
-            stops = StopDetector(new_stream(), pieces, request.line_deadline_s)
+        if request.stops.can_stop:
+            stops = StopDetector(new_stream(), pieces, request.stops.line_deadline_s)
         max_tokens = self.n_ctx - len(tokens)
         if request.max_tokens is not None:
             max_tokens = min(max_tokens, request.max_tokens)
@@ -196,19 +195,20 @@ class Prompter:
             if format not in self._call_openings:
                 self._call_openings[format] = CallOpenings(self._vocabulary, format)
             constraint = NoCalls(self._call_openings[format])
-        if request.thinking_budget >= 0 and tail:
-            constraint = self._within_budget(constraint, request, ReasoningTracker(format, tail))
+        if request.budget.tokens >= 0 and tail:
+            constraint = self._within_budget(constraint, request.budget, ReasoningTracker(format, tail))
         return constraint
 
-    def _within_budget(self, inner: Constraint | None, request: ChatRequest, thinking: ReasoningTracker) -> Constraint:
-        message = request.thinking_budget_message
-        self._limits.check_text(message)
+    def _within_budget(
+        self, inner: Constraint | None, budget: ReasoningBudget, thinking: ReasoningTracker
+    ) -> Constraint:
+        self._limits.check_text(budget.message)
         for _, closer in self.format.reasoning:
-            if closer in message:
+            if closer in budget.message:
                 cause = f"The reasoning budget's message holds {closer}. Leave that out, since it is added for you."
                 raise EchodraftError(cause, param="reasoning_budget_message")
         spellings = self._thought_spellings
-        return WithinBudget(inner, self._vocabulary, thinking, spellings, request.thinking_budget, message)
+        return WithinBudget(inner, self._vocabulary, thinking, spellings, budget.tokens, budget.message)
 
     @cached_property
     def _thought_spellings(self) -> dict[str, ReasoningSpacing]:

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, get_args
 
 from echodraft.chat.infill import Infill
 from echodraft.chat.templates.messages import Message, Tool, plain_messages
+from echodraft.chat.text_stream import StopRules
 from echodraft.config.request import GenerateOptions
 from echodraft.config.sampling import SamplingParams
 from echodraft.util.errors import EchodraftError, check_integer, check_text
@@ -45,31 +46,46 @@ class Tools:
 
 
 @dataclass(frozen=True)
+class ReasoningBudget:
+    tokens: int = -1  # of reasoning, after which it is closed; -1 for no limit
+    message: str = ""  # is written at the end of reasoning that the budget closes
+
+    def __post_init__(self) -> None:
+        check_integer("The thinking budget", self.tokens, -1)
+        check_text("reasoning_budget_message", self.message)
+
+
+@dataclass(frozen=True)
 class ChatRequest:
     prompt: Prompt | Infill | Spliced = ""  # a string is completed as it is; messages go through the template
-    max_tokens: int | None = None  # None runs to the end of the context, and 0 only reads the prompt
+    max_tokens: int | None = None  # None runs to the end of the context, and 0 only prefills the prompt
     sampling: SamplingParams = field(default_factory=SamplingParams)
-    stop: Sequence[str] = ()
-    prediction: str | Sequence[int] | None = None
-    draft: bool = True
-    draft_model: bool = True  # whether drafts may use one, if one is loaded
-    tools: Tools = field(default_factory=Tools)
+    _: KW_ONLY
+
+    # For the chat template.
+    tools: Tools = field(default_factory=Tools)  # the grammar and the parser read them too
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    presets: bool = True  # whether the template is also told today's date, and to think if it waits for that
+    continues: bool = False  # whether the last message is the beginning of the answer
+
+    # What the model may write.
     schema: Mapping[str, Any] | None = None  # the answer is JSON of this shape
     strict: bool = False  # whether a keyword of it that cannot be enforced is an error
     grammar: str = ""  # in GBNF, for the output after any reasoning that the prompt opens
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
-    presets: bool = True  # whether the template is also told today's date, and to think if it waits for that
-    continues: bool = False  # whether the last message is the beginning of the answer
+    budget: ReasoningBudget = field(default_factory=ReasoningBudget)
     ignores_end: bool = False  # whether the model is kept from ending the output
-    least_indent: int = 0  # the output ends before a line that is indented less
-    line_deadline_s: float | None = None  # once decoding has taken this long, the output ends with its line
+    stops: StopRules = field(default_factory=StopRules)
+
+    # What comes back.
     parsed: bool = False  # whether reasoning and calls are told apart from the text
-    stops_in_reasoning: bool = False  # whether stop strings end parsed reasoning too, as when it is shown as text
     top_logprobs: int | None = None  # None for no logprobs
     after_sampling: bool = False  # whether they are of the distribution that is sampled from, not the model's own
     keeps_scores: bool = False  # of every token at every step
-    thinking_budget: int = -1  # tokens of reasoning, after which it is closed; -1 for no limit
-    thinking_budget_message: str = ""  # is written at the end of reasoning that the budget closes
+
+    # For drafting and the caches.
+    draft: bool = True
+    draft_model: bool = True  # whether drafts may use one, if one is loaded
+    prediction: str | Sequence[int] | None = None
     one_off: bool = False  # a batch's row: nobody watches it, and only a shared start is worth caching
     cold: bool = False  # whether the whole prompt is read, even if the prompt cache holds it
     keeps_history: bool = True  # whether the answer joins the history that later drafts draw on, and its file
@@ -77,17 +93,11 @@ class ChatRequest:
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
             check_integer("max_tokens", self.max_tokens, 0)
-        check_integer("The thinking budget", self.thinking_budget, -1)
-        check_text("reasoning_budget_message", self.thinking_budget_message)
         if self.ignores_end and (self.schema is not None or self.grammar or self.tools.choice == "required"):
             cause = "ignore_eos cannot go with a schema, a grammar or a required call, which must end."
             raise EchodraftError(cause, param="ignore_eos")
         if self.grammar and (self.schema is not None or self.tools.callable()):
             raise EchodraftError("A grammar cannot go with a JSON schema or with tools.", param="grammar")
-        for stop in self.stop:
-            check_text("stop", stop)
-            if not stop:
-                raise EchodraftError("stop holds an empty string, which would end every output at once.")
 
 
 def request_for(prompt: Prompt, options: GenerateOptions) -> ChatRequest:
@@ -108,7 +118,7 @@ def request_for(prompt: Prompt, options: GenerateOptions) -> ChatRequest:
         prompt,
         options.max_tokens,
         SamplingParams.of(options),
-        stop=options.stop,
+        stops=StopRules(options.stop),
         prediction=options.prediction,
         draft=options.draft,
         tools=Tools(offered, _CHOICES.get(choice, "required"), None if choice in _CHOICES else choice),
@@ -118,8 +128,7 @@ def request_for(prompt: Prompt, options: GenerateOptions) -> ChatRequest:
         ignores_end=options.ignore_eos,
         parsed=is_chat,
         top_logprobs=options.logprobs,
-        thinking_budget=options.reasoning_budget,
-        thinking_budget_message=options.reasoning_budget_message,
+        budget=ReasoningBudget(options.reasoning_budget, options.reasoning_budget_message),
         cold=not options.cache_prompt,
         keeps_history=options.cache_prompt,
     )

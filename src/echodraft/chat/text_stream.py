@@ -3,20 +3,43 @@
 import codecs
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from echodraft.chat.formats.definition import Format
 from echodraft.chat.parsing.answer_splitter import AnswerSplitter
+from echodraft.util.errors import EchodraftError, check_text
+
+
+@dataclass(frozen=True)
+class StopRules:
+    """Where a request wants its output to end, beside the end token and the length limit."""
+
+    strings: Sequence[str] = ()
+    in_reasoning: bool = False  # whether the strings end parsed reasoning too, as when it is shown as text
+    least_indent: int = 0  # the output ends before a line that is indented less
+    line_deadline_s: float | None = None  # once decoding has taken this long, the output ends with its line
+
+    def __post_init__(self) -> None:
+        for stop in self.strings:
+            check_text("stop", stop)
+            if not stop:
+                raise EchodraftError("stop holds an empty string, which would end every output at once.")
+
+    @property
+    def can_stop(self) -> bool:
+        return bool(self.strings or self.least_indent or self.line_deadline_s)
 
 
 class TextStream:
-    """If a `format` is given, the reasoning is returned apart from the answer, and only the answer can be stopped.
+    """Given the `format` of a parsed output, it stops only within the answer, unless the rules say otherwise.
 
     `prompt` is the prompt's end, which may have opened the reasoning.
     """
 
-    def __init__(
-        self, pieces: Sequence[bytes], stops: Sequence[str], least_indent: int, format: Format | None, prompt: str
-    ) -> None:
+    def __init__(self, pieces: Sequence[bytes], rules: StopRules, format: Format | None, prompt: str) -> None:
+        if rules.in_reasoning:
+            format = None
+        stops = rules.strings
         self._pieces = pieces
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._splitter = AnswerSplitter(format, prompt) if format and stops else None
@@ -24,7 +47,7 @@ class TextStream:
         closers = [closer for _, closer in format.reasoning] if format else []
         at_closer = [stop for stop in stops if any(closer in stop for closer in closers)]
         self._in_output = _StopFinder(at_closer, 0) if at_closer else None
-        self._in_answer = _StopFinder(stops, least_indent)
+        self._in_answer = _StopFinder(stops, rules.least_indent)
         self.stopped_by: str | None = None
 
     def add(self, tokens: Iterable[int], *, final: bool) -> str:

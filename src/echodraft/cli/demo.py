@@ -31,6 +31,7 @@ def demo(
     from echodraft.chat.events import Event
     from echodraft.chat.request import ChatRequest
     from echodraft.chat.results import Result, result_of
+    from echodraft.chat.text_stream import StopRules
     from echodraft.decoding.generation import Step
     from echodraft.engine.handle import Delivery
     from echodraft.engine.runtime import Runtime
@@ -42,7 +43,7 @@ def demo(
     what, language = ("Python code", "python") if path.suffix == ".py" else ("file", path.suffix[1:])
     task = f"Rewrite this {what}. {as_utf8(instruction)}\n\n```{language}\n{original}```"
     stop = [] if file else ["\n```\n"]  # the default model goes on to explain itself
-    request = ChatRequest([{"role": "user", "content": task}], params.max_tokens, stop=stop)
+    request = ChatRequest([{"role": "user", "content": task}], params.max_tokens, stops=StopRules(stop))
     console = Console(stderr=as_json, highlight=False, soft_wrap=True)
     threads = engine.threads or threads_for_timing()
     engine = engine.replace(threads=threads)

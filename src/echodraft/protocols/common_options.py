@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
 
-from echodraft.chat.request import ChatRequest, Spliced
+from echodraft.chat.request import ChatRequest, ReasoningBudget, Spliced
+from echodraft.chat.text_stream import StopRules
 from echodraft.config.request import RequestParams, thinking_variables
 from echodraft.config.sampling import RANDOM_SEEDS, SOFT_LIMITS, SamplingParams
 from echodraft.protocols.api_error import ApiError
@@ -98,19 +99,22 @@ class SamplingBody(Body, SamplingParams):
         sampling = SamplingParams.of(self)
         if self.seed in RANDOM_SEEDS:
             sampling = sampling.replace(seed=None)
-        stops = [each for each in ([stop] if isinstance(stop, str) else stop) if each]
+        given_stops = [stop] if isinstance(stop, str) else stop
+        stops = StopRules(
+            [each for each in given_stops if each] or defaults.stop,
+            least_indent=self.n_indent,
+            line_deadline_s=self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
+        )
         caches = defaults.cache_prompt if self.cache_prompt is None else self.cache_prompt
         request = ChatRequest(
             max_tokens=defaults.max_tokens if max_tokens in (None, -1) else max_tokens,
             sampling=sampling.with_defaults(SamplingParams.of(defaults)),
-            stop=stops or defaults.stop,
+            stops=stops,
             grammar=self.grammar,
             draft=self.draft and defaults.draft,
             ignores_end=defaults.ignore_eos if self.ignore_eos is None else self.ignore_eos,
             cold=not caches,
             keeps_history=caches and self.store,
-            least_indent=self.n_indent,
-            line_deadline_s=self.t_max_predict_ms / 1000 if self.t_max_predict_ms > 0 else None,
             **more,
         )
         if request.grammar or request.schema is not None or request.tools.callable():
@@ -159,12 +163,16 @@ class ThinkingOptions(BodyModel):
         """Return a request's fields for the template and for thinking, given what its protocol's own options say."""
         if self.enable_thinking is not None:
             variables = variables | thinking_variables(self.enable_thinking)
-        budgets = (budget, self.thinking_budget, defaults.reasoning_budget)
+        if budget is None:
+            budget = self.thinking_budget
+        if budget is None:
+            budget = defaults.reasoning_budget
         message = self.reasoning_budget_message
+        if message is None:
+            message = defaults.reasoning_budget_message
         return {
             "variables": defaults.template_variables | variables | self.chat_template_kwargs,
-            "thinking_budget": next(each for each in budgets if each is not None),
-            "thinking_budget_message": defaults.reasoning_budget_message if message is None else message,
+            "budget": ReasoningBudget(budget, message),
         }
 
 

@@ -238,7 +238,7 @@ class _NativeReply:
         banned = dict.fromkeys(sorted(self._context.tokenizer.end_tokens) if request.ignores_end else ())
         biases: dict[Any, float | None] = {**request.sampling.logit_bias} | banned
         return settings(request.sampling, request.max_tokens) | {
-            "stop": list(request.stop),
+            "stop": list(request.stops.strings),
             "ignore_eos": request.ignores_end,
             "logit_bias": [{"token": token, "bias": bias} for token, bias in biases.items()],
         }

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 from echodraft.chat.completion import Completion
 from echodraft.chat.events import Event
 from echodraft.chat.prompter import Encoded
-from echodraft.chat.request import ChatRequest
+from echodraft.chat.request import ChatRequest, ReasoningBudget
 from echodraft.chat.templates.messages import Message
 from echodraft.config.request import RequestParams
 from echodraft.config.sampling import SERVED_SAMPLING
@@ -98,11 +98,11 @@ class Responder:
 
     def _adjusted(self, body: Body, request: ChatRequest) -> ChatRequest:
         if self._shows_reasoning_as_text(body):
-            request = replace(request, stops_in_reasoning=True)
+            request = replace(request, stops=replace(request.stops, in_reasoning=True))
         if self.config.skip_chat_parsing:
             request = replace(request, parsed=False)
         if request.variables.get("enable_thinking") is False and self.runtime.prompter.always_opens_reasoning:
-            request = replace(request, thinking_budget=0, thinking_budget_message="")
+            request = replace(request, budget=ReasoningBudget(0))
         return request
 
     def _shows_reasoning_as_text(self, body: Body) -> bool:
