@@ -8,7 +8,7 @@ import sys
 
 from helpers import ROOT, SMALL_MODEL
 
-ROWS = (ROOT / "src/echodraft/tools/measure/built_in.jsonl").read_text("utf-8").splitlines()
+ROWS = (ROOT / "src/echodraft/tools/inputs/built_in.jsonl").read_text("utf-8").splitlines()
 CHATS = [json.loads(row)["messages"] for row in ROWS[::2]]
 ENGINE = """
 import json, sys, vllm

@@ -32,13 +32,13 @@ def batch(
 ) -> None:
     """Answer a file of requests, or each row of a table. If it is stopped, the same command goes on."""
     from echodraft.tools.batch.openai_work import OpenAiWork
-    from echodraft.tools.batch.output_file import writing
+    from echodraft.tools.batch.output_file import check_output_suffix, writing
     from echodraft.tools.batch.run_hash import version_1_identity
     from echodraft.tools.batch.runner import run_batch, run_identity
     from echodraft.tools.batch.table_work import TableWork
     from echodraft.tools.batch.work import Work
     from echodraft.tools.inputs.prompt_table import PromptTable
-    from echodraft.tools.inputs.row_file import JSONL_SUFFIXES, check_output_suffix
+    from echodraft.tools.inputs.row_file import JSONL_SUFFIXES
 
     check_writable(output)
     if real_path(output) == real_path(source):

@@ -42,13 +42,14 @@ def bench(
     as_json: o.Json = False,
 ) -> None:
     """Time your own prompts on llama.cpp's kernels, on ours, and with drafts."""
-    from echodraft.tools.inputs.prompt_files import built_in, by_workload, load_samples
+    from echodraft.tools.inputs.prompt_files import built_in, load_samples
+    from echodraft.tools.inputs.samples import by_workload, check_has_output
     from echodraft.tools.measure import bench as timing
     from echodraft.tools.measure.bench_page import render_report
     from echodraft.tools.measure.bench_tables import bench_tables, setting, verdict
     from echodraft.tools.measure.capacity import capacity, parse_mix
     from echodraft.tools.measure.cores import threads_for_timing
-    from echodraft.tools.measure.subjects import LocalModel, RemoteModel, Subject, check_has_output
+    from echodraft.tools.measure.subjects import LocalModel, RemoteModel, Subject
     from echodraft.util.machine import describe_machine
 
     if template is not None and not files:

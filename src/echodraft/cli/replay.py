@@ -29,7 +29,8 @@ def replay(
     from echodraft.drafting.lookup import Lookup
     from echodraft.drafting.ngram_files.build import tokenise
     from echodraft.engine.drafter import checked_curve
-    from echodraft.tools.inputs.prompt_files import holds_rows, samples_in
+    from echodraft.tools.inputs.prompt_files import samples_in
+    from echodraft.tools.inputs.row_file import RowFile
     from echodraft.tools.measure import replay as replaying
 
     text = read_nonempty(file)
@@ -41,8 +42,10 @@ def replay(
         engine.static, engine.dynamic, rule=engine.rule, tokenizer=tokenizer, general=engine.general_corpus, saves=False
     )
     load_ms = 1000 * (time.perf_counter() - started)
-    if holds_rows(file, text):
-        score = replaying.replay_traces(lookup, curve, replaying.encode_traces(samples_in(text, file, ""), tokenizer))
+    rows = RowFile(file, text=text)
+    if rows.holds_json:
+        traces = replaying.encode_traces(samples_in(rows, ""), tokenizer)
+        score = replaying.replay_traces(lookup, curve, traces)
     else:
         text = text.replace("\r\n", "\n").removesuffix("\n")  # llama.cpp's tools drop the last newline too
         blocks = (text[at : at + 2**18] for at in range(0, len(text), 2**18))

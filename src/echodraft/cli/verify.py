@@ -28,9 +28,9 @@ def verify(
     With --check, the status is 4 if outputs differ from the reference and this release's arithmetic explains it.
     """
     from echodraft.backends.llama.kernels import ARITHMETIC
-    from echodraft.tools.inputs.prompt_files import Sample, load_samples
+    from echodraft.tools.inputs.prompt_files import load_samples
+    from echodraft.tools.inputs.samples import Sample, check_has_output, check_prompts
     from echodraft.tools.measure.reference import Case, Reference
-    from echodraft.tools.measure.subjects import check_has_output, check_prompts
     from echodraft.tools.measure.verify import Verifier, describe_change
 
     reference = Reference.load(check) if check else None

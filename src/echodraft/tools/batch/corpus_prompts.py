@@ -9,7 +9,7 @@ from importlib import resources
 from itertools import cycle
 from typing import Any
 
-from echodraft.tools.inputs.prompt_files import Sample
+from echodraft.tools.inputs.samples import Sample
 
 MOST_PROMPTS = 10_000
 _FOLLOW_EVERY = 6  # answers
@@ -21,7 +21,7 @@ def built_in_prompts(count: int) -> list[Sample]:
     templates = cycle(_parts()["templates"])
     while len(texts) < count:
         texts[re.sub(r"\{(\w+)\}", lambda slot: choose.choice(_parts()["slots"][slot[1]]), next(templates))] = None
-    return [_asking(text, f"built-in prompt {number}") for number, text in enumerate(texts, 1)]
+    return [Sample.of_message(f"built-in prompt {number}", "", text) for number, text in enumerate(texts, 1)]
 
 
 def follow_ups(answers: Sequence[str]) -> list[Sample]:
@@ -30,12 +30,9 @@ def follow_ups(answers: Sequence[str]) -> list[Sample]:
     for answer in answers[::_FOLLOW_EVERY]:
         code = re.search(r"```.*?```", answer, re.DOTALL)
         instruction = choose.choice(_parts()["follow_ups"]["code" if code else "prose"])
-        samples.append(_asking(f"{instruction}\n\n{code[0] if code else answer}", f"follow-up {len(samples) + 1}"))
+        text = f"{instruction}\n\n{code[0] if code else answer}"
+        samples.append(Sample.of_message(f"follow-up {len(samples) + 1}", "", text))
     return samples
-
-
-def _asking(text: str, place: str) -> Sample:
-    return Sample(place, "", [{"role": "user", "content": text}])
 
 
 @cache

@@ -12,8 +12,7 @@ from echodraft.chat.events import Event
 from echodraft.chat.request import ChatRequest
 from echodraft.engine.handle import Handle
 from echodraft.engine.runtime import Runtime
-from echodraft.tools.inputs.prompt_files import Sample
-from echodraft.tools.measure.subjects import check_prompts
+from echodraft.tools.inputs.samples import Sample, check_prompts
 from echodraft.util.errors import EchodraftError
 from echodraft.util.progress import progress
 

@@ -15,8 +15,8 @@ from echodraft.protocols.responder import GENERATING, Answer, Responder, served_
 from echodraft.protocols.wire import Body
 from echodraft.tools.batch.request_formats import RequestFormat, custom_id, format_of
 from echodraft.tools.batch.work import Task, Written, filled_context, row_fault
-from echodraft.tools.inputs.json_rows import JsonRow, json_rows, to_json
-from echodraft.tools.inputs.row_file import input_encoding
+from echodraft.tools.inputs.json_rows import JsonRow, to_json
+from echodraft.tools.inputs.row_file import RowFile
 from echodraft.util.errors import EchodraftError
 
 
@@ -24,12 +24,12 @@ class OpenAiWork:
     opening = b""
 
     def __init__(self, path: Path, defaults: RequestParams, encoding: str | None = None) -> None:
-        self._path = path
+        self._file = RowFile.streamed(path, encoding)
         self._defaults = defaults
-        self.encoding = input_encoding(path, encoding)
+        self.encoding = self._file.encoding
         self.count = 0
         first_format = None
-        for row in json_rows(path, self.encoding):
+        for row in self._file.json_rows():
             self.count += 1
             first_format = first_format or format_of(row)
         if not first_format:
@@ -43,7 +43,7 @@ class OpenAiWork:
         responder = Responder(runtime, runtime.config.model_name, served_defaults(runtime, self._defaults))
         responder.check_defaults()
         seen = set[bytes]()
-        for index, row in enumerate(json_rows(self._path, self.encoding)):
+        for index, row in enumerate(self._file.json_rows()):
             key = hashlib.blake2b(custom_id(row), digest_size=12).digest()
             repeated = key in seen
             seen.add(key)

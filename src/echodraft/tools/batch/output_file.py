@@ -7,7 +7,7 @@ output has past its noted length is either a part of that row, and is cut, or is
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from echodraft.util.hashing import file_crc32
 from echodraft.util.locks import Lock, try_lock
 from echodraft.util.writing import write_all
 
+_NEUTRAL_SUFFIXES = ("", ".txt")  # they promise no format, so the output has the input's
 _VERSION_1_TOO_LONG = re.compile(rb"this model's maximum context length is ([\d,]+) tokens, the answer included")
 
 
@@ -180,6 +181,14 @@ def writing(path: Path, mode: int) -> Iterator[Output]:
             yield Output(path, mode, stack)
     except OSError as error:
         raise EchodraftError(f"Cannot write {path}: {error.strerror}. The same command goes on from here.") from None
+
+
+def check_output_suffix(path: Path, suffixes: Collection[str]) -> None:
+    if path.suffix.lower() not in (*suffixes, *_NEUTRAL_SUFFIXES):
+        raise EchodraftError(
+            f"Cannot write {path}: these answers cannot be written as {path.suffix}. "
+            f"End its name with one of {', '.join(suffixes)}."
+        )
 
 
 def _is_one_line(text: bytes, start: bytes) -> bool:

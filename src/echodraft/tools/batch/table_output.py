@@ -8,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 from pathlib import Path
 
+from echodraft.tools.batch.output_file import check_output_suffix
 from echodraft.tools.inputs.json_rows import Value, cell_text, to_json
-from echodraft.tools.inputs.prompt_table import PromptTable, Row
-from echodraft.tools.inputs.row_file import JSONL_SUFFIXES, TABLE_SUFFIXES, check_output_suffix
+from echodraft.tools.inputs.prompt_table import PromptRow, PromptTable
+from echodraft.tools.inputs.row_file import CSV_SUFFIXES, JSONL_SUFFIXES
 from echodraft.util.progress import logger
 
 _FORMULA_START = re.compile(r"\s*[-+=@]|[\t\r]")
@@ -28,7 +29,7 @@ _COMPUTATION = re.compile(
 
 class TableWriter:
     def __init__(self, table: PromptTable, new_columns: Sequence[str], output: Path) -> None:
-        check_output_suffix(output, TABLE_SUFFIXES)
+        check_output_suffix(output, (*CSV_SUFFIXES, *JSONL_SUFFIXES))
         self._table = table
         self._separator = _separator_for(output, table)  # None for JSONL
         self._new_columns = _unique([*table.columns, *new_columns])[len(table.columns) :]
@@ -43,7 +44,7 @@ class TableWriter:
         # Excel needs the mark to know UTF-8, and some programs trip over it. So plain UTF-8 stays without one.
         return header if self._table.encoding in ("utf-8", "ascii") else codecs.BOM_UTF8 + header
 
-    def row(self, row: Row, new_cells: Sequence[Value]) -> bytes:
+    def row(self, row: PromptRow, new_cells: Sequence[Value]) -> bytes:
         if not self._separator:
             return self._jsonl(row, new_cells)
         if self._table.header:
@@ -51,7 +52,7 @@ class TableWriter:
         fields = dict(row.cells)
         return self._csv([fields.get(column) for column in self._table.columns], new_cells)
 
-    def _jsonl(self, row: Row, new_cells: Sequence[Value]) -> bytes:
+    def _jsonl(self, row: PromptRow, new_cells: Sequence[Value]) -> bytes:
         if row.json_object:
             own = row.json_object[1:-1]
         else:

@@ -19,7 +19,7 @@ from echodraft.engine.runtime import Runtime
 from echodraft.tools.batch.table_output import TableWriter
 from echodraft.tools.batch.work import Task, Written, filled_context, row_fault
 from echodraft.tools.inputs.json_rows import Value, parse_object, parse_value
-from echodraft.tools.inputs.prompt_table import PromptTable, Row
+from echodraft.tools.inputs.prompt_table import PromptRow, PromptTable
 from echodraft.util.errors import EchodraftError
 
 _OPEN_ENDED = {"patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
@@ -51,7 +51,7 @@ class TableWork:
             except EchodraftError as error:
                 yield Task(partial(self._failed, row, error, row.unparsed))
 
-    def _finish(self, runtime: Runtime, row: Row, handle: Handle) -> Written:
+    def _finish(self, runtime: Runtime, row: PromptRow, handle: Handle) -> Written:
         try:
             events = handle.result()
         except EchodraftError as error:
@@ -74,7 +74,9 @@ class TableWork:
         answer = parse_object(text)
         return [answer.get(field) for field in self._fields]
 
-    def _failed(self, row: Row, error: EchodraftError, text: str = "", finish_reason: str | None = None) -> Written:
+    def _failed(
+        self, row: PromptRow, error: EchodraftError, text: str = "", finish_reason: str | None = None
+    ) -> Written:
         """`text` is what could not be used. It is kept after the message, so that the output loses nothing."""
         cause = row_fault(error)
         message = f"line {row.line}: {cause}"

@@ -5,38 +5,32 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from echodraft.util.errors import EchodraftError
 
-HEAD_LINES = 100  # enough to find the header in
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20  # the most that may stand above the header
 
 
-class Header(NamedTuple):
+class CsvHeader(NamedTuple):
     columns: list[str]
     separator: str
     rows_above: int
     padded: bool  # whether a space follows each separator, as people type it
 
 
-class Record(NamedTuple):
+class CsvRow(NamedTuple):
     line: int
     cells: list[str]  # one for each column
     fault: str = ""
-
-
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in (".csv", ".tsv")
 
 
 def column_key(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def find_header(lines: Sequence[str], is_wanted: Callable[[str], bool]) -> Header | None:
+def find_header(lines: Sequence[str], is_wanted: Callable[[str], bool]) -> CsvHeader | None:
     """Return the first row that names the most wanted columns. A title may name one too, but has fewer cells."""
     declared, found = re.match(r'"?sep=(.)', "".join(lines[:1])), []  # Excel's way to say so
     for separator in declared[1] if declared else _SEPARATORS:
@@ -46,7 +40,7 @@ def find_header(lines: Sequence[str], is_wanted: Callable[[str], bool]) -> Heade
                     bare = next(islice(_reader(lines, separator, padded=False, strict=False), above, None))
                     is_title = above == 0 and not "".join(cells[1:]).strip()
                     found.append(
-                        ((wanted, not is_title, -above, len(cells)), Header(cells, separator, above, bare != cells))
+                        ((wanted, not is_title, -above, len(cells)), CsvHeader(cells, separator, above, bare != cells))
                     )
     # In a table of one column, the header looks like a title, and a later cell may repeat its name.
     found = [each for each in found if len(each[1].columns) > 1] or [
@@ -55,7 +49,7 @@ def find_header(lines: Sequence[str], is_wanted: Callable[[str], bool]) -> Heade
     return max(found, key=lambda each: each[0])[1] if found else None
 
 
-def records(lines: Iterable[str], header: Header, name: str) -> Iterator[Record]:
+def csv_rows(lines: Iterable[str], header: CsvHeader, name: str) -> Iterator[CsvRow]:
     """Yield the rows under the header that are not empty. A fault that hides where its row ends is an error."""
     latest_line = ""
 
@@ -84,10 +78,10 @@ def records(lines: Iterable[str], header: Header, name: str) -> Iterator[Record]
         if width == 1 or fault:
             cells[width - 1 :] = [header.separator.join(cells[width - 1 :])]
         if fault or "".join(cells).strip():
-            yield Record(line, [*cells, *[""] * width][:width], fault)
+            yield CsvRow(line, [*cells, *[""] * width][:width], fault)
 
 
-def _split_with_stray_quotes(line: str, header: Header) -> list[str]:
+def _split_with_stray_quotes(line: str, header: CsvHeader) -> list[str]:
     """Split a line that the csv module refuses. A cell that is not properly quoted stays as it is written.
 
     That module's lenient mode would not do, since it drops some of such a cell's quotes.

@@ -1,13 +1,14 @@
-"""Streaming the rows of a JSONL file, with their numbers as they are written."""
+"""Reading rows of JSON."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from echodraft.util.errors import EchodraftError
-from echodraft.util.reading import read_lines
+
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,9 @@ class _Members(list[tuple[str, Any]]):
     """An object's members in order, with any that repeat a name."""
 
 
-def json_rows(path: Path, encoding: str) -> Iterator[JsonRow]:
-    for line, raw in enumerate(read_lines(path, encoding), 1):
+def json_rows(lines: Iterable[str]) -> Iterator[JsonRow]:
+    """Stream JSONL, with its numbers as they are written."""
+    for line, raw in enumerate(lines, 1):
         text = raw.strip().lstrip("\ufeff")  # files that were joined have a mark at each start
         if not text:
             continue
@@ -40,6 +42,32 @@ def json_rows(path: Path, encoding: str) -> Iterator[JsonRow]:
             yield JsonRow(line, text, parse_object(text))
         except EchodraftError as error:
             yield JsonRow(line, text, {}, str(error))
+
+
+def json_values(text: str, name: str) -> Iterator[tuple[int, object]]:
+    """Yield each value with its line, whether they stand one a line, indented, or in one array."""
+    decoder = json.JSONDecoder()
+    array_start = re.match(r"\s*\[", text)
+    position = array_start.end() if array_start else 0
+    line = 1
+    counted_to = 0
+    while True:
+        if gap := _BETWEEN_VALUES.match(text, position):
+            position = gap.end()
+        if position == len(text):
+            break
+        line += text.count("\n", counted_to, position)
+        counted_to = position
+        if array_start and text[position] == "]" and not text[position + 1 :].strip():
+            return
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "too deeply nested, or a number is too long")
+            raise EchodraftError(f"{name}, line {line}: not valid JSON ({cause}).") from None
+        yield line, value
+    if array_start:
+        raise EchodraftError(f"{name} is cut off: its array is never closed.")
 
 
 def parse_object(text: str) -> dict[str, Value]:

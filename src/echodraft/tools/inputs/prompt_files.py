@@ -1,31 +1,29 @@
-"""Reading users' prompts and traces."""
+"""Making samples of users' prompts and traces, and of the built-in ones."""
 
 import json
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any
 
-from echodraft.chat.request import ChatRequest, request_for
 from echodraft.chat.templates.messages import Message, content_text, plain_messages
-from echodraft.config.request import GenerateOptions, RequestParams
-from echodraft.tools.inputs.csv_rows import is_table
+from echodraft.tools.inputs.csv_rows import CsvHeader, column_key
 from echodraft.tools.inputs.prompt_table import PromptTable
-from echodraft.tools.inputs.setting_cells import prompt_header, table_rows
+from echodraft.tools.inputs.row_file import CSV_SUFFIXES, JSONL_SUFFIXES, RowFile
+from echodraft.tools.inputs.samples import Sample, by_workload
+from echodraft.tools.inputs.setting_cells import setting_value
 from echodraft.util.errors import EchodraftError, check_text, naming
 from echodraft.util.paths import storable_text
 from echodraft.util.progress import warn_once
-from echodraft.util.reading import file_encoding, read_lines, read_text
 
 # The fields of a row that give its prompt, name it, or say how a server should send the answer.
 _NOT_SETTINGS = frozenset(
     {"messages", "prompt", "prediction", "output", "workload", "id", "custom_id", "model", "stream", "stream_options"}
     | {"run", "finish_reason"}  # in the answers that `cache generate` keeps
 )
+_TEXT_COLUMNS = ("prompt", "workload", "prediction", "output")
 # Each command runs a prompt once in each of its own modes, and reads only the text.
 _SET_BY_COMMANDS = frozenset(
     {"n", "n_cmpl", "draft", "cache_prompt", "store", "echo", "lora", "sse_ping_interval"}
@@ -33,84 +31,29 @@ _SET_BY_COMMANDS = frozenset(
 )
 
 
-class _OfWorkload(Protocol):
-    @property
-    def workload(self) -> str: ...
-
-
-W = TypeVar("W", bound=_OfWorkload)
-
-
-@dataclass(frozen=True)
-class Sample:
-    place: str  # the file and line, for messages
-    workload: str
-    prompt: str | list[dict[str, Any]]
-    output: str | None = None
-    prediction: str | None = None
-    options: Mapping[str, Any] = field(default_factory=dict)  # its own settings, as OpenAI spells them
-    labelled: bool = False  # whether the row names its workload, which otherwise has the name of a file
-
-    def request(self, asked: ChatRequest) -> ChatRequest:
-        """The row's own settings go before the limit and the sampling that the command `asked` for."""
-        if self.options:
-            from echodraft.protocols.api_error import ApiError
-            from echodraft.protocols.bodies import parse_body
-            from echodraft.protocols.openai_chat import ChatBody
-
-            body = {"messages": [{}], "max_tokens": asked.max_tokens, **self.options}
-            try:
-                asked = replace(
-                    parse_body(json.dumps(body).encode(), ChatBody, 0).request(RequestParams.of(asked.sampling)),
-                    parsed=False,
-                )
-            except ApiError as error:
-                raise EchodraftError(str(error)) from None
-        return replace(asked, prompt=self.prompt, prediction=self.prediction)
-
-    def instructed(self, options: GenerateOptions) -> "Sample":
-        """Add a command's system message and schema, as `batch` would."""
-        if not options.system and options.json_schema is None:
-            return self
-        request = request_for(self.prompt, options)
-        shape = {
-            "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
-        }
-        return replace(
-            self,
-            prompt=plain_messages(cast(Any, request.prompt)),
-            options={**(shape if request.schema else {}), **self.options},
-        )
-
-    @property
-    def texts(self) -> list[str]:
-        return [self.prompt] if isinstance(self.prompt, str) else [message["content"] for message in self.prompt]
-
-
 def load_samples(paths: Sequence[Path] | None, limit: int | None = None, template: str | None = None) -> list[Sample]:
-    """Return the user's samples or else the built-in ones. Repeats go: a drafter would know their answers.
+    """Return the user's samples or else the built-in ones. Repeats are dropped: a drafter would know them.
 
     With a `template`, the files are tables whose rows fill it in, as for `batch`.
     """
-    found = _filled_in(paths or (), template) if template else read_samples(paths) if paths else built_in()
+    found: Iterable[Sample]
+    if template:
+        found = _filled_in(paths or (), template)
+    elif paths:
+        found = read_samples(paths)
+    else:
+        found = built_in()
     distinct: dict[str, Sample] = {}
     for sample in found:
         distinct.setdefault(json.dumps([sample.prompt, sample.options], sort_keys=True), sample)
     return [sample for group in by_workload(distinct.values()).values() for sample in group[:limit]]
 
 
-def by_workload(items: Iterable[W]) -> dict[str, list[W]]:
-    groups: dict[str, list[W]] = {}
-    for item in items:
-        groups.setdefault(item.workload, []).append(item)
-    return groups
-
-
 def read_samples(paths: Sequence[Path]) -> list[Sample]:
     """Read JSONL files, JSON arrays, OpenAI batch files, CSV and folders."""
     samples = []
     for path in paths:
-        found = list(_read_folder(path) if path.is_dir() else _read_file(path, path.stem))
+        found = list(_read_folder(path) if path.is_dir() else _read_file(path))
         if not found:
             raise EchodraftError(f"{path} holds no prompts.")
         samples += found
@@ -120,77 +63,91 @@ def read_samples(paths: Sequence[Path]) -> list[Sample]:
 def built_in(*workloads: str) -> list[Sample]:
     """Return our own small workloads: edit, rewrite, json, chat, and floor, which has nothing to reuse."""
     text = resources.files("echodraft.tools.inputs").joinpath("built_in.jsonl").read_text("utf-8")
-    samples = (_sample(row, f"built-in prompt {line}", "") for line, row in _rows(text, "built-in prompts"))
+    rows = RowFile(Path("built-in prompts"), text=text).json_values()
+    samples = (_sample(row, f"built-in prompt {line}", "") for line, row in rows)
     return [sample for sample in samples if not workloads or sample.workload in workloads]
 
 
-def holds_rows(path: Path, text: str) -> bool:
-    return path.suffix.lower() in (".jsonl", ".ndjson", ".json") or bool(re.match(r'\s*(\[\s*)?\{\s*"', text))
-
-
-def samples_in(text: str, path: Path, workload: str) -> Iterator[Sample]:
-    as_table = is_table(path) and not holds_rows(path, text)
+def samples_in(file: RowFile, workload: str) -> Iterator[Sample]:
+    """Yield a sample for each row of JSON or CSV, and warn of the fields that are not used."""
+    name = storable_text(file.path)
+    rows = file.json_values() if file.holds_json else _csv_rows(file)
     unused: dict[str, None] = {}
-    for line, row in table_rows(text, str(path), _settings()) if as_table else _rows(text, str(path)):
-        yield (sample := _sample(row, f"{storable_text(path)}, line {line}", storable_text(workload)))
-        unused |= dict.fromkeys(name for name in _given(_body_of(row)) if name not in sample.options)
+    for line, row in rows:
+        sample = _sample(row, f"{name}, line {line}", storable_text(workload))
+        yield sample
+        unused |= dict.fromkeys(field for field in _given(_body_of(row)) if field not in sample.options)
     if unused:
-        warn_once(f"{storable_text(path)}: not using {', '.join(map(repr, unused)):.300}.")
+        warn_once(f"{name}: not using {', '.join(map(repr, unused)):.300}.")
 
 
 def _filled_in(paths: Sequence[Path], template: str) -> Iterator[Sample]:
     for path in paths:
         for row in PromptTable(path, template).rows():
-            with naming(place := f"{storable_text(path)}, line {row.line}"):
-                if row.fault:
-                    raise EchodraftError(row.fault)
-            yield Sample(place, storable_text(path.stem), [{"role": "user", "content": row.prompt}])
+            place = f"{storable_text(path)}, line {row.line}"
+            if row.fault:
+                raise EchodraftError(f"{place}: {row.fault}")
+            yield Sample.of_message(place, storable_text(path.stem), row.prompt)
 
 
 def _read_folder(folder: Path) -> Iterator[Sample]:
+    """A folder may hold documents to work on, so JSON, and CSV with no column of prompts, are each one prompt."""
     for path in sorted(folder.rglob("*")):
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
-            if not (text := read_text(path)).strip():
-                warn_once(f"Skipped {storable_text(path)}, which is empty.")
-            elif path.suffix.lower() in (".jsonl", ".ndjson") or (is_table(path) and prompt_header(text)):
-                yield from samples_in(text, path, path.stem)
-            else:
-                yield from _whole(text, path, folder.resolve().name)
+        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+        if is_hidden or not path.is_file():
+            continue
+        file = RowFile.loaded(path)
+        suffix = path.suffix.lower()
+        if not file.start:
+            warn_once(f"Skipped {storable_text(path)}, which is empty.")
+        elif suffix in JSONL_SUFFIXES or (suffix in CSV_SUFFIXES and _prompt_header(file)):
+            yield from samples_in(file, path.stem)
+        else:
+            yield _whole_file(file, folder.resolve().name)
 
 
-def _read_file(path: Path, workload: str) -> Iterator[Sample]:
-    text = "".join(read_lines(path, file_encoding(path))) if is_table(path) else read_text(path)
-    listed = holds_rows(path, text) or (is_table(path) and text.strip())
-    return samples_in(text, path, workload) if listed else _whole(text, path, workload)
+def _read_file(path: Path) -> Iterator[Sample]:
+    file = RowFile.loaded(path)
+    if not file.start:
+        return
+    if file.holds_json or path.suffix.lower() in CSV_SUFFIXES:
+        yield from samples_in(file, path.stem)
+    else:
+        yield _whole_file(file, path.stem)
 
 
-def _whole(text: str, path: Path, workload: str) -> Iterator[Sample]:
+def _whole_file(file: RowFile, workload: str) -> Sample:
+    text = file.text()
     if "\0" in text:
-        raise EchodraftError(f"{path} is not a text file.")
-    if text.strip():
-        yield Sample(
-            storable_text(path), storable_text(workload), [{"role": "user", "content": re.sub(r"\r\n?", "\n", text)}]
+        raise EchodraftError(f"{file.path} is not a text file.")
+    return Sample.of_message(storable_text(file.path), storable_text(workload), text)
+
+
+def _prompt_header(file: RowFile) -> CsvHeader | None:
+    return file.csv_header(lambda cell: column_key(cell) == "prompt")
+
+
+def _csv_rows(file: RowFile) -> Iterator[tuple[int, object]]:
+    """Yield each row with its line, in the form of a row of JSONL. Its prompt is a user's message."""
+    header = _prompt_header(file)
+    if not header:
+        raise EchodraftError(
+            f"{file.path} is a table with no column named prompt. Give that name to the column of prompts, make them "
+            "of its columns with bench -p, or rename the file to .txt to use all of it as one prompt."
         )
-
-
-def _rows(text: str, name: str) -> Iterator[tuple[int, object]]:
-    """Yield each JSON value with its line, whether they stand one a line, indented, or in one array."""
-    text = re.sub(r"\r\n?", "\n", text)
-    decoder, gap = json.JSONDecoder(), re.compile(r"[\s,\ufeff]*")
-    opening = re.match(r"\s*\[", text)
-    at, line, counted = opening.end() if opening else 0, 1, 0
-    while (at := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]  # it matches even nothing
-        line, counted = line + text.count("\n", counted, at), at
-        if opening and text[at] == "]" and not text[at + 1 :].strip():
-            return
-        try:
-            row, at = decoder.raw_decode(text, at)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "too deeply nested, or a number is too long")
-            raise EchodraftError(f"{name}, line {line}: not valid JSON ({cause}).") from None
-        yield line, row
-    if opening:
-        raise EchodraftError(f"{name} is cut off: its array is never closed.")
+    columns = list(map(column_key, header.columns))
+    for column in (*_TEXT_COLUMNS, *_settings()):
+        if columns.count(column) > 1:
+            raise EchodraftError(f"{file.path}: two columns are named {column}.")
+    for line, cells, fault in file.csv_rows(header):
+        row = {}
+        for column, cell in zip(columns, cells, strict=True):
+            if cell.strip():
+                row[column] = setting_value(column, cell) if column in _settings() else cell
+        if fault or "prompt" not in row:
+            raise EchodraftError(f"{file.path}, line {line}: {fault or 'its prompt is empty'}.")
+        messages = [{"role": "user", "content": row.pop("prompt")}]
+        yield line, {"messages": messages, **row}
 
 
 def _sample(row: Any, place: str, workload: str) -> Sample:

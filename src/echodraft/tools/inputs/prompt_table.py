@@ -2,21 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from echodraft.tools.inputs.csv_rows import HEAD_LINES, Header, column_key, find_header, records
-from echodraft.tools.inputs.json_rows import Value, cell_text, json_rows
-from echodraft.tools.inputs.row_file import JSONL_SUFFIXES, input_encoding
+from echodraft.tools.inputs.csv_rows import CsvHeader, column_key
+from echodraft.tools.inputs.json_rows import Value, cell_text
+from echodraft.tools.inputs.row_file import RowFile
 from echodraft.tools.inputs.row_template import RowTemplate, braced_names, closest_column
 from echodraft.util.errors import EchodraftError
-from echodraft.util.reading import read_lines
 
 _MOST_COLUMNS = 16_384  # as in Excel
 
 
-class Row(NamedTuple):
+class PromptRow(NamedTuple):
     line: int
     cells: list[tuple[str, Value]]  # with their columns
     prompt: str
@@ -30,7 +28,8 @@ class PromptTable:
 
     def __init__(self, path: Path, template: str, encoding: str | None = None) -> None:
         self.path = path
-        self.encoding = input_encoding(path, encoding)
+        self._file = RowFile.streamed(path, encoding)
+        self.encoding = self._file.encoding
         self.header = self._find_header(template)  # None for JSONL
         self.columns = self.header.columns if self.header else self._json_columns()
         self._template = RowTemplate(template, self.columns)
@@ -41,36 +40,35 @@ class PromptTable:
         if not self.count:
             raise EchodraftError(f"{path} has no rows.")
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[PromptRow]:
         if self.header:
-            for line, cells, fault in records(read_lines(self.path, self.encoding), self.header, str(self.path)):
+            for line, cells, fault in self._file.csv_rows(self.header):
                 yield self._row(line, list(zip(self.columns, cells, strict=True)), fault)
             return
-        for line, text, fields, fault in json_rows(self.path, self.encoding):
+        for line, text, fields, fault in self._file.json_rows():
             if fault:
-                yield Row(line, [], "", fault, unparsed=text)
+                yield PromptRow(line, [], "", fault, unparsed=text)
             else:
                 yield self._row(line, list(fields.items()), "")._replace(json_object=text)
 
-    def _find_header(self, template: str) -> Header | None:
-        head = list(islice(read_lines(self.path, self.encoding), HEAD_LINES))
-        start = "".join(head).lstrip()
+    def _find_header(self, template: str) -> CsvHeader | None:
+        start = self._file.start
         if not start:
             raise EchodraftError(f"{self.path} is empty.")
         if "\0" in start:
             raise EchodraftError(f"{self.path} is not text. Save it as CSV.")
         if re.match(r"\[\s*\{", start):
             raise EchodraftError(f"{self.path} is one JSON array. Give JSONL, which has one object a line.")
-        if start[0] == "{" or self.path.suffix.lower() in JSONL_SUFFIXES:
+        if self._file.holds_json or start.startswith("{"):
             return None
         keys = set(map(column_key, braced_names(template)))
-        header = find_header(head, lambda cell: column_key(cell) in keys)
+        header = self._file.csv_header(lambda cell: column_key(cell) in keys)
         if not header:
             wanted = ", ".join(f"{{{name}}}" for name in braced_names(template)) or "no placeholder"
             raise self._no_column_named(f"It has {wanted:.100}, and the file begins {start[:120]!r}")
         return header
 
-    def _row(self, line: int, cells: list[tuple[str, Value]], fault: str) -> Row:
+    def _row(self, line: int, cells: list[tuple[str, Value]], fault: str) -> PromptRow:
         values = dict(cells)
         texts = {name: cell_text(values.get(column)) for name, column in self._used.items()}
         if self.header:  # the answer must not depend on the system that saved the file
@@ -79,7 +77,7 @@ class PromptTable:
             fault = fault or f"it has no {missing[0]!r}"
         elif not "".join(texts.values()).strip():
             fault = fault or f"its {' and '.join(map(repr, self._used.values()))} is empty"
-        return Row(line, cells, self._template.fill(texts), fault)
+        return PromptRow(line, cells, self._template.fill(texts), fault)
 
     def _column(self, name: str) -> str:
         """A name need not have its column's case or spacing, unless two columns differ only in that."""
@@ -104,7 +102,7 @@ class PromptTable:
     def _json_columns(self) -> list[str]:
         columns: dict[str, None] = {}
         first_fault = ""
-        for row in json_rows(self.path, self.encoding):
+        for row in self._file.json_rows():
             columns |= dict.fromkeys(row.fields)
             if row.fault and not first_fault:
                 first_fault = f"line {row.line} is {row.fault}"

@@ -1,14 +1,21 @@
-"""Which kinds of file `batch` reads and writes. Any other is refused before the model is loaded."""
+"""A user's file of rows: its encoding, whether it is CSV or JSON, and its rows."""
 
-from collections.abc import Collection
+import io
+import re
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
+from echodraft.tools.inputs.csv_rows import CsvHeader, CsvRow, csv_rows, find_header
+from echodraft.tools.inputs.json_rows import JsonRow, json_rows, json_values
 from echodraft.util.errors import EchodraftError
-from echodraft.util.reading import file_encoding
+from echodraft.util.reading import file_encoding, read_lines, read_text
 
+CSV_SUFFIXES = (".csv", ".tsv")
 JSONL_SUFFIXES = (".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv", *JSONL_SUFFIXES)
-_NEUTRAL_SUFFIXES = ("", ".txt")  # they promise no format, so the output has the input's
+_HEAD_LINES = 100  # enough to find the header in
+_JSON_START = re.compile(r'(\[\s*)?\{\s*"')
 _SIGNATURES = {
     b"PK\x03\x04": "a workbook or a ZIP archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -23,8 +30,69 @@ _SIGNATURES = {
 }
 
 
-def input_encoding(path: Path, named: str | None) -> str:
-    """Return the encoding of an input. A binary format is refused by name, since no --encoding would help."""
+class RowFile:
+    def __init__(self, path: Path, encoding: str = "utf-8", text: str | None = None) -> None:
+        """Without its `text`, the file is read again for each use, and never held whole."""
+        self.path = path
+        self.encoding = encoding
+        self._text = text
+
+    @classmethod
+    def streamed(cls, path: Path, encoding: str | None = None) -> "RowFile":
+        """Open a regular file of any size. `encoding` is the value of --encoding."""
+        _refuse_binary(path)
+        return cls(path, file_encoding(path, encoding))
+
+    @classmethod
+    def loaded(cls, path: Path) -> "RowFile":
+        """Read a file or a pipe whole. Only CSV may be in a code page, as spreadsheets save it."""
+        if path.suffix.lower() in CSV_SUFFIXES:
+            file = cls.streamed(path)
+            return cls(path, file.encoding, file.text())
+        if path.is_file():
+            _refuse_binary(path)
+        return cls(path, text=read_text(path))
+
+    def text(self) -> str:
+        return "".join(self._lines())
+
+    @cached_property
+    def start(self) -> str:
+        """The first lines, from the first character that is not a space. An empty file has none."""
+        head = "".join(self._head) if self._text is None else self._text
+        return head.lstrip()
+
+    @property
+    def holds_json(self) -> bool:
+        return self.path.suffix.lower() in (*JSONL_SUFFIXES, ".json") or bool(_JSON_START.match(self.start))
+
+    def csv_header(self, is_wanted: Callable[[str], bool]) -> CsvHeader | None:
+        return find_header(self._head, is_wanted)
+
+    def csv_rows(self, header: CsvHeader) -> Iterator[CsvRow]:
+        return csv_rows(self._lines(), header, str(self.path))
+
+    def json_rows(self) -> Iterator[JsonRow]:
+        """Yield an object for each line, as it is written. A bad line has a fault, and the next can still be read."""
+        return json_rows(self._lines())
+
+    def json_values(self) -> Iterator[tuple[int, object]]:
+        """Yield each value with its line, in any layout. A bad one is an error, since its end is not known."""
+        return json_values(self.text(), str(self.path))
+
+    @cached_property
+    def _head(self) -> list[str]:
+        return list(islice(self._lines(), _HEAD_LINES))
+
+    def _lines(self) -> Iterator[str]:
+        """A streamed file keeps its line ends, since `batch` copies cells as they are."""
+        if self._text is None:
+            return read_lines(self.path, self.encoding)
+        return io.StringIO(self._text, newline=None)
+
+
+def _refuse_binary(path: Path) -> None:
+    """Name a binary format, since no --encoding would help."""
     try:
         with path.open("rb") as file:
             start = file.read(max(map(len, _SIGNATURES)))
@@ -33,12 +101,3 @@ def input_encoding(path: Path, named: str | None) -> str:
     for signature, kind in _SIGNATURES.items():
         if start.startswith(signature):
             raise EchodraftError(f"{path} is not text: it is {kind}. Give its rows as plain CSV or JSONL.")
-    return file_encoding(path, named)
-
-
-def check_output_suffix(path: Path, suffixes: Collection[str]) -> None:
-    if path.suffix.lower() not in (*suffixes, *_NEUTRAL_SUFFIXES):
-        raise EchodraftError(
-            f"Cannot write {path}: these answers cannot be written as {path.suffix}. "
-            f"End its name with one of {', '.join(suffixes)}."
-        )

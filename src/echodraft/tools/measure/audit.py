@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft.models.tokenizer import Tokenizer
-from echodraft.tools.inputs.prompt_files import Sample
+from echodraft.tools.inputs.samples import Sample
 from echodraft.util.errors import EchodraftError
 
 

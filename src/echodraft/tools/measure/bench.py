@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.tools.inputs.prompt_files import Sample, by_workload
+from echodraft.tools.inputs.samples import Sample, by_workload
 from echodraft.tools.measure.cores import had_cores
 from echodraft.tools.measure.subjects import Subject, Timing
 

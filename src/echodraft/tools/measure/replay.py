@@ -17,7 +17,7 @@ from echodraft.drafting.ngram_files.cache import Text
 from echodraft.drafting.ngram_files.counts import Tokens
 from echodraft.engine.drafter import Request
 from echodraft.models.tokenizer import Tokenizer
-from echodraft.tools.inputs.prompt_files import Sample
+from echodraft.tools.inputs.samples import Sample
 from echodraft.util.errors import EchodraftError
 
 SLOPES = {"steep": 0.4, "flat": 0.02}

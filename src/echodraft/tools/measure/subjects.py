@@ -14,9 +14,9 @@ from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.drafting.rules import SOURCES
 from echodraft.engine.runtime import Runtime
-from echodraft.tools.inputs.prompt_files import Sample
+from echodraft.tools.inputs.samples import Sample, check_prompts
 from echodraft.tools.measure.cores import CoreTime, CoreWatch
-from echodraft.util.errors import EchodraftError, naming
+from echodraft.util.errors import EchodraftError
 
 
 @dataclass(frozen=True)
@@ -76,19 +76,6 @@ class LocalModel:
         return Timing(
             stats.output_tokens, stats.first_token_s, stats.decode_s, spans, stats.drafted, stats.accepted, cores
         )
-
-
-def check_prompts(runtime: Runtime, asked: ChatRequest, samples: Sequence[Sample]) -> None:
-    """Find a prompt that cannot be run now, and not an hour into the work."""
-    for sample in samples:
-        with naming(sample.place):
-            check_has_output(sample.request(asked))
-            runtime.prepare(replace(sample.request(asked), draft=False))
-
-
-def check_has_output(request: ChatRequest) -> None:
-    if request.max_tokens == 0:
-        raise EchodraftError("max_tokens (-n) is 0, which leaves no output to measure.")
 
 
 class RemoteModel:

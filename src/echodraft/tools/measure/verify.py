@@ -14,7 +14,7 @@ from echodraft.chat.events import Finish
 from echodraft.chat.request import ChatRequest
 from echodraft.engine.handle import Delivery
 from echodraft.engine.runtime import Runtime
-from echodraft.tools.inputs.prompt_files import Sample
+from echodraft.tools.inputs.samples import Sample
 from echodraft.util.machine import dismiss_workers
 
 _WATCHED = 8  # of the plain run's best tokens at each position
