@@ -236,3 +236,20 @@ def test_cache_generate_keeps_other_answers_apart(command, tiny, released, chang
         assert done.exit_code == 0 and answers.read_bytes().startswith(before) and len(rows(answers)) == 5
     else:
         assert done.exit_code == 1 and "another model named tiny.gguf" in done.said and answers.read_bytes() == before
+
+
+def test_cache_generate_goes_on_after_a_stop_and_keeps_a_second_run_out(command, tiny, after_three_rows):
+    arguments, answers = ("cache", "generate", "--limit", 5, *tiny, "-o"), Path("own.edc.answers.jsonl")
+    second_runs = []
+
+    def stop():
+        second_runs.append(command(*arguments, "own.edc"))
+        raise KeyboardInterrupt
+
+    after_three_rows(stop)
+    assert command(*arguments, "own.edc").exit_code != 0 and len(rows(answers)) == 3
+    assert "Another run is writing" in second_runs[0].said
+    assert "Answering 2 of 5" in command(*arguments, "own.edc").said
+    assert command(*arguments, "whole.edc").exit_code == 0
+    assert answers.read_bytes() == Path("whole.edc.answers.jsonl").read_bytes()
+    assert not list(Path().glob("*.progress"))

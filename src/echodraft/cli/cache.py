@@ -98,7 +98,8 @@ def generate(
     from echodraft.drafting.ngram_files.cache import CORPUS_ORDERS
     from echodraft.drafting.ngram_files.storage import save_cache
     from echodraft.tools.batch.corpus_prompts import MOST_PROMPTS, built_in_prompts, follow_ups
-    from echodraft.tools.batch.corpus_work import AnswerFile
+    from echodraft.tools.batch.corpus_work import CorpusWork
+    from echodraft.tools.batch.output_file import writing
     from echodraft.tools.batch.run_hash import answers_identity
     from echodraft.tools.inputs.prompt_files import load_samples
 
@@ -111,13 +112,14 @@ def generate(
     if params.max_tokens == 0:
         raise EchodraftError("-n 0 would leave no answers to count.")
     samples = load_samples(files)[:limit] if files else built_in_prompts(limit or 0)
-    asked = o.promptless(params)
     kept = output.with_name(f"{output.name}.answers.jsonl")
-    answers = AnswerFile(kept, Path(engine.model).name)
-    with o.running(engine) as runtime:
-        answers.claim(answers_identity(runtime.config, params, runtime.prompter.n_ctx), runtime, asked)
-        texts = answers.answer(runtime, samples, asked)
-        texts += [] if files else answers.answer(runtime, follow_ups(texts), asked)
+    with writing(kept, 0o600, needs_progress_file=False) as answers_file:
+        work = CorpusWork(answers_file, Path(engine.model).name, o.promptless(params))
+        with o.running(engine) as runtime:
+            work.resume(runtime, answers_identity(runtime.config, params, runtime.prompter.n_ctx))
+            texts = work.answer(runtime, samples)
+            if not files:
+                texts += work.answer(runtime, follow_ups(texts))
     tokenizer = runtime.tokenizer
     documents = ([text] for text in texts)
     cache, tokens = build_cache(

@@ -1,48 +1,45 @@
-"""Answering prompts in batches, into a file of traces that a later run can go on with."""
+"""The batch behind `cache generate`: a model's answers to many prompts, as traces in JSONL.
+
+Each row has its prompt and names its run. So a later run may ask for more prompts or for others, and keeps these.
+"""
 
 import json
-import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from echodraft.chat.completion import outcome_of, text_of
-from echodraft.chat.events import Event
 from echodraft.chat.request import ChatRequest
 from echodraft.engine.handle import Handle
 from echodraft.engine.runtime import Runtime
+from echodraft.tools.batch.output_file import Output
+from echodraft.tools.batch.runner import write_in_order
+from echodraft.tools.batch.work import Task, Written
 from echodraft.tools.inputs.samples import Sample, check_prompts
 from echodraft.util.errors import EchodraftError
 from echodraft.util.progress import progress
 
 
-class AnswerFile:
-    """JSONL with a row for each answer, written as soon as it is whole. Call `claim` before `answer`."""
+class CorpusWork:
+    """Call `resume` before `answer`."""
 
-    def __init__(self, path: Path, model: str) -> None:
+    def __init__(self, output: Output, model: str, base: ChatRequest) -> None:
         """`model` is its name, by which most mix-ups are found before it is loaded."""
-        self._path, self._model = path, model
+        self._output = output
+        self._model = model
+        self._base = base
         self._run = ""
-        self._outputs: dict[str, str] = {}  # by prompt and settings
+        self._answers: dict[str, str] = {}  # by prompt and settings
         self._earlier_runs: set[str] = set()
         self._without_run: list[Sample] = []  # the rows of release 0.1 have only the model's name
+        path = output.path
         try:
             data = path.read_bytes() if path.exists() else b""
-            whole = data[: data.rfind(b"\n") + 1]  # a run that was killed may have left half a row
-            for row in map(json.loads, filter(bytes.strip, whole.splitlines())):
-                if row["model"] != model:
-                    raise EchodraftError(
-                        f"{path} holds the answers of {row['model']}. Remove it, or choose another -o."
-                    )
-                answered = Sample("", "", row.get("messages", row.get("prompt")), options=row.get("settings", {}))
-                self._outputs[_key(answered)] = str(row["output"])
-                if "run" in row:
-                    self._earlier_runs.add(row["run"])
-                else:
-                    self._without_run.append(answered)
-            if whole != data:
-                os.truncate(path, len(whole))
+            self._earlier_length = data.rfind(b"\n") + 1  # a run that was killed may have left half a row
+            for line in data[: self._earlier_length].splitlines():
+                if line.strip():
+                    self._read_row(line)
         except EchodraftError:
             raise
         except (OSError, ValueError, LookupError, TypeError) as error:
@@ -50,58 +47,70 @@ class AnswerFile:
                 f"Cannot go on from {path} ({error!r:.100}). Remove it, or choose another -o."
             ) from None
 
-    def claim(self, run: str, runtime: Runtime, asked: ChatRequest) -> None:
+    def resume(self, runtime: Runtime, run: str) -> None:
         """Refuse the file unless its answers are those of `run`, a hash of the model's content and the settings."""
         self._run = run
-        if self._earlier_runs:
-            is_same = self._earlier_runs == {run}
-        elif self._without_run:  # each prompt has its own seed, so the same model and settings repeat its answer
-            longest = max(self._without_run, key=lambda sample: len(self._outputs[_key(sample)]))
-            is_same = text_of(_submit(runtime, longest, asked).result()) == self._outputs[_key(longest)]
-        else:
-            is_same = True
-        if not is_same:
-            raise EchodraftError(
-                f"{self._path} holds the answers of another model named {self._model}, or of other settings. "
-                "Remove it, or choose another -o."
-            )
+        if not self._is_same_run(runtime):
+            raise self._refusal(f"another model named {self._model}, or of other settings")
+        self._output.adopt(run, len(self._answers), self._earlier_length)
 
-    def answer(self, runtime: Runtime, samples: Sequence[Sample], asked: ChatRequest) -> list[str]:
-        """Return an output for each sample, and generate those that the file lacks."""
-        missing = [sample for sample in samples if _key(sample) not in self._outputs]
-        check_prompts(runtime, asked, missing)
-
-        def submit(sample: Sample) -> tuple[tuple[Sample, Handle], list[Handle]]:
-            handle = _submit(runtime, sample, asked)
-            return (sample, handle), [handle]
-
+    def answer(self, runtime: Runtime, samples: Sequence[Sample]) -> list[str]:
+        """Return an answer for each sample, and generate those that the file lacks."""
+        missing = [sample for sample in samples if _key(sample) not in self._answers]
+        check_prompts(runtime, self._base, missing)
         with progress(f"Answering {len(missing):,} of {len(samples):,} prompts", len(missing)) as advance:
-            for sample, handle in runtime.in_order(map(submit, missing)):
-                self._append(sample, handle.result())
+            for _ in write_in_order(runtime, self._tasks(runtime, missing), self._output):
                 advance(1)
-        return [self._outputs[_key(sample)] for sample in samples]
+        self._output.finish()
+        return [self._answers[_key(sample)] for sample in samples]
 
-    def _append(self, sample: Sample, events: list[Event]) -> None:
-        output = self._outputs[_key(sample)] = text_of(events)
-        row = {
+    def _read_row(self, line: bytes) -> None:
+        row = json.loads(line)
+        if row["model"] != self._model:
+            raise self._refusal(row["model"])
+        sample = Sample("", "", row.get("messages", row.get("prompt")), options=row.get("settings", {}))
+        self._answers[_key(sample)] = str(row["output"])
+        if "run" in row:
+            self._earlier_runs.add(row["run"])
+        else:
+            self._without_run.append(sample)
+
+    def _is_same_run(self, runtime: Runtime) -> bool:
+        if self._earlier_runs:
+            return self._earlier_runs == {self._run}
+        if not self._without_run:
+            return True
+        # Each prompt has its own seed, so the same model and settings repeat its answer.
+        longest = max(self._without_run, key=lambda sample: len(self._answers[_key(sample)]))
+        return text_of(self._submit(runtime, longest).result()) == self._answers[_key(longest)]
+
+    def _tasks(self, runtime: Runtime, samples: Sequence[Sample]) -> Iterator[Task]:
+        for sample in samples:
+            handle = self._submit(runtime, sample)
+            yield Task(partial(self._finish, sample, handle), [handle])
+
+    def _submit(self, runtime: Runtime, sample: Sample) -> Handle:
+        seed = zlib.crc32(_key(sample).encode())  # so that a resumed run is the same
+        seeded = replace(self._base, sampling=self._base.sampling.replace(seed=seed))
+        return runtime.submit(sample.request(seeded))
+
+    def _finish(self, sample: Sample, handle: Handle) -> Written:
+        events = handle.result()
+        answer = text_of(events)
+        self._answers[_key(sample)] = answer
+        row: dict[str, object] = {
             "model": self._model,
             "run": self._run,
-            "prompt" if isinstance(sample.prompt, str) else "messages": sample.prompt,
-            "output": output,
+            sample.prompt_field: sample.prompt,
+            "output": answer,
             "finish_reason": outcome_of(events).reason,
-            **({"settings": sample.options} if sample.options else {}),
         }
-        try:
-            self._path.touch(0o600)
-            with self._path.open("a", encoding="utf-8") as file:
-                print(json.dumps(row), file=file)
-        except OSError as error:
-            raise EchodraftError(f"Cannot write {self._path}: {error.strerror}. The answers so far are kept.") from None
+        if sample.options:
+            row["settings"] = sample.options
+        return Written(json.dumps(row).encode() + b"\n")
 
-
-def _submit(runtime: Runtime, sample: Sample, asked: ChatRequest) -> Handle:
-    sampling = asked.sampling.replace(seed=zlib.crc32(_key(sample).encode()))  # so a resumed run is the same
-    return runtime.submit(sample.request(replace(asked, sampling=sampling)))
+    def _refusal(self, author: str) -> EchodraftError:
+        return EchodraftError(f"{self._output.path} holds the answers of {author}. Remove it, or choose another -o.")
 
 
 def _key(sample: Sample) -> str:

@@ -25,12 +25,15 @@ _VERSION_1_TOO_LONG = re.compile(rb"this model's maximum context length is ([\d,
 
 
 class Output:
-    def __init__(self, path: Path, mode: int, stack: ExitStack) -> None:
-        self._path, self._mode, self._stack = path, mode, stack
+    def __init__(self, path: Path, mode: int, stack: ExitStack, *, needs_progress_file: bool) -> None:
+        """Take the lock. Then call `resume`, or `adopt` if the output does not need its progress file."""
+        self.path = path
+        self._mode = mode
+        self._stack = stack
         note = path.with_name(f"{path.name}.progress")
         if path.exists() and not path.is_file():
             raise EchodraftError(f"Cannot write {path}: it is not a regular file, which a run needs to be resumed.")
-        if self._size() and not note.exists():
+        if needs_progress_file and self._size() and not note.exists():
             raise self._refusal("it was not written by `echodraft batch`, or its .progress file is gone")
         note.touch(mode)
         if try_lock(note, stack) is Lock.BUSY:
@@ -50,12 +53,21 @@ class Output:
             self._take_over(count, version_1_run)
         else:
             self._progress_file.write(start)
-            self._path.touch(self._mode)
-        self._file = self._stack.enter_context(self._path.open("r+b", buffering=0))
-        self._expected_size = self._size()
+        self._open()
         if not self.progress.length:
             self._append(opening)
         return self.progress
+
+    def adopt(self, run: str, rows: int, length: int) -> None:
+        """Go on after the first `length` bytes, whose rows the caller has found to be this run's. The rest is cut.
+
+        This is for rows that name their own run, so the progress file is not kept.
+        """
+        self._open()
+        self.progress = Progress(run=run, rows=rows, length=length, checksum=file_crc32(self.path, length))
+        self._file.truncate(length)
+        self._expected_size = length
+        self._stack.callback(self._progress_file.clear)
 
     def add(self, row: Written) -> None:
         if self._was_version_1 and row.fixed_start and _is_one_line(self._unexplained, row.fixed_start):
@@ -76,8 +88,14 @@ class Output:
         if self._unexplained:
             raise self._rows_were_added()
         self._check_untouched()
-        if file_crc32(self._path, self.progress.length) != self.progress.checksum:
+        if file_crc32(self.path, self.progress.length) != self.progress.checksum:
             raise self._changed_during_run()
+
+    def _open(self) -> None:
+        if not self.path.exists():
+            self.path.touch(self._mode)
+        self._file = self._stack.enter_context(self.path.open("r+b", buffering=0))
+        self._expected_size = self._size()
 
     def _take_over(self, count: int, version_1_run: Callable[[], str]) -> None:
         start = self.progress
@@ -92,12 +110,12 @@ class Output:
         if self._was_version_1:
             noted = self._with_context_of_errors(noted)
         self._check_context(noted, start)
-        if self._size() < noted.length or file_crc32(self._path, noted.length) != noted.checksum:
+        if self._size() < noted.length or file_crc32(self.path, noted.length) != noted.checksum:
             raise self._refusal("it was changed after it was written")
         self.progress = noted.model_copy(
             update=start.model_dump(include={"echodraft_batch", "run", "n_ctx", "n_ctx_given"})
         )
-        with self._path.open("rb") as file:
+        with self.path.open("rb") as file:
             file.seek(noted.length)
             tail = file.read()
         if tail and noted.rows == count:
@@ -108,7 +126,7 @@ class Output:
     def _with_context_of_errors(self, noted: Progress) -> Progress:
         """Version 1 has no context, but a row that was too long for it names it. Without one, take this run's."""
         if noted.failed:
-            with self._path.open("rb") as file:
+            with self.path.open("rb") as file:
                 for line in file:
                     if found := _VERSION_1_TOO_LONG.search(line):
                         return noted.model_copy(update={"n_ctx": int(found[1].replace(b",", b"")), "context_full": 1})
@@ -119,7 +137,7 @@ class Output:
         matters = noted.n_ctx_given or start.n_ctx_given or noted.context_full
         if noted.n_ctx != start.n_ctx and matters:
             raise EchodraftError(
-                f"{self._path} is left alone, since it was answered with a context of {noted.n_ctx:,} tokens, and this "
+                f"{self.path} is left alone, since it was answered with a context of {noted.n_ctx:,} tokens, and this "
                 f"run has {start.n_ctx:,}. Give -c {noted.n_ctx} to go on. To answer every row with the new context, "
                 "remove it, or choose another -o."
             )
@@ -149,36 +167,36 @@ class Output:
     def _check_untouched(self) -> None:
         """Editors and `sed -i` put a new file under the name, and our writes would go on into the old one."""
         try:
-            named = self._path.stat()
+            named = self.path.stat()
         except FileNotFoundError:
             raise self._changed_during_run() from None
         if not os.path.samestat(named, os.fstat(self._file.fileno())) or named.st_size != self._expected_size:
             raise self._changed_during_run()
 
     def _size(self) -> int:
-        return self._path.stat().st_size if self._path.exists() else 0
+        return self.path.stat().st_size if self.path.exists() else 0
 
     def _changed_during_run(self) -> EchodraftError:
         return EchodraftError(
-            f"{self._path} was changed, replaced or removed by another program after {self.progress.rows:,} rows, so "
+            f"{self.path} was changed, replaced or removed by another program after {self.progress.rows:,} rows, so "
             "the run has stopped. If those rows are as they were written, the same command goes on from there."
         )
 
     def _rows_were_added(self) -> EchodraftError:
         return EchodraftError(
-            f"{self._path} is left alone, since it goes on after its {self.progress.rows:,} answered rows with text "
+            f"{self.path} is left alone, since it goes on after its {self.progress.rows:,} answered rows with text "
             "that is not known to be this run's. Move that text elsewhere to go on, or choose another -o."
         )
 
     def _refusal(self, cause: str) -> EchodraftError:
-        return EchodraftError(f"{self._path} is left alone, since {cause}. Remove it, or choose another -o.")
+        return EchodraftError(f"{self.path} is left alone, since {cause}. Remove it, or choose another -o.")
 
 
 @contextmanager
-def writing(path: Path, mode: int) -> Iterator[Output]:
+def writing(path: Path, mode: int, *, needs_progress_file: bool = True) -> Iterator[Output]:
     try:
         with ExitStack() as stack:
-            yield Output(path, mode, stack)
+            yield Output(path, mode, stack, needs_progress_file=needs_progress_file)
     except OSError as error:
         raise EchodraftError(f"Cannot write {path}: {error.strerror}. The same command goes on from here.") from None
 

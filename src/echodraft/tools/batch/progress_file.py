@@ -43,3 +43,6 @@ class ProgressFile:
         self._file.truncate()
         if pending:  # it must be on disk before the output has any of it
             os.fsync(self._file.fileno())
+
+    def clear(self) -> None:
+        self._file.truncate(0)

@@ -1,6 +1,6 @@
 """Answering a file's rows in shared passes, and writing them in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from echodraft.config.request import RequestParams
@@ -8,7 +8,7 @@ from echodraft.engine.runtime import Runtime
 from echodraft.tools.batch.output_file import Output
 from echodraft.tools.batch.progress_file import Progress
 from echodraft.tools.batch.run_hash import answers_identity
-from echodraft.tools.batch.work import Work
+from echodraft.tools.batch.work import Task, Work, Written
 from echodraft.util.errors import EchodraftError
 from echodraft.util.hashing import file_sha256
 from echodraft.util.progress import logger, progress
@@ -32,26 +32,48 @@ def run_batch(
 ) -> Progress:
     start = Progress(run=identity, n_ctx=runtime.prompter.n_ctx, n_ctx_given=runtime.config.n_ctx is not None)
     done = output.resume(start, work.opening, work.count, version_1_run)
-    stamp = _stamp(source)
+    check_source = _watch(source)
     if done.rows:
         logger.info(f"{done.rows:,} of {work.count:,} rows were answered before.")
-    changed = EchodraftError(f"{source} was changed while it was being answered.")
+    tasks = work.tasks(runtime, done.rows)
     with progress(f"Answering {work.count - done.rows:,} rows", work.count, done.rows) as advance:
-        for task in runtime.in_order((task, task.handles) for task in work.tasks(runtime, done.rows)):
-            if _stamp(source) != stamp:
-                raise changed
-            row = task.finish()
-            output.add(row)
+        for row in write_in_order(runtime, tasks, output, before_row=check_source):
             if row.error and done.failed <= _MOST_SHOWN:
                 logger.warning(f"{source}, line {row.line}: {row.error:.200}")
             advance(1)
     if done.rows != work.count:  # the rows were counted before the model was loaded
-        raise changed
+        raise _source_changed(source)
     output.finish()
     return done
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def write_in_order(
+    runtime: Runtime, tasks: Iterable[Task], output: Output, before_row: Callable[[], None] = lambda: None
+) -> Iterator[Written]:
+    """Keep the slots busy with `tasks`, and yield each one's row once it is on disk."""
+    for task in runtime.in_order((task, task.handles) for task in tasks):
+        before_row()
+        row = task.finish()
+        output.add(row)
+        yield row
+
+
+def _watch(source: Path) -> Callable[[], None]:
+    """Return a check that fails once the file has changed."""
+    at_start = _size_and_time(source)
+
+    def check() -> None:
+        if _size_and_time(source) != at_start:
+            raise _source_changed(source)
+
+    return check
+
+
+def _source_changed(source: Path) -> EchodraftError:
+    return EchodraftError(f"{source} was changed while it was being answered.")
+
+
+def _size_and_time(path: Path) -> tuple[int, int] | None:
     try:
         status = path.stat()
     except FileNotFoundError:

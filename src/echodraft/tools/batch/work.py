@@ -14,7 +14,7 @@ class Written(NamedTuple):
     """One row of the output."""
 
     data: bytes
-    line: int  # of the input
+    line: int = 0  # of the input
     error: str = ""
     cut: bool = False
     context_full: bool = False  # whether the context was too short for its prompt or its answer

@@ -68,6 +68,11 @@ class Sample:
         )
 
     @property
+    def prompt_field(self) -> str:
+        """The name of the prompt in a request's body."""
+        return "prompt" if isinstance(self.prompt, str) else "messages"
+
+    @property
     def texts(self) -> list[str]:
         return [self.prompt] if isinstance(self.prompt, str) else [message["content"] for message in self.prompt]
 

@@ -133,7 +133,7 @@ class RemoteModel:
         sampling = self._asked.sampling
         body = {
             "model": self.name,
-            "prompt" if isinstance(sample.prompt, str) else "messages": sample.prompt,
+            sample.prompt_field: sample.prompt,
             "max_tokens": None if "max_completion_tokens" in sample.options else self._asked.max_tokens,
             "temperature": sampling.temperature,
             "seed": sampling.seed,
