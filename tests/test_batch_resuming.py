@@ -16,7 +16,7 @@ from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
 from echodraft.tools.batch import output_file as output
 from echodraft.tools.batch import progress_file
-from echodraft.tools.batch.output_file import Output
+from echodraft.tools.batch.output_file import OutputFile
 from echodraft.tools.batch.run_hash import answers_identity
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -33,14 +33,14 @@ def after_three_rows(monkeypatch):
     """Takes a function, and calls it once, when a run has written its third row."""
 
     def arrange(action):
-        add, actions = Output.add, [action]
+        add, actions = OutputFile.add, [action]
 
         def adding(self, row):
             add(self, row)
             if self.progress.rows == 3 and actions:
                 actions.pop()()
 
-        monkeypatch.setattr(Output, "add", adding)
+        monkeypatch.setattr(OutputFile, "add", adding)
 
     return arrange
 

@@ -19,14 +19,14 @@ from scripted import ByteTokenizer
 
 from echodraft import Drafter, EchodraftError
 from echodraft.drafting.ngram_files import dynamic
-from echodraft.drafting.ngram_files.cache import Cache, Identity, Text, count_texts, pieces_of
-from echodraft.drafting.ngram_files.count_table import Table
+from echodraft.drafting.ngram_files.cache import Cache, StoredOutput, VocabularyId, count_texts, pieces_of
+from echodraft.drafting.ngram_files.count_table import CountArrays
 from echodraft.drafting.ngram_files.counts import MAX_COUNT, Counts
 from echodraft.drafting.ngram_files.storage import export_cache, merge_caches, open_cache, save_cache
 
 CHEAP = [1 + 0.01 * k for k in range(9)]
 WORDS = list(b"the cat sat on the mat; the cat sat on the hat. ")
-TEXT = Text(np.array(WORDS, np.int32), 0)
+TEXT = StoredOutput(np.array(WORDS, np.int32), 0)
 
 
 def as_dict(counts):
@@ -36,7 +36,7 @@ def as_dict(counts):
 @pytest.fixture
 def path(tmp_path):
     tokenizer = ByteTokenizer()
-    cache = Cache.of(list(count_texts([TEXT], [2, 4])), [], Identity.of(tokenizer), pieces_of(tokenizer))
+    cache = Cache.of(list(count_texts([TEXT], [2, 4])), [], VocabularyId.of(tokenizer), pieces_of(tokenizer))
     save_cache(cache, tmp_path / "words.edc")
     return tmp_path / "words.edc"
 
@@ -55,8 +55,8 @@ def remember(drafter, tokens):
 )
 def test_tables_hold_exact_counts(tokens, order, scale):
     expected = Counter(tuple(tokens[at : at + order + 1]) for at in range(len(tokens) - order))
-    (counts,) = count_texts([Text(np.array(tokens, np.int32), 0)], [order])
-    table = Table.of(Counts(order, counts.keys, counts.counts * np.uint32(scale)))
+    (counts,) = count_texts([StoredOutput(np.array(tokens, np.int32), 0)], [order])
+    table = CountArrays.of(Counts(order, counts.keys, counts.counts * np.uint32(scale)))
     assert as_dict(table.counts()) == {gram: count * scale for gram, count in expected.items()}
 
 

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from echodraft import Drafter
-from echodraft.drafting.ngram_files.cache import Cache, Text, count_texts
+from echodraft.drafting.ngram_files.cache import Cache, StoredOutput, count_texts
 from echodraft.drafting.ngram_files.counts import Counts, by_order
 from echodraft.drafting.ngram_files.storage import open_cache, save_cache
 from echodraft.drafting.rules import ClassicRule
@@ -64,9 +64,9 @@ texts = st.lists(st.integers(0, 3), max_size=60)
 @given(texts, texts, texts, st.sampled_from([0, 70_000]))
 def test_drafts_agree_with_the_twin(text, earlier, corpus, offset):
     text, earlier, corpus = ([token + offset for token in each] for each in (text, earlier, corpus))
-    static = Cache.of(by_order(count_texts([Text(np.array(corpus, np.int32), 0)], [2])), [], None, {})
+    static = Cache.of(by_order(count_texts([StoredOutput(np.array(corpus, np.int32), 0)], [2])), [], None, {})
     drafter = Drafter([1.0] * 9, rule="classic")
-    drafter._lookup.rule = ClassicRule(static, Cache(texts=[Text(np.array(earlier, np.int32), 0)]))
+    drafter._lookup.rule = ClassicRule(static, Cache(texts=[StoredOutput(np.array(earlier, np.int32), 0)]))
     request = drafter.start([])
     for length, token in enumerate(text, 1):
         request.extend([token])

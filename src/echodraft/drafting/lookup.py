@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from echodraft import _core
 from echodraft.drafting.general import general_corpus
-from echodraft.drafting.ngram_files.cache import Cache, Text
+from echodraft.drafting.ngram_files.cache import Cache, StoredOutput
 from echodraft.drafting.ngram_files.dynamic import DynamicFile, read_dynamic
 from echodraft.drafting.ngram_files.storage import open_cache
 from echodraft.drafting.rules import RULES, ClassicRule, Draft, KnownNoise, MixerRule, Rule, RuleRequest
@@ -58,7 +58,7 @@ class Lookup:
         state = self.rule.start(tokens, () if prediction is None else prediction, references)
         return LookupRequest(self, state, _core.token_list(tokens[-LEAD_TOKENS:]))
 
-    def remember(self, text: Text) -> None:
+    def remember(self, text: StoredOutput) -> None:
         """Add an output to the history. This is quick, and leaves the dynamic cache's file for a later save."""
         self.rule.remember(text)
         if self._file:
@@ -114,7 +114,7 @@ class LookupRequest:
     def finish(self) -> None:
         state, self._state = self._state, None
         if state and len(self._text) > self._lead:
-            self.lookup.remember(Text(np.array(self._text, np.int32), self._lead))
+            self.lookup.remember(StoredOutput(np.array(self._text, np.int32), self._lead))
 
 
 def _finished() -> RuleRequest:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft import _core
-from echodraft.drafting.ngram_files.cache import CLASSIC_ORDERS, Cache, Text
+from echodraft.drafting.ngram_files.cache import CLASSIC_ORDERS, Cache, StoredOutput
 
 RULES = ("mixer", "classic")
 SOURCES = ("context", "cursor", "history", "corpus", "prediction", "draft-model")  # as in ballot.h
@@ -58,9 +58,9 @@ class Rule(Protocol):
         self, prompt: list[int], prediction: Iterable[int], references: Sequence[Sequence[int]]
     ) -> RuleRequest: ...
 
-    def remember(self, text: Text) -> None: ...
+    def remember(self, text: StoredOutput) -> None: ...
 
-    def replay(self, cost: _core.CostCurve, chunk: Text) -> _core.ReplayResult:
+    def replay(self, cost: _core.CostCurve, chunk: StoredOutput) -> _core.ReplayResult:
         """Draft through a known text in native code, and then remember it."""
 
 
@@ -83,10 +83,10 @@ class MixerRule:
     def start(self, prompt: list[int], prediction: Iterable[int], references: Sequence[Sequence[int]]) -> RuleRequest:
         return _core.Request(self._memory, prompt, prediction, list(references))
 
-    def remember(self, text: Text) -> None:
+    def remember(self, text: StoredOutput) -> None:
         self._memory.remember(text.tokens, text.lead)
 
-    def replay(self, cost: _core.CostCurve, chunk: Text) -> _core.ReplayResult:
+    def replay(self, cost: _core.CostCurve, chunk: StoredOutput) -> _core.ReplayResult:
         result = _core.Request(self._memory, (), (), []).replay(cost, chunk.tokens)
         self.remember(chunk)
         return result
@@ -111,11 +111,11 @@ class ClassicRule:
         request.extend(prompt)
         return request
 
-    def remember(self, text: Text) -> None:
+    def remember(self, text: StoredOutput) -> None:
         self._memory.forget_beyond(CLASSIC_NGRAMS)
         self._memory.remember(text.tokens, text.lead)
 
-    def replay(self, cost: _core.CostCurve, chunk: Text) -> _core.ReplayResult:
+    def replay(self, cost: _core.CostCurve, chunk: StoredOutput) -> _core.ReplayResult:
         result = self._replayer.replay(chunk.tokens, cost.longest)
         self._memory.remember(chunk.tokens, chunk.lead)
         return result

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from echodraft.drafting.ngram_files.cache import Cache, Identity, pieces_of
+from echodraft.drafting.ngram_files.cache import Cache, VocabularyId, pieces_of
 from echodraft.drafting.ngram_files.corpus import Document
-from echodraft.drafting.ngram_files.counts import Counter, Tokens, by_order
+from echodraft.drafting.ngram_files.counts import NgramCounter, Tokens, by_order
 from echodraft.models.tokenizer import SAFE_CUT, Tokenizer
 from echodraft.util.errors import EchodraftError
 
@@ -32,7 +32,7 @@ def build_cache(
     documents: Iterable[Document], tokenizer: Tokenizer, encode: Encode, orders: Sequence[int], threads: int
 ) -> tuple[Cache, int]:
     """Return the cache and the number of tokens read. No n-gram spans two documents, so parts merge exactly."""
-    counters = [Counter(order) for order in orders]
+    counters = [NgramCounter(order) for order in orders]
     tail, total = np.empty(0, np.int32), 0
     for tokens, opens_document in tokenise(documents, tokenizer, encode, threads):
         lead = tail[:0] if opens_document else tail
@@ -43,7 +43,7 @@ def build_cache(
     counts = by_order(counter.total() for counter in counters)
     if not counts:
         raise EchodraftError("The inputs hold no text to build a cache from.")
-    return Cache.of(counts, [], Identity.of(tokenizer), pieces_of(tokenizer)), total
+    return Cache.of(counts, [], VocabularyId.of(tokenizer), pieces_of(tokenizer)), total
 
 
 def tokenise(

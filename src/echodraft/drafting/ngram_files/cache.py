@@ -8,24 +8,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from echodraft.drafting.ngram_files.count_table import Table
-from echodraft.drafting.ngram_files.counts import Counter, Counts, Tokens, by_order
+from echodraft.drafting.ngram_files.count_table import CountArrays
+from echodraft.drafting.ngram_files.counts import Counts, NgramCounter, Tokens, by_order
 from echodraft.models.tokenizer import Tokenizer
 
 CLASSIC_ORDERS = (1, 2, 3, 4)
 CORPUS_ORDERS = (2, 4, 8)
 
 
-class Identity(NamedTuple):
+class VocabularyId(NamedTuple):
     size: int
     fingerprint: str
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer | None) -> "Identity | None":
+    def of(cls, tokenizer: Tokenizer | None) -> "VocabularyId | None":
         return cls(tokenizer.size, tokenizer.fingerprint) if tokenizer else None
 
 
-class Text(NamedTuple):
+class StoredOutput(NamedTuple):
     """An output, after the last `lead` tokens of its prompt."""
 
     tokens: Tokens
@@ -36,16 +36,20 @@ class Text(NamedTuple):
 class Cache:
     """A built cache has tables and a dynamic one has texts; a merged one may have both."""
 
-    identity: Identity | None = None
-    tables: list[Table] = field(default_factory=list)
-    texts: list[Text] = field(default_factory=list)
+    identity: VocabularyId | None = None
+    tables: list[CountArrays] = field(default_factory=list)
+    texts: list[StoredOutput] = field(default_factory=list)
     packed_pieces: bytes = b""  # lets `cache info` show text without the model
     token_limit: int = 0  # every token id is under this
     llama_format: bool = False
 
     @classmethod
     def of(
-        cls, counts: Sequence[Counts], texts: Sequence[Text], identity: Identity | None, pieces: dict[int, bytes]
+        cls,
+        counts: Sequence[Counts],
+        texts: Sequence[StoredOutput],
+        identity: VocabularyId | None,
+        pieces: dict[int, bytes],
     ) -> "Cache":
         arrays = [text.tokens for text in texts]
         arrays += [np.flatnonzero(np.bincount(column)).astype(np.int32) for c in counts for column in c.grams().T]
@@ -53,7 +57,7 @@ class Cache:
         spelled = {token: pieces[token].decode("latin-1") for token in used if token in pieces}
         packed = zlib.compress(json.dumps(spelled, separators=(",", ":")).encode(), 1)
         limit = used[-1] + 1 if used else 0
-        return cls(identity, [Table.of(part) for part in counts], list(texts), packed, limit)
+        return cls(identity, [CountArrays.of(part) for part in counts], list(texts), packed, limit)
 
     def pieces(self) -> dict[int, bytes]:
         spelled = json.loads(zlib.decompress(self.packed_pieces)) if self.packed_pieces else {}
@@ -67,12 +71,12 @@ class Cache:
         """Count any texts into the tables, since a static cache is read through its tables alone."""
         if not self.texts:
             return self
-        return replace(self, tables=[Table.of(part) for part in self.counts(CORPUS_ORDERS)], texts=[])
+        return replace(self, tables=[CountArrays.of(part) for part in self.counts(CORPUS_ORDERS)], texts=[])
 
 
-def count_texts(texts: Sequence[Text], orders: Sequence[int]) -> Iterable[Counts]:
+def count_texts(texts: Sequence[StoredOutput], orders: Sequence[int]) -> Iterable[Counts]:
     for order in orders:
-        counter = Counter(order)
+        counter = NgramCounter(order)
         for text in texts:
             counter.add(text.tokens, text.lead)
         yield counter.total()

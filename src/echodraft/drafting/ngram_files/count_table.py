@@ -12,7 +12,7 @@ _LOAD = 0.82
 
 
 @dataclass(frozen=True)
-class Table:
+class CountArrays:
     order: int
     narrow: bool  # every token id fits 16 bits
     homes: int  # slots that a hash can point to; a few more follow for overflow
@@ -21,7 +21,7 @@ class Table:
     large_counts: Words
 
     @classmethod
-    def of(cls, counts: Counts) -> "Table":
+    def of(cls, counts: Counts) -> "CountArrays":
         grams = counts.grams()
         narrow = bool(grams.max() < 1 << 16)
         starts = run_starts(grams[:, :-1])

@@ -64,7 +64,7 @@ class Counts:
         return Counts(self.order, keys, np.insert(counts, places, other.counts[new]))
 
 
-class Counter:
+class NgramCounter:
     """Counts n-grams as they stream past. Memory follows the number of distinct ones, not the length of the text."""
 
     def __init__(self, order: int) -> None:

@@ -11,7 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from echodraft.drafting.ngram_files import llama_format
-from echodraft.drafting.ngram_files.cache import CLASSIC_ORDERS, Cache, Identity, Text, count_texts, pieces_of
+from echodraft.drafting.ngram_files.cache import (
+    CLASSIC_ORDERS,
+    Cache,
+    StoredOutput,
+    VocabularyId,
+    count_texts,
+    pieces_of,
+)
 from echodraft.drafting.ngram_files.counts import Counts, by_order, run_starts
 from echodraft.drafting.ngram_files.storage import open_cache, save_cache
 from echodraft.models.tokenizer import Tokenizer
@@ -37,14 +44,14 @@ class DynamicFile:
         self._path = real_path(path)
         remove_abandoned(self._path.parent, escape(self._path.name))
         self._tokenizer = tokenizer
-        self._unsaved: deque[Text] = deque()
+        self._unsaved: deque[StoredOutput] = deque()
         self._unsaved_tokens = 0
         self._next_save = 0.0
         self._warned = False
         self._adding = threading.Lock()  # held only for a moment, so that a save never holds up `add`
         self._saving = threading.RLock()
 
-    def add(self, text: Text) -> None:
+    def add(self, text: StoredOutput) -> None:
         with self._adding:
             self._unsaved.append(text)
             self._unsaved_tokens += len(text.tokens)
@@ -96,23 +103,23 @@ class DynamicFile:
             self._unsaved = deque(text for text in self._unsaved if id(text) not in saved)
             self._unsaved_tokens = sum(len(text.tokens) for text in self._unsaved)
 
-    def _write(self, stored: Cache, texts: list[Text]) -> None:
+    def _write(self, stored: Cache, texts: list[StoredOutput]) -> None:
         if stored.llama_format:  # keep it a file that llama.cpp can go on using
             counts = by_order([*stored.counts(), *count_texts(texts, CLASSIC_ORDERS)])
             room = max(MAX_LLAMA_COUNTS, sum(len(table.followers) for table in stored.tables))
             with replacing(self._path, 0o600) as scratch, scratch.open("wb") as file:
                 llama_format.write(_commonest(counts, room), file)
             return
-        identity = stored.identity or Identity.of(self._tokenizer)
+        identity = stored.identity or VocabularyId.of(self._tokenizer)
         pieces = stored.pieces() | pieces_of(self._tokenizer)
         cache = Cache.of(stored.counts(), _newest(stored.texts + texts), identity, pieces)
         save_cache(cache, self._path, mode=0o600)
 
 
-def _newest(texts: list[Text]) -> list[Text]:
+def _newest(texts: list[StoredOutput]) -> list[StoredOutput]:
     sizes = np.cumsum([len(text.tokens) for text in reversed(texts)])
     kept = int(np.searchsorted(sizes, MAX_TOKENS, side="right"))
-    return texts[-kept:] if kept else [Text(texts[-1].tokens[-MAX_TOKENS:], 0)]
+    return texts[-kept:] if kept else [StoredOutput(texts[-1].tokens[-MAX_TOKENS:], 0)]
 
 
 def _commonest(parts: Sequence[Counts], room: int) -> Sequence[Counts]:

@@ -28,8 +28,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from echodraft.drafting.ngram_files.cache import Cache, Identity, Text
-from echodraft.drafting.ngram_files.count_table import Table
+from echodraft.drafting.ngram_files.cache import Cache, StoredOutput, VocabularyId
+from echodraft.drafting.ngram_files.count_table import CountArrays
 from echodraft.drafting.ngram_files.counts import Tokens
 
 MAGIC = b"\x89EDC\r\n\x1a\n"
@@ -101,12 +101,14 @@ def _sections(body: memoryview, header: dict[str, Any], thorough: bool) -> dict[
 
 
 def _assemble(header: dict[str, Any], sections: dict[str, memoryview], thorough: bool) -> Cache:
-    identity = header["tokenizer"] and Identity(int(header["tokenizer"]["size"]), header["tokenizer"]["fingerprint"])
+    identity = header["tokenizer"] and VocabularyId(
+        int(header["tokenizer"]["size"]), header["tokenizer"]["fingerprint"]
+    )
     limit = int(header["token_limit"])
     tables = []
     for shape in header["tables"]:
         arrays = (np.frombuffer(sections[f"{shape['order']}/{name}"], np.uint32) for name in _TABLE_ARRAYS)
-        tables.append(Table(shape["order"], shape["narrow"], shape["homes"], *arrays))
+        tables.append(CountArrays(shape["order"], shape["narrow"], shape["homes"], *arrays))
         tables[-1].native(limit)  # checks the sizes
     texts = _texts(np.frombuffer(sections["texts"], np.int32), np.frombuffer(sections["extents"], np.int32), limit)
     cache = Cache(identity or None, tables, texts, bytes(sections["pieces"]), limit)
@@ -119,11 +121,11 @@ def _assemble(header: dict[str, Any], sections: dict[str, memoryview], thorough:
     return cache
 
 
-def _texts(tokens: Tokens, extents: Tokens, token_limit: int) -> list[Text]:
+def _texts(tokens: Tokens, extents: Tokens, token_limit: int) -> list[StoredOutput]:
     sizes, leads = extents.reshape(-1, 2).T
     ids_fit = ((tokens >= 0) & (tokens < token_limit)).all()
     if sizes.sum(dtype=np.int64) != len(tokens) or not ids_fit or not ((leads >= 0) & (leads <= sizes)).all():
         raise ValueError
     ends = np.cumsum(sizes).tolist()
     extents_listed = zip(ends, sizes.tolist(), leads.tolist(), strict=True)
-    return [Text(tokens[end - size : end], lead) for end, size, lead in extents_listed]
+    return [StoredOutput(tokens[end - size : end], lead) for end, size, lead in extents_listed]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from echodraft.drafting.ngram_files import llama_format, own_format
-from echodraft.drafting.ngram_files.cache import CLASSIC_ORDERS, Cache, Identity, pieces_of
+from echodraft.drafting.ngram_files.cache import CLASSIC_ORDERS, Cache, VocabularyId, pieces_of
 from echodraft.drafting.ngram_files.counts import by_order
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError
@@ -33,7 +33,7 @@ def open_cache(path: PathLike, tokenizer: Tokenizer | None = None, *, thorough: 
         way_out = "Upgrade echodraft." if "newer version" in str(fault) else "Copy or build it again."
         raise EchodraftError(f"{path} {fault}. {way_out}") from None
     if tokenizer:
-        _check_tokenizer(path, cache, Identity(tokenizer.size, tokenizer.fingerprint), "this model")
+        _check_tokenizer(path, cache, VocabularyId(tokenizer.size, tokenizer.fingerprint), "this model")
     return cache
 
 
@@ -54,7 +54,7 @@ def export_cache(cache: Cache, path: PathLike, mode: int = 0o666) -> None:
 def merge_caches(paths: Sequence[PathLike], tokenizer: Tokenizer | None = None) -> Cache:
     caches = [open_cache(path, tokenizer, thorough=True) for path in paths]
     named = [(cache.identity, str(path)) for path, cache in zip(paths, caches, strict=True) if cache.identity]
-    identity, owner = named[0] if named else (Identity.of(tokenizer), "this model")
+    identity, owner = named[0] if named else (VocabularyId.of(tokenizer), "this model")
     pieces = pieces_of(tokenizer)
     for path, cache in zip(paths, caches, strict=True):
         if identity:
@@ -64,7 +64,7 @@ def merge_caches(paths: Sequence[PathLike], tokenizer: Tokenizer | None = None) 
     return Cache.of(counts, [text for cache in caches for text in cache.texts], identity, pieces)
 
 
-def _check_tokenizer(path: PathLike, cache: Cache, wanted: Identity, owner: str) -> None:
+def _check_tokenizer(path: PathLike, cache: Cache, wanted: VocabularyId, owner: str) -> None:
     if cache.identity and cache.identity.fingerprint != wanted.fingerprint:
         same_size = cache.identity.size == wanted.size
         detail = f"{cache.identity.size:,} tokens; {owner} has {'different ones' if same_size else f'{wanted.size:,}'}"

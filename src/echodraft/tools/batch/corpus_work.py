@@ -13,9 +13,9 @@ from echodraft.chat.completion import outcome_of, text_of
 from echodraft.chat.request import ChatRequest
 from echodraft.engine.handle import Handle
 from echodraft.engine.runtime import Runtime
-from echodraft.tools.batch.output_file import Output
+from echodraft.tools.batch.output_file import OutputFile
 from echodraft.tools.batch.runner import write_in_order
-from echodraft.tools.batch.work import Task, Written
+from echodraft.tools.batch.work import OutputRow, Task
 from echodraft.tools.inputs.samples import Sample, check_prompts
 from echodraft.util.errors import EchodraftError
 from echodraft.util.progress import progress
@@ -24,7 +24,7 @@ from echodraft.util.progress import progress
 class CorpusWork:
     """Call `resume` before `answer`."""
 
-    def __init__(self, output: Output, model: str, base: ChatRequest) -> None:
+    def __init__(self, output: OutputFile, model: str, base: ChatRequest) -> None:
         """`model` is its name, by which most mix-ups are found before it is loaded."""
         self._output = output
         self._model = model
@@ -94,7 +94,7 @@ class CorpusWork:
         seeded = replace(self._base, sampling=self._base.sampling.replace(seed=seed))
         return runtime.submit(sample.request(seeded))
 
-    def _finish(self, sample: Sample, handle: Handle) -> Written:
+    def _finish(self, sample: Sample, handle: Handle) -> OutputRow:
         events = handle.result()
         answer = text_of(events)
         self._answers[_key(sample)] = answer
@@ -107,7 +107,7 @@ class CorpusWork:
         }
         if sample.options:
             row["settings"] = sample.options
-        return Written(json.dumps(row).encode() + b"\n")
+        return OutputRow(json.dumps(row).encode() + b"\n")
 
     def _refusal(self, author: str) -> EchodraftError:
         return EchodraftError(f"{self._output.path} holds the answers of {author}. Remove it, or choose another -o.")

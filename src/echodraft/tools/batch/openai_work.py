@@ -14,7 +14,7 @@ from echodraft.protocols.bodies import parse_body
 from echodraft.protocols.responder import GENERATING, Answer, Responder, served_defaults, whole_response
 from echodraft.protocols.wire import Body
 from echodraft.tools.batch.request_formats import RequestFormat, custom_id, format_of
-from echodraft.tools.batch.work import Task, Written, filled_context, row_fault
+from echodraft.tools.batch.work import OutputRow, Task, filled_context, row_fault
 from echodraft.tools.inputs.json_rows import JsonRow, to_json
 from echodraft.tools.inputs.row_file import RowFile
 from echodraft.util.errors import EchodraftError
@@ -76,13 +76,13 @@ def _body(row: JsonRow, format: RequestFormat, repeated: bool, n_ctx: int) -> Bo
 
 def _finish(
     runtime: Runtime, row: JsonRow, format: RequestFormat, body: Body, answers: list[Answer], handles: list[Handle]
-) -> Written:
+) -> OutputRow:
     try:
         said = [answer.filter(handle.result()) for answer, handle in zip(answers, handles, strict=True)]
     except EchodraftError as error:
         return _failed(row, format, error)
     outcomes = [outcome_of(events) for events in said]
-    return Written(
+    return OutputRow(
         format.succeeded(row, whole_response(body, answers, said)),
         row.line,
         cut=any(outcome.reason == "length" for outcome in outcomes),
@@ -91,7 +91,7 @@ def _finish(
     )
 
 
-def _failed(row: JsonRow, format: RequestFormat, error: ApiError | EchodraftError) -> Written:
+def _failed(row: JsonRow, format: RequestFormat, error: ApiError | EchodraftError) -> OutputRow:
     message = row_fault(error) if isinstance(error, EchodraftError) else str(error)
     refusal = ApiError.of(error)
-    return Written(format.failed(row, refusal, message), row.line, message, context_full=refusal.overflow is not None)
+    return OutputRow(format.failed(row, refusal, message), row.line, message, context_full=refusal.overflow is not None)

@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from echodraft.tools.batch.progress_file import Progress, ProgressFile
-from echodraft.tools.batch.work import Written
+from echodraft.tools.batch.work import OutputRow
 from echodraft.util.errors import EchodraftError
 from echodraft.util.hashing import file_crc32
 from echodraft.util.locks import Lock, try_lock
@@ -24,7 +24,7 @@ _NEUTRAL_SUFFIXES = ("", ".txt")  # they promise no format, so the output has th
 _VERSION_1_TOO_LONG = re.compile(rb"this model's maximum context length is ([\d,]+) tokens, the answer included")
 
 
-class Output:
+class OutputFile:
     def __init__(self, path: Path, mode: int, stack: ExitStack, *, needs_progress_file: bool) -> None:
         """Take the lock. Then call `resume`, or `adopt` if the output does not need its progress file."""
         self.path = path
@@ -69,7 +69,7 @@ class Output:
         self._expected_size = length
         self._stack.callback(self._progress_file.clear)
 
-    def add(self, row: Written) -> None:
+    def add(self, row: OutputRow) -> None:
         if self._was_version_1 and row.fixed_start and _is_one_line(self._unexplained, row.fixed_start):
             self._unexplained = b""  # this row as the last run wrote it, with another time and id in its response
         self._append(row.data)
@@ -193,10 +193,10 @@ class Output:
 
 
 @contextmanager
-def writing(path: Path, mode: int, *, needs_progress_file: bool = True) -> Iterator[Output]:
+def writing(path: Path, mode: int, *, needs_progress_file: bool = True) -> Iterator[OutputFile]:
     try:
         with ExitStack() as stack:
-            yield Output(path, mode, stack, needs_progress_file=needs_progress_file)
+            yield OutputFile(path, mode, stack, needs_progress_file=needs_progress_file)
     except OSError as error:
         raise EchodraftError(f"Cannot write {path}: {error.strerror}. The same command goes on from here.") from None
 

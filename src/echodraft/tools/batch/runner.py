@@ -5,10 +5,10 @@ from pathlib import Path
 
 from echodraft.config.request import RequestParams
 from echodraft.engine.runtime import Runtime
-from echodraft.tools.batch.output_file import Output
+from echodraft.tools.batch.output_file import OutputFile
 from echodraft.tools.batch.progress_file import Progress
 from echodraft.tools.batch.run_hash import answers_identity
-from echodraft.tools.batch.work import Task, Work, Written
+from echodraft.tools.batch.work import OutputRow, Task, Work
 from echodraft.util.errors import EchodraftError
 from echodraft.util.hashing import file_sha256
 from echodraft.util.progress import logger, progress
@@ -25,7 +25,7 @@ def run_identity(runtime: Runtime, work: Work, source: Path, template: str | Non
 def run_batch(
     runtime: Runtime,
     work: Work,
-    output: Output,
+    output: OutputFile,
     identity: str,
     source: Path,
     version_1_run: Callable[[], str] = lambda: "",
@@ -48,8 +48,8 @@ def run_batch(
 
 
 def write_in_order(
-    runtime: Runtime, tasks: Iterable[Task], output: Output, before_row: Callable[[], None] = lambda: None
-) -> Iterator[Written]:
+    runtime: Runtime, tasks: Iterable[Task], output: OutputFile, before_row: Callable[[], None] = lambda: None
+) -> Iterator[OutputRow]:
     """Keep the slots busy with `tasks`, and yield each one's row once it is on disk."""
     for task in runtime.in_order((task, task.handles) for task in tasks):
         before_row()

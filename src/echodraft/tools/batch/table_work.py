@@ -17,7 +17,7 @@ from echodraft.config.request import GenerateOptions
 from echodraft.engine.handle import Handle
 from echodraft.engine.runtime import Runtime
 from echodraft.tools.batch.table_output import TableWriter
-from echodraft.tools.batch.work import Task, Written, filled_context, row_fault
+from echodraft.tools.batch.work import OutputRow, Task, filled_context, row_fault
 from echodraft.tools.inputs.json_rows import Value, parse_object, parse_value
 from echodraft.tools.inputs.prompt_table import PromptRow, PromptTable
 from echodraft.util.errors import EchodraftError
@@ -51,14 +51,14 @@ class TableWork:
             except EchodraftError as error:
                 yield Task(partial(self._failed, row, error, row.unparsed))
 
-    def _finish(self, runtime: Runtime, row: PromptRow, handle: Handle) -> Written:
+    def _finish(self, runtime: Runtime, row: PromptRow, handle: Handle) -> OutputRow:
         try:
             events = handle.result()
         except EchodraftError as error:
             return self._failed(row, error)
         outcome = outcome_of(events)
         try:
-            written = Written(self._writer.row(row, [*self._answer_cells(events), outcome.reason, None]), row.line)
+            written = OutputRow(self._writer.row(row, [*self._answer_cells(events), outcome.reason, None]), row.line)
         except EchodraftError as error:
             written = self._failed(row, error, text_of(events), outcome.reason)
         return written._replace(cut=outcome.reason == "length", context_full=filled_context(outcome, runtime))
@@ -76,14 +76,14 @@ class TableWork:
 
     def _failed(
         self, row: PromptRow, error: EchodraftError, text: str = "", finish_reason: str | None = None
-    ) -> Written:
+    ) -> OutputRow:
         """`text` is what could not be used. It is kept after the message, so that the output loses nothing."""
         cause = row_fault(error)
         message = f"line {row.line}: {cause}"
         if text:
             message = f"{message.removesuffix('.')}. It reads: {text}"
         data = self._writer.row(row, [*(None for _ in self._answer_columns), finish_reason, message])
-        return Written(data, row.line, cause, context_full=isinstance(error, ContextOverflow))
+        return OutputRow(data, row.line, cause, context_full=isinstance(error, ContextOverflow))
 
 
 def _fields_of(schema: dict[str, Any] | None) -> list[str]:

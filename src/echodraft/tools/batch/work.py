@@ -10,7 +10,7 @@ from echodraft.engine.runtime import Runtime
 from echodraft.util.errors import Closed, EchodraftError
 
 
-class Written(NamedTuple):
+class OutputRow(NamedTuple):
     """One row of the output."""
 
     data: bytes
@@ -22,7 +22,7 @@ class Written(NamedTuple):
 
 
 class Task(NamedTuple):
-    finish: Callable[[], Written]  # once the requests have ended
+    finish: Callable[[], OutputRow]  # once the requests have ended
     handles: Sequence[Handle] = ()
 
 

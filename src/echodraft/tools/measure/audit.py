@@ -21,19 +21,19 @@ from echodraft.tools.inputs.samples import Sample
 from echodraft.util.errors import EchodraftError
 
 
-class Setting(NamedTuple):
+class AuditedSetting(NamedTuple):
     flags: list[str]
     proxied: bool = False  # whether requests say that they came through a proxy
     streamed: bool = True
 
 
 SETTINGS = {
-    "off": Setting(["--no-draft"]),
-    "on": Setting([]),
-    "remote": Setting([], proxied=True),
-    "remote-whole": Setting([], proxied=True, streamed=False),
-    "paced": Setting(["--pace"]),
-    "strict": Setting(["--pace-rate", "strict"]),
+    "off": AuditedSetting(["--no-draft"]),
+    "on": AuditedSetting([]),
+    "remote": AuditedSetting([], proxied=True),
+    "remote-whole": AuditedSetting([], proxied=True, streamed=False),
+    "paced": AuditedSetting(["--pace"]),
+    "strict": AuditedSetting(["--pace-rate", "strict"]),
 }
 FEWEST_PAIRS = 4
 _CUE_TOKENS = 8
@@ -86,7 +86,7 @@ def _paragraphs(texts: Sequence[str], tokenizer: Tokenizer, longest: int) -> lis
 
 
 def audit_setting(
-    setting: Setting, serve_arguments: Sequence[str], questions: Questions, advance: Callable[[int], None]
+    setting: AuditedSetting, serve_arguments: Sequence[str], questions: Questions, advance: Callable[[int], None]
 ) -> dict[str, Any]:
     pairs = questions.pairs
     body = questions.options | {"temperature": _TEMPERATURE, "stream": setting.streamed}

@@ -13,7 +13,7 @@ from echodraft._core import CostCurve
 from echodraft.chat.respellings import respellings
 from echodraft.chat.templates.chat_template import CHATML, ChatTemplate
 from echodraft.drafting.lookup import Lookup
-from echodraft.drafting.ngram_files.cache import Text
+from echodraft.drafting.ngram_files.cache import StoredOutput
 from echodraft.drafting.ngram_files.counts import Tokens
 from echodraft.engine.drafter import Request
 from echodraft.models.tokenizer import Tokenizer
@@ -82,7 +82,7 @@ def replay_text(lookup: Lookup, curve: CostCurve, tokens: Tokens, n_ctx: int) ->
         )
     score = Score()
     for start in range(0, len(tokens) - n_ctx, n_ctx):
-        result = lookup.rule.replay(curve, Text(np.ascontiguousarray(tokens[start : start + n_ctx]), 0))
+        result = lookup.rule.replay(curve, StoredOutput(np.ascontiguousarray(tokens[start : start + n_ctx]), 0))
         score.predicted += n_ctx
         score.free += 1
         score.drafted += result.drafted

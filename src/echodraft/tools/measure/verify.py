@@ -24,7 +24,7 @@ _REGROUPED_ROWS = (4, 8, 3, 16)
 
 
 @dataclass
-class Trail:
+class PlainRun:
     """A plain run: each choice, end token included, and the best scores there."""
 
     tokens: list[int] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Verifier:
 
     def check(self, sample: Sample) -> dict[str, Any]:
         """Run a prompt both ways. Logits are compared too, so a fault shows even where the text survives it."""
-        plain, drafted, drifts = Trail(), list[int](), [0.0]
+        plain, drafted, drifts = PlainRun(), list[int](), [0.0]
 
         def watch(token: int, scores: Logits) -> None:
             if len(drafted) < len(plain.tokens) and drafted == plain.tokens[: len(drafted)]:
@@ -96,7 +96,7 @@ class Verifier:
                 watch(step.token, step.scores)
         return outcome_of(events).stats.accepted
 
-    def _measure_rounding(self, sample: Sample, plain: Trail) -> float:
+    def _measure_rounding(self, sample: Sample, plain: PlainRun) -> float:
         """Run the plain output in batches, with nothing ever rolled back: what moves then is rounding alone."""
         backend = self._runtime.decoder.backend
         self._runtime.decoder.prompts.truncate(0, 0)
