@@ -54,7 +54,9 @@ def bench(
 
     if template is not None and not files:
         raise EchodraftError("-p makes prompts of the rows of a table. Give one with -f.")
-    samples = [sample.instructed(params) for sample in load_samples(files, limit, template and as_utf8(template))]
+    samples = [
+        sample.with_system_and_schema(params) for sample in load_samples(files, limit, template and as_utf8(template))
+    ]
     counts = {name: len(group) for name, group in by_workload(samples).items()}
     if timing.FLOOR not in counts:
         samples += built_in(timing.FLOOR)[:limit]
@@ -70,8 +72,8 @@ def bench(
         raise EchodraftError(
             f"{engine.label(local[0])} is one of the settings of the server, so it cannot go with --url."
         )
-    asked = o.promptless(params)
-    check_has_output(asked)
+    base_request = o.promptless(params)
+    check_has_output(base_request)
 
     rows: list[timing.Measured] = []
     stopped: BaseException | None = None
@@ -79,14 +81,14 @@ def bench(
     with ExitStack() as stack:
         subject: Subject
         if url:
-            subject = remote = RemoteModel(url, engine.given().get("model"), api_key, asked)
+            subject = remote = RemoteModel(url, engine.given().get("model"), api_key, base_request)
             model = remote.name
             logger.warning("A server may remember answers. If it has met these prompts, it will look too fast.")
         else:
             # Left open, the number would follow the free cores under our kernels, and not under llama.cpp's.
             engine = engine.replace(threads=engine.threads or threads_for_timing())
             model, runtime = str(engine.model), stack.enter_context(o.running(engine, saves=False))
-            subject = LocalModel(runtime, asked, samples, _stock_beside(runtime, stack))
+            subject = LocalModel(runtime, base_request, samples, _stock_beside(runtime, stack))
         try:
             with progress(f"Timing {len(samples)} prompts", len(samples)) as advance:
                 for row in timing.measure(subject, samples):

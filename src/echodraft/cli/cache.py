@@ -54,11 +54,8 @@ def build(
 
     files = find_files(inputs, skip)
     hidden = len(skipped)
-    size = (
-        None
-        if STANDARD_INPUT in files or any(path.is_fifo() for path in files)
-        else sum(path.stat().st_size for path in files)
-    )
+    has_pipe = STANDARD_INPUT in files or any(path.is_fifo() for path in files)
+    size = None if has_pipe else sum(path.stat().st_size for path in files)
     tokenizer = LlamaTokenizer(find_gguf(engine.model, vocabulary_only=True))
     bulk = BulkTokenizer(tokenizer, size or 0)  # a pipe cannot be read again if the fast way goes wrong
 
@@ -91,7 +88,6 @@ def generate(
     as_json: o.Json = False,
 ) -> None:
     """Have the model answer prompts, and count its answers into a static cache. Run it again to go on."""
-
     import numpy as np
 
     from echodraft.drafting.ngram_files.build import build_cache
@@ -106,12 +102,14 @@ def generate(
     check_writable(output)
     if real_path(output) in (real_path(file) for file in files or ()):
         raise EchodraftError(f"{output} is both an input and the output. Choose another -o.")
-    if not files:
-        limit = limit or 1000
-        check_integer("--limit, for the built-in prompts,", limit, 1, MOST_PROMPTS)
     if params.max_tokens == 0:
         raise EchodraftError("-n 0 would leave no answers to count.")
-    samples = load_samples(files)[:limit] if files else built_in_prompts(limit or 0)
+    if files:
+        samples = load_samples(files)[:limit]
+    else:
+        limit = limit or 1000
+        check_integer("--limit, for the built-in prompts,", limit, 1, MOST_PROMPTS)
+        samples = built_in_prompts(limit)
     kept = output.with_name(f"{output.name}.answers.jsonl")
     with writing(kept, 0o600, needs_progress_file=False) as answers_file:
         work = CorpusWork(answers_file, Path(engine.model).name, o.promptless(params))
@@ -187,11 +185,8 @@ def _tokenizer(model: str | None) -> "Tokenizer | None":
 
 def _wrote(path: Path, as_json: bool, **facts: object) -> None:
     size = path.stat().st_size
-    logger.info(
-        printable(
-            f"Wrote {path} ({size:,} bytes" + (f", from {facts['tokens']:,} tokens)" if "tokens" in facts else ")")
-        )
-    )
+    source = f", from {facts['tokens']:,} tokens" if "tokens" in facts else ""
+    logger.info(printable(f"Wrote {path} ({size:,} bytes{source})"))
     if as_json:
         print_json({"path": str(path), "bytes": size, **facts})
 

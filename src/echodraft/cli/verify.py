@@ -43,13 +43,13 @@ def verify(
         samples = load_samples(files, limit)
     if save:
         check_writable(save)
-    asked = o.promptless(params)
-    check_has_output(asked)
+    base_request = o.promptless(params)
+    check_has_output(base_request)
     with o.running(engine, saves=False) as runtime:
         if reference and reference.tokenizer != runtime.tokenizer.fingerprint:
             raise EchodraftError(f"{check} was saved with another tokenizer. Give the same model with -m.")
-        check_prompts(runtime, asked, samples)
-        verifier, results = Verifier(runtime, asked, runtime.opened.exact), []
+        check_prompts(runtime, base_request, samples)
+        verifier, results = Verifier(runtime, base_request, runtime.opened.exact), []
         with progress(f"Verifying {len(samples)} prompts", len(samples)) as advance:
             for index, sample in enumerate(samples):
                 results.append(result := verifier.check(sample))

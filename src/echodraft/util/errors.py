@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
+from typing import cast
 
 
 class EchodraftError(ValueError):
@@ -34,7 +35,7 @@ def check_integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> 
 
 
 def check_number(name: str, value: object, low: float, high: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= cast(float, value) <= high:
         raise EchodraftError(f"{name} must be a number from {low:g} to {high:g}, not {value!r:.40}.")
 
 

@@ -1,4 +1,4 @@
-"""What the library has to say goes to the logger `echodraft`. Long work shows a bar to those who want such news."""
+"""The logger `echodraft`, and progress bars, which show only where it logs at the level INFO."""
 
 import logging
 import sys

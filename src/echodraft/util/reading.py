@@ -123,6 +123,7 @@ def wrong_encoding(path: Path, encoding: str) -> EchodraftError:
 
 def read_nonempty(path: PathLike) -> str:
     """Read text that the work cannot do without. A shell empties the file in `-f notes.txt > notes.txt`."""
-    if not (text := read_text(path)).strip():
+    text = read_text(path)
+    if not text.strip():
         raise EchodraftError(f"{_name_of(path)} is empty.")
     return text

@@ -17,19 +17,22 @@ _FOLLOW_EVERY = 6  # answers
 
 def built_in_prompts(count: int) -> list[Sample]:
     """Fill the templates in turn. A longer list begins with the shorter one, so a run can be extended."""
-    choose, texts = random.Random(0), dict[str, None]()
+    rng = random.Random(0)
+    texts: dict[str, None] = {}  # in order, with no repeats
     templates = cycle(_parts()["templates"])
     while len(texts) < count:
-        texts[re.sub(r"\{(\w+)\}", lambda slot: choose.choice(_parts()["slots"][slot[1]]), next(templates))] = None
+        text = re.sub(r"\{(\w+)\}", lambda slot: rng.choice(_parts()["slots"][slot[1]]), next(templates))
+        texts[text] = None
     return [Sample.of_message(f"built-in prompt {number}", "", text) for number, text in enumerate(texts, 1)]
 
 
 def follow_ups(answers: Sequence[str]) -> list[Sample]:
     """Ask for some of the answers to be reworked, so that the corpus shows how the model copies too."""
-    choose, samples = random.Random(0), list[Sample]()
+    rng = random.Random(0)
+    samples: list[Sample] = []
     for answer in answers[::_FOLLOW_EVERY]:
         code = re.search(r"```.*?```", answer, re.DOTALL)
-        instruction = choose.choice(_parts()["follow_ups"]["code" if code else "prose"])
+        instruction = rng.choice(_parts()["follow_ups"]["code" if code else "prose"])
         text = f"{instruction}\n\n{code[0] if code else answer}"
         samples.append(Sample.of_message(f"follow-up {len(samples) + 1}", "", text))
     return samples

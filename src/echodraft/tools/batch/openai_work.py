@@ -42,7 +42,7 @@ class OpenAiWork:
     def tasks(self, runtime: Runtime, done: int) -> Iterator[Task]:
         responder = Responder(runtime, runtime.config.model_name, served_defaults(runtime, self._defaults))
         responder.check_defaults()
-        seen = set[bytes]()
+        seen: set[bytes] = set()
         for index, row in enumerate(self._file.json_rows()):
             key = hashlib.blake2b(custom_id(row), digest_size=12).digest()
             repeated = key in seen
@@ -78,12 +78,12 @@ def _finish(
     runtime: Runtime, row: JsonRow, format: RequestFormat, body: Body, answers: list[Answer], handles: list[Handle]
 ) -> OutputRow:
     try:
-        said = [answer.filter(handle.result()) for answer, handle in zip(answers, handles, strict=True)]
+        replies = [answer.filter(handle.result()) for answer, handle in zip(answers, handles, strict=True)]
     except EchodraftError as error:
         return _failed(row, format, error)
-    outcomes = [outcome_of(events) for events in said]
+    outcomes = [outcome_of(events) for events in replies]
     return OutputRow(
-        format.succeeded(row, whole_response(body, answers, said)),
+        format.succeeded(row, whole_response(body, answers, replies)),
         row.line,
         cut=any(outcome.reason == "length" for outcome in outcomes),
         context_full=any(filled_context(outcome, runtime) for outcome in outcomes),

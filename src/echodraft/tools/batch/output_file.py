@@ -1,7 +1,7 @@
-"""The file of answers, which a run that is killed at any point can go on with.
+"""The file of answers, which can be resumed after a kill at any point.
 
 Rows are added in the input's order. Each goes into the progress file first, and then into the output. So whatever the
-output has past its noted length is either a part of that row, and is cut, or is not ours, and is never touched.
+output has past its recorded length is either a part of that row, and is cut, or is not ours, and is never touched.
 """
 
 import os
@@ -30,17 +30,17 @@ class OutputFile:
         self.path = path
         self._mode = mode
         self._stack = stack
-        note = path.with_name(f"{path.name}.progress")
+        progress_path = path.with_name(f"{path.name}.progress")
         if path.exists() and not path.is_file():
             raise EchodraftError(f"Cannot write {path}: it is not a regular file, which a run needs to be resumed.")
-        if needs_progress_file and self._size() and not note.exists():
+        if needs_progress_file and self._size() and not progress_path.exists():
             raise self._refusal("it was not written by `echodraft batch`, or its .progress file is gone")
-        note.touch(mode)
-        if try_lock(note, stack) is Lock.BUSY:
+        progress_path.touch(mode)
+        if try_lock(progress_path, stack) is Lock.BUSY:
             raise EchodraftError(f"Another run is writing {path}.")
-        stack.callback(_remove_if_empty, note)  # once it is closed, as Windows needs
-        self._progress_file = ProgressFile(stack.enter_context(note.open("r+b", buffering=0)))
-        self._unexplained = b""  # what lies past the noted length, and is not known to be ours
+        stack.callback(_remove_if_empty, progress_path)  # once it is closed, as Windows needs
+        self._progress_file = ProgressFile(stack.enter_context(progress_path.open("r+b", buffering=0)))
+        self._unexplained = b""  # what lies past the recorded length, and is not known to be ours
         self._was_version_1 = False
 
     def resume(self, start: Progress, opening: bytes, count: int, version_1_run: Callable[[], str]) -> Progress:
@@ -50,7 +50,7 @@ class OutputFile:
         """
         self.progress = start
         if self._size():
-            self._take_over(count, version_1_run)
+            self._load_progress(count, version_1_run)
         else:
             self._progress_file.write(start)
         self._open()
@@ -97,48 +97,50 @@ class OutputFile:
         self._file = self._stack.enter_context(self.path.open("r+b", buffering=0))
         self._expected_size = self._size()
 
-    def _take_over(self, count: int, version_1_run: Callable[[], str]) -> None:
+    def _load_progress(self, count: int, version_1_run: Callable[[], str]) -> None:
         start = self.progress
         try:
-            noted, pending = self._progress_file.read()
+            recorded, pending = self._progress_file.read()
         except ValidationError:
             raise self._refusal("its .progress file is damaged, or is from a later release") from None
-        self._was_version_1 = noted.echodraft_batch == 1
+        self._was_version_1 = recorded.echodraft_batch == 1
         expected_run = version_1_run() if self._was_version_1 else start.run
-        if noted.run != expected_run:
+        if recorded.run != expected_run:
             raise self._refusal("it holds the answers to another input, or of another model or settings")
         if self._was_version_1:
-            noted = self._with_context_of_errors(noted)
-        self._check_context(noted, start)
-        if self._size() < noted.length or file_crc32(self.path, noted.length) != noted.checksum:
+            recorded = self._with_context_of_errors(recorded)
+        self._check_context(recorded, start)
+        if self._size() < recorded.length or file_crc32(self.path, recorded.length) != recorded.checksum:
             raise self._refusal("it was changed after it was written")
-        self.progress = noted.model_copy(
+        self.progress = recorded.model_copy(
             update=start.model_dump(include={"echodraft_batch", "run", "n_ctx", "n_ctx_given"})
         )
         with self.path.open("rb") as file:
-            file.seek(noted.length)
+            file.seek(recorded.length)
             tail = file.read()
-        if tail and noted.rows == count:
+        if tail and recorded.rows == count:
             raise self._rows_were_added()
         if not pending.startswith(tail):
             self._unexplained = tail
 
-    def _with_context_of_errors(self, noted: Progress) -> Progress:
+    def _with_context_of_errors(self, recorded: Progress) -> Progress:
         """Version 1 has no context, but a row that was too long for it names it. Without one, take this run's."""
-        if noted.failed:
+        if recorded.failed:
             with self.path.open("rb") as file:
                 for line in file:
                     if found := _VERSION_1_TOO_LONG.search(line):
-                        return noted.model_copy(update={"n_ctx": int(found[1].replace(b",", b"")), "context_full": 1})
-        return noted.model_copy(update={"n_ctx": self.progress.n_ctx})
+                        return recorded.model_copy(
+                            update={"n_ctx": int(found[1].replace(b",", b"")), "context_full": 1}
+                        )
+        return recorded.model_copy(update={"n_ctx": self.progress.n_ctx})
 
-    def _check_context(self, noted: Progress, start: Progress) -> None:
+    def _check_context(self, recorded: Progress, start: Progress) -> None:
         """A context that only followed the free memory may change, so long as it has made no difference."""
-        matters = noted.n_ctx_given or start.n_ctx_given or noted.context_full
-        if noted.n_ctx != start.n_ctx and matters:
+        matters = recorded.n_ctx_given or start.n_ctx_given or recorded.context_full
+        if recorded.n_ctx != start.n_ctx and matters:
             raise EchodraftError(
-                f"{self.path} is left alone, since it was answered with a context of {noted.n_ctx:,} tokens, and this "
-                f"run has {start.n_ctx:,}. Give -c {noted.n_ctx} to go on. To answer every row with the new context, "
+                f"{self.path} is left alone, since it was answered with a context of {recorded.n_ctx:,} tokens, and this "
+                f"run has {start.n_ctx:,}. Give -c {recorded.n_ctx} to go on. To answer every row with the new context, "
                 "remove it, or choose another -o."
             )
 

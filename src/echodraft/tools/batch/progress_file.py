@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from echodraft.util.writing import write_all
 
-_NOTE_BYTES = 512  # one sector, so that a write which replaces the note cannot be torn
+_HEADER_BYTES = 512  # one sector, so that a write which replaces the header cannot be torn
 
 
 class Progress(BaseModel):
@@ -33,13 +33,13 @@ class ProgressFile:
 
     def read(self) -> tuple[Progress, bytes]:
         self._file.seek(0)
-        note, _, pending = self._file.read().partition(b"\n")
-        return Progress.model_validate_json(note), pending
+        header, _, pending = self._file.read().partition(b"\n")
+        return Progress.model_validate_json(header), pending
 
     def write(self, progress: Progress, pending: bytes = b"") -> None:
-        note = progress.model_dump_json().encode().ljust(_NOTE_BYTES - 1) + b"\n"
+        header = progress.model_dump_json().encode().ljust(_HEADER_BYTES - 1) + b"\n"
         self._file.seek(0)
-        write_all(self._file, note + pending)
+        write_all(self._file, header + pending)
         self._file.truncate()
         if pending:  # it must be on disk before the output has any of it
             os.fsync(self._file.fileno())

@@ -1,4 +1,4 @@
-"""Hashing what decides a model's answers, so that a run which goes on never mixes two kinds of them."""
+"""Hashing what decides a model's answers, so that a resumed run never mixes the answers of two set-ups."""
 
 import hashlib
 import json
@@ -43,10 +43,10 @@ def answers_identity(config: EngineConfig, options: RequestParams, *more: object
 def version_1_identity(config: EngineConfig, options: RequestParams, source: Path, template: str | None) -> str:
     """Return the hash that a progress file of version 1 has for this run."""
     settings = config.model_dump(include=_VERSION_1_SETTINGS, exclude_defaults=True)
-    asked = options.model_dump(exclude=_SPEED_ONLY_OPTIONS, exclude_unset=True)
+    request = options.model_dump(exclude=_SPEED_ONLY_OPTIONS, exclude_unset=True)
     weights = _weights(config) if config.backend == "llama.cpp" else str(config.model)
     digest = file_sha256(source)
-    digest.update(ascii(((weights, _adapters(config), settings), template, asked)).encode())
+    digest.update(ascii(((weights, _adapters(config), settings), template, request)).encode())
     return digest.hexdigest()[:32]
 
 

@@ -82,7 +82,8 @@ class TableWork:
         message = f"line {row.line}: {cause}"
         if text:
             message = f"{message.removesuffix('.')}. It reads: {text}"
-        data = self._writer.row(row, [*(None for _ in self._answer_columns), finish_reason, message])
+        no_answer = [None] * len(self._answer_columns)
+        data = self._writer.row(row, [*no_answer, finish_reason, message])
         return OutputRow(data, row.line, cause, context_full=isinstance(error, ContextOverflow))
 
 
@@ -91,4 +92,6 @@ def _fields_of(schema: dict[str, Any] | None) -> list[str]:
     if not schema or schema.get("type", "object") != "object" or schema.get("additionalProperties"):
         return []
     properties = schema.get("properties")
-    return list(properties) if isinstance(properties, dict) and not schema.keys() & _OPEN_ENDED else []
+    if not isinstance(properties, dict) or schema.keys() & _OPEN_ENDED:
+        return []
+    return list(properties)

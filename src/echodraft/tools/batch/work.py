@@ -32,7 +32,7 @@ class Work(Protocol):
     opening: bytes  # of the output, before its rows
 
     def tasks(self, runtime: Runtime, done: int) -> Iterator[Task]:
-        """Submit each row but the first `done`, as it is drawn."""
+        """Submit each row but the first `done`, only when the iterator reaches it."""
 
 
 def filled_context(outcome: Outcome, runtime: Runtime) -> bool:

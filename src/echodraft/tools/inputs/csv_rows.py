@@ -26,47 +26,60 @@ class CsvRow(NamedTuple):
     fault: str = ""
 
 
+class _Candidate(NamedTuple):
+    header: CsvHeader
+    wanted_columns: int
+
+    def rank(self) -> tuple[int, bool, int, int]:
+        columns = self.header.columns
+        is_title = self.header.rows_above == 0 and not "".join(columns[1:]).strip()
+        return self.wanted_columns, not is_title, -self.header.rows_above, len(columns)
+
+
 def column_key(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
 def find_header(lines: Sequence[str], is_wanted: Callable[[str], bool]) -> CsvHeader | None:
     """Return the first row that names the most wanted columns. A title may name one too, but has fewer cells."""
-    declared, found = re.match(r'"?sep=(.)', "".join(lines[:1])), []  # Excel's way to say so
+    declared = re.match(r'"?sep=(.)', "".join(lines[:1]))  # Excel's way to name the separator
+    candidates: list[_Candidate] = []
     for separator in declared[1] if declared else _SEPARATORS:
         with suppress(csv.Error):
             for above, cells in enumerate(islice(_reader(lines, separator, padded=True), _TITLE_ROWS)):
-                if wanted := sum(map(is_wanted, cells)):
-                    bare = next(islice(_reader(lines, separator, padded=False, strict=False), above, None))
-                    is_title = above == 0 and not "".join(cells[1:]).strip()
-                    found.append(
-                        ((wanted, not is_title, -above, len(cells)), CsvHeader(cells, separator, above, bare != cells))
-                    )
+                wanted = sum(map(is_wanted, cells))
+                if wanted:
+                    unpadded = next(islice(_reader(lines, separator, padded=False, strict=False), above, None))
+                    candidates.append(_Candidate(CsvHeader(cells, separator, above, unpadded != cells), wanted))
+    if not candidates:
+        return None
+    wide = [each for each in candidates if len(each.header.columns) > 1]
+    if wide:
+        return max(wide, key=_Candidate.rank).header
     # In a table of one column, the header looks like a title, and a later cell may repeat its name.
-    found = [each for each in found if len(each[1].columns) > 1] or [
-        ((0, False, -h.rows_above, 0), h) for _, h in found
-    ]
-    return max(found, key=lambda each: each[0])[1] if found else None
+    return min(candidates, key=lambda each: each.header.rows_above).header
 
 
 def csv_rows(lines: Iterable[str], header: CsvHeader, name: str) -> Iterator[CsvRow]:
     """Yield the rows under the header that are not empty. A fault that hides where its row ends is an error."""
     latest_line = ""
 
-    def remembering() -> Iterator[str]:
+    def noting_latest() -> Iterator[str]:
         nonlocal latest_line
         for text in lines:
             latest_line = text
             yield text
 
-    reader = _reader(remembering(), header.separator, padded=header.padded)
+    reader = _reader(noting_latest(), header.separator, padded=header.padded)
     width = len(header.columns)
     next(islice(reader, header.rows_above, None))
     while True:
-        line, fault = reader.line_num + 1, ""
+        line = reader.line_num + 1
+        fault = ""
         try:
-            if (cells := next(reader, None)) is None:
-                return
+            cells = next(reader)
+        except StopIteration:
+            return
         except csv.Error as error:
             if reader.line_num > line or "end of data" in str(error):
                 raise EchodraftError(f"{name}, line {line}: not valid CSV ({error}). Is a quote left open?") from None
@@ -78,7 +91,8 @@ def csv_rows(lines: Iterable[str], header: CsvHeader, name: str) -> Iterator[Csv
         if width == 1 or fault:
             cells[width - 1 :] = [header.separator.join(cells[width - 1 :])]
         if fault or "".join(cells).strip():
-            yield CsvRow(line, [*cells, *[""] * width][:width], fault)
+            missing = [""] * (width - len(cells))
+            yield CsvRow(line, cells[:width] + missing, fault)
 
 
 def _split_with_stray_quotes(line: str, header: CsvHeader) -> list[str]:

@@ -46,7 +46,10 @@ def load_samples(paths: Sequence[Path] | None, limit: int | None = None, templat
     distinct: dict[str, Sample] = {}
     for sample in found:
         distinct.setdefault(json.dumps([sample.prompt, sample.options], sort_keys=True), sample)
-    return [sample for group in by_workload(distinct.values()).values() for sample in group[:limit]]
+    samples = []
+    for group in by_workload(distinct.values()).values():
+        samples += group[:limit]
+    return samples
 
 
 def read_samples(paths: Sequence[Path]) -> list[Sample]:
@@ -76,7 +79,7 @@ def samples_in(file: RowFile, workload: str) -> Iterator[Sample]:
     for line, row in rows:
         sample = _sample(row, f"{name}, line {line}", storable_text(workload))
         yield sample
-        unused |= dict.fromkeys(field for field in _given(_body_of(row)) if field not in sample.options)
+        unused |= dict.fromkeys(field for field in _setting_names(_body_of(row)) if field not in sample.options)
     if unused:
         warn_once(f"{name}: not using {', '.join(map(repr, unused)):.300}.")
 
@@ -136,14 +139,14 @@ def _csv_rows(file: RowFile) -> Iterator[tuple[int, object]]:
             "of its columns with bench -p, or rename the file to .txt to use all of it as one prompt."
         )
     columns = list(map(column_key, header.columns))
-    for column in (*_TEXT_COLUMNS, *_settings()):
+    for column in (*_TEXT_COLUMNS, *_known_settings()):
         if columns.count(column) > 1:
             raise EchodraftError(f"{file.path}: two columns are named {column}.")
     for line, cells, fault in file.csv_rows(header):
         row = {}
         for column, cell in zip(columns, cells, strict=True):
             if cell.strip():
-                row[column] = setting_value(column, cell) if column in _settings() else cell
+                row[column] = setting_value(column, cell) if column in _known_settings() else cell
         if fault or "prompt" not in row:
             raise EchodraftError(f"{file.path}, line {line}: {fault or 'its prompt is empty'}.")
         messages = [{"role": "user", "content": row.pop("prompt")}]
@@ -158,21 +161,23 @@ def _sample(row: Any, place: str, workload: str) -> Sample:
         prompt: str | Sequence[Message]
         if body.get("messages") is not None:
             prompt = plain_messages(body["messages"])
-        elif prompt := body.get("prompt", ""):
+        elif body.get("prompt"):
+            prompt = body["prompt"]
             check_text("prompt", prompt)
         else:
             raise EchodraftError('the row has neither "messages" nor "prompt".')
-        output, prediction = row.get("output"), body.get("prediction")
+        output = row.get("output")
+        prediction = body.get("prediction")
         if isinstance(prediction, dict):
             prediction = prediction.get("content")
         return Sample(
             place,
             storable_text(row.get("workload") or workload),
             prompt,
-            None if output is None else content_text(output, "output", ""),
-            None if prediction is None else content_text(prediction, "prediction", ""),
-            {name: _plain(body[name]) for name in _given(body) if name in _settings()},
-            bool(row.get("workload")),
+            output=None if output is None else content_text(output, "output", ""),
+            prediction=None if prediction is None else content_text(prediction, "prediction", ""),
+            options={name: _whole_number(body[name]) for name in _setting_names(body) if name in _known_settings()},
+            labelled=bool(row.get("workload")),
         )
 
 
@@ -180,19 +185,19 @@ def _body_of(row: Any) -> Any:
     return row["body"] if isinstance(row.get("body"), dict) else row  # an OpenAI batch request
 
 
-def _given(body: Mapping[str, Any]) -> list[str]:
+def _setting_names(body: Mapping[str, Any]) -> list[str]:
     """Name the fields that may be settings. A gap is null, or NaN where the rows come from pandas."""
     gaps = {name for name, value in body.items() if value is None or (isinstance(value, float) and math.isnan(value))}
     return sorted(body.keys() - _NOT_SETTINGS - gaps)
 
 
-def _plain(value: object) -> object:
+def _whole_number(value: object) -> object:
     """Take 7.0 as 7, which is how pandas writes a column of integers that has gaps."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 @cache
-def _settings() -> frozenset[str]:
+def _known_settings() -> frozenset[str]:
     """Name what a row may set: whatever a request to the server's chat route may."""
     from echodraft.protocols.openai_chat import ChatBody
 

@@ -73,7 +73,8 @@ class PromptTable:
         texts = {name: cell_text(values.get(column)) for name, column in self._used.items()}
         if self.header:  # the answer must not depend on the system that saved the file
             texts = {name: re.sub(r"\r\n?", "\n", text) for name, text in texts.items()}
-        if missing := [column for column in self._used.values() if column not in values]:
+        missing = [column for column in self._used.values() if column not in values]
+        if missing:
             fault = fault or f"it has no {missing[0]!r}"
         elif not "".join(texts.values()).strip():
             fault = fault or f"its {' and '.join(map(repr, self._used.values()))} is empty"

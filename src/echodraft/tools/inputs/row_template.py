@@ -56,7 +56,8 @@ class RowTemplate:
                 at = braced.end()
                 continue
             brace = found[0]
-            written = 2 * brace if template.startswith(2 * brace, at) else brace
+            doubled = brace + brace
+            written = doubled if template.startswith(doubled, at) else brace
             if brace == "{":
                 open_braces.append(written)
             elif open_braces and open_braces.pop() == "{":

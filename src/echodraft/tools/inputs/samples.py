@@ -36,36 +36,35 @@ class Sample:
     def of_message(cls, place: str, workload: str, text: str) -> "Sample":
         return cls(place, workload, [{"role": "user", "content": text}])
 
-    def request(self, asked: ChatRequest) -> ChatRequest:
-        """The row's own settings go before the limit and the sampling that the command `asked` for."""
+    def request(self, base: ChatRequest) -> ChatRequest:
+        """Put this prompt into `base`, which has the command's limit and sampling. The row's settings override it."""
         if self.options:
-            from echodraft.protocols.api_error import ApiError
-            from echodraft.protocols.bodies import parse_body
-            from echodraft.protocols.openai_chat import ChatBody
+            base = self._with_own_settings(base)
+        return replace(base, prompt=self.prompt, prediction=self.prediction)
 
-            body = {"messages": [{}], "max_tokens": asked.max_tokens, **self.options}
-            try:
-                asked = replace(
-                    parse_body(json.dumps(body).encode(), ChatBody, 0).request(RequestParams.of(asked.sampling)),
-                    parsed=False,
-                )
-            except ApiError as error:
-                raise EchodraftError(str(error)) from None
-        return replace(asked, prompt=self.prompt, prediction=self.prediction)
+    def _with_own_settings(self, base: ChatRequest) -> ChatRequest:
+        from echodraft.protocols.api_error import ApiError
+        from echodraft.protocols.bodies import parse_body
+        from echodraft.protocols.openai_chat import ChatBody
 
-    def instructed(self, options: GenerateOptions) -> "Sample":
+        fields = {"messages": [{}], "max_tokens": base.max_tokens, **self.options}
+        try:
+            body = parse_body(json.dumps(fields).encode(), ChatBody, 0)
+            request = body.request(RequestParams.of(base.sampling))
+        except ApiError as error:
+            raise EchodraftError(str(error)) from None
+        return replace(request, parsed=False)
+
+    def with_system_and_schema(self, options: GenerateOptions) -> "Sample":
         """Add a command's system message and schema, as `batch` would."""
         if not options.system and options.json_schema is None:
             return self
         request = request_for(self.prompt, options)
-        shape = {
-            "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
-        }
-        return replace(
-            self,
-            prompt=plain_messages(cast(Any, request.prompt)),
-            options={**(shape if request.schema else {}), **self.options},
-        )
+        settings = dict(self.options)
+        if request.schema:
+            response_format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": request.schema}}
+            settings = {"response_format": response_format, **settings}
+        return replace(self, prompt=plain_messages(cast(Any, request.prompt)), options=settings)
 
     @property
     def prompt_field(self) -> str:
@@ -84,12 +83,13 @@ def by_workload(items: Iterable[W]) -> dict[str, list[W]]:
     return groups
 
 
-def check_prompts(runtime: "Runtime", asked: ChatRequest, samples: Sequence[Sample]) -> None:
-    """Find a prompt that cannot be run now, and not an hour into the work."""
+def check_prompts(runtime: "Runtime", base: ChatRequest, samples: Sequence[Sample]) -> None:
+    """Find a prompt that cannot be run before the work starts, and not an hour into it."""
     for sample in samples:
         with naming(sample.place):
-            check_has_output(sample.request(asked))
-            runtime.prepare(replace(sample.request(asked), draft=False))
+            request = sample.request(base)
+            check_has_output(request)
+            runtime.prepare(replace(request, draft=False))
 
 
 def check_has_output(request: ChatRequest) -> None:

@@ -48,20 +48,20 @@ class LocalModel:
     """
 
     def __init__(
-        self, runtime: Runtime, asked: ChatRequest, samples: Sequence[Sample], stock: Runtime | None = None
+        self, runtime: Runtime, base_request: ChatRequest, samples: Sequence[Sample], stock: Runtime | None = None
     ) -> None:
-        self._runtime, self._asked, self._stock = runtime, asked, stock
+        self._runtime, self._base_request, self._stock = runtime, base_request, stock
         self._lookups = ({"stock": stock.lookup} if stock else {}) | {"plain": runtime.lookup}
         if runtime.network:
             self._lookups |= {"lookup-only": runtime.lookup.fork(), "model-only": runtime.lookup.fork(without=SOURCES)}
         self._lookups["drafted"] = runtime.lookup
         self.modes: Sequence[str] = tuple(self._lookups)
         self._threads = max(runtime.config.threads or 1, runtime.config.batch_threads or 1)
-        check_prompts(runtime, asked, samples)
+        check_prompts(runtime, base_request, samples)
 
     def time(self, sample: Sample, mode: str) -> Timing:
         request = replace(
-            sample.request(self._asked),
+            sample.request(self._base_request),
             draft=mode not in ("stock", "plain"),
             draft_model=mode != "lookup-only",
             cold=True,
@@ -81,12 +81,12 @@ class LocalModel:
 class RemoteModel:
     """Our own server can be asked not to draft. Any other is measured as it is configured."""
 
-    def __init__(self, url: str, model: str | None, api_key: str | None, asked: ChatRequest) -> None:
+    def __init__(self, url: str, model: str | None, api_key: str | None, base_request: ChatRequest) -> None:
         if not url.startswith(("http://", "https://")):
             raise EchodraftError(
                 f"--url must begin with http:// or https://, as in http://127.0.0.1:8080/v1, not {url!r}."
             )
-        self._url, self._asked = url, asked
+        self._url, self._base_request = url, asked
         try:
             base = httpx.URL(url.rstrip("/"))
             headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -130,11 +130,11 @@ class RemoteModel:
         return Timing(tokens or len(texts), arrivals[0], arrivals[-1] - arrivals[0], spans, drafted, accepted)
 
     def _body(self, sample: Sample, mode: str) -> dict[str, Any]:
-        sampling = self._asked.sampling
+        sampling = self._base_request.sampling
         body = {
             "model": self.name,
             sample.prompt_field: sample.prompt,
-            "max_tokens": None if "max_completion_tokens" in sample.options else self._asked.max_tokens,
+            "max_tokens": None if "max_completion_tokens" in sample.options else self._base_request.max_tokens,
             "temperature": sampling.temperature,
             "seed": sampling.seed,
             "stream": True,

@@ -47,8 +47,8 @@ class PlainRun:
 
 
 class Verifier:
-    def __init__(self, runtime: Runtime, asked: ChatRequest, exact: bool) -> None:
-        self._runtime, self._asked, self._exact = runtime, asked, exact
+    def __init__(self, runtime: Runtime, base_request: ChatRequest, exact: bool) -> None:
+        self._runtime, self._base_request, self._exact = runtime, base_request, exact
         self._rounding = 0.0  # the most that regrouping alone has moved a logit
 
     def check(self, sample: Sample) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class Verifier:
 
     def _request(self, sample: Sample) -> ChatRequest:
         """A reference must give the same prompt on another day."""
-        return replace(sample.request(self._asked), presets=False)
+        return replace(sample.request(self._base_request), presets=False)
 
     def _allowance(self) -> float:
         return 0.0 if self._exact else _HEADROOM * max(self._rounding, _LEAST_ROUNDING)
