@@ -86,7 +86,8 @@ def _model_digest(path: Path, weight_bytes: int) -> str:
 
 
 def _hand_on_identity(earlier: Path, later: Path) -> None:
-    status, identity = earlier.stat(), files_identity([earlier])
+    status = earlier.stat()
+    identity = files_identity([earlier])
     first = predecessor_of(identity) or Predecessor(identity, status.st_size, status.st_mtime_ns)
     record_predecessor(files_identity([later]), first)
 
@@ -147,14 +148,14 @@ def _weights(folder: Path, config: dict[str, Any]) -> list[_Tensor]:
             target = names.get_name(name, try_suffixes=(".weight", ".bias"))
             if target is None or stored.dtype not in _FLOATS:
                 raise EchodraftError(f"{path} holds {name} ({stored.dtype}), which is not a plain Llama weight.")
-            tensors.append(
-                _Tensor(target, stored.shape, partial(_read_tensor, stored, rotated.get(name.split(".")[-2])))
-            )
+            rotated_heads = rotated.get(name.split(".")[-2])
+            tensors.append(_Tensor(target, stored.shape, partial(_read_tensor, stored, rotated_heads)))
     needed = ["model.embed_tokens", "model.norm", *([] if config.get("tie_word_embeddings") else ["lm_head"])]
     needed += [f"model.layers.{layer}.{part}" for layer in range(config["num_hidden_layers"]) for part in _LAYER]
     counts = Counter(tensor.name for tensor in tensors)
     for name in needed:
-        if (count := counts[f"{names.get_name(name)}.weight"]) != 1:
+        count = counts[f"{names.get_name(name)}.weight"]
+        if count != 1:
             fault = "is in more than one of the files" if count else "is missing from the files"
             raise EchodraftError(f"The weight {name} {fault} in {folder}. Download the model again.")
     return tensors
@@ -162,21 +163,21 @@ def _weights(folder: Path, config: dict[str, Any]) -> list[_Tensor]:
 
 def _shards(folder: Path) -> dict[Path, dict[str, Any]]:
     """Return each file's tensors. If there is an index, only what it lists counts."""
-    index, whole = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
+    whole = folder / "model.safetensors"
     places: dict[str, str] = dict(read_json(index)["weight_map"]) if index.exists() else {}
     if whole.exists() and not any((folder / file).exists() for file in places.values()):  # merged, its index left over
         return {whole: _stored_tensors(whole)}
     files = sorted({folder / file for file in places.values()} or folder.glob("model*.safetensors")) or [whole]
     if missing := [path.name for path in files if not path.is_file()]:
         raise EchodraftError(f"{folder} has no {', '.join(missing)}.")
-    return {
-        path: {
-            name: each
-            for name, each in _stored_tensors(path).items()
-            if not places or folder / places.get(name, "") == path
-        }
-        for path in files
-    }
+    shards = {}
+    for path in files:
+        tensors = _stored_tensors(path)
+        if places:
+            tensors = {name: tensor for name, tensor in tensors.items() if folder / places.get(name, "") == path}
+        shards[path] = tensors
+    return shards
 
 
 def _stored_tensors(path: Path) -> dict[str, Any]:

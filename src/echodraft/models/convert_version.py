@@ -29,7 +29,10 @@ def is_current(path: Path) -> bool:
     """A later version's file counts too, so that two installs which share a cache do not take turns replacing it."""
     with path.open("rb") as file:
         found = _VERSION_ENTRY.search(file.read(_HEADER_BYTES))
-    return bool(found and int(found[2][: found[1][0]]) >= VERSION)
+    if not found:
+        return False
+    length = ord(found[1])  # the next entry may begin with a byte that reads as a digit
+    return int(found[2][:length]) >= VERSION
 
 
 def predecessor_of(identity: str) -> Predecessor | None:

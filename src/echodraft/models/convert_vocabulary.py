@@ -40,10 +40,11 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, An
         raise EchodraftError(f"{folder} has a {model['type']} tokenizer; only BPE is converted. Give a GGUF file.")
     ids: dict[str, int] = model["vocab"] | {new["content"]: new["id"] for new in description.get("added_tokens", [])}
     spelled = {token: name for name, token in ids.items()}
-    names = [spelled.get(t, f"[PAD{t}]") for t in range(max(config["vocab_size"], max(spelled) + 1))]
+    size = max(config["vocab_size"], max(spelled) + 1)
+    names = [spelled.get(token, f"[PAD{token}]") for token in range(size)]
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
 
-    kinds = [gguf.TokenType.NORMAL if t in spelled else gguf.TokenType.UNUSED for t in range(len(names))]
+    kinds = [gguf.TokenType.NORMAL if token in spelled else gguf.TokenType.UNUSED for token in range(size)]
     for added in description.get("added_tokens", []):
         kinds[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
     if model.get("byte_fallback"):
@@ -104,7 +105,11 @@ def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any], 
     special = gguf.SpecialVocab(folder, special_token_types=("bos", "eos"), n_vocab=size)
     generation = read_json(folder / "generation_config.json", optional=True)
     listed = (special.special_token_ids.get("eos"), generation.get("eos_token_id"), config.get("eos_token_id"))
-    ends = list(dict.fromkeys(token for ids in listed if ids is not None for token in np.ravel(ids).tolist()))
+    ends: list[int] = []
+    for ids in listed:  # each is one id, a list of them, or missing
+        if ids is not None:
+            ends += np.ravel(ids).tolist()
+    ends = list(dict.fromkeys(ends))
     special.special_token_ids |= dict(zip(_END_ROLES, ends, strict=False))
     if others := [token for token in ends[len(_END_ROLES) :] if 0 <= token < size]:
         writer.add_string(END_TOKENS_KEY, " ".join(map(str, others)))
@@ -116,6 +121,7 @@ def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any], 
 def _templates_in_files(folder: Path) -> list[dict[str, str]]:
     """transformers prefers these to anything that tokenizer_config.json says of templates."""
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    if (default := folder / "chat_template.jinja").is_file():
+    default = folder / "chat_template.jinja"
+    if default.is_file():
         files["default"] = default
     return [{"name": name, "template": read_text(path).replace("\r\n", "\n")} for name, path in files.items()]

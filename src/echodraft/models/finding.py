@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from echodraft.models import hub
@@ -59,8 +60,11 @@ def find_head(model: Path) -> Path | None:
     model = model.absolute()  # not resolved, since the files in Hugging Face's cache are links to nameless blobs
     root = model.parent.parent if is_quant(model.parent.name) else model.parent
     folders = {root, model.parent}
-    folders |= {inner for folder in folders for inner in folder.glob("*") if inner.name.lower() == HEAD_FOLDER}
-    files = [file for folder in folders for file in folder.glob("*.gguf") if file.is_file()]
+    for folder in (root, model.parent):
+        folders.update(inner for inner in folder.glob("*") if inner.name.lower() == HEAD_FOLDER)
+    files = []
+    for folder in folders:
+        files += [file for file in folder.glob("*.gguf") if file.is_file()]
     names = [file.relative_to(root).as_posix() for file in files]
     parts = choose_head(model.relative_to(root).as_posix(), names)
     return root / parts[0] if parts else None
@@ -83,8 +87,10 @@ def _converted_folder(folder: Path, files: Sequence[Path], vocabulary_only: bool
     stem = f"{folder.name}-{hashlib.sha256(repr((folder, stamps)).encode()).hexdigest()[:12]}"
     sources = [file for file in files if file.suffix in (".safetensors", ".json", ".jinja")]
     first = cache_get(_SOURCE_KIND, storable_text(stem))
-    if first and (content := files_identity(sources)) != first:
-        stem += f"-{content[:12]}"
+    if first:
+        content = files_identity(sources)
+        if content != first:
+            stem += f"-{content[:12]}"
     path = _converted_before(stem, vocabulary_only) or _convert(folder, stem, folder.name, vocabulary_only)
     if not first:
         cache_put(_SOURCE_KIND, storable_text(stem), files_identity(sources))
@@ -107,12 +113,13 @@ def _gguf_files(folder: Path) -> list[str]:
 def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path:
     stem = repository.replace("/", "--")
     converts = quant is None or quant.upper() == "Q8_0"
-    if converts and (path := _converted_before(stem, vocabulary_only)):
-        return path
-    if path := _downloaded_before(repository, quant or _PREFERRED_QUANTS[0]):
+    path = _converted_before(stem, vocabulary_only) if converts else None
+    path = path or _downloaded_before(repository, quant or _PREFERRED_QUANTS[0])
+    if path:
         return path
     note = _on_disk_instead(repository, quant)
-    if converts and (stale := _converted_path(stem, vocabulary_only)).exists():
+    stale = _converted_path(stem, vocabulary_only)
+    if converts and stale.exists():
         if folder := _checkpoint_on_disk(repository, vocabulary_only):
             return _convert(folder, stem, repository, vocabulary_only)
         note = f"{stale} was converted by an earlier release. To run it as it is, give that path to -m."
@@ -121,12 +128,14 @@ def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path
         try:
             files = client.list_repo_files(repository)
         except Exception:
-            if quant or not (path := _downloaded_before(repository, None)):
+            path = None if quant else _downloaded_before(repository, None)
+            if not path:
                 raise
             logger.warning(f"Hugging Face did not list the files of {repository}, so using {path.name}, which is here.")
             return path
         if chosen := _choose_gguf(files, quant, repository):
-            if not (path := _downloaded_before(repository, quant)) or not path.as_posix().endswith(f"/{chosen[0]}"):
+            path = _downloaded_before(repository, quant)
+            if not path or not path.as_posix().endswith(f"/{chosen[0]}"):
                 reason = ", all of it, since the tokenizer is inside" if vocabulary_only else ""
                 logger.info(f"Downloading {chosen[0]} from {repository}{reason}...")
             return hub.download(repository, chosen) / chosen[0]
@@ -192,16 +201,29 @@ def _choose_gguf(files: Sequence[str], quant: str | None, place: str) -> list[st
         models.setdefault(name_and_count(file), []).append(file)
     if not models:
         return []
-    wanted, names = [quant] if quant else _PREFERRED_QUANTS, dict.fromkeys(name for name, _ in models)
-    patterns = [rf"(^|[-._/]){re.escape(each)}{end}" for each in wanted for end in ("$", "[-.]")]
-    name = next((name for pattern in patterns for name in names if re.search(pattern, name, re.I)), None)
-    if name is None and (quant or len(names) > 1):
-        raise EchodraftError(f"{place} has no {' or '.join(wanted)} file. Name one of: {', '.join(names)}.")
-    forms = [(count, parts) for (each, count), parts in models.items() if name in (None, each)]
-    count, parts = min(forms, key=lambda form: (form[0] != len(form[1]), form[0]))
+    wanted = [quant] if quant else _PREFERRED_QUANTS
+    names = list(dict.fromkeys(name for name, _ in models))
+    name = _name_with_quant(names, wanted)
+    if name is None:
+        if quant or len(names) > 1:
+            raise EchodraftError(f"{place} has no {' or '.join(wanted)} file. Name one of: {', '.join(names)}.")
+        name = names[0]
+    # A model may be there both whole and split. Prefer a form that has all its parts, and then the fewest.
+    counts = [count for each, count in models if each == name]
+    count = min(counts, key=lambda count: (count != len(models[name, count]), count))
+    parts = models[name, count]
     if count != len(parts):
         raise EchodraftError(f"{place} has only {len(parts)} of the {count} parts of {parts[0]}.")
     return parts
+
+
+def _name_with_quant(names: Sequence[str], quants: Sequence[str]) -> str | None:
+    """Take the quantisations in order, and prefer a name that ends in one to a name that has it in the middle."""
+    for quant, ending in product(quants, ("$", "[-.]")):
+        for name in names:
+            if re.search(rf"(^|[-._/]){re.escape(quant)}{ending}", name, re.IGNORECASE):
+                return name
+    return None
 
 
 def _converted_path(stem: str, vocabulary_only: bool) -> Path:

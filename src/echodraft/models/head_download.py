@@ -14,13 +14,14 @@ from echodraft.util.progress import logger
 
 _KIND = "headless-2"
 _ASK_AGAIN_AFTER_S = 24 * 3600  # about a model that had no head
-_PATIENCE_S = 3
+_TIMEOUT_S = 3
 
 
 def download_head(repository: str, model: Path) -> Path:
     """Put the model's head beside it, if it has one. Returns the model's path, which may be in a newer snapshot."""
     snapshot = next((folder for folder in model.parents if folder.parent.name == "snapshots"), None)
-    if not snapshot or time.time() - (cache_get(_KIND, str(model)) or 0) < _ASK_AGAIN_AFTER_S:
+    found_headless_at = cache_get(_KIND, str(model)) or 0
+    if not snapshot or time.time() - found_headless_at < _ASK_AGAIN_AFTER_S:
         return model
     parts = {part.relative_to(snapshot).as_posix(): part for part in parts_of(model)}
     try:
@@ -30,7 +31,8 @@ def download_head(repository: str, model: Path) -> Path:
     except Exception:  # offline; the hub client raises its HTTP library's errors
         return model
     first = next(iter(parts))
-    if not (head := choose_head(first, [file.rfilename for file in listing.siblings])):
+    head = choose_head(first, [file.rfilename for file in listing.siblings])
+    if not head:
         cache_put(_KIND, str(model), time.time())
         return model
     try:
@@ -48,15 +50,15 @@ def _listing(repository: str, revision: str | None) -> Any:
     """Ask on a thread that can be left behind, since no timeout of the client covers looking up the host's name."""
     answer: Future[Any] = Future()
 
-    def ask() -> None:
+    def fetch() -> None:
         try:
-            listing = hub.client().model_info(repository, revision=revision, files_metadata=True, timeout=_PATIENCE_S)
+            listing = hub.client().model_info(repository, revision=revision, files_metadata=True, timeout=_TIMEOUT_S)
             answer.set_result(listing)
         except Exception as error:
             answer.set_exception(error)
 
-    threading.Thread(target=ask, name="echodraft-hub", daemon=True).start()
-    return answer.result(_PATIENCE_S)
+    threading.Thread(target=fetch, name="echodraft-hub", daemon=True).start()
+    return answer.result(_TIMEOUT_S)
 
 
 def _has_same_files(listing: Any, parts: dict[str, Path]) -> bool:

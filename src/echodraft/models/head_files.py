@@ -26,7 +26,8 @@ _BEST_BITS = 4
 
 def choose_head(model: str, files: Sequence[str]) -> list[str]:
     """Return the parts of the model's head among `files`, or nothing. All paths are relative to one folder."""
-    name, place = model_name(model), PurePosixPath(model).parent
+    name = model_name(model)
+    place = PurePosixPath(model).parent
     places = [place, place.parent] if is_quant(place.name) else [place]
     heads: dict[tuple[str, int], list[PurePosixPath]] = {}
     for path in map(PurePosixPath, sorted(files)):
@@ -35,6 +36,7 @@ def choose_head(model: str, files: Sequence[str]) -> list[str]:
             heads.setdefault(name_and_count(str(path)), []).append(path)
 
     def rank(parts: list[PurePosixPath]) -> tuple[bool, int, bool, int]:
+        """Prefer the exact name, then the nearest folder, then the fewest bits from _BEST_BITS up."""
         first = parts[0]
         bits = _name_and_bits(_without_mark(first))[1]
         return _made_for(first) != name, places.index(_place_of(first)), bits < _BEST_BITS, abs(bits - _BEST_BITS)

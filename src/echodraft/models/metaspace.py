@@ -29,4 +29,5 @@ class Metaspace:
 
 def _splitting_at(names: Collection[str]) -> re.Pattern[str]:
     longest_first = sorted(names, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+    alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"  # with no names, it never matches
+    return re.compile(f"({alternatives})")

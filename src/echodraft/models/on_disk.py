@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from echodraft.models import hub
 from echodraft.models.head_files import is_quant
 from echodraft.models.splits import name_and_count
 from echodraft.util.paths import cache_folder
+
+if TYPE_CHECKING:
+    from huggingface_hub import CachedFileInfo, CachedRepoInfo
 
 
 class StoredModel(NamedTuple):
@@ -23,8 +26,9 @@ def stored_models() -> list[StoredModel]:
 def remove(model: StoredModel) -> int:
     """Return the bytes that were freed. Content that another downloaded file shares is kept for that one."""
     cache = hub.downloaded()
-    revisions = [revision for repository in cache.repos for revision in repository.revisions] if cache else []
-    downloaded = [file for revision in revisions for file in revision.files if file.file_path in model.files]
+    downloaded = []
+    for repository in cache.repos if cache else ():
+        downloaded += [file for file in _files_of(repository) if file.file_path in model.files]
     if cache and downloaded:
         deletion = cache.delete_files(*downloaded)
         deletion.execute()
@@ -32,6 +36,11 @@ def remove(model: StoredModel) -> int:
     for file in model.files:
         file.unlink(missing_ok=True)
     return model.bytes
+
+
+def _files_of(repository: "CachedRepoInfo") -> "Iterator[CachedFileInfo]":
+    for revision in repository.revisions:
+        yield from revision.files
 
 
 def _converted() -> Iterator[StoredModel]:
@@ -43,7 +52,7 @@ def _downloaded() -> Iterator[StoredModel]:
     cache = hub.downloaded()
     for repository in cache.repos if cache else ():
         by_stem: dict[str, list[Path]] = {}
-        for file in (file for revision in repository.revisions for file in revision.files):
+        for file in _files_of(repository):
             if file.file_name.endswith(".gguf"):
                 by_stem.setdefault(name_and_count(file.file_path.name)[0], []).append(file.file_path)
         endings = [stem.replace(".", "-").rpartition("-")[2] for stem in by_stem]

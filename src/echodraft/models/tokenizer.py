@@ -1,4 +1,4 @@
-"""What the other layers need from a model's tokenizer. `models/` implements it."""
+"""What the other layers need from a model's tokenizer. Each back end implements it."""
 
 import hashlib
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
 
-# Text on which tokenizers that share a vocabulary tend to part ways.
+# Text on which tokenizers that share a vocabulary tend to differ.
 PROBE_TEXT = (
     "It's 12345.678, isn't it? WE'LL see: a+=b[0x1F];\n\n\tif (x)  {\r\n        return  42;\n}\n"
     "naïve café — 你好, мир ½ ٣٤ \U0001f600\u00a0end  \n \n#tag_name __init__(self) camelCaseWord 'd.'s\n\n\n/a/b\n"
@@ -21,6 +21,13 @@ _KINDS = re.compile(
     | (.*") | ([.!?]\Z) | (,\Z) | ([ ]) | ()  # punctuation""",
     re.VERBOSE,
 )
+
+
+def _kind_of(piece: bytes) -> int:
+    match = _KINDS.match(piece)
+    if match and match.lastindex:
+        return match.lastindex
+    return 0
 
 
 class Tokenizer(ABC):
@@ -40,8 +47,9 @@ class Tokenizer(ABC):
 
     def encode_continuation(self, text: str) -> list[int]:
         """Tokenise text that goes on from other text, so without the space that SentencePiece puts before it."""
-        lead, whole = self.encode("\n"), self.encode("\n" + text)
-        return whole[len(lead) :] if whole[: len(lead)] == lead else self.encode(text)
+        newline = self.encode("\n")
+        whole = self.encode("\n" + text)
+        return whole[len(newline) :] if whole[: len(newline)] == newline else self.encode(text)
 
     @property
     @abstractmethod
@@ -66,7 +74,7 @@ class Tokenizer(ABC):
     @cached_property
     def kinds(self) -> bytes:
         """A number for what each token looks like, which the drafter takes as evidence."""
-        return bytes(match.lastindex or 0 if (match := _KINDS.match(piece)) else 0 for piece in self.pieces)
+        return bytes(map(_kind_of, self.pieces))
 
     @cached_property
     def fingerprint(self) -> str:

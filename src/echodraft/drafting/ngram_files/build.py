@@ -33,13 +33,15 @@ def build_cache(
 ) -> tuple[Cache, int]:
     """Return the cache and the number of tokens read. No n-gram spans two documents, so parts merge exactly."""
     counters = [NgramCounter(order) for order in orders]
-    tail, total = np.empty(0, np.int32), 0
+    tail = np.empty(0, np.int32)  # of the block before, for the n-grams that span a cut
+    total = 0
     for tokens, opens_document in tokenise(documents, tokenizer, encode, threads):
         lead = tail[:0] if opens_document else tail
         joined = np.concatenate([lead, tokens])
         for counter in counters:
             counter.add(joined, len(lead))
-        tail, total = joined[-max(orders) :], total + len(tokens)
+        tail = joined[-max(orders) :]
+        total += len(tokens)
     counts = by_order(counter.total() for counter in counters)
     if not counts:
         raise EchodraftError("The inputs hold no text to build a cache from.")
@@ -67,13 +69,18 @@ def tokenise(
 
 def _blocks(document: Document, adds_space: bool) -> Iterator[_Block]:
     """SentencePiece puts a space before each text, so for it a cut must fall on a space, and swallow it."""
-    pending, opens = "", True
+    last_cut = _LAST_CUT_AT_SPACE if adds_space else _LAST_CUT
+    pending = ""
+    opens = True
     for more in document:
-        cut = (_LAST_CUT_AT_SPACE if adds_space else _LAST_CUT).match(pending)
+        cut = last_cut.match(pending)
         if cut or len(pending) > _LONGEST_UNCUT:
             end = cut.end() if cut else len(pending)
             yield _Block(pending[:end], opens)
-            pending, opens = pending[end + (adds_space and cut is not None) :], False
+            if cut and adds_space:
+                end += 1
+            pending = pending[end:]
+            opens = False
         pending += more
     if pending:
         yield _Block(pending, opens)
@@ -87,5 +94,6 @@ def _jobs(blocks: Iterable[_Block]) -> Iterator[list[_Block]]:
         size += len(block.text)
         if size >= _JOB_CHARACTERS:
             yield job
-            job, size = [], 0
+            job = []
+            size = 0
     yield job

@@ -52,7 +52,8 @@ class Cache:
         pieces: dict[int, bytes],
     ) -> "Cache":
         arrays = [text.tokens for text in texts]
-        arrays += [np.flatnonzero(np.bincount(column)).astype(np.int32) for c in counts for column in c.grams().T]
+        for part in counts:
+            arrays += [np.flatnonzero(np.bincount(column)).astype(np.int32) for column in part.grams().T]
         used = np.unique(np.concatenate(arrays)).tolist() if arrays else []
         spelled = {token: pieces[token].decode("latin-1") for token in used if token in pieces}
         packed = zlib.compress(json.dumps(spelled, separators=(",", ":")).encode(), 1)

@@ -35,7 +35,10 @@ def find_files(inputs: Sequence[str], skip: Callable[[str], None] = lambda _: No
             raise EchodraftError(f"{name} does not exist and matches no file.")
         found: list[Path] = []
         for path in map(Path, matches):
-            found += _walk(path, _rules_above(path), skip) if path != STANDARD_INPUT and path.is_dir() else [path]
+            if path != STANDARD_INPUT and path.is_dir():
+                found += _walk(path, _rules_above(path), skip)
+            else:
+                found.append(path)
         files += dict.fromkeys(found)  # a glob can match both a folder and the files in it
     return files
 
@@ -68,7 +71,9 @@ class _Metered(io.RawIOBase):
     """Reports progress, and names the file when reading fails."""
 
     def __init__(self, source: Any, path: Path, advance: Callable[[int], None]) -> None:
-        self._source, self._path, self._advance = source, path, advance
+        self._source = source
+        self._path = path
+        self._advance = advance
 
     def readable(self) -> bool:
         return True
@@ -127,13 +132,17 @@ def _rules_above(folder: Path) -> _Rules:
     """Return the rules of the repository around a folder, unless they ignore that folder, which was asked for."""
     folder = folder.resolve()
     root = next((above for above in (folder, *folder.parents) if (above / ".git").exists()), folder)
-    rules = [rule for above in reversed(folder.parents) if above.is_relative_to(root) for rule in _rules_in(above)]
+    rules: _Rules = []
+    for above in reversed(folder.parents):
+        if above.is_relative_to(root):
+            rules += _rules_in(above)
     return [] if _is_ignored(folder, True, rules) else rules
 
 
 def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
-    for base, spec in reversed(rules):  # the nearest file that has a say decides
-        verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
+    ending = "/" if is_folder else ""
+    for base, spec in reversed(rules):  # the nearest file with a matching pattern decides
+        verdict = spec.check_file(path.relative_to(base).as_posix() + ending).include
         if verdict is not None:
             return verdict
     return False

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from echodraft import _core
 from echodraft.drafting.ngram_files.counts import TOKEN_BITS, Counts, Tokens, Words, run_starts
 
-_LOAD = 0.82
+_LOAD = 0.82  # the share of slots that are used
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class CountArrays:
         narrow = bool(grams.max() < 1 << 16)
         starts = run_starts(grams[:, :-1])
         sizes = np.diff(starts, append=len(grams))
-        contexts, tokens = grams[starts, :-1], grams[:, -1].astype(np.uint32)
+        contexts = grams[starts, :-1]
+        tokens = grams[:, -1].astype(np.uint32)
         del grams
 
         # Linear probing, all at once: in order of their homes, each context takes the first free slot from its own.
@@ -45,7 +46,8 @@ class CountArrays:
 
         origins = np.repeat(starts[ranking] - slots[places, -2], sizes[ranking])
         origins += np.arange(len(origins))
-        moved, bits = counts.counts[origins], _count_bits(narrow)
+        moved = counts.counts[origins]
+        bits = _count_bits(narrow)
         most = np.uint32((1 << bits) - 1)
         large = np.flatnonzero(moved >= most)
         followers = tokens[origins] << np.uint32(bits) | np.minimum(moved, most)
@@ -81,7 +83,8 @@ class CountArrays:
         )
 
     def _rows(self) -> Words:
-        return self.slots.reshape(-1, ((self.order + 1) // 2 if self.narrow else self.order) + 2)
+        key_words = (self.order + 1) // 2 if self.narrow else self.order
+        return self.slots.reshape(-1, key_words + 2)
 
 
 def _count_bits(narrow: bool) -> int:
@@ -89,7 +92,7 @@ def _count_bits(narrow: bool) -> int:
 
 
 def _hash(contexts: Tokens) -> NDArray[np.uint64]:
-    """The twin of `hash_step` in csrc/drafter/tokens.h."""
+    """This must equal `hash_step` in csrc/drafter/tokens.h."""
     hashes = np.full(len(contexts), 0x243F6A8885A308D3, np.uint64)
     for column in contexts.T[::-1]:
         hashes ^= column.astype(np.uint64)

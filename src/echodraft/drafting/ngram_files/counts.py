@@ -59,7 +59,8 @@ class Counts:
         known = self.keys[np.minimum(places, len(self.keys) - 1)] == other.keys
         counts = self.counts.copy()
         counts[places[known]] = np.minimum(counts[places[known]] + other.counts[known], MAX_COUNT)
-        places, new = places[~known], ~known
+        new = ~known
+        places = places[new]
         keys = np.insert(self.keys, places, other.keys[new])
         return Counts(self.order, keys, np.insert(counts, places, other.counts[new]))
 
@@ -85,7 +86,8 @@ class NgramCounter:
 
     def total(self) -> Counts:
         keys = np.concatenate(self._waiting)
-        self._waiting, self._waiting_size = [keys[:0].copy()], 0
+        self._waiting = [keys[:0].copy()]
+        self._waiting_size = 0
         self._total += _tally(self._total.order, keys)
         return self._total
 
@@ -102,7 +104,8 @@ def run_starts(items: NDArray[Any]) -> NDArray[np.intp]:
     """Return where each run of equal items, or of equal rows, begins."""
     begins = np.zeros(len(items), bool)
     begins[:1] = True
-    for column in items.T if items.ndim == 2 else [items]:
+    columns = items.T if items.ndim == 2 else [items]
+    for column in columns:
         begins[1:] |= column[1:] != column[:-1]
     return np.flatnonzero(begins)
 

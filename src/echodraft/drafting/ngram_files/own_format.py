@@ -45,14 +45,17 @@ class Unreadable(Exception):
 
 
 def write(cache: Cache, file: BinaryIO) -> None:
-    sections = {f"{t.order}/{name}": getattr(t, name).data for t in cache.tables for name in _TABLE_ARRAYS}
+    sections = {}
+    for table in cache.tables:
+        for name in _TABLE_ARRAYS:
+            sections[f"{table.order}/{name}"] = getattr(table, name).data
     sections["texts"] = np.concatenate([np.empty(0, np.int32), *(text.tokens for text in cache.texts)]).data
     sections["extents"] = np.array([(len(text.tokens), text.lead) for text in cache.texts], np.int32).ravel().data
     sections["pieces"] = memoryview(cache.packed_pieces)
     header = {
-        "tokenizer": cache.identity and cache.identity._asdict(),
+        "tokenizer": cache.identity._asdict() if cache.identity else None,
         "token_limit": cache.token_limit,
-        "tables": [{"order": t.order, "narrow": t.narrow, "homes": t.homes} for t in cache.tables],
+        "tables": [{"order": table.order, "narrow": table.narrow, "homes": table.homes} for table in cache.tables],
         "sections": [{"name": name, "bytes": data.nbytes, "crc": zlib.crc32(data)} for name, data in sections.items()],
     }
     encoded = json.dumps(header, separators=(",", ":")).encode()
@@ -79,17 +82,20 @@ def read(data: bytes | mmap.mmap, *, thorough: bool) -> Cache:
         header = json.loads(encoded)
         # Texts are counted into the tables on opening, and that reads all of both.
         thorough |= any(section["name"] == "extents" and section["bytes"] for section in header["sections"])
-        return _assemble(header, _sections(memoryview(data)[_PREFIX.size + header_size :], header, thorough), thorough)
+        body = memoryview(data)[_PREFIX.size + header_size :]
+        return _assemble(header, _sections(body, header, thorough), thorough)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError, zlib.error):
         raise Unreadable("is damaged: its parts do not fit together") from None
 
 
 def _sections(body: memoryview, header: dict[str, Any], thorough: bool) -> dict[str, memoryview]:
-    sections, at = {}, 0
+    sections = {}
+    at = 0
     for section in header["sections"]:
         name, size = section["name"], section["bytes"]
-        end = at + size + -size % _ALIGNMENT
-        if not at <= at + size <= end <= len(body):
+        padding = -size % _ALIGNMENT
+        end = at + size + padding
+        if size < 0 or end > len(body):
             raise Unreadable("is cut off")
         sections[name] = body[at : at + size]
         if thorough and (zlib.crc32(sections[name]) != section["crc"] or any(body[at + size : end])):
@@ -101,9 +107,8 @@ def _sections(body: memoryview, header: dict[str, Any], thorough: bool) -> dict[
 
 
 def _assemble(header: dict[str, Any], sections: dict[str, memoryview], thorough: bool) -> Cache:
-    identity = header["tokenizer"] and VocabularyId(
-        int(header["tokenizer"]["size"]), header["tokenizer"]["fingerprint"]
-    )
+    tokenizer = header["tokenizer"]
+    identity = VocabularyId(int(tokenizer["size"]), tokenizer["fingerprint"]) if tokenizer else None
     limit = int(header["token_limit"])
     tables = []
     for shape in header["tables"]:
@@ -111,7 +116,7 @@ def _assemble(header: dict[str, Any], sections: dict[str, memoryview], thorough:
         tables.append(CountArrays(shape["order"], shape["narrow"], shape["homes"], *arrays))
         tables[-1].native(limit)  # checks the sizes
     texts = _texts(np.frombuffer(sections["texts"], np.int32), np.frombuffer(sections["extents"], np.int32), limit)
-    cache = Cache(identity or None, tables, texts, bytes(sections["pieces"]), limit)
+    cache = Cache(identity, tables, texts, bytes(sections["pieces"]), limit)
     if thorough:
         if len(zlib.decompressobj().decompress(cache.packed_pieces, _MAX_PIECES_BYTES)) == _MAX_PIECES_BYTES:
             raise ValueError
@@ -124,7 +129,8 @@ def _assemble(header: dict[str, Any], sections: dict[str, memoryview], thorough:
 def _texts(tokens: Tokens, extents: Tokens, token_limit: int) -> list[StoredOutput]:
     sizes, leads = extents.reshape(-1, 2).T
     ids_fit = ((tokens >= 0) & (tokens < token_limit)).all()
-    if sizes.sum(dtype=np.int64) != len(tokens) or not ids_fit or not ((leads >= 0) & (leads <= sizes)).all():
+    leads_fit = ((leads >= 0) & (leads <= sizes)).all()
+    if sizes.sum(dtype=np.int64) != len(tokens) or not ids_fit or not leads_fit:
         raise ValueError
     ends = np.cumsum(sizes).tolist()
     extents_listed = zip(ends, sizes.tolist(), leads.tolist(), strict=True)

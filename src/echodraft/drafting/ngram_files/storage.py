@@ -66,8 +66,8 @@ def merge_caches(paths: Sequence[PathLike], tokenizer: Tokenizer | None = None) 
 
 def _check_tokenizer(path: PathLike, cache: Cache, wanted: VocabularyId, owner: str) -> None:
     if cache.identity and cache.identity.fingerprint != wanted.fingerprint:
-        same_size = cache.identity.size == wanted.size
-        detail = f"{cache.identity.size:,} tokens; {owner} has {'different ones' if same_size else f'{wanted.size:,}'}"
+        theirs = "different ones" if cache.identity.size == wanted.size else f"{wanted.size:,}"
+        detail = f"{cache.identity.size:,} tokens; {owner} has {theirs}"
     elif cache.token_limit > wanted.size:
         detail = f"it holds token id {cache.token_limit - 1:,}; {owner} has {wanted.size:,} tokens"
     else:

@@ -18,7 +18,9 @@ def summarise(path: Path, tokenizer: Tokenizer | None, top: int) -> dict[str, An
     pieces = cache.pieces() | pieces_of(tokenizer)
     parts = cache.counts([2])
     commonest = []
-    for part in parts[:1] if len(parts) == 1 else [p for p in parts if p.order >= 2][:1]:
+    shown = parts if len(parts) == 1 else [part for part in parts if part.order >= 2]
+    if shown:
+        part = shown[0]
         rows = np.argsort(-part.counts.astype(np.int64), kind="stable")[:top]
         for tokens, count in zip(part.grams()[rows].tolist(), part.counts[rows].tolist(), strict=True):
             text = b"".join(pieces.get(token, f"<{token}>".encode()) for token in tokens).decode(errors="replace")
@@ -28,7 +30,7 @@ def summarise(path: Path, tokenizer: Tokenizer | None, top: int) -> dict[str, An
         "format": "llama.cpp" if cache.llama_format else f"echodraft {VERSION}",
         "bytes": path.stat().st_size,
         "integrity": "structure only: the format has no checksums" if cache.llama_format else "ok",
-        "tokenizer": cache.identity and cache.identity._asdict(),
+        "tokenizer": cache.identity._asdict() if cache.identity else None,
         "outputs": len(cache.texts),
         "output_tokens": sum(len(text.tokens) - text.lead for text in cache.texts),
         "ngrams": [
