@@ -40,8 +40,11 @@ def audit(
     questions = make_questions(samples, tokenizer, pairs, max_tokens, same_length=same_length)
     responses = 2 * len(questions.pairs)
     given = engine.replace(n_ctx=2 * max_tokens + 64).given()
-    flags = {name: flag.spellings[0] for name, flag in reversed([*engine.flags()])}
-    serving = [word for name, value in given.items() if value is not None for word in (flags[name], str(value))]
+    flags = {name: flag.spellings[0] for name, flag in reversed([*engine.flags()])}  # the first flag of each setting
+    serving = []
+    for name, value in given.items():
+        if value is not None:
+            serving += [flags[name], str(value)]
     results = {}
     for name in names:
         with progress(f"Listening with the setting {name!r}", responses) as advance:

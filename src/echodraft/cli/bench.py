@@ -68,7 +68,8 @@ def bench(
         check_writable(page)
     elif quotes:
         raise EchodraftError("--report-text is for the page that --report writes. Give that too.")
-    if url and (local := sorted(engine.given().keys() - {"model", "slots", "n_ctx", "threads", "gpu_layers"})):
+    local = sorted(engine.given().keys() - {"model", "slots", "n_ctx", "threads", "gpu_layers"})
+    if url and local:
         raise EchodraftError(
             f"{engine.label(local[0])} is one of the settings of the server, so it cannot go with --url."
         )
@@ -81,13 +82,15 @@ def bench(
     with ExitStack() as stack:
         subject: Subject
         if url:
-            subject = remote = RemoteModel(url, engine.given().get("model"), api_key, base_request)
+            remote = RemoteModel(url, engine.given().get("model"), api_key, base_request)
+            subject = remote
             model = remote.name
             logger.warning("A server may remember answers. If it has met these prompts, it will look too fast.")
         else:
             # Left open, the number would follow the free cores under our kernels, and not under llama.cpp's.
             engine = engine.replace(threads=engine.threads or threads_for_timing())
-            model, runtime = str(engine.model), stack.enter_context(o.running(engine, saves=False))
+            model = str(engine.model)
+            runtime = stack.enter_context(o.running(engine, saves=False))
             subject = LocalModel(runtime, base_request, samples, _stock_beside(runtime, stack))
         try:
             with progress(f"Timing {len(samples)} prompts", len(samples)) as advance:
@@ -106,7 +109,8 @@ def bench(
             "temperature": params.temperature,
             "complete": not stopped,
         }
-        report |= {} if url else runtime.opened.report() | {"machine": describe_machine(engine.threads)}
+        if not url:
+            report |= runtime.opened.report() | {"machine": describe_machine(engine.threads)}
         report |= timing.summarise(rows)
         if shares and shares.keys() <= report["workloads"].keys():
             report["capacity"] = capacity(report["workloads"], shares, price)

@@ -38,7 +38,8 @@ def verify(
         samples = [Sample(case.place, "", case.prompt, None, case.prediction, case.options) for case in reference.cases]
         if files and [sample.prompt for sample in load_samples(files, limit)] != [sample.prompt for sample in samples]:
             raise EchodraftError(f"{check} was saved from other prompts. Leave out -f to run its own.")
-        params, engine = reference.request_params(), reference.engine_config(engine)
+        params = reference.request_params()
+        engine = reference.engine_config(engine)
     else:
         samples = load_samples(files, limit)
     if save:
@@ -49,15 +50,19 @@ def verify(
         if reference and reference.tokenizer != runtime.tokenizer.fingerprint:
             raise EchodraftError(f"{check} was saved with another tokenizer. Give the same model with -m.")
         check_prompts(runtime, base_request, samples)
-        verifier, results = Verifier(runtime, base_request, runtime.opened.exact), []
+        verifier = Verifier(runtime, base_request, runtime.opened.exact)
+        results = []
         with progress(f"Verifying {len(samples)} prompts", len(samples)) as advance:
             for index, sample in enumerate(samples):
-                results.append(result := verifier.check(sample))
+                result = verifier.check(sample)
                 if reference:
-                    result["change"] = describe_change(runtime, reference.cases[index].tokens, result["tokens"])
-                    result["excuse"] = result["change"] and reference.excuse(reference.cases[index], engine)
+                    case = reference.cases[index]
+                    result["change"] = describe_change(runtime, case.tokens, result["tokens"])
+                    result["excuse"] = reference.excuse(case, engine) if result["change"] else None
+                results.append(result)
                 advance(1)
-        opened, fingerprint = runtime.opened, runtime.tokenizer.fingerprint
+        opened = runtime.opened
+        fingerprint = runtime.tokenizer.fingerprint
 
     changed = sum(bool(result.get("change")) for result in results)
     excused = sum(bool(result.get("excuse")) for result in results)

@@ -39,6 +39,7 @@ FEWEST_PAIRS = 4
 _CUE_TOKENS = 8
 _SHORTEST_PARAGRAPH = 24  # tokens
 _TEMPERATURE = 0.7
+_COPIED, _FRESH = 0, 1  # the prompts of a pair
 
 Capture = list[tuple[float, int]]  # when each piece of a response arrived, and its size
 
@@ -55,7 +56,8 @@ def make_questions(
 
     An answer has `length` tokens if all are to have the `same_length`. Otherwise it ends with its paragraph.
     """
-    texts, size = [text for sample in samples for text in sample.texts], length + _CUE_TOKENS
+    texts = [text for sample in samples for text in sample.texts]
+    size = length + _CUE_TOKENS
     options: dict[str, Any] = {"max_tokens": length}
     if same_length:
         tokens = tokenizer.encode("\n\n".join(texts))
@@ -67,7 +69,8 @@ def make_questions(
     if len(passages) < FEWEST_PAIRS:
         raise EchodraftError(f"The prompts hold {len(passages)} passages to copy, and the audit needs {FEWEST_PAIRS}.")
     passages = random.Random(0).sample(passages, min(count, len(passages)))
-    opening, gap = tokenizer.encode("", start=True), tokenizer.encode("\n\n")
+    opening = tokenizer.encode("", start=True)
+    gap = tokenizer.encode("\n\n")
     pairs = [
         (opening + passage + gap + passage[:_CUE_TOKENS], opening + passage + gap + other[:_CUE_TOKENS])
         for passage, other in zip(passages, passages[1:] + passages[:1], strict=True)
@@ -92,15 +95,16 @@ def audit_setting(
     body = questions.options | {"temperature": _TEMPERATURE, "stream": setting.streamed}
     # Each passage opens two prompts, and the second to be asked would start sooner, whichever kind it is.
     body["cache_prompt"] = False
-    order = [(pair, kind) for pair in range(len(pairs)) for kind in (0, 1)]
+    order = [(pair, kind) for pair in range(len(pairs)) for kind in (_COPIED, _FRESH)]
     random.Random(1).shuffle(order)
     captures: dict[tuple[int, int], Capture] = {}
     with _own_server([*serve_arguments, *setting.flags]) as client:
-        client.headers.update({"Via": "1.1 audit"} if setting.proxied else {})
+        if setting.proxied:
+            client.headers["Via"] = "1.1 audit"
         for seed, (pair, kind) in enumerate(order):
             captures[pair, kind] = _listen(client, body | {"prompt": pairs[pair][kind], "seed": seed})
             advance(1)
-    features = np.array([[_features(captures[pair, kind]) for kind in (0, 1)] for pair in range(len(pairs))])
+    features = np.array([[_features(captures[pair, kind]) for kind in (_COPIED, _FRESH)] for pair in range(len(pairs))])
     right = cross_validate(features)
     low, high = wilson_interval(right, len(order))
     return {
@@ -109,8 +113,8 @@ def audit_setting(
         "high": high,
         "responses": len(order),
         "mean_seconds": float(np.mean([capture[-1][0] for capture in captures.values()])),
-        "copied_seconds": float(np.mean([captures[pair, 0][-1][0] for pair in range(len(pairs))])),
-        "fresh_seconds": float(np.mean([captures[pair, 1][-1][0] for pair in range(len(pairs))])),
+        "copied_seconds": float(np.mean([captures[pair, _COPIED][-1][0] for pair in range(len(pairs))])),
+        "fresh_seconds": float(np.mean([captures[pair, _FRESH][-1][0] for pair in range(len(pairs))])),
         "mean_bytes": float(np.mean([sum(size for _, size in capture) for capture in captures.values()])),
     }
 
@@ -126,11 +130,16 @@ def cross_validate(features: NDArray[np.float64]) -> int:
     right = 0
     for held_out in range(len(features)):
         training = np.delete(features, held_out, axis=0).reshape(-1, features.shape[2])
-        centre, scale = training.mean(axis=0), training.std(axis=0) + 1e-9
-        scaled, labels = (training - centre) / scale, np.tile([1.0, -1.0], len(features) - 1)
+        centre = training.mean(axis=0)
+        scale = training.std(axis=0) + 1e-9
+        scaled = (training - centre) / scale
+        labels = np.tile([1.0, -1.0], len(features) - 1)
         weights = np.linalg.solve(scaled.T @ scaled + 4 * np.eye(scaled.shape[1]), scaled.T @ labels)
         copied, fresh = (features[held_out] - centre) / scale @ weights
-        right += int(copied > 0) + int(fresh <= 0)
+        if copied > 0:
+            right += 1
+        if fresh <= 0:
+            right += 1
     return right
 
 
@@ -164,13 +173,13 @@ def _own_server(arguments: Sequence[str]) -> Iterator[httpx.Client]:
     environment["ECHODRAFT_API_KEY"] = key
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace", env=environment) as process:
         try:
-            said = []
+            log = []
             for line in process.stderr or ():
-                said.append(line)
+                log.append(line)
                 if address := re.match(r"Serving at (http://[\d.:]+)", line):
                     break
             else:
-                raise EchodraftError("".join(said).rpartition("error: ")[2].strip() or "The server did not start.")
+                raise EchodraftError("".join(log).rpartition("error: ")[2].strip() or "The server did not start.")
             headers = {"Authorization": f"Bearer {key}"}
             with httpx.Client(base_url=address[1], headers=headers, timeout=600, trust_env=False) as client:
                 client.get("/health")

@@ -33,7 +33,7 @@ def measure(subject: Subject, samples: Sequence[Sample]) -> Iterator[Measured]:
     """Take the workloads in turn and swap the modes' order each round, so that drift in the machine favours none."""
     for turn, group in enumerate(zip_longest(*by_workload(samples).values())):
         for index, sample in enumerate(filter(None, group)):
-            order = subject.modes[:: -1 if (turn + index) % 2 else 1]
+            order = subject.modes[::-1] if (turn + index) % 2 else subject.modes
             timings = {mode: subject.time(sample, mode) for mode in order}
             copied = copied_share([text for text, _ in timings[subject.modes[-1]].spans], sample.texts)
             in_order = {mode: timings[mode] for mode in subject.modes}
@@ -45,12 +45,16 @@ def copied_share(tokens: Sequence[str], sources: Sequence[str]) -> float:
 
     A run has at least two tokens, and so many characters that it does not match by chance. No drafter is asked.
     """
-    known, covered = "\0".join([*sources, ""]), set[int]()
+    known = "\0".join([*sources, ""])
+    covered: set[int] = set()
     for start, first in enumerate(tokens):
-        ends = range(start + 2, min(start + _RUN_CHARACTERS, len(tokens)) + 1)
-        runs = ((end, "".join(tokens[start:end]).strip()) for end in ends)
-        end, text = next((run for run in runs if len(run[1]) >= _RUN_CHARACTERS), (start, ""))
-        covered |= set(range(start, end)) if text in known else set()
+        last_end = min(start + _RUN_CHARACTERS, len(tokens))
+        for end in range(start + 2, last_end + 1):
+            run = "".join(tokens[start:end]).strip()
+            if len(run) >= _RUN_CHARACTERS:  # only the shortest run from each token counts
+                if run in known:
+                    covered.update(range(start, end))
+                break
         known += first
     return len(covered) / max(len(tokens), 1)
 
@@ -58,22 +62,23 @@ def copied_share(tokens: Sequence[str], sources: Sequence[str]) -> float:
 def summarise(rows: Sequence[Measured]) -> dict[str, Any]:
     bands: dict[str, list[Measured]] = {name: [] for name in _BANDS}
     for row in rows:
-        bands[next(name for name, limit in _BANDS.items() if row.copied < limit)].append(row)
+        band = next(name for name, limit in _BANDS.items() if row.copied < limit)
+        bands[band].append(row)
     comparable = _had_cores(rows)
     return {
         "had_cores": comparable,
         "workloads": {name: _summary(group, comparable) for name, group in by_workload(rows).items()},
         "whole_request": _whole_request([row for row in rows if row.workload != FLOOR] or rows),
         "by_copied_share": {name: _summary(group, comparable) for name, group in bands.items() if group},
-        "prompts": [
-            {"place": row.place, "workload": row.workload, "copied": row.copied}
-            | {
-                mode: {"tokens": t.tokens, "first_token_s": t.first_token_s, "decode_s": t.decode_s}
-                for mode, t in row.timings.items()
-            }
-            for row in rows
-        ],
+        "prompts": [_prompt_report(row) for row in rows],
     }
+
+
+def _prompt_report(row: Measured) -> dict[str, Any]:
+    report: dict[str, Any] = {"place": row.place, "workload": row.workload, "copied": row.copied}
+    for mode, timing in row.timings.items():
+        report[mode] = {"tokens": timing.tokens, "first_token_s": timing.first_token_s, "decode_s": timing.decode_s}
+    return report
 
 
 def _had_cores(rows: Sequence[Measured]) -> bool:
@@ -92,7 +97,8 @@ def _whole_request(rows: Sequence[Measured]) -> dict[str, float]:
     def seconds(timing: Timing, tokens: int) -> float:
         return timing.first_token_s + timing.decode_s * (max(tokens - 1, 1) / max(timing.tokens - 1, 1))
 
-    *_, last = modes = list(rows[0].timings)
+    modes = list(rows[0].timings)
+    last = modes[-1]
     return {mode: fmean(seconds(row.timings[mode], row.timings[last].tokens) for row in rows) for mode in modes}
 
 
@@ -101,7 +107,8 @@ def _summary(rows: Sequence[Measured], comparable: bool) -> dict[str, Any]:
     picks = np.vstack(
         [np.arange(len(rows)), np.random.default_rng(0).integers(len(rows), size=(_RESAMPLES, len(rows)))]
     )
-    modes, speeds = {}, {}
+    modes = {}
+    speeds = {}
     for mode in rows[0].timings:
         timings = [row.timings[mode] for row in rows]
         tokens, first, decode = np.array([(t.tokens, t.first_token_s, t.decode_s) for t in timings]).T
@@ -134,7 +141,9 @@ def _ratio(over: NDArray[np.float64], under: NDArray[np.float64]) -> NDArray[np.
 
 
 def _interval(resampled: NDArray[np.float64], count: int) -> dict[str, float | None]:
-    low, high = np.percentile(resampled[1:], [2.5, 97.5]).tolist() if count >= FEWEST_FOR_AN_INTERVAL else (None, None)
+    low = high = None
+    if count >= FEWEST_FOR_AN_INTERVAL:
+        low, high = np.percentile(resampled[1:], [2.5, 97.5]).tolist()
     return {"value": float(resampled[0]), "low": low, "high": high}
 
 

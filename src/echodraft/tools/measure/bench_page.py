@@ -19,24 +19,19 @@ def render_report(report: Mapping[str, Any], rows: Sequence[Measured], *, quotes
         report, rows = _without_paths(report, rows)
     template = resources.files("echodraft.tools.measure").joinpath("bench_page.html.jinja").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    bars = [
-        {"workload": name, "mode": mode, **times["tokens_per_second"]}
-        for name, summary in report["workloads"].items()
-        for mode, times in summary["modes"].items()
-    ]
-    points: list[dict[str, Any]] = [
-        {
-            "copied": row.copied,
-            "mode": mode,
-            "speed": (timing.tokens - 1) / timing.decode_s,
-            "place": row.place,
-        }
-        for row in rows
-        for mode, timing in row.timings.items()
-        if timing.decode_s and timing.tokens
-    ]
+    bars = []
+    for name, summary in report["workloads"].items():
+        for mode, times in summary["modes"].items():
+            bars.append({"workload": name, "mode": mode, **times["tokens_per_second"]})
+    points: list[dict[str, Any]] = []
+    for row in rows:
+        for mode, timing in row.timings.items():
+            if timing.decode_s and timing.tokens:
+                speed = (timing.tokens - 1) / timing.decode_s
+                points.append({"copied": row.copied, "mode": mode, "speed": speed, "place": row.place})
     # A sample that shows both copying and fresh text.
     sample = min(rows, key=lambda row: abs(row.copied - 0.7))
+    quote = {"place": sample.place, "spans": list(sample.timings.values())[-1].spans}
     return environment.from_string(template).render(
         report=report,
         setting=setting(report),
@@ -46,19 +41,20 @@ def render_report(report: Mapping[str, Any], rows: Sequence[Measured], *, quotes
         bars=bars,
         points=points,
         top=max([1.0, *(bar["high"] or bar["value"] for bar in bars), *(point["speed"] for point in points)]),
-        quote=quotes and {"place": sample.place, "spans": list(sample.timings.values())[-1].spans},
+        quote=quote if quotes else None,
     )
 
 
 def _without_paths(report: Mapping[str, Any], rows: Sequence[Measured]) -> tuple[dict[str, Any], list[Measured]]:
     """Keep only the last part of the model's name, and number the workloads that are named after the user's files."""
     labels = {FLOOR, *(row.workload for row in rows if row.labelled)}
-    numbered = (name for number in count(1) if (name := f"workload {number}") not in labels)
+    all_numbered = (f"workload {number}" for number in count(1))
+    numbered = (name for name in all_numbered if name not in labels)
     names = {name: name if name in labels else next(numbered) for name in report["workloads"]}
     shown = {
         **report,
         "model": PureWindowsPath(report["model"]).name,  # this class knows both kinds of slash
-        "url": report["url"] and "not named",
+        "url": "not named" if report["url"] else None,
         "workloads": {names[name]: summary for name, summary in report["workloads"].items()},
     }
     if capacity := report.get("capacity"):

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from echodraft.tools.measure.bench import FEWEST_FOR_AN_INTERVAL
 
+_RATIO_HEADINGS = {"over_stock": "over stock", "speedup": "over plain"}
+
 
 class TextTable(NamedTuple):
     title: str
@@ -19,21 +21,9 @@ def bench_tables(report: Mapping[str, Any]) -> Iterator[TextTable]:
         report["workloads"],
     )
     yield _speeds("The same, by the share of the output that was copied", "share", report["by_copied_share"])
-    rows = [
-        [name, mode, f"{times['first_token_s']['p50']:.2f}", *(f"{value:.2f}" for value in times["latency_s"].values())]
-        for name, summary in report["workloads"].items()
-        for mode, times in summary["modes"].items()
-    ]
-    yield TextTable("Seconds for a request", ["workload", "mode", "first token, p50", "p50", "p95", "p99"], rows)
-    if capacity := report.get("capacity"):
-        points = [("your mix", capacity), *((f"{capacity['moving']} {p['share']:.0%}", p) for p in capacity["sweep"])]
-        rows = [
-            [name, mode, *("-" if value is None else f"{value:,.2f}" for value in figures.values())]
-            for name, point in points
-            for mode, figures in point["modes"].items()
-        ]
-        columns = ["mix", "mode", "tokens/s", "requests/hour", "cost of 1M tokens"]
-        yield TextTable("Capacity, one request at a time, with prompts included", columns, rows)
+    yield _latencies(report["workloads"])
+    if report.get("capacity"):
+        yield _capacity(report["capacity"])
 
 
 def setting(report: Mapping[str, Any]) -> str:
@@ -51,7 +41,8 @@ def verdict(report: Mapping[str, Any]) -> str:
             "Close other programs or lower -t, and run it again."
         )
     seconds = report["whole_request"]
-    (baseline, before), after = next(iter(seconds.items())), list(seconds.values())[-1]
+    baseline, before = next(iter(seconds.items()))
+    after = list(seconds.values())[-1]
     if len(seconds) == 1:
         return f"A whole request takes {after:.2f} s on this server."
     without = "on llama.cpp's kernels without drafting" if baseline == "stock" else "without drafting"
@@ -61,7 +52,7 @@ def verdict(report: Mapping[str, Any]) -> str:
 
 def _speeds(title: str, label: str, groups: Mapping[str, Any]) -> TextTable:
     first = next(iter(groups.values()))
-    ratios = {key: title for key, title in (("over_stock", "over stock"), ("speedup", "over plain")) if first.get(key)}
+    ratios = {key: heading for key, heading in _RATIO_HEADINGS.items() if first.get(key)}
     columns = [label, "n", "copied", "accepted", *first["modes"], *ratios.values()]
     if "same_text" in first:
         columns.append("same")
@@ -76,6 +67,27 @@ def _speeds(title: str, label: str, groups: Mapping[str, Any]) -> TextTable:
             row.append(str(summary["same_text"]))
         rows.append(row)
     return TextTable(title, columns, rows)
+
+
+def _latencies(workloads: Mapping[str, Any]) -> TextTable:
+    rows = []
+    for name, summary in workloads.items():
+        for mode, times in summary["modes"].items():
+            seconds = [times["first_token_s"]["p50"], *times["latency_s"].values()]
+            rows.append([name, mode, *(f"{value:.2f}" for value in seconds)])
+    return TextTable("Seconds for a request", ["workload", "mode", "first token, p50", "p50", "p95", "p99"], rows)
+
+
+def _capacity(capacity: Mapping[str, Any]) -> TextTable:
+    points = [("your mix", capacity)]
+    points += [(f"{capacity['moving']} {point['share']:.0%}", point) for point in capacity["sweep"]]
+    rows = []
+    for name, point in points:
+        for mode, figures in point["modes"].items():
+            cells = ["-" if value is None else f"{value:,.2f}" for value in figures.values()]
+            rows.append([name, mode, *cells])
+    columns = ["mix", "mode", "tokens/s", "requests/hour", "cost of 1M tokens"]
+    return TextTable("Capacity, one request at a time, with prompts included", columns, rows)
 
 
 def _interval(figure: Mapping[str, Any], digits: int) -> str:

@@ -12,7 +12,7 @@ from echodraft.backends.threads import SLACK, idle_seconds, usage
 from echodraft.util.machine import default_threads, usable_cores
 from echodraft.util.progress import logger
 
-_LOOK_S = 0.5
+_SAMPLE_S = 0.5
 _TICK_S = 0.01  # the system counts idle time in these
 
 
@@ -25,8 +25,10 @@ class CoreWatch:
     """Counts the cores that this process used or could have used, from now until `stop`."""
 
     def __init__(self, threads: int) -> None:
-        self._threads, self._most = threads, usable_cores()
-        self._idle, self._start = idle_seconds(), usage()
+        self._threads = threads
+        self._most = usable_cores()
+        self._idle = idle_seconds()
+        self._start = usage()
 
     def stop(self) -> CoreTime:
         end = usage()
@@ -45,9 +47,9 @@ def threads_for_timing() -> int:
     """Choose one number of threads for all contenders: one a core, less those that other programs keep busy now."""
     most = default_threads()
     watch = CoreWatch(most)
-    time.sleep(_LOOK_S)
-    looked = watch.stop()
-    free = most - looked.missing / looked.seconds
+    time.sleep(_SAMPLE_S)
+    sampled = watch.stop()
+    free = most - sampled.missing / sampled.seconds
     threads = min(max(int(free + SLACK), 1), most)
     if threads < most:
         logger.info(f"Other programs keep cores busy, so everything is timed on {threads} of {most} threads.")

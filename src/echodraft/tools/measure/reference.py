@@ -1,4 +1,4 @@
-"""Reference files: the outputs of one day's engine, to hold a later one to."""
+"""Reference files: saved outputs, against which a later engine is checked."""
 
 import json
 from pathlib import Path
@@ -53,8 +53,10 @@ class Reference(BaseModel):
     def excuse(self, case: Case, config: EngineConfig) -> str | None:
         """Say why a case's output may have changed with no fault."""
         if self.kernels == "stock":
-            sampled = case.options.get("temperature", self.temperature) and self.echodraft_reference < 3
-            return "release 0.1 drew other random numbers under llama.cpp's kernels" if sampled else None
+            temperature = case.options.get("temperature", self.temperature)
+            if temperature and self.echodraft_reference < 3:
+                return "release 0.1 drew other random numbers under llama.cpp's kernels"
+            return None
         if config.backend != "llama.cpp" or self.arithmetic == own_kernels.ARITHMETIC:
             return None
         return "this release's kernels round this model differently from those that saved it"
@@ -67,7 +69,8 @@ class Reference(BaseModel):
         text = read_text(path)
         try:
             raw = json.loads(text)
-            if (version := raw["echodraft_reference"]) > VERSION:
+            version = raw["echodraft_reference"]
+            if version > VERSION:
                 raise EchodraftError(f"{path} is from a newer version of echodraft (format {version}). Upgrade it.")
             reference = cls.model_validate(raw)
         except json.JSONDecodeError as error:

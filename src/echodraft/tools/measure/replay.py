@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import Any, Protocol
 
 import numpy as np
@@ -70,7 +69,10 @@ def cost_curve(description: str, longest: int) -> list[float]:
         numbers = [SLOPES[description]] if description in SLOPES else [float(n) for n in description.split(",")]
     except ValueError:
         raise EchodraftError(f"--cost must be steep, flat, a slope or a list of times, not {description!r}.") from None
-    return numbers[: longest + 1] if len(numbers) > 1 else [1 + numbers[0] * k for k in range(longest + 1)]
+    if len(numbers) > 1:
+        return numbers[: longest + 1]
+    slope = numbers[0]
+    return [1 + slope * drafted for drafted in range(longest + 1)]
 
 
 def replay_text(lookup: Lookup, curve: CostCurve, tokens: Tokens, n_ctx: int) -> Score:
@@ -108,8 +110,11 @@ def replay_output(request: Drafting, output: list[int], limit: int, score: Score
         started = time.perf_counter()
         draft = request.draft(limit)
         score.seconds += time.perf_counter() - started
-        pairs = zip(draft, output[at : at + len(draft)], strict=False)
-        accepted = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        accepted = 0
+        for guess, token in zip(draft, output[at : at + len(draft)], strict=False):
+            if guess != token:
+                break
+            accepted += 1
         produced = output[at : at + accepted + 1]
         started = time.perf_counter()
         request.extend(produced)
@@ -137,6 +142,7 @@ def encode_traces(samples: Iterable[Sample], tokenizer: Tokenizer) -> list[Trace
             prompt = template.encode(sample.prompt)
         prediction = tokenizer.encode(sample.prediction) if sample.prediction else None
         references = [tokenizer.encode(text) for text in respellings(sample.texts, writes_json=False)]
-        if output := tokenizer.encode(sample.output) + end:
+        output = tokenizer.encode(sample.output) + end
+        if output:
             traces.append(Trace(prompt, output, prediction, references))
     return traces

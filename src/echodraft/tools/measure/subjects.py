@@ -50,8 +50,11 @@ class LocalModel:
     def __init__(
         self, runtime: Runtime, base_request: ChatRequest, samples: Sequence[Sample], stock: Runtime | None = None
     ) -> None:
-        self._runtime, self._base_request, self._stock = runtime, base_request, stock
-        self._lookups = ({"stock": stock.lookup} if stock else {}) | {"plain": runtime.lookup}
+        self._runtime = runtime
+        self._base_request = base_request
+        self._stock = stock
+        self._lookups = {"stock": stock.lookup} if stock else {}
+        self._lookups["plain"] = runtime.lookup
         if runtime.network:
             self._lookups |= {"lookup-only": runtime.lookup.fork(), "model-only": runtime.lookup.fork(without=SOURCES)}
         self._lookups["drafted"] = runtime.lookup
@@ -66,13 +69,15 @@ class LocalModel:
             draft_model=mode != "lookup-only",
             cold=True,
         )
-        request = replace(request, prediction=None) if mode == "model-only" else request
+        if mode == "model-only":
+            request = replace(request, prediction=None)
         runtime = self._stock if self._stock and mode == "stock" else self._runtime
         prepared = runtime.prompter.prepare(request, self._lookups[mode])
         watch = CoreWatch(self._threads)
         events = runtime.submit(prepared).result()
         cores = watch.stop()
-        stats, spans = outcome_of(events).stats, list(runtime.spans(steps_of(events)))
+        stats = outcome_of(events).stats
+        spans = list(runtime.spans(steps_of(events)))
         return Timing(
             stats.output_tokens, stats.first_token_s, stats.decode_s, spans, stats.drafted, stats.accepted, cores
         )
@@ -107,7 +112,10 @@ class RemoteModel:
 
     def time(self, sample: Sample, mode: str) -> Timing:
         route = "completions" if isinstance(sample.prompt, str) else "chat/completions"
-        texts, arrivals, tokens, counts = [], [], 0, dict[str, Any]()
+        texts = []
+        arrivals = []
+        tokens = 0
+        counts: dict[str, Any] = {}
         started = time.perf_counter()
         try:
             with self._client.stream("POST", route, json=self._body(sample, mode)) as response:
@@ -117,15 +125,18 @@ class RemoteModel:
                     )
                 for event in EventSource(response).iter_sse():
                     if event.data not in ("", "[DONE]"):
-                        text, count = _read_chunk(chunk := event.json())
-                        tokens, counts = count or tokens, dict(chunk.get("timings") or counts)
+                        chunk = event.json()
+                        text, count = _read_chunk(chunk)
+                        tokens = count or tokens
+                        counts = dict(chunk.get("timings") or counts)
                         if text:
                             texts.append(text)
                             arrivals.append(time.perf_counter() - started)
         except (httpx.HTTPError, LookupError, TypeError, AttributeError, json.JSONDecodeError) as error:
             raise EchodraftError(f"{sample.place}: the stream from {self._url} broke: {error!r:.300}") from None
         arrivals = arrivals or [time.perf_counter() - started]
-        drafted, accepted = _count(counts, "draft_n"), _count(counts, "draft_n_accepted")
+        drafted = _count(counts, "draft_n")
+        accepted = _count(counts, "draft_n_accepted")
         spans = [(word, "model") for word in re.findall(r" ?\w+|\W", "".join(texts))]  # its tokens are not known
         return Timing(tokens or len(texts), arrivals[0], arrivals[-1] - arrivals[0], spans, drafted, accepted)
 

@@ -48,12 +48,16 @@ class PlainRun:
 
 class Verifier:
     def __init__(self, runtime: Runtime, base_request: ChatRequest, exact: bool) -> None:
-        self._runtime, self._base_request, self._exact = runtime, base_request, exact
+        self._runtime = runtime
+        self._base_request = base_request
+        self._exact = exact
         self._rounding = 0.0  # the most that regrouping alone has moved a logit
 
     def check(self, sample: Sample) -> dict[str, Any]:
         """Run a prompt both ways. Logits are compared too, so a fault shows even where the text survives it."""
-        plain, drafted, drifts = PlainRun(), list[int](), [0.0]
+        plain = PlainRun()
+        drafted: list[int] = []
+        drifts = [0.0]
 
         def watch(token: int, scores: Logits) -> None:
             if len(drafted) < len(plain.tokens) and drafted == plain.tokens[: len(drafted)]:
@@ -66,14 +70,18 @@ class Verifier:
         if not self._exact and drift > self._allowance():
             self._rounding = max(self._rounding, self._measure_rounding(sample, plain))
         difference = describe_difference(self._runtime, plain.tokens, drafted)
+        explained = drift <= self._allowance()
         if difference:
             difference["margin"] = plain.margin(difference["position"], difference["found"]["id"])
-        explained = drift <= self._allowance() and (not difference or difference["margin"] <= 2 * self._allowance())
+            # Each of the two tokens' logits may have drifted. Exact output allows no difference at all.
+            within_rounding = difference["margin"] <= 2 * self._allowance()
+            explained = explained and within_rounding and not self._exact
+            difference["rounding_explains"] = explained
         return {
             "place": sample.place,
             "same": not difference,
-            "sound": explained and not (self._exact and difference),
-            "difference": difference and difference | {"rounding_explains": explained and not self._exact},
+            "sound": explained,
+            "difference": difference,
             "logit_drift": drift,
             "drift_allowed": self._allowance(),
             "accepted": accepted,
@@ -143,7 +151,8 @@ def _shown(runtime: Runtime, rest: Sequence[int]) -> dict[str, Any]:
     """Describe the first token of the `rest` of an output."""
     if not rest:
         return {"id": None, "text": "(the end)"}
-    token, tokenizer = rest[0], runtime.tokenizer
+    token = rest[0]
+    tokenizer = runtime.tokenizer
     if token >= tokenizer.size:
         return {"id": token, "text": "(not in the vocabulary)"}
     return {"id": token, "text": tokenizer.decode([token]) or tokenizer.names[token]}
