@@ -54,9 +54,9 @@ def bench(
 
     if template is not None and not files:
         raise EchodraftError("-p makes prompts of the rows of a table. Give one with -f.")
-    samples = [
-        sample.with_system_and_schema(params) for sample in load_samples(files, limit, template and as_utf8(template))
-    ]
+    if template:
+        template = as_utf8(template)
+    samples = [sample.with_system_and_schema(params) for sample in load_samples(files, limit, template)]
     counts = {name: len(group) for name, group in by_workload(samples).items()}
     if timing.FLOOR not in counts:
         samples += built_in(timing.FLOOR)[:limit]

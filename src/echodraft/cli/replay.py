@@ -28,6 +28,7 @@ def replay(
     from echodraft.backends.tokenizers import open_tokenizer
     from echodraft.drafting.lookup import Lookup
     from echodraft.drafting.ngram_files.build import tokenise
+    from echodraft.drafting.ngram_files.counts import Tokens
     from echodraft.engine.drafter import checked_curve
     from echodraft.tools.inputs.prompt_files import samples_in
     from echodraft.tools.inputs.row_file import RowFile
@@ -42,16 +43,18 @@ def replay(
         engine.static, engine.dynamic, rule=engine.rule, tokenizer=tokenizer, general=engine.general_corpus, saves=False
     )
     load_ms = 1000 * (time.perf_counter() - started)
-    rows = RowFile(file, text=text)
-    if rows.holds_json:
-        traces = replaying.encode_traces(samples_in(rows, ""), tokenizer)
+    source = RowFile(file, text=text)
+    if source.holds_json:
+        traces = replaying.encode_traces(samples_in(source, ""), tokenizer)
         score = replaying.replay_traces(lookup, curve, traces)
     else:
         text = text.replace("\r\n", "\n").removesuffix("\n")  # llama.cpp's tools drop the last newline too
         blocks = (text[at : at + 2**18] for at in range(0, len(text), 2**18))
-        parts = tokenise(
-            [blocks], tokenizer, lambda t: np.array(tokenizer.encode(t, control=True), np.int32), engine.threads or 2
-        )
+
+        def encode(block: str) -> Tokens:
+            return np.array(tokenizer.encode(block, control=True), np.int32)
+
+        parts = tokenise([blocks], tokenizer, encode, engine.threads or 2)
         tokens = np.concatenate([np.array(tokenizer.encode("", start=True), np.int32), *(part for part, _ in parts)])
         score = replaying.replay_text(lookup, curve, tokens, n_ctx)
     report = {"rule": engine.rule, **score.report(curve.times), "load_ms": load_ms}

@@ -129,9 +129,8 @@ class OutputFile:
             with self.path.open("rb") as file:
                 for line in file:
                     if found := _VERSION_1_TOO_LONG.search(line):
-                        return recorded.model_copy(
-                            update={"n_ctx": int(found[1].replace(b",", b"")), "context_full": 1}
-                        )
+                        n_ctx = int(found[1].replace(b",", b""))
+                        return recorded.model_copy(update={"n_ctx": n_ctx, "context_full": 1})
         return recorded.model_copy(update={"n_ctx": self.progress.n_ctx})
 
     def _check_context(self, recorded: Progress, start: Progress) -> None:
@@ -139,9 +138,9 @@ class OutputFile:
         matters = recorded.n_ctx_given or start.n_ctx_given or recorded.context_full
         if recorded.n_ctx != start.n_ctx and matters:
             raise EchodraftError(
-                f"{self.path} is left alone, since it was answered with a context of {recorded.n_ctx:,} tokens, and this "
-                f"run has {start.n_ctx:,}. Give -c {recorded.n_ctx} to go on. To answer every row with the new context, "
-                "remove it, or choose another -o."
+                f"{self.path} is left alone, since it was answered with a context of {recorded.n_ctx:,} tokens, "
+                f"and this run has {start.n_ctx:,}. Give -c {recorded.n_ctx} to go on. To answer every row with the "
+                "new context, remove it, or choose another -o."
             )
 
     def _append(self, data: bytes) -> None:

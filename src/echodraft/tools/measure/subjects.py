@@ -91,7 +91,8 @@ class RemoteModel:
             raise EchodraftError(
                 f"--url must begin with http:// or https://, as in http://127.0.0.1:8080/v1, not {url!r}."
             )
-        self._url, self._base_request = url, asked
+        self._url = url
+        self._base_request = base_request
         try:
             base = httpx.URL(url.rstrip("/"))
             headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
