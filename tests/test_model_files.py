@@ -200,7 +200,7 @@ def test_a_model_loads_without_its_head_until_the_hub_is_back(hub, monkeypatch, 
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", trouble == "offline")
         patch.setattr(hub, "forbidden", "mtp-M-Q4_0.gguf" * (trouble == "forbidden"))
         if trouble == "silent":
-            patch.setattr(head_download, "_PATIENCE_S", 0.05)
+            patch.setattr(head_download, "_TIMEOUT_S", 0.05)
             hub.answering.clear()
         assert (find_gguf("some/repo", head=True), find_head(path)) == (path, None)
     hub.answering.set()
