@@ -49,9 +49,11 @@ class Handle:
     """
 
     def __init__(self, scheduler: Scheduler, completion: Completion, delivery: Delivery) -> None:
-        self._scheduler, self._completion, self._delivery, updates = scheduler, completion, delivery, _Updates()
+        self._scheduler, self._completion, self._delivery = scheduler, completion, delivery
+        updates = _Updates()
         self._next: Future[_Link] | None = updates.last
         self.ended = updates.ended
+        # The scheduler pauses a job that is far ahead of its reader, so one that must not pause counts as all read.
         tokens_read = 0 if delivery.stream and delivery.pauses else math.inf
         self._job = Job(completion.generation, updates.put, delivery.stream, tokens_read, delivery.progress)
         scheduler.submit(self._job)
@@ -59,20 +61,20 @@ class Handle:
     def __iter__(self) -> Iterator[list[Event]]:
         try:
             while self._next:
-                passed = self._read(self._next.result())
+                groups = self._read(self._next.result())
                 if not self._next:
                     self._completion.lookup.save_if_due()
-                yield from passed
+                yield from groups
         finally:
             self.cancel()
 
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
         try:
             while self._next:
-                passed = self._read(await asyncio.wrap_future(self._next))
+                groups = self._read(await asyncio.wrap_future(self._next))
                 if not self._next:
                     asyncio.get_running_loop().run_in_executor(None, self._completion.lookup.save_if_due)
-                for events in passed:
+                for events in groups:
                     yield events
         finally:
             self.cancel()
@@ -104,10 +106,14 @@ class Handle:
             raise outcome.error
         if not outcome and self._delivery.pauses:
             self._scheduler.note_read(self._job, len(steps))
-        alone = steps[:-1] if self._delivery.by_token else []
-        parts = [*(([step], None) for step in alone), (steps[len(alone) :], outcome)]
         progress = [PassProgress(prefilled, stats)] if self._delivery.progress else []
-        return [[*progress, *self._completion.read(*part)] for part in parts]
+        groups: list[list[Event]] = []
+        if self._delivery.by_token:
+            for step in steps[:-1]:
+                groups.append([*progress, *self._completion.read([step], None)])
+            steps = steps[-1:]
+        groups.append([*progress, *self._completion.read(steps, outcome)])
+        return groups
 
 
 def _running() -> "Future[T]":

@@ -23,43 +23,47 @@ class EventGroup(NamedTuple):
 
 
 class Exchange:
-    """Read its `pending`. `ended` hears of its end even if nobody does. They have the notes that `noting` asks for."""
+    """Moves a request's events from its handle to the queue `pending`, with the notes that the `body` asks for.
 
-    def __init__(self, handle: Handle, filter: EventFilter, ended: Callable[[Outcome], None], noting: Body) -> None:
+    `ended` is called at the request's end, even if nobody reads the queue.
+    """
+
+    def __init__(self, handle: Handle, filter: EventFilter, ended: Callable[[Outcome], None], body: Body) -> None:
         self.pending: asyncio.Queue[EventGroup] = asyncio.Queue()
-        self.handle, self.failed = handle, False
-        self._filter, self._ended, self._noting = filter, ended, noting
+        self.handle = handle
+        self.failed = False
+        self._filter, self._ended, self._body = filter, ended, body
         self._loop = asyncio.get_running_loop()
         self.started = self._loop.time()
         # These two are known once it has ended.
         self.stats = Stats()
         self.plain_end = math.inf  # when that would have been, had nothing been drafted
-        self._noted_tokens = -1  # of the prompt
+        self._reported_tokens = -1  # of the prompt, in the last report of progress
         self._following = asyncio.create_task(self._follow())
 
     async def frames(self, reply: ReplyWriter, heartbeat_s: float | None) -> AsyncIterator[bytes]:
         """Stream the events as soon as they come, and an empty one after each silence of `heartbeat_s`."""
         yield reply.opening()
-        spoke = self._loop.time()
+        last_sent = self._loop.time()
         while True:
             events, notes = EventGroup([], {})
             with suppress(asyncio.TimeoutError):
                 events, notes = await asyncio.wait_for(self.pending.get(), heartbeat_s)
-            said: list[Event] = [event for event in events if not isinstance(event, Finish)]
-            tells = any(reply.shows_tokens or not isinstance(event, Tokens) for event in said)
-            heartbeat_is_due = heartbeat_s is not None and self._loop.time() - spoke >= heartbeat_s
-            if tells or notes or heartbeat_is_due:
-                yield reply.chunk(said, **notes)
-                spoke = self._loop.time()
-            if events and isinstance(finish := events[-1], Finish):
-                yield b"".join(last_frames(reply, finish))
+            output: list[Event] = [event for event in events if not isinstance(event, Finish)]
+            has_news = any(reply.shows_tokens or not isinstance(event, Tokens) for event in output)
+            heartbeat_is_due = heartbeat_s is not None and self._loop.time() - last_sent >= heartbeat_s
+            if has_news or notes or heartbeat_is_due:
+                yield reply.chunk(output, **notes)
+                last_sent = self._loop.time()
+            if events and isinstance(events[-1], Finish):
+                yield b"".join(last_frames(reply, events[-1]))
                 return
 
     async def _follow(self) -> None:
         try:
             async for events in self.handle:
-                told = self._deliver(events)
-            outcome = outcome_of(told)
+                delivered = self._deliver(events)
+            outcome = outcome_of(delivered)
         except Exception as error:  # the request's own, or one in reading its answer
             self.handle.cancel()
             outcome = await asyncio.wrap_future(self.handle.ended)
@@ -72,27 +76,30 @@ class Exchange:
 
     def _deliver(self, events: list[Event]) -> list[Event]:
         notes: dict[str, Any] = {}
-        if events and isinstance(progress := events[0], PassProgress):
-            for report in self._prefill_reports(progress) if self._noting.return_progress else ():
-                self.pending.put_nowait(EventGroup([], {"prompt_progress": report}))
-            events = events[1:]
-            notes |= {"timings": timings(progress.stats)} if self._noting.timings_per_token and steps_of(events) else {}
+        if events and isinstance(events[0], PassProgress):
+            progress, events = events[0], events[1:]
+            if self._body.return_progress:
+                for report in self._prefill_reports(progress):
+                    self.pending.put_nowait(EventGroup([], {"prompt_progress": report}))
+            if self._body.timings_per_token and steps_of(events):
+                notes["timings"] = timings(progress.stats)
         if events:
             events = self._filter(events)
             length = sum(len(event.text) for event in events if isinstance(event, Text | Reasoning))
-            if self._noting.return_sources and length:
-                notes["sources"] = [[length, next((step.source for step in steps_of(events)), "model")]]
+            if self._body.return_sources and length:
+                steps = steps_of(events)
+                notes["sources"] = [[length, steps[0].source if steps else "model"]]
             self.pending.put_nowait(EventGroup(events, notes))
         return events
 
     def _prefill_reports(self, progress: PassProgress) -> list[Json]:
         """The first report is of what the prompt cache gave, and the last of the whole prompt."""
         stats, prefilled = progress.stats, progress.prefilled
-        if prefilled <= max(stats.cached_tokens, self._noted_tokens):
+        if prefilled <= max(stats.cached_tokens, self._reported_tokens):
             return []
-        marks = [(stats.cached_tokens, 0)] if self._noted_tokens < 0 else []
+        marks = [(stats.cached_tokens, 0)] if self._reported_tokens < 0 else []
         marks.append((prefilled, round(1000 * (self._loop.time() - self.started))))
-        self._noted_tokens = prefilled
+        self._reported_tokens = prefilled
         known = {"total": stats.prompt_tokens, "cache": stats.cached_tokens}
         return [known | {"processed": tokens, "time_ms": time} for tokens, time in marks]
 

@@ -88,8 +88,10 @@ class Server(uvicorn.Server):
     def _handling_signals(self) -> Iterator[None]:
         """uvicorn handles no SIGHUP, and no signal once it has stopped. One that is ignored, as by nohup, stays so."""
         wanted = _SIGNALS if threading.current_thread() is threading.main_thread() else []
-        heeded = [each for each in wanted if signal.getsignal(each) != signal.SIG_IGN]
-        former = {each: signal.signal(each, self.handle_exit) for each in heeded}
+        former = {}
+        for each in wanted:
+            if signal.getsignal(each) != signal.SIG_IGN:
+                former[each] = signal.signal(each, self.handle_exit)
         try:
             yield
         finally:

@@ -20,7 +20,10 @@ def bound(config: ServerConfig) -> Iterator[list[socket.socket]]:
         listeners = []
         for host in config.host:
             try:
-                listeners.append(_unix(Path(host), stack) if host.endswith(".sock") else _tcp(host, config.port, stack))
+                if host.endswith(".sock"):
+                    listeners.append(_unix(Path(host), stack))
+                else:
+                    listeners.append(_tcp(host, config.port, stack))
             except (OSError, UnicodeError) as error:
                 cause = getattr(error, "strerror", None) or error
                 raise EchodraftError(
@@ -30,10 +33,14 @@ def bound(config: ServerConfig) -> Iterator[list[socket.socket]]:
 
 
 def url_of(listener: socket.socket, config: ServerConfig) -> str:
-    if isinstance(name := listener.getsockname(), str):
-        return f"unix:{name}"
-    host = f"[{name[0]}]" if ":" in name[0] else name[0]
-    return f"{'https' if config.ssl_key_file else 'http'}://{host}:{name[1]}{config.api_prefix}"
+    address = listener.getsockname()
+    if isinstance(address, str):
+        return f"unix:{address}"
+    host, port = address[:2]
+    if ":" in host:  # IPv6
+        host = f"[{host}]"
+    scheme = "https" if config.ssl_key_file else "http"
+    return f"{scheme}://{host}:{port}{config.api_prefix}"
 
 
 def _tcp(host: str, port: int, stack: ExitStack) -> socket.socket:

@@ -47,9 +47,9 @@ class Metrics:
         self._drafted = counter("drafted_tokens", "Drafted tokens sent to the model", shows_drafts)
         self._accepted = counter("accepted_tokens", "Drafted tokens that the model accepted", shows_drafts)
         # These keep the dashboards of llama-server working.
+        shown = _LLAMA_COUNTERS + _LLAMA_TIMINGS if shows_drafts else _LLAMA_COUNTERS
         self._llama_counters = [
-            (Counter(f"llamacpp:{name}", text, registry=registry), amount)
-            for name, text, amount in (_LLAMA_COUNTERS + _LLAMA_TIMINGS if shows_drafts else _LLAMA_COUNTERS)
+            (Counter(f"llamacpp:{name}", text, registry=registry), amount) for name, text, amount in shown
         ]
 
     def record(self, outcome: str, stats: Stats) -> None:

@@ -18,22 +18,22 @@ class OriginCheck:
     page: str  # the chat page's path, to which any site may link
 
     async def __call__(self, request: Request) -> None:
-        origin, host = request.headers.get("origin"), request.headers.get("host", "localhost")
         if "*" in self.allowed:
             return
+        origin = request.headers.get("origin")
+        host = request.headers.get("host", "localhost")
         name = host_name(f"//{host}")
-        local = ip_address(name) or is_local_name(name)
-        opens_page = request.url.path == self.page and request.headers.get("sec-fetch-mode") == "navigate"
-        if (
-            origin is not None
-            and origin not in self.allowed
-            and not (local and origin == f"{request.url.scheme}://{host}")
-        ):
-            raise _refusal(f"pages from {origin[:200]!r}")
-        if origin is None and request.headers.get("sec-fetch-site") == "cross-site" and not opens_page:
-            raise _refusal("links from other sites", "--allow-origin '*'")
+        is_local = bool(ip_address(name)) or is_local_name(name)  # no other site can point such a name here
+        if origin is not None:
+            is_own_page = is_local and origin == f"{request.url.scheme}://{host}"
+            if origin not in self.allowed and not is_own_page:
+                raise _refusal(f"pages from {origin[:200]!r}")
+        elif request.headers.get("sec-fetch-site") == "cross-site":
+            opens_page = request.url.path == self.page and request.headers.get("sec-fetch-mode") == "navigate"
+            if not opens_page:
+                raise _refusal("links from other sites", "--allow-origin '*'")
         arrived_at = (request.scope.get("server") or [""])[0]
-        if is_loopback(arrived_at) and not local and name not in map(host_name, self.allowed):
+        if is_loopback(arrived_at) and not is_local and name not in map(host_name, self.allowed):
             raise _refusal(f"the name {'http://' + host[:200]!r}")
 
 

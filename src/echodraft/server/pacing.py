@@ -14,7 +14,7 @@ from echodraft.protocols.wire import ReplyWriter, encode
 from echodraft.server.exchange import EventGroup, Exchange, last_frames
 
 TICK_S = 0.05
-BOUNDARY_TICKS = 10  # a discreet response ends only after a multiple of this many
+BOUNDARY_TICKS = 10  # a response that hides drafting ends only after a multiple of this many
 
 # The parts of a frame's size, in bytes.
 _MOST_ENVELOPE = 640  # a stream's opening stands for the envelope, unless it is long because it echoes the request
@@ -34,7 +34,7 @@ class Pace:
     A stream has one piece of one size for each tick. A whole response is padded to so many bytes for each tick. Neither
     ends before plain decoding would have. What only repeats the request takes no time, since its size is no secret.
 
-    A discreet pace also withholds the fields that show how drafting went, and ends only on a boundary.
+    With `hides_drafting`, it also withholds the fields that show how drafting went, and ends only on a boundary.
     """
 
     rate: float | None = None  # tokens a second; no response ends sooner than its length would take at this rate
@@ -45,7 +45,8 @@ class Pace:
 
     async def frames(self, exchange: Exchange, reply: ReplyWriter, top_logprobs: int | None) -> AsyncIterator[bytes]:
         """Send one piece of one size every tick, whether or not there is anything to say."""
-        started, opening = _now(), reply.opening()
+        started = _now()
+        opening = reply.opening()
         size = min(len(opening), _MOST_ENVELOPE) + _SPARE
         backlog = _Backlog(room=_TEXT, token_bytes=0)
         if not self.hides_drafting:
@@ -59,7 +60,8 @@ class Pace:
             await _until(started, tick)
             while not exchange.pending.empty():
                 backlog.add(exchange.pending.get_nowait())
-            if finish := backlog.finish:
+            finish = backlog.finish
+            if finish:
                 all_is_sent = not pieces and not backlog.waiting
                 if self.is_stopping() or (all_is_sent and tick >= self._last_tick([exchange], started, tick)):
                     break
@@ -67,9 +69,10 @@ class Pace:
                 pieces += _padded(backlog.next_chunk(reply), size)
             yield pieces.popleft()
             tick += 1
-        while backlog.waiting:  # only in a hurry
+        while backlog.waiting:  # only when the server is stopping
             pieces += _padded(backlog.next_chunk(reply), size)
-        pieces += (piece for frame in last_frames(reply, finish) for piece in _padded(frame, size))
+        for frame in last_frames(reply, finish):
+            pieces += _padded(frame, size)
         echoed = reply.echoed_bytes // size
         for index, piece in enumerate(pieces):
             if not self.is_stopping():
@@ -99,11 +102,12 @@ class Pace:
     def _last_tick(self, exchanges: Sequence[Exchange], started: float, least_tick: int) -> int:
         ends = [exchange.plain_end for exchange in exchanges]
         if self.rate:
-            ends += (
-                each.started + each.stats.first_token_s + each.stats.output_tokens / self.rate for each in exchanges
-            )
+            for exchange in exchanges:
+                stats = exchange.stats
+                ends.append(exchange.started + stats.first_token_s + stats.output_tokens / self.rate)
+        ticks = max((max(ends) - started) / TICK_S, least_tick)
         boundary = BOUNDARY_TICKS if self.hides_drafting else 1
-        return boundary * math.ceil(max((max(ends) - started) / TICK_S, least_tick) / boundary)
+        return boundary * math.ceil(ticks / boundary)
 
 
 @dataclass(frozen=True)
@@ -127,7 +131,8 @@ class _Backlog:
     def add(self, group: EventGroup) -> None:
         events, notes = group
         content = joined(event for event in events if isinstance(event, Content))
-        if self._token_bytes and (steps := steps_of(events)):  # tokens stay with their text
+        steps = steps_of(events)
+        if self._token_bytes and steps:  # tokens stay with their text
             size = self._token_bytes * len(steps) + sum(map(self._size, content))
             self.waiting.append(_Unit([Tokens(steps), *content], notes, size))
         elif content:
@@ -144,16 +149,19 @@ class _Backlog:
             units.append(self.waiting.popleft())
             size += units[-1].size
         events = [event for unit in units for event in unit.events]
-        said: list[Event] = [Tokens(steps)] if (steps := steps_of(events)) else []
-        said += joined(event for event in events if isinstance(event, Content))
+        steps = steps_of(events)
+        merged: list[Event] = [Tokens(steps)] if steps else []
+        merged += joined(event for event in events if isinstance(event, Content))
         notes = {name: note for unit in units for name, note in unit.notes.items()}
         if "sources" in notes:
             notes["sources"] = [run for unit in units for run in unit.notes.get("sources", ())]
-        return reply.chunk(said, **notes)
+        return reply.chunk(merged, **notes)
 
     def _size(self, event: Content) -> int:
         """The start or the end of a call has a frame to itself."""
-        return len(encode(event.text)) - 2 if isinstance(event, Text | Reasoning | CallArguments) else self._room
+        if isinstance(event, Text | Reasoning | CallArguments):
+            return len(encode(event.text)) - len('""')
+        return self._room
 
     def _split(self, event: Content) -> Iterator[Content]:
         if not isinstance(event, Text | Reasoning | CallArguments):

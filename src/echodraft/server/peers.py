@@ -24,13 +24,12 @@ def is_remote(request: Request) -> bool:
 
     A proxy that adds no header still shows itself by the name that it was asked for or, as nginx does, by HTTP/1.0.
     """
+    if not request.client or not is_loopback(request.client.host):
+        return True
     name = host_name(f"//{request.headers.get('host', 'localhost')}")
-    return (
-        not (request.client and is_loopback(request.client.host))
-        or any(header.startswith(_PROXY_HEADERS) for header in request.headers)
-        or not (is_loopback(name) or name in ("0.0.0.0", "::") or f".{name}".endswith(".localhost"))
-        or request.scope["http_version"] == "1.0"
-    )
+    names_this_machine = is_loopback(name) or name in ("0.0.0.0", "::") or f".{name}".endswith(".localhost")
+    has_proxy_header = any(header.startswith(_PROXY_HEADERS) for header in request.headers)
+    return has_proxy_header or not names_this_machine or request.scope["http_version"] == "1.0"
 
 
 def host_name(url: str) -> str:

@@ -51,11 +51,14 @@ class RequestLog:
 
     def _add(self, request: Request, line: str) -> None:
         """The route is named as the server spells it, since a path is a client's text."""
-        time, route = datetime.now().astimezone().isoformat(timespec="seconds"), request.scope.get("route")
+        if self._disabled:
+            return
+        time = datetime.now().astimezone().isoformat(timespec="seconds")
         client = request.client.host if request.client else "socket"
+        route = request.scope.get("route")
+        path = route.path if route else "no route"
         with suppress(Full):
-            if not self._disabled:
-                self._lines.put_nowait(f"{time} {client} {route.path if route else 'no route'}: {line}\n")
+            self._lines.put_nowait(f"{time} {client} {path}: {line}\n")
 
     def _write(self) -> None:
         for line in iter(self._lines.get, None):

@@ -22,7 +22,7 @@ from echodraft.server.service import Service, json_response
 
 Handler = Callable[[Request], Awaitable[Response]]
 
-_LLAMA_SERVERS = (
+_LLAMA_SERVER_ROUTES = (
     "/completion",
     "/completions",
     "/infill",
@@ -33,13 +33,14 @@ _LLAMA_SERVERS = (
     "/lora-adapters",
     "/slots",
 )
-_LEFT_OUT = ("embedding", "rerank", "images", "audio")
+_UNSUPPORTED_ROUTES = ("embedding", "rerank", "images", "audio")
 
 
 def create_app(service: Service) -> FastAPI:
     config = service.responder.config
     # In llama-server, "localhost" allows only the server's own pages, which is our default.
-    origins, prefix = [origin for origin in config.origins if origin != "localhost"], config.api_prefix
+    origins = [origin for origin in config.origins if origin != "localhost"]
+    prefix = config.api_prefix
     checks = [] if service.tenants.keyed else [Depends(OriginCheck(origins, f"{prefix}/"))]
     app = FastAPI(openapi_url=None, dependencies=checks)
     routes = {("POST", path): handler for path, handler in _posts(service).items()}
@@ -50,15 +51,14 @@ def create_app(service: Service) -> FastAPI:
 
     async def refuse(request: Request, error: Exception) -> Response:
         path = request.url.path.removeprefix(prefix)
-        if request.method == "OPTIONS" and isinstance(error, HTTPException) and error.status_code == 405:
+        if not isinstance(error, HTTPException):
+            refusal = ApiError.of(error)
+        elif error.status_code == 405 and request.method == "OPTIONS":
             return Response(headers=error.headers)  # a preflight that allows nothing
-        refusal = ApiError(error.status_code, error.detail) if isinstance(error, HTTPException) else ApiError.of(error)
-        if isinstance(error, HTTPException) and error.status_code == 404:
-            missing = next(
-                (f"This server only generates text, and has no {name} routes." for name in _LEFT_OUT if name in path),
-                "There is no such route.",
-            )
-            refusal = ApiError(404, f"{missing} Its routes are: {known}.")
+        elif error.status_code == 404:
+            refusal = ApiError(404, f"{_why_missing(path)} Its routes are: {known}.")
+        else:
+            refusal = ApiError(error.status_code, error.detail)
         service.log.refused(request, refusal)
         return json_response(_error_body(request, path, refusal), refusal.status, refusal.headers)
 
@@ -73,6 +73,13 @@ def create_app(service: Service) -> FastAPI:
             allow_credentials=config.cors_credentials,
         )
     return app
+
+
+def _why_missing(path: str) -> str:
+    for name in _UNSUPPORTED_ROUTES:
+        if name in path:
+            return f"This server only generates text, and has no {name} routes."
+    return "There is no such route."
 
 
 def _guarded(handler: Handler) -> Handler:
@@ -92,7 +99,7 @@ def _error_body(request: Request, path: str, error: ApiError) -> Json:
         return anthropic_reply.error_body(error)
     if path.startswith("/chat/"):
         return llama_server.chat_error_body(error)
-    return llama_server.error_body(error) if path in _LLAMA_SERVERS else error.body()
+    return llama_server.error_body(error) if path in _LLAMA_SERVER_ROUTES else error.body()
 
 
 def _posts(service: Service) -> dict[str, Handler]:
@@ -164,8 +171,9 @@ def _gets(service: Service) -> dict[str, Handler]:
     async def health(request: Request) -> Response:
         if scheduler.failure:
             return json_response({"status": "failed", "error": scheduler.failure}, 503)
-        accepting = scheduler.accepting
-        return json_response({"status": "ok" if accepting else "stopping"}, 200 if accepting else 503)
+        if not scheduler.accepting:
+            return json_response({"status": "stopping"}, 503)
+        return json_response({"status": "ok"})
 
     async def metrics(request: Request) -> Response:
         service.authorise(request)
@@ -188,7 +196,7 @@ def _gets(service: Service) -> dict[str, Handler]:
     models = showing(
         {"object": "list", "data": [card], "has_more": False, "first_id": card["id"], "last_id": card["id"]}
     )
-    return {
+    routes: dict[str, Handler] = {
         "/v1/models": models,
         "/models": models,
         "/v1/models/{name:path}": showing(card),
@@ -198,4 +206,7 @@ def _gets(service: Service) -> dict[str, Handler]:
         "/v1/health": health,
         "/metrics": metrics,
         "/slots": slots,
-    } | (page_routes() if responder.config.ui else {})
+    }
+    if responder.config.ui:
+        routes |= page_routes()
+    return routes

@@ -45,34 +45,36 @@ class Service:
         return self.tenants.find(request.headers.get("authorization", ""), request.headers.get("x-api-key", ""))
 
     async def complete(self, request: Request, kind: type[Body]) -> Response:
-        """Several answers are decoded together, and told one after another."""
+        """Several answers are decoded together, and sent one after another."""
         tenant = self.authorise(request)
         self._check_room()
         body, answers = await self._with_body(request, lambda data: self._prepare(data, kind, tenant))
 
         def ended(outcome: Outcome) -> None:
-            ending = "cancelled" if outcome.cancelled else "error" if outcome.error else outcome.reason
+            ending = _ending_of(outcome)
             self.metrics.record(ending, outcome.stats)
             self.log.answered(request, ending, outcome.stats)
 
         pace = self._pace_for(request)
-        noting = body if body.stream and not self.pace else Body()
+        # Only a stream has notes, and under --pace they would show how drafting went.
+        notes = body if body.stream and not self.pace else Body()
+        wants_progress = notes.return_progress or notes.timings_per_token
         self._check_room(len(answers))
         exchanges = []
         for answer in answers:
             # A paced stream spreads the tokens of a pass over its frames.
-            by_token = noting.return_sources or bool(body.stream and pace and answer.reply.shows_tokens)
-            delivery = Delivery(body.stream, False, noting.return_progress or noting.timings_per_token, by_token)
+            by_token = notes.return_sources or bool(body.stream and pace and answer.reply.shows_tokens)
+            delivery = Delivery(stream=body.stream, pauses=False, progress=wants_progress, by_token=by_token)
             handle = self.responder.runtime.submit(answer.completion, delivery)
-            exchanges.append(Exchange(handle, answer.filter, ended, noting))
+            exchanges.append(Exchange(handle, answer.filter, ended, notes))
         watcher = asyncio.create_task(_wait_for_disconnect(request))
         watcher.add_done_callback(lambda _: _cancel(exchanges))
         if body.stream:
             frames = _frames(exchanges, answers, pace, watcher, heartbeat_for(body))
             return StreamingResponse(frames, 200, _UNCHANGED | {"X-Accel-Buffering": "no"}, "text/event-stream")
         try:
-            said = [await _whole(exchange, pace, watcher) for exchange in exchanges]
-            data = await self._aside(lambda: encode(whole_response(body, answers, said)))
+            events = [await _whole(exchange, pace, watcher) for exchange in exchanges]
+            data = await self._on_worker(lambda: encode(whole_response(body, answers, events)))
             if pace:
                 data = await pace.whole(data, exchanges, answers, watcher)
         finally:
@@ -89,12 +91,12 @@ class Service:
 
         return handle
 
-    async def _aside(self, work: Callable[[], T]) -> T:
+    async def _on_worker(self, work: Callable[[], T]) -> T:
         return await to_thread.run_sync(work, limiter=self._workers)
 
     async def _with_body(self, request: Request, work: Callable[[bytes], T]) -> T:
         async with self.uploads.body_of(request) as data:
-            return await self._aside(lambda: work(data))
+            return await self._on_worker(lambda: work(data))
 
     def _pace_for(self, request: Request) -> Pace | None:
         pace = self.pace
@@ -107,7 +109,8 @@ class Service:
         scheduler = self.responder.runtime.scheduler
         if not scheduler.accepting:
             raise Closed
-        if answers > (room := scheduler.slots + self.responder.config.queue):
+        room = scheduler.slots + self.responder.config.queue
+        if answers > room:
             raise ApiError(400, f"{answers} answers are more than the server's slots and queue can hold ({room}).")
         if scheduler.load() + answers > room:
             self.metrics.outcomes.labels("refused").inc()
@@ -121,6 +124,12 @@ class Service:
         if self.pace and body.stream and answers[0].request.top_logprobs is not None:
             raise ApiError(400, "logprobs cannot be streamed under --pace.", "logprobs")
         return body, answers
+
+
+def _ending_of(outcome: Outcome) -> str:
+    if outcome.cancelled:
+        return "cancelled"
+    return "error" if outcome.error else outcome.reason
 
 
 async def _whole(exchange: Exchange, pace: Pace | None, watcher: asyncio.Task[None]) -> list[Event]:
@@ -140,11 +149,14 @@ async def _frames(
     heartbeat_s: float | None,
 ) -> AsyncIterator[bytes]:
     try:
-        for exchange, (request, _, _, reply) in zip(exchanges, answers, strict=True):
+        for exchange, answer in zip(exchanges, answers, strict=True):
+            reply = answer.reply
+            if pace:
+                frames = pace.frames(exchange, reply, answer.request.top_logprobs)
+            else:
+                frames = exchange.frames(reply, heartbeat_s)
             try:
-                async for frame in (
-                    pace.frames(exchange, reply, request.top_logprobs) if pace else exchange.frames(reply, heartbeat_s)
-                ):
+                async for frame in frames:
                     yield frame
                     if watcher.done():
                         return

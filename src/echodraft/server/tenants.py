@@ -18,13 +18,15 @@ class Tenant(NamedTuple):
 
 class Tenants:
     def __init__(self, keys: Sequence[str], tokenizer: Tokenizer, config: EngineConfig) -> None:
-        dynamic = config.dynamic
         keys = list(dict.fromkeys(keys))
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
         self.keyed = bool(keys)
-        self.all = []
-        for tag in map(_tag, keys) if keys else [None]:
-            file = dynamic.with_name(f"{dynamic.stem}.{tag}{dynamic.suffix}") if dynamic and len(keys) > 1 else dynamic
+        self._digests = [_digest(key) for key in keys]
+        self.all: list[Tenant] = []  # in the order of the keys; with no key, one that serves everybody
+        tags = [_tag(key) for key in keys] if keys else [None]
+        for tag in tags:
+            file = config.dynamic
+            if file and len(keys) > 1:
+                file = file.with_name(f"{file.stem}.{tag}{file.suffix}")
             lookup = Lookup(config.static, file, rule=config.rule, tokenizer=tokenizer, general=config.general_corpus)
             self.all.append(Tenant(tag, lookup))
 
@@ -34,11 +36,20 @@ class Tenants:
             return self.all[0]
         scheme, _, token = authorization.partition(" ")
         bearer = token if scheme.lower() == "bearer" else ""
-        offered = [hashlib.sha256(key.strip().encode()).digest() for key in (bearer, api_key)]
-        matches = [hmac.compare_digest(digest, known) for digest in offered for known in self._digests]
-        if not any(matches):
+        matches = []
+        for offered in (bearer, api_key):
+            digest = _digest(offered.strip())
+            for known, tenant in zip(self._digests, self.all, strict=True):
+                if hmac.compare_digest(digest, known):
+                    matches.append(tenant)  # and go on, since an early exit would show which key it was
+        if not matches:
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
-        return self.all[matches.index(True) % len(self.all)]
+        return matches[0]
+
+
+def _digest(key: str) -> bytes:
+    """Digests all have one length, so comparing them does not show a key's."""
+    return hashlib.sha256(key.encode()).digest()
 
 
 def _tag(key: str) -> str:

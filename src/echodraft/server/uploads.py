@@ -41,12 +41,15 @@ class Uploads:
             raise Closed
         if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
             raise _too_large()
-        self._uploads.add(upload := _Upload(anyio.CancelScope(deadline=anyio.current_time() + PATIENCE_S)))
+        upload = _Upload(anyio.CancelScope(deadline=anyio.current_time() + PATIENCE_S))
+        self._uploads.add(upload)
         try:
             with upload.scope:
                 await self._receive(request, upload)
-            if upload.refusal or not upload.whole:
-                raise upload.refusal or ApiError(408, "The body stopped coming, or came too slowly.")
+            if upload.refusal:
+                raise upload.refusal
+            if not upload.whole:
+                raise ApiError(408, "The body stopped coming, or came too slowly.")
             upload.parts = [b"".join(upload.parts)]
             yield upload.parts[0]
         finally:
