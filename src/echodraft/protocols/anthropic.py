@@ -45,7 +45,7 @@ class MessagesBlock(ToolChange):
         failed = self.is_error or self.status == "failed"
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": f"Error: {text}" if failed else text}
 
-    def prose(self) -> str:
+    def as_text(self) -> str:
         if self.type == "text":
             return self.text
         if self.type == "compaction":  # a summary that stands for the earlier turns
@@ -71,15 +71,15 @@ class MessagesTurn(BodyModel):
             elif part.type == "thinking":
                 thoughts.append(part.thinking)
             elif part.type not in (*_UNREADABLE, *_TOOL_CHANGES):
-                texts.append(part.prose())
+                texts.append(part.as_text())
         message = {
             "role": self.role,
             "content": "\n".join(texts),
             "reasoning_content": "\n".join(thoughts) or None,
             "tool_calls": calls,
         }
-        others = [part for part in parts if part.type not in ("tool_result", *_TOOL_CHANGES)]
-        return results if parts and not others else [*results, message]
+        has_no_message = parts and all(part.type in ("tool_result", *_TOOL_CHANGES) for part in parts)
+        return results if has_no_message else [*results, message]
 
 
 class MessagesChoice(BodyModel):
@@ -127,26 +127,33 @@ class MessagesBody(SamplingBody, ThinkingOptions):
 
     @cached_property
     def current_tools(self) -> list[MessagesTool]:
-        parts = (part for turn in self.messages if not isinstance(turn.content, str) for part in turn.content)
-        changes = (each for part in parts for each in part.tool_changes or [part] if each.type in _TOOL_CHANGES)
+        changes: list[ToolChange] = []
+        for turn in self.messages:
+            if isinstance(turn.content, str):
+                continue
+            for part in turn.content:
+                candidates = part.tool_changes or [part]
+                changes += [each for each in candidates if each.type in _TOOL_CHANGES]
         return after_changes(self.tools, changes)
 
     def request(self, defaults: RequestParams) -> ChatRequest:
         system = without_billing_line(plain_text(self.system, "system"))
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
-        deferred_tools = DeferredTools(offered := functions_of(self.current_tools))
+        offered = functions_of(self.current_tools)
+        deferred_tools = DeferredTools(offered)
         messages += [message for turn in self.messages for message in turn.messages(deferred_tools)]
         variables = self._thinking_variables(defaults)
         budget = self.thinking.budget_tokens if self.thinking else None
         shape = self.output_config.format or self.output_format
+        continues = bool(messages) and messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]
         return self.request_with(
             defaults,
             self.max_tokens,
             self.stop_sequences,
             prompt=messages,
             tools=deferred_tools.narrowed(self.tool_choice.of(offered)),
-            schema=shape and shape.shape,
-            continues=any(last["role"] == "assistant" and not last["tool_calls"] for last in messages[-1:]),
+            schema=shape.shape if shape else None,
+            continues=continues,
             parsed=True,
             **self.template_fields(defaults, variables, budget),
         )

@@ -12,6 +12,13 @@ from echodraft.protocols.wire import Json, ReplyContext, named_frame
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
 
+# For each kind of block: the type of its deltas, and the field that holds their text.
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
 
 def error_body(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
@@ -72,16 +79,9 @@ class MessagesReply:
             if change == "open":
                 frames.append(named_frame("content_block_start", index=block.index, content_block=_content(block, "")))
             elif change == "grow":
-                kind, key = {
-                    "text": ("text", "text"),
-                    "reasoning": ("thinking", "thinking"),
-                    "call": ("input_json", "partial_json"),
-                }[block.kind]
-                frames.append(
-                    named_frame(
-                        "content_block_delta", index=block.index, delta={"type": f"{kind}_delta", key: block.pieces[-1]}
-                    )
-                )
+                kind, key = _DELTAS[block.kind]
+                delta = {"type": kind, key: block.pieces[-1]}
+                frames.append(named_frame("content_block_delta", index=block.index, delta=delta))
             else:
                 frames.append(named_frame("content_block_stop", index=block.index))
         return b"".join(frames)
@@ -115,8 +115,6 @@ def _content(block: OutputBlock, text: str) -> Json:
             "name": block.name,
             "input": parsed_arguments(text or "{}"),
         }
-    return (
-        {"type": "text", "text": text}
-        if block.kind == "text"
-        else {"type": "thinking", "thinking": text, "signature": ""}
-    )
+    if block.kind == "text":
+        return {"type": "text", "text": text}
+    return {"type": "thinking", "thinking": text, "signature": ""}

@@ -86,14 +86,19 @@ def after_changes(tools: list[MessagesTool], changes: Iterable[ToolChange]) -> l
     changed = [(change.type == "tool_addition", change.tool) for change in changes if change.tool]
     for adds, tool in changed:
         if tool.definition:
-            known[name := tool.definition.name] = tool.definition
-        elif tool.type != "tool_reference":
-            continue
-        elif (name := tool.name) in known:
+            name = tool.definition.name
+            known[name] = tool.definition
+        elif tool.type == "tool_reference":
+            name = tool.name
+            if name not in known:
+                raise ApiError(400, f"A tool_reference names {name!r:.80}, which tools does not list.", "messages")
             known[name] = known[name].model_copy(update={"defer_loading": None})
         else:
-            raise ApiError(400, f"A tool_reference names {name!r:.80}, which tools does not list.", "messages")
-        (removed.discard if adds else removed.add)(name)
+            continue
+        if adds:
+            removed.discard(name)
+        else:
+            removed.add(name)
     if len(known) > MAX_TOOLS:
         raise ApiError(400, f"There are more than {MAX_TOOLS:,} tools, with those that messages add.", "tools")
     return [tool for name, tool in known.items() if name not in removed] if changed else tools
@@ -102,4 +107,5 @@ def after_changes(tools: list[MessagesTool], changes: Iterable[ToolChange]) -> l
 def functions_of(tools: list[MessagesTool]) -> list[Json]:
     """If Anthropic's own search was to find the deferred tools, nothing here would, so all are shown."""
     may_defer = not any(tool.type.startswith("tool_search_") for tool in tools)
-    return [function for tool in tools if (function := tool.function(may_defer=may_defer))]
+    functions = [tool.function(may_defer=may_defer) for tool in tools]
+    return [function for function in functions if function]

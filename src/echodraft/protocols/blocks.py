@@ -9,6 +9,8 @@ from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Fini
 
 Kind = Literal["text", "reasoning", "call"]
 
+_KINDS: dict[type, Kind] = {Text: "text", Reasoning: "reasoning", CallArguments: "call"}
+
 
 @dataclass
 class OutputBlock:
@@ -34,7 +36,7 @@ class OutputBlocks:
         self._open: OutputBlock | None = None
 
     def whole(self, events: Iterable[Event] = ()) -> list[OutputBlock]:
-        """Take the last events, and return the blocks but for broken calls."""
+        """Take the last events, and return all blocks except broken calls."""
         for _ in self.changes(events):
             pass
         return [block for block in self._blocks if block.whole]
@@ -45,21 +47,23 @@ class OutputBlocks:
             if isinstance(event, CallStart):
                 yield from self._begin("call", event.name)
             elif isinstance(event, Text | Reasoning | CallArguments):
-                kind: Kind = (
-                    "text" if isinstance(event, Text) else "reasoning" if isinstance(event, Reasoning) else "call"
-                )
+                kind = _KINDS[type(event)]
                 if not self._open or self._open.kind != kind:
                     yield from self._begin(kind)
                 self._blocks[-1].pieces.append(event.text)
                 yield "grow", self._blocks[-1]
-            elif isinstance(event, CallEnd | Finish) and self._open:
-                self._open.whole |= isinstance(event, CallEnd) and not event.broken
-                yield from self.close(cut=isinstance(event, Finish) and event.outcome.reason == "length")
+            elif isinstance(event, CallEnd):
+                if self._open and not event.broken:
+                    self._open.whole = True
+                yield from self.close()
+            elif isinstance(event, Finish):
+                yield from self.close(cut=event.outcome.reason == "length")
 
     def close(self, *, cut: bool = False) -> Iterator[Change]:
         """Close the open block, if there is one."""
         if block := self._open:
-            self._open, block.cut = None, cut
+            self._open = None
+            block.cut = cut
             yield "close", block
 
     def _begin(self, kind: Kind, name: str = "") -> Iterator[Change]:

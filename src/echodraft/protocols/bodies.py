@@ -13,7 +13,7 @@ from echodraft.protocols.option_hints import our_spelling
 MAX_VALUES = 1 << 18  # beside one for each token of the context
 MAX_NESTING = 128
 _CONTAINERS = (dict, list)
-# pydantic's names for the members of a union
+# pydantic's names for the members of a union, which an error leaves out. A model in a union needs a name of two words.
 _FORM = re.compile(r"(constrained-)?(str|int)$|(list|dict|literal|function-before)\[|([A-Z][a-z]+){2}$")
 
 T = TypeVar("T")
@@ -23,9 +23,8 @@ Items = Annotated[list[T], Field(fail_fast=True)]  # listing an error for each i
 class BodyModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
     ignored: ClassVar[frozenset[str]] = frozenset()  # options that cannot change the answer
-    unsupported: ClassVar[
-        Mapping[str, object]
-    ] = {}  # options that we do not have, with the value that asks for nothing
+    # Options that we do not have, each with the value that asks for nothing.
+    unsupported: ClassVar[Mapping[str, object]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -58,14 +57,20 @@ def parse_body(data: bytes, kind: type[S], n_ctx: int) -> S:
     try:
         return kind.model_validate(raw)
     except ValidationError as error:
-        # Of the errors for each form that a field may take, the most telling is from the form that it has.
-        errors = error.errors(include_url=False, include_context=False, include_input=False)
-        first = max(
-            (each for each in errors[:16] if each["loc"][:1] == errors[0]["loc"][:1]),
-            key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")),
-        )
-        place = [str(part)[:80] for part in first["loc"] if not _FORM.match(str(part))] or ["body"]
-        raise ApiError(400, f"{'.'.join(place)}: {first['msg']}.", place[0]) from None
+        raise _invalid_field(error) from None
+
+
+def _invalid_field(error: ValidationError) -> ApiError:
+    """Report the first wrong field.
+
+    pydantic gives an error for each form that the field may take. The most telling is that of the form which it has:
+    the deepest one, and not one that only says that the type is wrong.
+    """
+    errors = error.errors(include_url=False, include_context=False, include_input=False)
+    of_first_field = [each for each in errors[:16] if each["loc"][:1] == errors[0]["loc"][:1]]
+    best = max(of_first_field, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
+    place = [str(part)[:80] for part in best["loc"] if not _FORM.match(str(part))] or ["body"]
+    return ApiError(400, f"{'.'.join(place)}: {best['msg']}.", place[0])
 
 
 def _refusal(name: str, kind: type[BodyModel]) -> str:
@@ -81,7 +86,7 @@ def _check_values(text: str, most: int) -> None:
     def values(syntax: str) -> int:
         return sum(map(syntax.count, ",[{"))
 
-    if values(text) > most:
+    if values(text) > most:  # then count again, outside the strings
         parts = text.replace("\\\\", "").replace('\\"', "").split('"', 4 * most)
         if values("".join(parts[::2])) > most:
             raise ApiError(400, f"The body holds more than {most:,} values.")
@@ -95,7 +100,8 @@ def _check_nesting(value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING):
         items = (item for parent in level for item in (parent.values() if isinstance(parent, dict) else parent))
-        if not (level := [item for item in items if type(item) in _CONTAINERS]):
+        level = [item for item in items if type(item) in _CONTAINERS]
+        if not level:
             return
     raise _too_deep()
 

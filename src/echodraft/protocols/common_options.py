@@ -202,10 +202,11 @@ def repeated(requests: Sequence[ChatRequest], times: int) -> list[ChatRequest]:
     """Each repeat has the next seed, or all would be alike."""
     _check_answers(len(requests) * times)
 
-    def reseeded(request: ChatRequest, step: int) -> ChatRequest:
-        seed = request.sampling.seed
-        return (
-            request if seed is None else replace(request, sampling=request.sampling.replace(seed=(seed + step) % 2**64))
-        )
+    return [_reseeded(request, step) for request in requests for step in range(times)]
 
-    return [reseeded(request, step) if step else request for request in requests for step in range(times)]
+
+def _reseeded(request: ChatRequest, step: int) -> ChatRequest:
+    seed = request.sampling.seed
+    if seed is None or step == 0:
+        return request
+    return replace(request, sampling=request.sampling.replace(seed=(seed + step) % 2**64))

@@ -45,16 +45,19 @@ def unseen(what: str) -> str:
 
 def _text_part(part: object, name: str, from_tool: bool) -> object:
     """A part that has no text is returned as it is, for `content_text` to refuse."""
-    if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+    if not isinstance(part, dict) or not isinstance(part.get("type"), str):
         return part
-    if isinstance(citations := part.get("citations"), dict) and citations.get("enabled"):
+    kind = part["type"]
+    citations = part.get("citations")
+    if isinstance(citations, dict) and citations.get("enabled"):
         cause = f"{name}: citations.enabled is not supported, since answers here have no citations. Leave it out."
         raise ApiError(400, cause, "citations", "unsupported_parameter")
     if kind == "refusal":
         return {"type": kind, "text": part.get("refusal")}
     if kind == "search_result":
         return _headed(part, ("title", "source"), plain_text(part.get("content"), name, from_tool=from_tool))
-    if (document := _document_content(part)) is not None:
+    document = _document_content(part)
+    if document is not None:
         return _headed(part, ("title", "context"), plain_text(document, name, from_tool=from_tool))
     if from_tool and "text" not in part:
         return {"text": unseen(_MEDIA[kind]) if kind in _MEDIA else record_of(part)}
@@ -81,7 +84,8 @@ def _readable(value: object) -> object:
         return unseen("a file")
     if not isinstance(value, dict):
         return value
-    if (kind := str(value.get("type"))) in _MEDIA and _document_content(value) is None:
+    kind = str(value.get("type"))
+    if kind in _MEDIA and _document_content(value) is None:
         return unseen(_MEDIA[kind])
     if kind == "image_generation_call":
         value = value | {"result": unseen("an image")}

@@ -26,9 +26,9 @@ class DeferredTools:
 
     def narrowed(self, tools: Tools) -> Tools:
         """Call this once all content is resolved. With no tool to search by, none is held back."""
-        shown = [
-            tool for tool in tools.offered if not tool["function"].get("defer_loading") or _name(tool) == tools.only
-        ] or tools.offered
+        shown = [tool for tool in tools.offered if not _is_deferred(tool) or _name(tool) == tools.only]
+        if not shown:
+            shown = list(tools.offered)
         found = self._referred.difference(map(_name, shown))
         return replace(
             tools,
@@ -49,6 +49,10 @@ class DeferredTools:
 
 def _name(tool: Tool) -> str:
     return str(tool["function"]["name"])
+
+
+def _is_deferred(tool: Tool) -> bool:
+    return bool(tool["function"].get("defer_loading"))
 
 
 def _unmarked(tool: Tool) -> Json:

@@ -29,7 +29,9 @@ class CallGate:
             elif isinstance(event, CallArguments) and (self._until_end or not event.text.strip()):
                 self._held.append(event)
             else:
-                passed += [] if isinstance(event, CallEnd) and event.broken else [*self._held, event]
+                is_broken = isinstance(event, CallEnd) and event.broken
+                if not is_broken:
+                    passed += [*self._held, event]
                 self._held = []
         return passed
 

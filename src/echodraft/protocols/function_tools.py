@@ -1,6 +1,7 @@
 """What the protocols share about tools. Templates and grammars know only functions, so every tool becomes one."""
 
 import json
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,7 +42,8 @@ def parsed_arguments(arguments: str) -> Json:
     """Read a whole call's arguments. A number that no double can hold is kept as its text."""
 
     def number(text: str) -> object:
-        if abs(value := float(text)) == float("inf"):
+        value = float(text)
+        if math.isinf(value):
             return text
         return int(text) if text.lstrip("-").isdigit() else value
 

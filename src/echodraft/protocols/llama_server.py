@@ -93,11 +93,12 @@ class NativeChatBody(ChatBody):
     first_content = None
 
     def request(self, defaults: RequestParams) -> ChatRequest:
-        request, last = super().request(defaults), self.messages[-1]
+        request = super().request(defaults)
+        last = self.messages[-1]
         decided = "continue_final_message" in self.model_fields_set or self.add_generation_prompt is not None
         if decided or last.get("role") != "assistant" or last.get("tool_calls") or last.get("function_call"):
             return request
-        if [message.get("role") for message in self.messages[-2:-1]] == ["assistant"]:
+        if len(self.messages) > 1 and self.messages[-2].get("role") == "assistant":
             raise ApiError(400, "The last two messages are the assistant's, and only one can be continued.", "messages")
         return replace(request, continues=True)
 
@@ -129,11 +130,9 @@ class TokenizeBody(BodyModel):
     def answer(self, tokenizer: Tokenizer) -> Json:
         check_text("content", self.content)
         tokens = tokenizer.encode(self.content, control=self.parse_special, start=self.add_special)
-        return {
-            "tokens": [{"id": token, "piece": _piece(tokenizer, token)} for token in tokens]
-            if self.with_pieces
-            else tokens
-        }
+        if self.with_pieces:
+            return {"tokens": [{"id": token, "piece": _piece(tokenizer, token)} for token in tokens]}
+        return {"tokens": tokens}
 
 
 class DetokenizeBody(BodyModel):
@@ -164,7 +163,8 @@ def chat_error_body(error: ApiError) -> Json:
 
 
 def _overflow(error: ApiError) -> Json:
-    if not (overflow := error.overflow):
+    overflow = error.overflow
+    if not overflow:
         return {}
     return {"type": "exceed_context_size_error", "n_prompt_tokens": overflow.tokens, "n_ctx": overflow.n_ctx}
 
@@ -184,9 +184,10 @@ class _NativeReply:
     def whole(self, events: list[Event]) -> Json:
         finish = events[-1]
         assert isinstance(finish, Finish)
-        context, stats, said = self._context, finish.outcome.stats, self._said(steps_of(events), text_of(events))
-        reply: Json = said | {
-            "tokens": said["tokens"] if self._body.return_tokens else [],
+        context, stats = self._context, finish.outcome.stats
+        output = self._output(steps_of(events), text_of(events))
+        reply: Json = output | {
+            "tokens": output["tokens"] if self._body.return_tokens else [],
             "stop": True,
             "model": context.model,
             "tokens_predicted": stats.output_tokens,
@@ -195,21 +196,14 @@ class _NativeReply:
             "prompt": context.prompt_text,
             "has_new_line": self._has_new_line,
             "truncated": False,
-            "stop_type": "word" if finish.stop else "eos" if finish.outcome.end else "limit",
+            "stop_type": _stop_type(finish),
             "stopping_word": finish.stop or "",
         }
-        reply |= {} if context.hides_drafting else {"tokens_cached": stats.cached_tokens, "timings": timings(stats)}
-        flat = reply | {
-            f"{name}/{key}": inner
-            for name, value in reply.items()
-            if isinstance(value, dict)
-            for key, inner in value.items()
-        }
-        return (
-            {name: flat[name] for name in self._body.response_fields if name in flat}
-            if self._body.response_fields
-            else reply
-        )
+        if not context.hides_drafting:
+            reply |= {"tokens_cached": stats.cached_tokens, "timings": timings(stats)}
+        if self._body.response_fields:
+            return _selected(reply, self._body.response_fields)
+        return reply
 
     def opening(self) -> bytes:
         return _COMMENT
@@ -218,13 +212,16 @@ class _NativeReply:
         """Clients take a chunk's probabilities to be those of one token, though a pass may accept several."""
         if not events and not notes:
             return _COMMENT
-        steps, text, chunks = steps_of(events), text_of(events), []
+        steps, text = steps_of(events), text_of(events)
+        chunks = []
         while self._body.probs and len(steps) > 1:
             piece = self._context.tokenizer.pieces[steps[0].token].decode(errors="replace")
-            piece = piece if text.startswith(piece) else ""
-            chunks.append(self._said(steps[:1], piece))
+            if not text.startswith(piece):
+                piece = ""
+            chunks.append(self._output(steps[:1], piece))
             steps, text = steps[1:], text.removeprefix(piece)
-        return b"".join(frame(said | {"stop": False} | notes) for said in [*chunks, self._said(steps, text)])
+        chunks.append(self._output(steps, text))
+        return b"".join(frame(chunk | {"stop": False} | notes) for chunk in chunks)
 
     def closing(self, finish: Finish) -> list[bytes]:
         return [frame(self.whole([finish]))]
@@ -243,16 +240,37 @@ class _NativeReply:
             "logit_bias": [{"token": token, "bias": bias} for token, bias in biases.items()],
         }
 
-    def _said(self, steps: Sequence[Step], text: str) -> Json:
-        self._has_new_line |= "\n" in text
-        said: Json = {"index": self._context.index, "content": text, "tokens": [step.token for step in steps]}
+    def _output(self, steps: Sequence[Step], text: str) -> Json:
+        if "\n" in text:
+            self._has_new_line = True
+        output: Json = {"index": self._context.index, "content": text, "tokens": [step.token for step in steps]}
         if self._body.probs:
             entries = [logprob_entry(self._context.tokenizer, step, ids=True) for step in steps]
-            said["completion_probabilities"] = [*map(as_probs, entries)] if self._body.post_sampling_probs else entries
-        return said
+            if self._body.post_sampling_probs:
+                entries = [as_probs(entry) for entry in entries]
+            output["completion_probabilities"] = entries
+        return output
+
+
+def _stop_type(finish: Finish) -> str:
+    if finish.stop:
+        return "word"
+    return "eos" if finish.outcome.end else "limit"
+
+
+def _selected(reply: Json, names: Sequence[str]) -> Json:
+    """A name such as timings/cache_n selects a field of an inner object."""
+    fields = dict(reply)
+    for name, value in reply.items():
+        if isinstance(value, dict):
+            fields |= {f"{name}/{key}": inner for key, inner in value.items()}
+    return {name: fields[name] for name in names if name in fields}
 
 
 def _piece(tokenizer: Tokenizer, token: int) -> str | list[int]:
     """Part of a character is given as its bytes."""
     piece = spelled(tokenizer, [token])
-    return text if (text := piece.decode(errors="replace")).encode() == piece else list(piece)
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)

@@ -44,12 +44,15 @@ class ResponseFormat(BodyModel):
         bare = {key: value for key, value in wrapper.items() if key not in ("name", "description", "strict", "schema")}
         if self.type == "json_schema" and self.json_schema is None and self.shape is None:
             raise ApiError(400, "response_format of type json_schema needs json_schema.", "response_format")
-        shape = next(
-            each for each in (wrapper.get("schema"), self.shape, bare or {"type": "object"}) if each is not None
-        )
+        shape = wrapper.get("schema")
+        if shape is None:
+            shape = self.shape
+        if shape is None:
+            shape = bare or {"type": "object"}
         if not isinstance(shape, dict):
             raise ApiError(400, "The schema of response_format must be an object.", "response_format")
-        return None if self.type == "text" else shape, wrapper.get("strict") is True
+        strict = wrapper.get("strict") is True
+        return (None if self.type == "text" else shape), strict
 
 
 @dataclass
@@ -58,7 +61,7 @@ class _Response:
 
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     created: int = field(default_factory=lambda: int(time.time()))
-    outcomes: list[Outcome] = field(default_factory=list)  # of those that have been told
+    outcomes: list[Outcome] = field(default_factory=list)  # of the choices that have been sent
 
 
 class OpenAiBody(SamplingBody, CompletionOptions):
@@ -150,9 +153,11 @@ class OpenAiReply(ABC):
     def logprobs(self, entries: list[Json]) -> Json: ...
 
     def whole(self, events: list[Event]) -> Json:
-        self._outcomes.append(outcome := outcome_of(events))
+        outcome = outcome_of(events)
+        self._outcomes.append(outcome)
         reply = self.envelope(self.whole_object, events, self.answer(events))
-        reply |= {"__verbose": {"prompt": self._context.prompt_text}} if self._verbose else {}
+        if self._verbose:
+            reply["__verbose"] = {"prompt": self._context.prompt_text}
         return reply | {"usage": self._usage()} | self._timings(outcome.stats)
 
     def opening(self) -> bytes:
@@ -176,26 +181,27 @@ class OpenAiReply(ABC):
     def envelope(self, kind: str, events: list[Event], content: Json) -> Json:
         tokenizer, ids = self._context.tokenizer, self._context.request.after_sampling
         entries = [logprob_entry(tokenizer, step, ids=ids) for step in steps_of(events) if step.logprobs]
-        reasons = (
-            self.called_reason if last.called else last.outcome.reason
-            for last in events[-1:]
-            if isinstance(last, Finish)
-        )
+        reason = None
+        if events and isinstance(events[-1], Finish):
+            reason = self.called_reason if events[-1].called else events[-1].outcome.reason
         choice = {
             "index": self._context.index,
             "logprobs": self.logprobs(entries) if entries else None,
-            "finish_reason": next(reasons, None),
+            "finish_reason": reason,
         }
         return {**self._head, "object": kind, "choices": [choice | content]}
 
     def _usage(self) -> Json:
         """A prompt counts once, however often it is answered."""
-        outcomes, prompts = self._outcomes, [outcome.stats for outcome in self._outcomes[:: self._repeats]]
-        read, written = (
-            sum(stats.prompt_tokens for stats in prompts),
-            sum(each.stats.output_tokens for each in outcomes),
-        )
-        usage: Json = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        outcomes = self._outcomes
+        prompts = [outcome.stats for outcome in outcomes[:: self._repeats]]
+        prompt_tokens = sum(stats.prompt_tokens for stats in prompts)
+        output_tokens = sum(outcome.stats.output_tokens for outcome in outcomes)
+        usage: Json = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": output_tokens,
+            "total_tokens": prompt_tokens + output_tokens,
+        }
         if not self._context.hides_drafting:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(stats.cached_tokens for stats in prompts)}
             usage["completion_tokens_details"] = {

@@ -43,7 +43,8 @@ class ChatTool(BodyModel):
     def as_function(self) -> Json:
         if self.type == "function" and self.function:
             return self.model_dump(exclude_unset=True)
-        if self.type == "custom" and (custom := self.custom):
+        custom = self.custom
+        if self.type == "custom" and custom:
             return free_text_tool(custom.name, custom.description, custom.format.grammar.get("definition"))
         raise ApiError(400, f"A tool of type {self.type} needs the field {self.type!r}.", "tools")
 
@@ -113,9 +114,8 @@ class ChatBody(OpenAiBody, ThinkingOptions):
         )
 
     def reply(self, context: ReplyContext) -> ReplyWriter:
-        return (FunctionsReply if self.functions else ChatReply)(
-            self, context, self.first_content, self._custom_names()
-        )
+        writer = FunctionsReply if self.functions else ChatReply
+        return writer(self, context, self.first_content, self._custom_names())
 
     def event_filter(self) -> EventFilter:
         """Free text is known only when its call ends, and the older form has no place for a call after a broken one."""
@@ -126,11 +126,8 @@ class ChatBody(OpenAiBody, ThinkingOptions):
         return {tool.name for tool in self.tools if tool.type == "custom"}
 
     def _tools(self) -> Tools:
-        offered, choice, parallel = (
-            [tool.as_function() for tool in self.tools],
-            self.tool_choice,
-            self.parallel_tool_calls,
-        )
+        offered = [tool.as_function() for tool in self.tools]
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
         if isinstance(choice, AllowedChoice):
             allowed = {tool.name for tool in choice.allowed_tools.tools}
             return AllowedTools(offered, choice.allowed_tools.mode, None, parallel, allowed=allowed)
@@ -149,7 +146,8 @@ class ChatBody(OpenAiBody, ThinkingOptions):
 
 def _plain_messages(given: list[Json], deferred_tools: DeferredTools) -> list[Json]:
     """Give every message one text, and every call the form of a function's. The chat layer checks what is left."""
-    messages, call_id = [], "0" * 9
+    messages = []
+    call_id = "0" * 9  # the older form has no ids, so a result belongs to the call before it
     for index, message in enumerate(map(dict, given)):
         if message.get("role") == "function":
             message |= {"role": "tool", "tool_call_id": call_id, "content": message.get("content") or ""}
@@ -158,22 +156,25 @@ def _plain_messages(given: list[Json], deferred_tools: DeferredTools) -> list[Js
             message["tool_calls"] = message.get("tool_calls") or [
                 {"id": call_id, "type": "function", "function": function}
             ]
-        if isinstance(calls := message.get("tool_calls"), list):
+        calls = message.get("tool_calls")
+        if isinstance(calls, list):
             message["tool_calls"] = [_function_call(call) for call in calls]
-        role, content, refusal = message.get("role"), message.get("content"), message.pop("refusal", None)
-        if (content := content or refusal or content) is not None:
-            name = f"messages[{index}].content"
-            message["content"] = text = plain_text(deferred_tools.resolved(content), name, from_tool=role == "tool")
-            if role in ("system", "developer") and (rest := without_billing_line(text)) != text:
-                message["content"] = rest
-                if not rest:
-                    continue
+        role, content = message.get("role"), message.get("content")
+        refusal = message.pop("refusal", None)
+        if refusal and not content:
+            content = refusal
+        if content is not None:
+            text = plain_text(deferred_tools.resolved(content), f"messages[{index}].content", from_tool=role == "tool")
+            message["content"] = without_billing_line(text) if role in ("system", "developer") else text
+            if text and not message["content"]:  # it held only that line
+                continue
         messages.append(message)
     return messages
 
 
 def _function_call(call: object) -> object:
-    if not isinstance(call, dict) or not isinstance(custom := call.get("custom"), dict):
+    if not isinstance(call, dict) or not isinstance(call.get("custom"), dict):
         return call
+    custom = call["custom"]
     function = {"name": custom.get("name", ""), "arguments": {"input": custom.get("input", "")}}
     return {"id": call.get("id", ""), "type": "function", "function": function}

@@ -39,7 +39,9 @@ class ChatReply(OpenAiReply):
         calls = self.call_fields(self._call_deltas(events))
         fields = _filled({"content": text_of(events), "reasoning_content": reasoning, **calls})
         ends = any(isinstance(event, Finish) for event in events)
-        return {"delta": fields or ({} if ends else {"content": ""})}
+        if not fields and not ends:
+            fields = {"content": ""}
+        return {"delta": fields}
 
     def logprobs(self, entries: list[Json]) -> Json:
         return {"content": [*map(as_probs, entries)] if self._context.request.after_sampling else entries}
@@ -57,13 +59,16 @@ class ChatReply(OpenAiReply):
         calls: dict[int, Json] = {}
         for event in events:
             if isinstance(event, CallStart):
-                self._index, self._name, self._custom_pieces = self._index + 1, event.name, []
+                self._index += 1
+                self._name = event.name
+                self._custom_pieces = []
                 if event.name not in self._custom:
                     calls[self._index] = self._call(event.name, "")
             elif isinstance(event, CallArguments) and self._name in self._custom:
                 self._custom_pieces.append(event.text)
             elif isinstance(event, CallArguments):
-                calls.setdefault(self._index, {"function": {"arguments": ""}})["function"]["arguments"] += event.text
+                call = calls.setdefault(self._index, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += event.text
             elif isinstance(event, CallEnd) and self._name in self._custom:
                 calls[self._index] = self._call(self._name, "".join(self._custom_pieces))
         return [{"index": index, **call} for index, call in calls.items()]

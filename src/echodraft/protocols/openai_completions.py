@@ -28,12 +28,13 @@ class CompletionBody(OpenAiBody):
     def requests(self, defaults: RequestParams) -> list[ChatRequest]:
         limit = next(each for each in (self.limit, defaults.max_tokens, _OPENAIS_LIMIT) if each is not None)
         request = self.request_for(defaults, limit, self.logprobs)
-        return repeated([replace(request, prompt=self._ended(each)) for each in prompts_in(self.prompt)], self.repeats)
+        requests = [replace(request, prompt=self._with_suffix(each)) for each in prompts_in(self.prompt)]
+        return repeated(requests, self.repeats)
 
     def reply(self, context: ReplyContext) -> ReplyWriter:
         return _CompletionReply(self, context)
 
-    def _ended(self, prompt: str | Spliced) -> str | Spliced | Infill:
+    def _with_suffix(self, prompt: str | Spliced) -> str | Spliced | Infill:
         if not self.suffix:
             return prompt
         if not isinstance(prompt, str):

@@ -63,9 +63,11 @@ class Item(BodyModel):
 
     @property
     def by_assistant(self) -> bool:
-        return self.role == "assistant" if self.type == "message" else self.type.endswith(("reasoning", *_VENDOR_STEPS))
+        if self.type == "message":
+            return self.role == "assistant"
+        return self.type.endswith(("reasoning", *_VENDOR_STEPS))
 
-    def prose(self, name: str) -> str:
+    def as_text(self, name: str) -> str:
         if self.type == "message" and self.role is None:
             raise ApiError(400, f"{name} has no role. An id alone is not enough, since nothing is stored.", "input")
         if self.type in ("message", "reasoning"):
@@ -120,20 +122,26 @@ class ResponsesBody(SamplingBody, ThinkingOptions):
     @cached_property
     def registry(self) -> ToolRegistry:
         registry = ToolRegistry(self.tools)
-        for changes in (item.tools for item in self.items if item.type in _SETTINGS and item.tools):
-            if isinstance(changes, ToolUpdate):
-                registry.update(changes)
-            elif len(tools := [tool for tool in changes if isinstance(tool, ResponsesTool)]) == len(changes):
-                registry.add(tools)
-            else:
+        for item in self.items:
+            if item.type not in _SETTINGS or not item.tools:
+                continue
+            if isinstance(item.tools, ToolUpdate):
+                registry.update(item.tools)
+                continue
+            tools = [tool for tool in item.tools if isinstance(tool, ResponsesTool)]
+            if len(tools) < len(item.tools):
                 raise ApiError(400, "An item of input has tools that are not in the form of the request's.", "input")
+            registry.add(tools)
         return registry
 
     def request(self, defaults: RequestParams) -> ChatRequest:
         effort, form = self.reasoning.effort, self.text.format
-        for update in (item for item in self.items if item.type == "configuration_update"):
-            effort = update.reasoning.effort if update.reasoning else effort
-            form = update.text.format if update.text else form
+        for item in self.items:
+            if item.type == "configuration_update":
+                if item.reasoning:
+                    effort = item.reasoning.effort
+                if item.text:
+                    form = item.text.format
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.request_with(
             defaults,
@@ -173,18 +181,20 @@ class ResponsesBody(SamplingBody, ThinkingOptions):
 
 
 def _message(name: str, item: Item) -> Json | None:
-    text = item.prose(name)
+    text = item.as_text(name)
     if item.type in _RESULTS:
         return {"role": "tool", "tool_call_id": item.call_id, "content": text}
-    if item.role in ("system", "developer") and (rest := without_billing_line(text)) != text:
-        return {"role": item.role, "content": rest} if rest else None
+    if item.role in ("system", "developer"):
+        rest = without_billing_line(text)
+        if rest != text:
+            return {"role": item.role, "content": rest} if rest else None
     return {"role": item.role if item.type == "message" else "user", "content": text}
 
 
 def _turn(items: list[tuple[str, Item]]) -> Json:
     """The reasoning, the text and the calls of one turn come as items, and make one message."""
-    thoughts = (item.prose(name) for name, item in items if item.type == "reasoning")
-    texts = (item.prose(name) for name, item in items if item.type not in ("reasoning", *_CALLS))
+    thoughts = (item.as_text(name) for name, item in items if item.type == "reasoning")
+    texts = (item.as_text(name) for name, item in items if item.type not in ("reasoning", *_CALLS))
     return {
         "role": "assistant",
         "tool_calls": [item.call() for _, item in items if item.type in _CALLS],

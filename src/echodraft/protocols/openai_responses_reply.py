@@ -56,7 +56,8 @@ class ResponsesReply:
         return frames or self._frame("in_progress", response=idle, **notes)
 
     def closing(self, finish: Finish) -> list[bytes]:
-        frames, response = b"".join(self._frames(self._changes([finish]), {})), self.whole([finish])
+        frames = b"".join(self._frames(self._changes([finish]), {}))
+        response = self.whole([finish])
         notes = {} if self._context.hides_drafting else {"timings": timings(finish.outcome.stats)}
         return [frames + self._frame(response["status"], response=response, **notes)]
 
@@ -100,9 +101,11 @@ class ResponsesReply:
 
     def _call_frames(self, change: str, block: OutputBlock, place: Json, notes: Json) -> Iterator[bytes]:
         """Clients may run a call when its arguments are done, so those of a broken call never are."""
-        callee, ends = self._callees[block.name], change == "close" and block.whole
+        callee = self._callees[block.name]
+        ends = change == "close" and block.whole
         if callee.custom and ends:
-            yield self._frame("custom_tool_call_input.delta", **place, delta=(text := free_text_in(block.text)))
+            text = free_text_in(block.text)
+            yield self._frame("custom_tool_call_input.delta", **place, delta=text)
             yield self._frame("custom_tool_call_input.done", **place, input=text)
         elif ends:
             yield self._frame("function_call_arguments.done", **place, name=callee.name, arguments=block.text)
@@ -110,7 +113,9 @@ class ResponsesReply:
             yield self._frame("function_call_arguments.delta", **place, delta=block.pieces[-1], **notes)
 
     def _item(self, block: OutputBlock, *, done: bool) -> Json:
-        status = "in_progress" if not done else "completed" if block.whole and not block.cut else "incomplete"
+        status = "in_progress"
+        if done:
+            status = "completed" if block.whole and not block.cut else "incomplete"
         item: Json = {"id": self._id(block), "status": status}
         if block.kind != "call":
             item["content"] = [self._part(block)] if done else []
@@ -119,7 +124,8 @@ class ResponsesReply:
             return item | {"type": "reasoning", "summary": []}
         callee = self._callees[block.name]
         item |= {"call_id": f"call_{block.id}", "name": callee.name}
-        item |= {"namespace": callee.namespace} if callee.namespace else {}
+        if callee.namespace:
+            item["namespace"] = callee.namespace
         if callee.custom:
             return item | {"type": "custom_tool_call", "input": free_text_in(block.text) if block.whole else ""}
         return item | {"type": "function_call", "arguments": block.text}

@@ -36,7 +36,8 @@ class ResponsesTool(BodyModel):
         """Built-in tools, such as web search, are known only to OpenAI's models, so the model is not offered them."""
         callee = Callee(self.name, namespace, self.type == "custom")
         if self.type == "namespace":
-            yield from (function for tool in self.tools for function in tool.functions(self.name))
+            for tool in self.tools:
+                yield from tool.functions(self.name)
         elif self.type in ("function", "custom") and not self.name:
             raise ApiError(400, "Each tool needs a name.", "tools")
         elif self.type == "function":
@@ -78,11 +79,14 @@ class ToolRegistry:
         self.add(tools)
 
     def add(self, tools: Iterable[ResponsesTool]) -> None:
-        for callee, function in (each for tool in tools for each in tool.functions()):
-            self.callees[callee.full_name], self._functions[callee.full_name] = callee, function
-            self._available.add(callee.full_name)
-            if len(self.callees) > MAX_TOOLS:
-                raise ApiError(400, f"There are more than {MAX_TOOLS:,} tools, with those in namespaces.", "tools")
+        for tool in tools:
+            for callee, function in tool.functions():
+                name = callee.full_name
+                self.callees[name] = callee
+                self._functions[name] = function
+                self._available.add(name)
+                if len(self.callees) > MAX_TOOLS:
+                    raise ApiError(400, f"There are more than {MAX_TOOLS:,} tools, with those in namespaces.", "tools")
 
     def update(self, update: ToolUpdate) -> None:
         entries = [*(update.replace or ()), *update.add]
@@ -103,7 +107,8 @@ class ToolRegistry:
             return AllowedTools(offered, choice.mode, None, parallel, allowed=self._named(choice.tools))
         if choice.type not in ("function", "custom", "namespace"):
             raise ApiError(400, f"tool_choice asks for {choice.type!r:.40}, which only OpenAI has.", "tool_choice")
-        if len(names := self._named([choice])) == 1:
+        names = self._named([choice])
+        if len(names) == 1:
             return Tools(offered, "required", names.pop(), parallel)
         return AllowedTools(offered, "required", None, parallel, allowed=names)
 
@@ -111,11 +116,12 @@ class ToolRegistry:
         """A name without a namespace is that of a function outside all namespaces, or else of those inside."""
         names: set[str] = set()
         for reference in references:
+            full_name = Callee(reference.name, reference.namespace).full_name
             if reference.type == "namespace":
                 names.update(name for name, callee in self.callees.items() if callee.namespace == reference.name)
             elif reference.type not in ("function", "custom"):
                 continue
-            elif (full_name := Callee(reference.name, reference.namespace).full_name) in self.callees:
+            elif full_name in self.callees:
                 names.add(full_name)
             elif not reference.namespace:
                 names.update(

@@ -74,22 +74,22 @@ class Responder:
         for index, request in enumerate(requests):
             completion = self.runtime.prompter.prepare(replace(request, one_off=one_off), lookup, owner)
             completion.generation.adapter_scales = scales
-            prompt, last = tuple(completion.generation.tokens), index == len(requests) - 1
             context = ReplyContext(
                 self.model,
                 self.runtime.tokenizer,
                 request,
-                prompt,
-                self.hides_drafting,
-                index,
-                last,
-                self.config.verbose,
+                prompt=tuple(completion.generation.tokens),
+                hides_drafting=self.hides_drafting,
+                index=index,
+                last=index == len(requests) - 1,
+                verbose=self.config.verbose,
             )
             answers.append(Answer(request, completion, self._filter(body, request), body.reply(context)))
         return answers
 
     def _requests(self, body: Body) -> list[ChatRequest]:
         if isinstance(body, NativeChatBody) and not self.config.prefill_assistant:
+            # A field that the client has set is left as it is, so mark it as set.
             body = body.replace(continue_final_message=body.continue_final_message)
         requests = [self._adjusted(body, request) for request in body.requests(self.defaults)]
         if isinstance(body, ChatBody) and body.documents:
@@ -149,5 +149,5 @@ def whole_response(body: Body, answers: Sequence[Answer], filtered: Sequence[lis
 
 
 def served_defaults(runtime: Runtime, given: RequestParams) -> RequestParams:
-    """A flag goes before the model's file, and that before llama-server's defaults."""
+    """A flag overrides the model's file, which overrides llama-server's defaults."""
     return given.with_defaults(RequestParams.of(runtime.model_sampling)).with_defaults(RequestParams(**SERVED_SAMPLING))

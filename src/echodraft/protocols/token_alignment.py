@@ -25,7 +25,8 @@ class TokenAlignment:
         """A token that spans two texts goes with the first. A text that the parser changed takes all that is left."""
         begin, end = self._found, len(self._output)
         for wanted in (text.encode(errors="replace"), text.strip().encode(errors="replace")):
-            if (at := self._output.find(wanted, self._found)) >= 0:
+            at = self._output.find(wanted, self._found)
+            if at >= 0:
                 begin, end = at, at + len(wanted)
                 break
         self._found, steps = end, []

@@ -34,5 +34,6 @@ def truncated(request: ChatRequest, prompter: Prompter) -> ChatRequest:
     if not starts or leaves_room(request, 1):
         return request
     room = min(n_ctx if request.max_tokens is None else request.max_tokens, n_ctx // 4)
+    # Find the earliest start that leaves room, or else take the last.
     first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: leaves_room(beginning_at(start), room))
     return beginning_at(starts[first])

@@ -24,7 +24,7 @@ _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 @dataclass(frozen=True)
 class ReplyContext:
-    """What a reply is told beside its events."""
+    """What a `ReplyWriter` needs to know beside the events."""
 
     model: str
     tokenizer: Tokenizer
@@ -41,7 +41,7 @@ class ReplyContext:
 
 
 class ReplyWriter(Protocol):
-    """One answer. A stream is its opening, a chunk for each group of events, and its closing or its failure."""
+    """Writes one answer. A stream is its opening, a chunk for each group of events, and its closing or failure."""
 
     shows_tokens: bool  # whether a pass that completes no text is worth a chunk
 
@@ -65,9 +65,8 @@ class Body(BodyModel):
     stream: bool = False
     return_progress: bool = False
     timings_per_token: bool = False
-    sse_ping_interval: int | None = Field(
-        default=None, ge=-1, le=INT32
-    )  # seconds; with 0 or -1, a silent stream stays so
+    # In seconds. With 0 or -1, a silent stream gets no heartbeat.
+    sse_ping_interval: int | None = Field(default=None, ge=-1, le=INT32)
     return_sources: bool = False  # ours: where the guess for each piece of a stream's text came from
 
     @property
@@ -129,7 +128,9 @@ def logprob_entry(tokenizer: Tokenizer, step: Step, *, ids: bool = False) -> Jso
     def entry(token: int, logprob: float) -> Json:
         piece = tokenizer.pieces[token]
         fields = {"token": piece.decode(errors="replace"), "logprob": max(_IMPOSSIBLE, logprob), "bytes": list(piece)}
-        return fields | ({"id": token} if ids else {})
+        if ids:
+            fields["id"] = token
+        return fields
 
     assert step.logprobs
     return entry(step.token, step.logprobs.chosen) | {"top_logprobs": [entry(*pair) for pair in step.logprobs.top]}
@@ -146,13 +147,13 @@ def as_probs(entry: Json) -> Json:
 
 def timings(stats: Stats) -> Json:
     """Report speed under llama-server's names."""
-    read = stats.prompt_tokens - stats.cached_tokens
+    prefilled = stats.prompt_tokens - stats.cached_tokens
     return {
         "cache_n": stats.cached_tokens,
-        "prompt_n": read,
+        "prompt_n": prefilled,
         "prompt_ms": 1000 * stats.first_token_s,
-        "prompt_per_token_ms": 1000 * stats.first_token_s / read,
-        "prompt_per_second": read / stats.first_token_s if stats.first_token_s else 0.0,
+        "prompt_per_token_ms": 1000 * stats.first_token_s / prefilled,
+        "prompt_per_second": prefilled / stats.first_token_s if stats.first_token_s else 0.0,
         "predicted_n": stats.output_tokens,
         "predicted_ms": 1000 * stats.decode_s,
         "predicted_per_token_ms": 1000 / stats.tokens_per_second if stats.tokens_per_second else 0.0,
