@@ -23,15 +23,15 @@ class CallReader:
         self._scanner, self._schemas, self._events = scanner, schemas, events
         self.ended = 0  # whole calls
         self.last_end = 0  # the scanner's mark after the last of them
-        self.unended = False
+        self.unended = False  # whether a call has started, and not ended
         self._index = -1
-        self._last = ""
+        self._last = ""  # the character of its arguments that is held back
 
     def read(self, options: Sequence[CallSyntax]) -> Parsing[None]:
         """Read what follows an opener, which all the `options` share."""
         yield from self._scanner.spaces()
-        bracket = (yield from self._scanner.peek()) in ("{", "[")
-        syntax = max(options, key=lambda each: each.names_itself == bracket)
+        at_bracket = (yield from self._scanner.peek()) in ("{", "[")
+        syntax = next((each for each in options if each.names_itself == at_bracket), options[0])
         if syntax.names_itself:
             yield from self.read_list(python=syntax.arguments == "python", unbracketed=bool(syntax.closers))
         else:
@@ -45,18 +45,24 @@ class CallReader:
         With `unbracketed`, JSON objects that follow one another are a list too.
         """
         scanner = self._scanner
-        listed, more = (yield from scanner.token("[")), True
+        listed = yield from scanner.token("[")
+        more = True
         while more:
             yield from scanner.spaces()
             in_python = python and (yield from scanner.peek()) != "{"
-            yield from self._read_python_call() if in_python else self._read_envelope()
+            if in_python:
+                yield from self._read_python_call()
+            else:
+                yield from self._read_envelope()
             if listed or in_python:
                 more = bool((yield from scanner.token(",")))
                 if listed and (yield from scanner.token("]")):
                     return
-            elif more := unbracketed:
+            elif unbracketed:
                 yield from scanner.run(_BETWEEN_CALLS)
                 more = (yield from scanner.peek()) == "{"
+            else:
+                return
 
     def read_json_arguments(self, name: str) -> Parsing[None]:
         self._start(name)
@@ -95,7 +101,9 @@ class CallReader:
         scanner = self._scanner
         name = yield from scanner.skip(*self._schemas)
         yield from scanner.spaces()
-        self._start(name if (yield from scanner.peek()) == "(" else None)
+        if (yield from scanner.peek()) != "(":
+            raise Malformed
+        self._start(name)
         yield from PythonReader(scanner, self._write, self._schemas[name]).read_arguments()
         yield from scanner.spaces()
         # The bracket may have been part of a string with unescaped quotes, so what follows must fit too.
@@ -108,14 +116,16 @@ class CallReader:
         """Start a call, and return its name and the marker after it."""
         mark = self._scanner.mark()
         head, end = yield from self._scanner.field(syntax.head_ends)
-        if (name := syntax.name_in(head)) is None or name not in self._schemas:
+        name = syntax.name_in(head)
+        if name is None or name not in self._schemas:
             self._scanner.rewind(mark)  # the opener was only mentioned, and a real one may be in this text
             raise Malformed
         self._start(name)
         return name, end
 
     def _read_envelope(self) -> Parsing[None]:
-        scanner, fields = self._scanner, dict[str, str]()
+        scanner = self._scanner
+        fields: dict[str, str] = {}  # as JSON; arguments that follow the name are streamed instead
         name, separator = None, ","
         if not (yield from scanner.token("{")):
             raise Malformed
@@ -130,15 +140,15 @@ class CallReader:
                 yield from read_json(scanner, self._write)
             else:
                 fields[key] = yield from self._value()
-                name = self._check_name(json.loads(fields[key])) if key == "name" else name
-            if not (separator := (yield from scanner.token(",", "}"))):
+                if key == "name":
+                    name = self._check_name(json.loads(fields[key]))
+            separator = yield from scanner.token(",", "}")
+            if not separator:
                 raise Malformed
         if self.unended:
-            return self._end()
-        arguments = json.loads(text := fields.get("arguments", "{}"))
-        self.add(
-            name, rewritten(arguments if isinstance(arguments, str) else text, read_json_object) if arguments else "{}"
-        )
+            self._end()
+        else:
+            self.add(name, _arguments_object(fields.get("arguments", "{}")))
 
     def _value(self) -> Parsing[str]:
         parts: list[str] = []
@@ -153,7 +163,9 @@ class CallReader:
 
     def _start(self, name: object) -> None:
         self._events.append(CallStart(self._index + 1, self._check_name(name)))
-        self._index, self._last, self.unended = self._index + 1, "", True
+        self._index += 1
+        self._last = ""
+        self.unended = True
 
     def _write(self, text: str) -> None:
         """The last character is held back, so that the arguments of a broken call are never valid JSON."""
@@ -165,4 +177,13 @@ class CallReader:
     def _end(self) -> None:
         self._events += [CallArguments(self._index, self._last), CallEnd(self._index)]
         self.last_end = self._scanner.mark()
-        self.ended, self.unended = self.ended + 1, False
+        self.ended += 1
+        self.unended = False
+
+
+def _arguments_object(text: str) -> str:
+    """Models also write the arguments as a string that holds the object, or as an empty value."""
+    value = json.loads(text)
+    if not value:
+        return "{}"
+    return rewritten(value if isinstance(value, str) else text, read_json_object)

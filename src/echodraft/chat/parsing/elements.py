@@ -6,6 +6,8 @@ from echodraft.chat.parsing.scanner import Malformed, Parsing, Scanner, Sink
 from echodraft.chat.parsing.tagged import typed_json
 from echodraft.chat.schemas import Schema, part_of, types_of
 
+_ITEM_TAG = f"{OPEN}{ITEM}>"
+
 
 class ElementReader:
     """Every tag begins with a token of its own, so text cannot quote one. `root` is the schema of the arguments."""
@@ -25,28 +27,38 @@ class ElementReader:
                 raise Malformed
             key, end = yield from scanner.field((">",))
             scanner.take(len(end))
-            label = separator if is_array else f"{separator}{quoted(key)}: "
-            if (yield from self._read_value(key, part_of(schema, self._root, None if is_array else key), label, depth)):
+            if is_array:
+                label, part = separator, part_of(schema, self._root, None)
+            else:
+                label, part = f"{separator}{quoted(key)}: ", part_of(schema, self._root, key)
+            written = yield from self._read_value(key, part, label, depth)
+            if written:
                 separator = ", "
         self._sink("]" if is_array else "}")
 
     def _read_value(self, key: str, schema: object, label: str, depth: int) -> Parsing[bool]:
         """Write `label` and the value, unless the element is empty and its type has no empty value."""
-        scanner, types, item = self._scanner, types_of(schema, self._root), f"{OPEN}{ITEM}>"
+        scanner = self._scanner
+        types = types_of(schema, self._root)
         if types == {"string"}:
             self._sink(f'{label}"')
             yield from self._read_text(key, lambda text: self._sink(escaped(text)))
             self._sink('"')
             return True
         parts = [(yield from scanner.spaces())]
-        tag, may_be_text = (yield from scanner.upcoming(OPEN, CLOSE, item)), "string" in types or not types
-        if tag in (OPEN, item) or (tag and not may_be_text and types & {"array", "object"}):
-            is_array = "array" in types if tag == CLOSE else tag == item and types - {"null"} != {"object"}
+        tag = yield from scanner.upcoming(OPEN, CLOSE, _ITEM_TAG)
+        may_be_text = "string" in types or not types
+        is_empty_container = tag == CLOSE and not may_be_text and bool(types & {"array", "object"})
+        if tag in (OPEN, _ITEM_TAG) or is_empty_container:
+            is_object = types - {"null"} == {"object"}  # which may have a key that is named like an array's items
+            begins_with_item = tag == _ITEM_TAG and not is_object
+            is_array = begins_with_item or (is_empty_container and "array" in types)
             self._sink(label)
             yield from self._read_children(key, schema, is_array=is_array, depth=depth + 1)
             return True
         yield from self._read_text(key, parts.append)
-        if has_value := may_be_text or not tag:
+        has_value = may_be_text or not tag
+        if has_value:
             self._sink(label + typed_json("".join(parts), types))
         return has_value
 

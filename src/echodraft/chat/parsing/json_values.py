@@ -66,25 +66,32 @@ def read_unicode_escape(scanner: Scanner) -> Parsing[str]:
 
 
 def _read_container(scanner: Scanner, sink: Sink, depth: int) -> Parsing[None]:
+    def copy_spaces() -> Parsing[None]:
+        spaces = yield from scanner.run(_SPACES)
+        sink(spaces)
+
     def copy(*signs: str) -> Parsing[str]:
         """Copy one of these signs, which must come next."""
-        sink((yield from scanner.run(_SPACES)))
-        if not (sign := (yield from scanner.skip(*signs))):
+        yield from copy_spaces()
+        sign = yield from scanner.skip(*signs)
+        if not sign:
             raise Malformed
         sink(sign)
         return sign
 
-    closer = "}" if (yield from copy("{", "[")) == "{" else "]"
-    sink((yield from scanner.run(_SPACES)))
-    sink(sign := (yield from scanner.skip(closer)))
+    opener = yield from copy("{", "[")
+    closer = "}" if opener == "{" else "]"
+    yield from copy_spaces()
+    sign = yield from scanner.skip(closer)
+    sink(sign)
     while sign != closer:
-        if closer == "}":
-            sink((yield from scanner.run(_SPACES)))
+        if opener == "{":
+            yield from copy_spaces()
             if (yield from scanner.peek()) != '"':
                 raise Malformed
             yield from _read_string(scanner, sink)
             yield from copy(":")
-        sink((yield from scanner.run(_SPACES)))
+        yield from copy_spaces()
         yield from read_json(scanner, sink, depth + 1)
         sign = yield from copy(",", closer)
 
@@ -94,12 +101,16 @@ def _read_string(scanner: Scanner, sink: Sink) -> Parsing[None]:
     sink(scanner.take(1))
     while (yield from scanner.until(('"', "\\"), lambda text: sink(escaped(text)))) == "\\":
         escape = yield from scanner.peek(2)
-        if escape == "\\u" and (character := (yield from read_unicode_escape(scanner))):
+        character = ""
+        if escape == "\\u":
+            character = yield from read_unicode_escape(scanner)
+        if character:
             sink(escaped(character))
         elif len(escape) == 2 and escape[1] in '"\\/bfnrt':
             sink(scanner.take_matching(_SOUND_TEXT))
         else:
-            sink(scanner.take(1) * (0 if escape == "\\'" else 2))
+            scanner.take(1)
+            sink("" if escape == "\\'" else "\\\\")  # an apostrophe needs no backslash
     if not scanner.unread:
         raise Malformed
     sink(scanner.take(1))

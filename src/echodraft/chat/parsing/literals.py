@@ -82,11 +82,15 @@ class PythonReader:
 
     def _read_key(self, depth: int) -> Parsing[str]:
         scanner, parts = self._scanner, list[str]()
-        if opener := (yield from scanner.skip(*_QUOTES)):
+        opener = yield from scanner.skip(*_QUOTES)
+        if opener:
             yield from self._read_string(opener, parts.append, argument=False)
-        elif key := (yield from self._read_bare_key(depth)):
+        else:
+            key = yield from self._read_bare_key(depth)
+            if not key:
+                raise Malformed
             parts.append(key)
-        if not (opener or parts) or not (yield from scanner.token(":", "=")):
+        if not (yield from scanner.token(":", "=")):
             raise Malformed
         return "".join(parts)
 
@@ -108,17 +112,21 @@ class PythonReader:
         while True:
             quote = opener.lstrip("rRu")
             while (yield from scanner.until((quote, "\\"), sink)) == "\\":
-                sink(
-                    scanner.take(len((yield from scanner.peek(2))))
-                    if opener[0] in "rR"
-                    else (yield from self._escape())
-                )
+                if opener[0] in "rR":  # a raw string keeps the backslash, and what follows it
+                    escape = yield from scanner.peek(2)
+                    scanner.take(len(escape))
+                else:
+                    escape = yield from self._escape()
+                sink(escape)
             if not (yield from scanner.skip(quote)):
                 raise Malformed
             mark = scanner.mark()
-            if (yield from scanner.spaces()) and not stray_quote and (more := (yield from scanner.skip(*_QUOTES))):
-                opener = more  # Python joins neighbouring strings
-                continue
+            spaces = yield from scanner.spaces()
+            if spaces and not stray_quote:
+                opener_of_next = yield from scanner.skip(*_QUOTES)
+                if opener_of_next:  # Python joins neighbouring strings
+                    opener = opener_of_next
+                    continue
             ends = not argument or (yield from self._call_goes_on(stray_quote))
             scanner.rewind(mark)
             if ends:
@@ -189,7 +197,8 @@ class GemmaReader(PythonReader):
             self._sink('"')
             return
         start = scanner.mark()
-        sign = yield from scanner.until(signs := (QUOTE, CALL_END, ",", closer))
+        signs = (QUOTE, CALL_END, ",", closer)
+        sign = yield from scanner.until(signs)
         is_scalar = _scalar(scanner.taken(start).strip()) and types != {"string"}
         while sign in (",", closer) and not is_scalar and not (yield from self._ends_value(closer, depth)):
             scanner.take(1)
@@ -204,7 +213,9 @@ class GemmaReader(PythonReader):
         scanner, mark = self._scanner, self._scanner.mark()
         if scanner.take(1) == closer:
             ends = depth > 1 or (yield from scanner.token(CALL_END)) or not (yield from scanner.peek())
-        elif not (ends := closer == "]" or (yield from scanner.token(closer))):
+        elif closer == "]" or (yield from scanner.token(closer)):
+            ends = True
+        else:
             key = (yield from scanner.run(self._key)).strip()
             ends = " " not in key and (yield from scanner.skip(*self._signs))
         scanner.rewind(mark)
@@ -234,7 +245,8 @@ def _scalar(word: str) -> str | None:
 def _typed(text: str, types: set[str]) -> str:
     """A value without quotes keeps its spelling if the schema wants a string, so that 1.10 does not become 1.1."""
     scalar = _scalar(text)
-    wants_text = "string" in types and not types & (
-        {"boolean"} if scalar in ("true", "false") else {"number", "integer"}
-    )
-    return quoted(text) if not scalar or (wants_text and scalar != "null") else scalar
+    if not scalar:
+        return quoted(text)
+    own_types = {"boolean"} if scalar in ("true", "false") else {"number", "integer"}
+    wants_text = "string" in types and not types & own_types
+    return quoted(text) if wants_text and scalar != "null" else scalar

@@ -1,4 +1,4 @@
-"""The one state machine for text, reasoning and calls. What differs between families is in their tables."""
+"""The one state machine for text, reasoning and calls. What differs between families is in `formats`."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from echodraft.chat.templates.messages import Tool
 from echodraft.decoding.generation import FinishReason
 
 _FENCE = "```json"
+_HEADER_FIELDS = re.compile(r"<\|start\|>\w*|<\|channel\|>\w*|<\|constrain\|>\w*")
 _NAME_FIRST = ENVELOPE.partition("NAME")[0]  # a grammar holds a strict call that begins so, once it has its name
 
 
@@ -59,10 +60,11 @@ class Parser:
         return events
 
     def _read_answer(self, opened: str) -> Parsing[None]:
-        scanner, pairs = self._scanner, self._format.reasoning
+        scanner = self._scanner
         self._text.add((yield from scanner.spaces()))
-        if opened := (yield from scanner.skip(*(opener for opener, _ in pairs))) or opened:
-            yield from self._read_reasoning(self._format.closers_of(opened))
+        written = yield from scanner.skip(*(opener for opener, _ in self._format.reasoning))
+        if written or opened:
+            yield from self._read_reasoning(self._format.closers_of(written or opened))
             if tags := self._format.answer_tags:
                 self._text.add((yield from scanner.spaces()))
                 yield from self._read_within(*tags)
@@ -72,11 +74,13 @@ class Parser:
     def _read_reasoning(self, closers: tuple[str, ...]) -> Parsing[None]:
         self.reasoning = True
         self._reasoning.part()
-        thought = ReasoningReader(self._format, self._schemas, self._reasoning.add)
-        closer = self._scanner.take(len((yield from self._scanner.until(closers, thought.feed))))
-        for call in thought.finish(closed=bool(closer), reason=self._scanner.finish_reason):
+        reader = ReasoningReader(self._format, self._schemas, self._reasoning.add)
+        closer = yield from self._scanner.until(closers, reader.feed)
+        self._scanner.take(len(closer))
+        for call in reader.finish(closed=bool(closer), reason=self._scanner.finish_reason):
             self._calls.add(call.name, call.arguments)
-        self.reasoning, self._text.trims = False, True
+        self.reasoning = False
+        self._text.trims = True
 
     def _read_within(self, opener: str, closer: str) -> Parsing[None]:
         """Read an answer that stands between two tags. It may quote the closer, which counts only at the very end."""
@@ -85,9 +89,9 @@ class Parser:
             return
         while (yield from self._read_text((closer,))):
             spaces = yield from scanner.spaces()
-            if (yield from scanner.peek()) and not (
-                yield from scanner.upcoming(*self._syntaxes, *self._format.ignored)
-            ):
+            if not (yield from scanner.peek()):
+                continue
+            if not (yield from scanner.upcoming(*self._syntaxes, *self._format.ignored)):
                 self._text.add(closer + spaces)
 
     def _read_text(self, ends: tuple[str, ...]) -> Parsing[str]:
@@ -117,7 +121,8 @@ class Parser:
             yield from self._or_as_text(self._read_bare_list(start))
 
     def _read_bare_list(self, start: str) -> Parsing[None]:
-        scanner, reads_python = self._scanner, any(each.arguments == "python" for each in self._format.calls)
+        scanner = self._scanner
+        reads_python = any(each.arguments == "python" for each in self._format.calls)
         if reads_python and (yield from scanner.upcoming(*(f"[{name}(" for name in self._schemas))):
             # With no opener, this may be an answer in Python until the list has closed.
             yield from self._read_calls(partial(CallReader.read_list, python=True, unbracketed=False), streams=False)
@@ -134,18 +139,23 @@ class Parser:
         for call in calls_in(held):
             self._calls.add(call.name, call.arguments)
 
-    def _or_as_text(self, reading: Parsing[None], opener: str = "") -> Parsing[None]:
-        """What turns out to be no call is not lost. The `opener` is the last thing that was taken."""
-        scanner, start = self._scanner, self._scanner.mark() - bool(opener)
+    def _or_as_text(self, read_calls: Parsing[None], opener: str = "") -> Parsing[None]:
+        """What turns out to be no call is passed on as text. The `opener` is the last thing that was taken."""
+        scanner = self._scanner
+        start = scanner.mark()
+        if opener:
+            start -= 1  # a mark counts takes, so this is the place before the opener
         try:
-            yield from reading
+            yield from read_calls
             self._text.trims = True
         except Malformed:
-            text, begun = scanner.taken(max(start, self._calls.last_end)), self._calls.unended
+            text = scanner.taken(max(start, self._calls.last_end))
+            begun = self._calls.unended
             self._calls.abandon()
             if scanner.maybe_cut_off and scanner.unread <= LONGEST_FIELD:
                 rest = yield from scanner.peek(scanner.unread)
-                if begun or (opener and len((text + rest).removeprefix(opener).split()) < 2):
+                cut_within_name = bool(opener) and len((text + rest).removeprefix(opener).split()) < 2
+                if begun or cut_within_name:
                     scanner.take(len(rest))
                     self._ends_within_call = True
                     return
@@ -156,19 +166,20 @@ class Parser:
         scanner = self._scanner
         self._syntaxes.pop(self._format.calls[-1].opener, None)  # a recipient counts only in a header
         while (yield from scanner.peek()):
-            spaces, header = (yield from scanner.spaces()), list[str]()
+            spaces = yield from scanner.spaces()
+            header = ""
             if (yield from scanner.upcoming(*gpt_oss.HEADER_OPENERS)):
-                yield from scanner.until((gpt_oss.BODY, *gpt_oss.ENDS), header.append)
-                in_reasoning = gpt_oss.ANALYSIS in "".join(header)
+                mark = scanner.mark()
+                yield from scanner.until((gpt_oss.BODY, *gpt_oss.ENDS))
+                header = scanner.taken(mark)
+                in_reasoning = gpt_oss.ANALYSIS in header
                 if not (yield from scanner.skip(gpt_oss.BODY)):
                     if scanner.maybe_cut_off and not scanner.unread:
                         return
-                    self._text.add(
-                        re.sub(r"<\|start\|>\w*|<\|channel\|>\w*|<\|constrain\|>\w*", "", "".join(header)).strip()
-                    )
+                    self._text.add(_HEADER_FIELDS.sub("", header).strip())  # the model began its text in the header
             else:
                 self._text.add(spaces)
-            if recipient := re.search(self._format.calls[-1].head, "".join(header)):
+            if recipient := re.search(self._format.calls[-1].head, header):
                 yield from self._or_as_text(self._calls.read_json_arguments(recipient["name"]))
                 in_reasoning = False
             if in_reasoning:

@@ -49,7 +49,8 @@ class ReasoningReader:
             mark, events = scanner.mark(), list[Content]()
             with suppress(Malformed):
                 yield from self._read_calls(CallReader(scanner, self._schemas, events))
-                if self._may_call and (calls := calls_in(events)):
+                calls = calls_in(events)
+                if self._may_call and calls:
                     self._calls = calls
                     return
             self._sink(scanner.taken(mark))
@@ -67,7 +68,8 @@ class ReasoningReader:
             elif start:
                 header: list[str] = []
                 yield from scanner.until((gpt_oss.BODY,), header.append)
-                if not (recipient := re.search(self._format.calls[-1].head, "".join(header))):
+                recipient = re.search(self._format.calls[-1].head, "".join(header))
+                if not recipient:
                     raise Malformed
                 yield from scanner.skip(gpt_oss.BODY)
                 yield from reader.read_json_arguments(recipient["name"])

@@ -45,7 +45,8 @@ class Scanner:
         return self.ended and self.finish_reason != "stop"
 
     def take(self, count: int) -> str:
-        self._taken.append(text := self._text[self._at : self._at + count])
+        text = self._text[self._at : self._at + count]
+        self._taken.append(text)
         self._at += len(text)
         return text
 
@@ -103,18 +104,22 @@ class Scanner:
     def spaces(self) -> Parsing[str]:
         return self.run(_SPACES)
 
-    def until(self, markers: tuple[str, ...], sink: Sink = len) -> Parsing[str]:
+    def until(self, markers: tuple[str, ...], sink: Sink | None = None) -> Parsing[str]:
         """Pass text to `sink` up to the first marker, and return that unread; or "" at the end."""
         known = _compiled(markers)
         while True:
-            text, found = self._text, known.pattern.search(self._text, self._at)
+            text = self._text
+            found = known.pattern.search(text, self._at)
             stop = found.start() if found else len(text)
             # A marker that the next piece completes could start earlier than the one found, or be longer.
             places = () if self.ended else range(max(self._at, len(text) - known.longest), stop + 1)
-            doubt = next((at for at in places if text[at:] in known.beginnings), None)
-            if certain := self.take((stop if doubt is None else doubt) - self._at):
+            unfinished = next((at for at in places if text[at:] in known.beginnings), None)
+            if unfinished is not None:
+                stop = unfinished
+            certain = self.take(stop - self._at)
+            if certain and sink:
                 sink(certain)
-            if found and doubt is None:
+            if found and unfinished is None:
                 return found[0]
             if self.ended:
                 return ""
@@ -122,11 +127,14 @@ class Scanner:
 
     def field(self, ends: tuple[str, ...]) -> Parsing[tuple[str, str]]:
         """Read something short, and return it with the marker that ends it, which stays unread."""
-        while not (end := _compiled(ends).pattern.search(self._text, self._at, self._at + LONGEST_FIELD)):
+        pattern = _compiled(ends).pattern
+        while True:
+            end = pattern.search(self._text, self._at, self._at + LONGEST_FIELD)
+            if end:
+                return self.take(end.start() - self._at), end[0]
             if self.ended or self.unread >= LONGEST_FIELD:
                 raise Malformed
             yield
-        return self.take(end.start() - self._at), end[0]
 
 
 def rewritten(text: str, read: Callable[[Scanner, Sink], Parsing[None]]) -> str:

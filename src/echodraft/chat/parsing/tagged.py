@@ -35,7 +35,8 @@ class TaggedReader:
             self._seen.add(key)
             types = types_of(self._properties.get(key), self._schema)
             if stated:
-                types = {"string"} if stated == (tags.type_names or ("string",))[0] else set()
+                string_name = tags.type_names[0] if tags.type_names else "string"
+                types = {"string"} if stated == string_name else set()
             if types == {"string"}:
                 sink(f'{separator}{quoted(key)}: "')
                 yield from self._read_value(lambda text: sink(escaped(text)), may_be_text=True)
@@ -44,7 +45,8 @@ class TaggedReader:
                 parts: list[str] = []
                 may_be_text = "string" in types or not (types or stated)
                 yield from self._read_value(parts.append, may_be_text)
-                if not (text := "".join(parts)).strip() and not may_be_text:
+                text = "".join(parts)
+                if not text.strip() and not may_be_text:
                     continue
                 sink(f"{separator}{quoted(key)}: {typed_json(text, types)}")
             separator = ", "
@@ -56,15 +58,18 @@ class TaggedReader:
         """Return the key, and the type if the model states one."""
         header, end = yield from self._scanner.field((self._tags.key_end,))
         self._scanner.take(len(end))
-        if not (found := re.fullmatch(self._tags.key, header, re.DOTALL)):
+        found = re.fullmatch(self._tags.key, header, re.DOTALL)
+        if not found:
             raise Malformed
         return unescape(found["key"].strip(), {"&quot;": '"'}), found.groupdict().get("type")
 
     def _read_value(self, sink: Sink, may_be_text: bool) -> Parsing[None]:
         scanner, tags = self._scanner, self._tags
-        line_end = "\n" * tags.written.endswith("\n")  # between two arguments
-        closers = (tags.close, "\n" * tags.on_own_lines + tags.close)
-        opener, ends = line_end + tags.open, (tags.ends[0], line_end + tags.ends[0])
+        between = "\n" if tags.written.endswith("\n") else ""  # two arguments
+        margin = "\n" if tags.on_own_lines else ""
+        closers = (tags.close, margin + tags.close)
+        opener = between + tags.open
+        ends = (tags.ends[0], between + tags.ends[0])
         if tags.on_own_lines and not (yield from scanner.upcoming(opener)):
             yield from scanner.skip("\n")
         while marker := (yield from scanner.until((*closers, opener, *ends), sink)):
@@ -106,11 +111,14 @@ class TaggedReader:
         return scanner.finish_reason == "stop" or (scanner.finish_reason is None and not outer)
 
     def _call_is_next(self) -> Parsing[bool]:
-        scanner, mark, name = self._scanner, self._scanner.mark(), None
-        if syntax := self._next_syntaxes.get((yield from scanner.skip(*self._next_syntaxes))):
+        scanner = self._scanner
+        mark, name = scanner.mark(), None
+        opener = yield from scanner.skip(*self._next_syntaxes)
+        if syntax := self._next_syntaxes.get(opener):
             yield from scanner.spaces()
             with suppress(Malformed):
-                name = syntax.name_in((yield from scanner.field(syntax.head_ends))[0])
+                head, _ = yield from scanner.field(syntax.head_ends)
+                name = syntax.name_in(head)
         scanner.rewind(mark)
         return name in self._names
 
@@ -121,9 +129,15 @@ def typed_json(text: str, types: set[str]) -> str:
     for read in (read_json, lambda scanner, sink: PythonReader(scanner, sink, {}).read_value()):
         with suppress(Malformed):
             value = rewritten(text, read)
-            kind = type_of(json.loads(value))
-            fits = kind != "string" and (kind in types or (kind == "integer" and "number" in types))
-            # With no type to go by, quotes and round brackets are more likely text than syntax.
-            if fits or ("string" not in types and (types or (kind != "string" and not text.lstrip().startswith("(")))):
+            if _is_meant(type_of(json.loads(value)), types, text):
                 return value
     return quoted(text)
+
+
+def _is_meant(kind: str, types: set[str], text: str) -> bool:
+    """Tell whether a text that parses as a value of this kind is that value, and not a string."""
+    if not types:  # with no type to go by, quotes and round brackets are more likely text than syntax
+        return kind != "string" and not text.lstrip().startswith("(")
+    if "string" not in types:
+        return True
+    return kind != "string" and (kind in types or (kind == "integer" and "number" in types))
