@@ -44,7 +44,7 @@ class PromptEnding(NamedTuple):
 
 
 class GrammarCompiler:
-    """Compiles grammars for one vocabulary."""
+    """Makes the constraints of requests, for one vocabulary."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         if not vocabulary.end_tokens:
@@ -73,10 +73,14 @@ class GrammarCompiler:
         """Tell whether an answer needs no check afterwards. `for_request` has accepted the schema."""
         if has_large_numbers(schema):
             return False
+        if strict:
+            return True
         rules = LarkWriter()
-        with suppress(Unenforceable):
-            return strict or bool(self.constraint(rules.grammar(rules.json(schema, strict=True))))
-        return False
+        try:
+            self.constraint(rules.grammar(rules.json(schema, strict=True)))
+        except Unenforceable:
+            return False
+        return True
 
     def for_gbnf(self, gbnf: str) -> Constraint:
         """llguidance is the faster without recursion. With it, it would parse each byte of each token afresh."""
@@ -102,7 +106,7 @@ class GrammarCompiler:
         return self.constraint(rules.grammar(answer))
 
     def _strict_calls(self, tools: Tools, opening: PromptEnding, functions: Sequence[Function]) -> Constraint:
-        """Hold every spelling that the parser reads."""
+        """Constrain calls in every spelling that the parser accepts."""
         format, several = opening.format, tools.parallel
         functions = [each if each.get("strict") else _loosened(each) for each in functions]
         calls = {}
@@ -117,7 +121,7 @@ class GrammarCompiler:
         return StrictCalls(calls, bare, ReasoningTracker(format, opening.prompt), self._vocabulary)
 
     def _calls_grammar(self, write: Callable[..., str], functions: Sequence[Function]) -> GrammarConstraint:
-        """A schema that the template's spelling can hold may be beyond another. A strict call is checked afterwards."""
+        """Loosen the schemas if this spelling cannot express them. A strict call is checked afterwards."""
         rules = LarkWriter()
         try:
             return self.constraint(rules.grammar(write(rules, functions=functions)))
@@ -138,7 +142,9 @@ class GrammarCompiler:
                 return loose
             if isinstance(error, Unenforceable):  # if a pattern is the cause, this names it
                 with_patterns(function.get("parameters") or {}, partial(self._usable_pattern, subject, True))
-            raise error if isinstance(error, EchodraftError) else EchodraftError(f"{subject} is not valid.") from None
+            if isinstance(error, EchodraftError):
+                raise
+            raise EchodraftError(f"{subject} is not valid.") from None
         return function
 
     def _usable_pattern(self, subject: str, strict: bool, pattern: str, place: str) -> str | None:
@@ -169,9 +175,9 @@ class GrammarCompiler:
 def _loosened(function: Function) -> Function:
     """Keep the names and the types of the arguments, and nothing that goes deeper."""
     root = function.get("parameters") or {}
-    properties = {
-        key: {"type": sorted(types)} if (types := types_of(shape, root) & TYPES) else {}
-        for key, shape in properties_of(root).items()
-    }
+    properties = {}
+    for key, shape in properties_of(root).items():
+        types = types_of(shape, root) & TYPES
+        properties[key] = {"type": sorted(types)} if types else {}
     required = [key for key in properties if isinstance(root.get("required"), list) and key in root["required"]]
     return {"name": function["name"], "parameters": {"properties": properties, "required": required}}

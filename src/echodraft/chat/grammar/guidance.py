@@ -34,7 +34,7 @@ class Guidance:
 
     def compile(self, lark: str, subject: str, limits: llguidance.LLParserLimits | None = None) -> "GrammarConstraint":
         """An error begins with the `subject`."""
-        values = sum(map(lark.count, "{[,\n"))
+        values = sum(lark.count(sign) for sign in "{[,\n")  # roughly: each value begins after one of these
         if values > MAX_VALUES:
             raise _unenforceable(subject, f"it holds more than {MAX_VALUES:,} values.")
         grammar = llguidance.LLMatcher.grammar_from_lark(lark)

@@ -18,6 +18,7 @@ MOST_SPACES = 24
 _JSON_OPTIONS = {"whitespace_pattern": rf"[ \t\n]{{1,{MOST_SPACES}}}"}
 _GAP = rf"/[ \t\r\n]{{1,{MOST_SPACES}}}/?"
 _BETWEEN_ENVELOPES = rf"/[ \t\r\n;,]{{1,{MOST_SPACES}}}/?"
+_MARGIN = r"/[ \n]{1,4}/?"  # around the reasoning
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _ANY_TEXT = "/(?s:.*)/"
 _MAX_DEPTH = 6  # of values that are spelled here and not by llguidance; a schema may refer to itself
@@ -41,9 +42,11 @@ class LarkWriter:
     ) -> str:
         """`opened` is the marker with which the prompt began the reasoning, if it did."""
         opener = opened or format.reasoning[0][0]
-        opening = f"{self._up_to(format.closers_of(opener)[0])} {self._spaces()}" if opened or may_think else ""
+        opening = ""
+        if opened or may_think:
+            opening = f"{self._up_to(format.closers_of(opener)[0])} {_MARGIN}"
         if may_think and not opened:
-            opening = f"({self._spaces()} {_text(opener)} {opening})?"
+            opening = f"({_MARGIN} {_text(opener)} {opening})?"
         options = [] if schema is None else [f"{_text(format.answer_opener)} {self.json(schema, strict)}"]
         return f"{opening} ({' | '.join(filter(None, [*options, calls]))})"
 
@@ -102,39 +105,44 @@ class LarkWriter:
         return self._rule(" | ".join(options))
 
     def json(self, schema: Schema, strict: bool) -> str:
-        """Unless it is `strict`, keywords that cannot be enforced are passed over."""
+        """Unless it is `strict`, keywords that cannot be enforced are ignored."""
         options = _JSON_OPTIONS if strict else _JSON_OPTIONS | _LENIENT
         return self._rule("%json " + json.dumps({**without_large_numbers(schema), "x-guidance": options}))
 
     def _arguments(self, syntax: CallSyntax, root: Schema, strict: bool) -> str:
-        if isinstance(tags := syntax.arguments, Tags):
+        style = syntax.arguments
+        if isinstance(style, Tags):
             required = root.get("required") or ()
-            return " ".join(
-                self._rule(
-                    " | ".join(self._tagged(tags, key, each, root, strict) for each in alternatives_of(shape, root))
-                )
-                + ("" if key in required else "?")
-                for key, shape in properties_of(root).items()
-            )
-        if tags == "elements":
+            arguments = []
+            for key, shape in properties_of(root).items():
+                options = [self._tagged(style, key, each, root, strict) for each in alternatives_of(shape, root)]
+                rule = self._rule(" | ".join(options))
+                arguments.append(rule if key in required else f"{rule}?")
+            return " ".join(arguments)
+        if style == "elements":
             return self._children(root, root, strict, 0)
-        if tags == "python":
+        if style == "gemma":
+            return self._gemma(root, root, strict, 0)
+        if style == "python":
             members = {
                 key: f"{_keyword(key)} {self._python(shape, root, strict, 0)}"
                 for key, shape in properties_of(root).items()
             }
             return self._members(members, root, ", ")
-        return self._gemma(root, root, strict, 0) if tags == "gemma" else self.json(root, strict)
+        return self.json(root, strict)
 
     def _tagged(self, tags: Tags, key: str, shape: Schema, root: Schema, strict: bool) -> str:
         before, after = tags.written.split("VALUE")
         kind = _kind(shape) or "string"
-        name = tags.type_names[kind != "string"] if tags.type_names else "number" if kind == "integer" else str(kind)
-        value = (
-            self._string(shape, after)
-            if kind == "string"
-            else f"{self.json(_rooted(shape, root), strict)} {_text(after)}"
-        )
+        if tags.type_names:
+            string_name, other_name = tags.type_names
+            name = string_name if kind == "string" else other_name
+        else:
+            name = "number" if kind == "integer" else str(kind)
+        if kind == "string":
+            value = self._string(shape, after)
+        else:
+            value = f"{self.json(_rooted(shape, root), strict)} {_text(after)}"
         return f"{_filled(before, KEY=_text(key), TYPE=_text(name))} {value}"
 
     def _children(self, shape: Schema, root: Schema, strict: bool, depth: int) -> str:
@@ -179,11 +187,13 @@ class LarkWriter:
                 for key, inner in sorted(properties_of(shape, root).items())  # as the template writes them
             }
             return f'"{{" {self._members(members, shape, ",")} "}}"'
-        return self._gemma_anything(kind == "object") if kind in ("object", None) else self.json(shape, strict)
+        if kind in ("object", None):
+            return self._gemma_anything(only_objects=kind == "object")
+        return self.json(shape, strict)
 
     def _gemma_anything(self, only_objects: bool = False) -> str:
         string, scalar = self._up_to(QUOTE), self.json({"type": ["number", "boolean", "null"]}, True)
-        value = f"r{len(self._lines) + 1}"
+        value = f"r{len(self._lines) + 1}"  # the name that the second rule below will get
         pair = f"/[A-Za-z0-9_ .$-]+:/ {value}"
         mapping = self._rule(f'"{{" ({pair} ("," {pair})*)? "}}"')
         self._rule(f'{_text(QUOTE)} {string} | {scalar} | {mapping} | "[" ({value} ("," {value})*)? "]"')
@@ -204,14 +214,19 @@ class LarkWriter:
                 if choices is None:
                     choices = [each for each in (True, False, None) if type_of(each) == kind]
                     if not (kind or keywords):
-                        choices, options = [True, False, None], [*options, _PYTHON_STRING.format("'")]
+                        choices = [True, False, None]
+                        options.append(_PYTHON_STRING.format("'"))
                     elif kind == "string" and keywords <= {"minLength", "maxLength", "pattern"}:
                         options.append(f"""{_text("'")} {self._string(shape, "'", _UNESCAPED)}""")
                 options += [_text(repr(each)) for each in choices if isinstance(each, str | bool | None)]
         return self._rule(" | ".join(options))
 
     def _members(self, members: Mapping[str, str], shape: Schema, comma: str) -> str:
-        """These in their order, less any that are not required. Built from the last: `first` has no comma before it."""
+        """The members in their order, of which those that are not required may be left out.
+
+        The rules are built from the last member. `first` is for where none has been written yet, and so no comma comes
+        first. `rest` is for after one.
+        """
         first = rest = '""'
         for key, member in reversed(list(members.items())):
             optional = key not in (shape.get("required") or ())
@@ -221,20 +236,21 @@ class LarkWriter:
 
     def _string(self, shape: Schema, closer: str, character: str = ".") -> str:
         """Unquoted text of this shape, and then its closer."""
-        if choices := [each for each in choices_of(shape) or () if isinstance(each, str)]:
+        choices = [each for each in choices_of(shape) or () if isinstance(each, str)]
+        if choices:
             return self._rule(" | ".join(_text(each + closer) for each in choices))
         limits = f"/(?s:{character}{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}})/"
-        if isinstance(pattern := shape.get("pattern"), str):
+        pattern = shape.get("pattern")
+        if isinstance(pattern, str):
             inner = re.sub(r"(?<!\\)/", r"\\/", pattern.removeprefix("^").removesuffix("$"))
-            limits += f" & /{'.*' * (not pattern.startswith('^'))}(?:{inner}){'.*' * (not pattern.endswith('$'))}/"
+            before = "" if pattern.startswith("^") else ".*"
+            after = "" if pattern.endswith("$") else ".*"
+            limits += f" & /{before}(?:{inner}){after}/"
         return self._up_to(closer, limits)
 
     def _up_to(self, closer: str, text: str = _ANY_TEXT) -> str:
         self._lines.append(f"T{len(self._lines)}: {text}")
         return self._rule(f"T{len(self._lines) - 1}", f"[suffix={json.dumps(closer)}]")
-
-    def _spaces(self) -> str:
-        return r"/[ \n]{1,4}/?"
 
     def _rule(self, body: str, attributes: str = "") -> str:
         self._lines.append(f"r{len(self._lines)}{attributes}: {body}")
@@ -254,13 +270,21 @@ def _keyword(key: str) -> str:
 
 
 def _kind(shape: Schema) -> object:
-    return shape.get("type") or (type_of(choices[0]) if (choices := choices_of(shape)) else None)
+    if shape.get("type"):
+        return shape["type"]
+    choices = choices_of(shape)
+    return type_of(choices[0]) if choices else None
 
 
 def _array(item: str, shape: Schema, comma: str) -> str:
     fewest, most = shape.get("minItems", 0), shape.get("maxItems")
-    items = f"{item} ({_text(comma)} {item}){{{max(fewest - 1, 0)},{'' if most is None else max(most - 1, 0)}}}"
-    return '"[" "]"' if most == 0 else f'"[" ({items}){"" if fewest else "?"} "]"'
+    fewest_more = max(fewest - 1, 0)  # after the first item
+    most_more = "" if most is None else max(most - 1, 0)
+    if most == 0:
+        return '"[" "]"'
+    items = f"{item} ({_text(comma)} {item}){{{fewest_more},{most_more}}}"
+    optional = "" if fewest else "?"
+    return f'"[" ({items}){optional} "]"'
 
 
 def _filled(written: str, **holes: str) -> str:
@@ -268,4 +292,5 @@ def _filled(written: str, **holes: str) -> str:
 
 
 def _rooted(shape: Schema, root: Schema) -> Schema:
+    """Give a part of a schema the definitions that it may refer to."""
     return {**{key: root[key] for key in ("$defs", "definitions") if key in root}, **shape}

@@ -38,10 +38,10 @@ def check_answer(text: str, schema: Schema) -> None:
 
 
 def check_strict_call(call: ToolCall, schema: Schema) -> None:
-    """A grammar has held the call, unless it began in a way that showed too late that it is one."""
+    """A grammar has constrained the call, unless it was recognised as a call too late for that."""
     try:
         error = _first_error(call.arguments, schema)
-    except Exception:  # llguidance takes some schemas that jsonschema does not, and its word then stands
+    except Exception:  # llguidance takes some schemas that jsonschema refuses, and has then enforced them
         return
     if error:
         raise EchodraftError(
@@ -77,7 +77,8 @@ class _Keywords:
         return jsonschema.validators.extend(base, {name: partial(self._timed, each) for name, each in keywords.items()})
 
     def _time_left(self) -> float:
-        if (left := self._deadline - thread_time()) <= 0:
+        left = self._deadline - thread_time()
+        if left <= 0:
             raise TimeoutError(f"it takes more than {_SECONDS:g} seconds")
         return left
 
@@ -93,17 +94,24 @@ class _Keywords:
             yield ValidationError("no match")
 
     def _pattern_properties(self, validator: Any, shapes: Schema, value: object, schema: Schema) -> _Errors:
-        for key, item in value.items() if isinstance(value, dict) else ():
-            for pattern in (each for each in shapes if self._matches(each, key)):
-                yield from validator.descend(item, shapes[pattern], path=key)
+        if not isinstance(value, dict):
+            return
+        for key, item in value.items():
+            for pattern in shapes:
+                if self._matches(pattern, key):
+                    yield from validator.descend(item, shapes[pattern], path=key)
 
     def _additional_properties(self, validator: Any, shape: object, value: object, schema: Schema) -> _Errors:
         named, patterns = schema.get("properties", ()), schema.get("patternProperties", ())
-        for key, item in value.items() if isinstance(value, dict) else ():
-            if key not in named and not any(self._matches(pattern, key) for pattern in patterns):
-                yield from (
-                    [ValidationError("no such key")] if shape is False else validator.descend(item, shape, path=key)
-                )
+        if not isinstance(value, dict):
+            return
+        for key, item in value.items():
+            if key in named or any(self._matches(pattern, key) for pattern in patterns):
+                continue
+            if shape is False:
+                yield ValidationError("no such key")
+            else:
+                yield from validator.descend(item, shape, path=key)
 
 
 def _multiple_of(validator: Any, divisor: float, value: object, schema: Schema) -> _Errors:

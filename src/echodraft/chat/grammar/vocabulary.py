@@ -14,7 +14,9 @@ class Vocabulary:
     """`pieces` spell out the control tokens that a constraint may name. llguidance reads the other attributes."""
 
     def __init__(self, tokenizer: Tokenizer, pieces: Sequence[bytes]) -> None:
-        self._tokenizer, self.pieces, self.end_tokens = tokenizer, pieces, sorted(tokenizer.end_tokens)
+        self._tokenizer = tokenizer
+        self.pieces = pieces
+        self.end_tokens = sorted(tokenizer.end_tokens)
         self.tokens = [piece or name.encode() for piece, name in zip(pieces, tokenizer.names, strict=True)]
         self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece]
         self.eos_token_id = min(tokenizer.end_tokens, default=None)
@@ -35,7 +37,7 @@ class Vocabulary:
         tokens = []
         # Tokenizers add or drop spaces beside a control token, so the text between two is tokenised alone.
         for index, part in enumerate(self._splitter.split(data.decode(errors="surrogateescape"))):
-            if index % 2:
+            if index % 2:  # every second part is a name that the splitter matched
                 tokens.append(self._whole[part])
             else:
                 for run in filter(None, re.split("([\udc80-\udcff]+)", part)):  # bytes of an incomplete character
@@ -43,6 +45,7 @@ class Vocabulary:
         return tokens
 
     def spelled(self, data: bytes) -> list[int]:
+        """Return a token for each byte."""
         return [self.single_bytes[byte] for byte in data if byte in self.single_bytes]
 
     def beginning_with(self, start: bytes) -> list[int]:

@@ -31,7 +31,9 @@ class BoundedDigits(Wrapper):
 
     def allowed(self) -> Mask | None:
         mask = super().allowed()
-        if mask is None or not self._numerals[-1:].isdigit() or mask[self._string_tokens].any():
+        if mask is None or not self._numerals[-1:].isdigit():
+            return mask
+        if mask[self._string_tokens].any():  # the digits are within a string
             return mask
         number = _NUMBER.search(self._numerals)
         assert number
@@ -46,7 +48,8 @@ class BoundedDigits(Wrapper):
     def accept(self, token: int) -> None:
         super().accept(token)
         text = self._numerals + self._vocabulary.pieces[token]
-        self._numerals = text[len(text.rstrip(_NUMERALS)) :][-2 * MAX_DIGITS :]
+        trailing = text[len(text.rstrip(_NUMERALS)) :]
+        self._numerals = trailing[-2 * MAX_DIGITS :]
 
 
 def _check_size(number: re.Match[bytes]) -> None:

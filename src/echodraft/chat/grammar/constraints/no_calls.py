@@ -13,7 +13,9 @@ class CallOpenings:
     """Knows which tokens would complete one of the texts with which a format's calls begin."""
 
     def __init__(self, vocabulary: Vocabulary, format: Format) -> None:
-        texts = {text for each in format.calls for text in (each.opener, each.section[0].strip(), *each.early_signs)}
+        texts: set[str] = set()
+        for syntax in format.calls:
+            texts.update((syntax.opener, syntax.section[0].strip(), *syntax.early_signs))
         self.pieces = vocabulary.pieces
         openings = [text.encode() for text in texts if text]
         self.longest = max(map(len, openings))
@@ -28,7 +30,9 @@ class CallOpenings:
 
     def allowed_after(self, text: bytes) -> Mask:
         mask = self._free.copy()
-        mask[[token for begun, tokens in self._completions if text.endswith(begun) for token in tokens]] = False
+        for begun, tokens in self._completions:
+            if text.endswith(begun):
+                mask[tokens] = False
         return mask
 
 

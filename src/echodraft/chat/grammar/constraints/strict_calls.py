@@ -21,12 +21,13 @@ class BareCalls(NamedTuple):
     """Calls with no opener. They count only at the start of the answer, which may also be JSON or code of its own."""
 
     grammar: GrammarConstraint  # from their first character
-    starts: Mapping[bytes, re.Pattern[bytes]]  # the answer is a call once it has a pattern's text, and then its key
+    starts: Mapping[bytes, re.Pattern[bytes]]  # a call has begun once the answer is a pattern's match, then its key
 
 
 def bare_starts(names: Iterable[str], *, python: bool) -> dict[bytes, re.Pattern[bytes]]:
     """An answer is a call once it has named a function, or begun the arguments of one."""
     names = list(names)
+    # In the patterns, an underscore stands for optional white space.
     quoted_name = any_of({json.dumps(name)[1:-1] for name in names})
     envelope = r'(```json)?_(\[_)?\{_("type"_:_"function"_,_)?("arguments|"name"_:_"'
     patterns = {b'"': envelope.replace("_", rf"[ \t\r\n]{{0,{MOST_SPACES}}}") + quoted_name + ")"}
@@ -79,7 +80,8 @@ class StrictCalls(Wrapper):
             self._call = self.inner = None
 
     def _follow(self, token: int) -> None:
-        piece, was_thinking = self._vocabulary.pieces[token], bool(self._thinking.opener)
+        piece = self._vocabulary.pieces[token]
+        was_thinking = bool(self._thinking.opener)
         self._thinking.add(piece)
         is_thinking = bool(self._thinking.opener)
         if not is_thinking:
@@ -122,13 +124,14 @@ class StrictCalls(Wrapper):
         return None
 
     def _tokens_that_begin_a_call_wrongly(self) -> Iterator[int]:
-        """One token may end a trigger and go on, as `>[` does, before the call's grammar has had its say."""
+        """One token may end a trigger and go on, as `>[` does, before the call's grammar applies."""
         for trigger, grammar in self._calls.items():
             for written in range(1, len(trigger)):
-                if self._recent.endswith(trigger[:written]):
-                    if (trigger, written) not in self._barred_by_trigger:
-                        self._barred_by_trigger[trigger, written] = self._refused(grammar, b"", trigger[written:])
-                    yield from self._barred_by_trigger[trigger, written]
+                if not self._recent.endswith(trigger[:written]):
+                    continue
+                if (trigger, written) not in self._barred_by_trigger:
+                    self._barred_by_trigger[trigger, written] = self._refused(grammar, b"", trigger[written:])
+                yield from self._barred_by_trigger[trigger, written]
         if self._bare and self._answer:
             for last, pattern in self._bare.starts.items():
                 if pattern.fullmatch(self._answer):

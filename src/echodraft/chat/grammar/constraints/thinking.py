@@ -45,10 +45,13 @@ class ReasoningTracker:
 
     def _look_for_opener(self, text: str) -> str:
         """Return the text, without the opener if it has one."""
-        openers, anywhere = [opener for opener, _ in self.format.reasoning], self.format.channels
+        openers = [opener for opener, _ in self.format.reasoning]
+        anywhere = self.format.channels
         for opener in openers:
             if text.startswith(opener) or (anywhere and opener in text):
-                self.opener, self.is_blank, self._may_open = opener, True, anywhere
+                self.opener = opener
+                self.is_blank = True
+                self._may_open = anywhere
                 return text.partition(opener)[2]
         self._may_open = anywhere or any(opener.startswith(text) for opener in openers)
         return text
@@ -109,7 +112,8 @@ class WithinBudget(Wrapper):
     def _ways_to_close(self) -> list[str]:
         """The first is the template's. The second is the bare marker, which a request's own grammar may insist on."""
         thinking = self._thinking
-        spelling, closer = self._spellings[thinking.opener], thinking.format.closers_of(thinking.opener)[0]
+        spelling = self._spellings[thinking.opener]
+        closer = thinking.format.closers_of(thinking.opener)[0]
         begun = thinking.recent[unfinished_from(thinking.recent, closer) :]
         if len(begun) > 1:  # one character, such as <, is more likely part of the thought
             rest = closer.removeprefix(begun)
@@ -123,5 +127,7 @@ class WithinBudget(Wrapper):
 
     def _missing(self, spaces: str) -> str:
         """Return what the reasoning lacks to end with this white space."""
-        written = next(count for count in range(len(spaces), -1, -1) if self._thinking.recent.endswith(spaces[:count]))
+        written = len(spaces)
+        while not self._thinking.recent.endswith(spaces[:written]):
+            written -= 1
         return spaces[written:]

@@ -111,7 +111,8 @@ class GbnfConstraint:
 
     @contextmanager
     def _within_limits(self) -> Iterator[None]:
-        steps = self._derivatives.steps_left = min(self._steps_left, _STEPS_FOR_A_TOKEN)
+        steps = min(self._steps_left, _STEPS_FOR_A_TOKEN)
+        self._derivatives.steps_left = steps
         try:
             yield
         except (TooAmbiguous, RecursionError):
@@ -125,7 +126,10 @@ class GbnfConstraint:
 
 def _byte_classes(rules: Mapping[str, Node]) -> list[int]:
     """Cut the bytes into runs that the grammar treats alike, and return the first of each."""
-    ranges = {each for node in nodes_in(rules.values()) if isinstance(node, Characters) for each in node.ranges}
+    ranges: set[tuple[int, int]] = set()
+    for node in nodes_in(rules.values()):
+        if isinstance(node, Characters):
+            ranges.update(node.ranges)
     cuts = {point for low, high in ranges for point in (low, high + 1)}
     ends_of_unicode = {point for low, high in UNICODE for point in (low, high + 1)}
     has_all_or_none_beyond_ascii = all(point <= 0x80 or point in ends_of_unicode for point in cuts)

@@ -65,7 +65,7 @@ class Derivatives:
 
     def __init__(self, rules: Mapping[str, Node]) -> None:
         self._rules = rules
-        self.steps_left = 3
+        self.steps_left = 3  # for the three sets that are made below
         self._sets: dict[tuple[frozenset[tuple[_Item, Stacks]], bool], Stacks] = {}
         self._unions: dict[frozenset[Stacks], Stacks] = {}
         self._piled: dict[tuple[Stacks, Stacks], Stacks] = {}
@@ -130,8 +130,9 @@ class Derivatives:
         return self.none
 
     def _rest_of_character(self, ranges: _Ranges, bits: int, following: int) -> Stacks:
-        """`bits` are the highest of the value, and so many bytes with lower ones are `following`."""
-        first, last = bits << 6 * following, ((bits + 1) << 6 * following) - 1
+        """`bits` are the value's highest. Each of the `following` bytes adds six lower ones."""
+        shift = 6 * following
+        first, last = bits << shift, ((bits + 1) << shift) - 1
         clipped = ((max(low, first) - first, min(high, last) - first) for low, high in ranges)
         left = tuple((low, high) for low, high in clipped if low <= high)
         if not left:

@@ -27,8 +27,10 @@ def without_direct_left_recursion(rules: Mapping[str, Node]) -> dict[str, Node]:
     """Rewrite `sum ::= sum "+" term | term` as `sum ::= term ("+" term)*`."""
     rewritten = dict(rules)
     for name, body in rules.items():
+        if not isinstance(body, Choice):
+            continue
         beginnings, continuations = list[Node](), list[Node]()
-        for option in body.parts if isinstance(body, Choice) else ():
+        for option in body.parts:
             first, *rest = option.parts if isinstance(option, Series) and option.parts else (option,)
             if isinstance(first, RuleReference) and first.name == name:
                 continuations.append(Series(tuple(rest)))
@@ -42,7 +44,8 @@ def without_direct_left_recursion(rules: Mapping[str, Node]) -> dict[str, Node]:
 def nodes_in(roots: Iterable[Node]) -> Iterator[Node]:
     pending, seen = list(roots), set[Node]()
     while pending:
-        if (node := pending.pop()) not in seen:
+        node = pending.pop()
+        if node not in seen:
             seen.add(node)
             pending += children_of(node)
             yield node

@@ -53,7 +53,9 @@ Node = Characters | RuleReference | Series | Choice | Repeat
 
 
 def children_of(node: Node) -> tuple[Node, ...]:
-    return node.parts if isinstance(node, Series | Choice) else (node.part,) if isinstance(node, Repeat) else ()
+    if isinstance(node, Series | Choice):
+        return node.parts
+    return (node.part,) if isinstance(node, Repeat) else ()
 
 
 def parse_gbnf(gbnf: str) -> dict[str, Node]:
@@ -64,7 +66,7 @@ def parse_gbnf(gbnf: str) -> dict[str, Node]:
     if sum(part not in "(|+" for part in parts) > MAX_PARTS:
         raise EchodraftError(f"The grammar has more than {MAX_PARTS:,} parts.", param="grammar")
     starts = [at for at, part in enumerate(parts) if part.endswith("::=") and part[0] not in '"[']
-    if starts[:1] != [0]:
+    if not starts or starts[0] != 0:
         raise _invalid('it must begin with a rule, such as root ::= "yes" | "no"')
     names = {at: parts[at].removesuffix("::=").rstrip() for at in starts}
     known, rules = set(names.values()), {}
@@ -91,7 +93,8 @@ def _choice(unread: list[str], names: set[str], depth: int) -> Node:
         if part == "|":
             options.append([])
         elif repeats:
-            series.append(Repeat(series.pop(), *(_REPEATS.get(part) or _counts(part))))
+            fewest, most = _REPEATS.get(part) or _counts(part)
+            series[-1] = Repeat(series[-1], fewest, most)
         elif part == "(":
             series.append(_choice(unread, names, depth + 1))
             if not unread:
@@ -105,9 +108,13 @@ def _choice(unread: list[str], names: set[str], depth: int) -> Node:
 
 def _counts(part: str) -> tuple[int, int | None]:
     if found := _COUNTS.fullmatch(part):
-        fewest, most = int(found[1]), int(found[3]) if found[3] else None
-        if most is None or fewest <= most:
-            return fewest, most if found[2] else fewest
+        fewest = int(found[1])
+        if not found[2]:  # {3}
+            return fewest, fewest
+        if not found[3]:  # {3,}
+            return fewest, None
+        if fewest <= int(found[3]):
+            return fewest, int(found[3])
     raise _invalid(f"{part:.40} is no count of repetitions")
 
 
@@ -119,7 +126,7 @@ def _item(part: str, names: set[str]) -> Node:
     if part[0] not in '"[':
         raise _invalid(f"{part!r:.40} is {'no rule of it' if part[0].isalnum() else 'out of place'}")
     *spellings, closer = _CHARACTER.findall(part[1:]) or [""]
-    if closer != {'"': '"', "[": "]"}[part[0]]:
+    if closer != ("]" if part[0] == "[" else '"'):
         raise _invalid(f"{part:.40} is never closed")
     if part[0] == "[":
         return _character_class(spellings)
@@ -129,7 +136,8 @@ def _item(part: str, names: set[str]) -> Node:
 
 def _character_class(spellings: list[str]) -> Characters:
     negated = spellings[:1] == ["^"]
-    ranges, at = [], int(negated)
+    ranges = []
+    at = 1 if negated else 0
     while at < len(spellings):
         last = at + 2 if at + 2 < len(spellings) and spellings[at + 1] == "-" else at
         ranges.append((_code_point(spellings[at]), _code_point(spellings[last])))
@@ -147,15 +155,20 @@ def _character_class(spellings: list[str]) -> Characters:
 
 def _within_unicode(ranges: list[tuple[int, int]]) -> Characters:
     clipped = [(max(low, first), min(high, last)) for low, high in ranges for first, last in UNICODE]
-    if not (kept := tuple((low, high) for low, high in clipped if low <= high)):
+    kept = tuple((low, high) for low, high in clipped if low <= high)
+    if not kept:
         raise _invalid("an escape or a class stands for no Unicode character")
     return Characters(kept)
 
 
 def _code_point(spelling: str) -> int:
-    if len(spelling) == 2 and spelling[1] not in _ESCAPES:
+    if len(spelling) == 1:
+        return ord(spelling)
+    if len(spelling) > 2:  # \x, \u or \U, and hexadecimal digits
+        return int(spelling[2:], 16)
+    if spelling[1] not in _ESCAPES:
         raise _invalid(f"{spelling} is no escape")
-    return int(spelling[2:], 16) if len(spelling) > 2 else ord(_ESCAPES[spelling[1]] if spelling[1:] else spelling)
+    return ord(_ESCAPES[spelling[1]])
 
 
 def _invalid(cause: str) -> EchodraftError:

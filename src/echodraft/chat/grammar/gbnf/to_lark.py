@@ -14,7 +14,7 @@ def lark_of(rules: Mapping[str, Node]) -> str:
 
     So a grammar becomes one lexeme, whose parts Lark names in capitals. If it has recursion, each character is one.
     """
-    letter = "r" if is_recursive(rules) else "T"
+    prefix = "r" if is_recursive(rules) else "T"
     names: dict[Node, str] = {}
     pending: list[Node] = []
 
@@ -22,7 +22,7 @@ def lark_of(rules: Mapping[str, Node]) -> str:
         if isinstance(node, Characters):
             return f"/{_class_of(node)}/"
         if node not in names:
-            names[node] = f"{letter}{len(names)}"
+            names[node] = f"{prefix}{len(names)}"
             pending.append(node)
         return names[node]
 
@@ -31,10 +31,12 @@ def lark_of(rules: Mapping[str, Node]) -> str:
         if isinstance(node, RuleReference):
             body = name_of(rules[node.name])
         elif isinstance(node, Repeat):
-            counts = f"{{{node.fewest},{'' if node.most is None else node.most}}}"
+            most = "" if node.most is None else node.most
+            counts = f"{{{node.fewest},{most}}}"
             body = name_of(node.part) + counts if node.most != 0 else ""
         elif isinstance(node, Series | Choice):
-            body = (" " if isinstance(node, Series) else " | ").join(map(name_of, node.parts))
+            separator = " " if isinstance(node, Series) else " | "
+            body = separator.join(map(name_of, node.parts))
         lines.append(f"{names[node]}: " + (body or '""'))
     return "\n".join(lines)
 
@@ -44,4 +46,6 @@ def _class_of(node: Characters) -> str:
         return chr(point) if point > 0x7F or chr(point).isalnum() else f"\\x{point:02x}"
 
     ranges = "".join(f"{spelled(low)}-{spelled(high)}" if low < high else spelled(low) for low, high in node.ranges)
-    return ranges if node.ranges == ((node.ranges[0][0],) * 2,) else f"[{ranges}]"
+    low, high = node.ranges[0]
+    is_one_character = len(node.ranges) == 1 and low == high
+    return ranges if is_one_character else f"[{ranges}]"
