@@ -1,4 +1,4 @@
-"""One request on its way up: the loop's updates become events."""
+"""Turning the decoding loop's updates for one request into events."""
 
 from collections.abc import Iterable
 
@@ -20,7 +20,7 @@ class Completion:
         self._stream = stream
         self._parser = parser
         self._tools = tools
-        self._call: list[Content] = []  # the events of the one that is being written
+        self._call: list[Content] = []  # the events of the call that is being written
         self._called = False
         self._reasoning_tokens = 0
 
@@ -40,18 +40,16 @@ class Completion:
                 self._follow_call(event)
                 events.append(event)
         if outcome:
-            events.append(
-                Finish(
-                    outcome, self._called and outcome.reason == "stop", self._stream.stopped_by, self._reasoning_tokens
-                )
-            )
+            called = self._called and outcome.reason == "stop"
+            events.append(Finish(outcome, called, self._stream.stopped_by, self._reasoning_tokens))
         return events
 
     def _follow_call(self, event: Content) -> None:
         self._call.append(event)
         if not isinstance(event, CallEnd):
             return
-        whole, self._call = calls_in(self._call), []
+        whole = calls_in(self._call)
+        self._call = []
         for call in whole:
             self._called = True
             function = next(each for each in self._tools.callable() if each["name"] == call.name)
@@ -64,9 +62,9 @@ class Completion:
         text = self._stream.add(tokens, final=final)
         if not self._parser:
             return [Text(text)] if text else []
-        reasoned = self._parser.reasoning
+        was_reasoning = self._parser.reasoning
         events = self._parser.feed(text)
-        if reasoned or self._parser.reasoning:
+        if was_reasoning or self._parser.reasoning:
             self._reasoning_tokens += len(tokens)
         return events
 

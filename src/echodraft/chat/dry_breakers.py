@@ -15,7 +15,9 @@ def breaker_tokens(tokenizer: Tokenizer, texts: tuple[str, ...]) -> Breakers:
     for text in texts:
         whole, first = text.encode(), text[0].encode()
         tails = {text[:at].encode(): tokenizer.encode(text[at:])[:_LONGEST_TAIL] for at in range(1, len(text))}
-        for token, word in [pair for pair in enumerate(words) if first in pair[1]]:
+        for token, word in enumerate(words):
+            if first not in word:
+                continue
             if whole in word:
                 found[token].add(())
             else:

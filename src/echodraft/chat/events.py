@@ -9,7 +9,7 @@ from echodraft.decoding.generation import Outcome, Stats, Step
 
 @dataclass(frozen=True)
 class PassProgress:
-    """It begins the events of each pass, for those who ask."""
+    """The first event of each pass, if the request's `Delivery` asks for progress."""
 
     prefilled: int  # tokens of the prompt so far
     stats: Stats

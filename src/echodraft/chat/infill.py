@@ -50,7 +50,8 @@ def encode_infill(infill: Infill, tokenizer: Tokenizer, room: int) -> tuple[list
     files = [headed(name, text) for name, text in infill.files]
     first, size = 0, len(prefix) + len(suffix) + sum(map(len, files))
     while size > room and first < len(files):
-        size, first = size - len(files[first]), first + 1
+        size -= len(files[first])
+        first += 1
     nearby = [token for file in files[first:] for token in file]
     current = [*heading, marks["prefix"], *prefix, marks["suffix"], *suffix, marks["middle"]]
     return [*opening, *nearby, *current], [*files[:first], *far_ends]

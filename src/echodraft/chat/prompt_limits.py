@@ -29,24 +29,30 @@ class PromptLimits:
     def check_messages(self, messages: object, *more: object) -> None:
         """Weigh all that a template is given, whether or not it would show it."""
         count = len(messages) if isinstance(messages, Sequence) else 0
-        if (fewest := _TOKENS_A_MESSAGE * count) < self._n_ctx:
+        fewest = _TOKENS_A_MESSAGE * count
+        if fewest < self._n_ctx:
             fewest = sum(map(len, strings_in([messages, *more]))) // self._longest_piece
         if fewest >= self._n_ctx:
             raise self._too_long(fewest)
 
     def check_text(self, text: str) -> None:
-        most, tokens = _COUNTED_CONTEXTS * self._n_ctx, len(text) // self._longest_piece
-        if tokens >= self._n_ctx:
-            raise self._too_long(tokens)
+        fewest = len(text) // self._longest_piece
+        if fewest >= self._n_ctx:
+            raise self._too_long(fewest)
+        most = _COUNTED_CONTEXTS * self._n_ctx
+        if len(text) <= 2 * most:  # short enough to tokenise whole
+            return
         tokens = 0
-        for at in range(0, len(text), _BLOCK) if len(text) > 2 * most else ():
+        for at in range(0, len(text), _BLOCK):
             block = text[at : at + _BLOCK].encode(errors="replace").decode()
-            if (tokens := tokens + len(self._tokenizer.encode(block, control=True))) > most:
+            tokens += len(self._tokenizer.encode(block, control=True))
+            if tokens > most:
                 raise self._too_long(most)
 
     def check_nearby(self, files: object) -> None:
         """Files that do not fit the context are still drafted from, so they may be larger than it."""
-        if sum(map(len, strings_in(files))) > (most := max(1 << 20, 16 * self._n_ctx)):
+        most = max(1 << 20, 16 * self._n_ctx)
+        if sum(map(len, strings_in(files))) > most:
             raise EchodraftError(f"The nearby files have more than {most:,} characters.", param="input_extra")
 
     def _too_long(self, tokens: int, *, counted: bool = False) -> EchodraftError:
@@ -67,7 +73,8 @@ def values_in(value: object) -> Iterator[object]:
     """Yield a value and all that it holds, keys included, however deep. A shared or circular part is entered once."""
     pending, seen = [value], set[int]()
     while pending:
-        yield (item := pending.pop())
+        item = pending.pop()
+        yield item
         if isinstance(item, Mapping | list | tuple) and id(item) not in seen:
             seen.add(id(item))
             pending += [*item, *item.values()] if isinstance(item, Mapping) else item

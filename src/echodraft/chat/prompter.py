@@ -1,4 +1,4 @@
-"""One request on its way down: it is checked, and becomes tokens. The slow work is done here, not in a pass."""
+"""Checking a request, and preparing it for the decoding loop. The slow work is done here, not in a pass."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -69,12 +69,15 @@ class Prompter:
         """A prompt that is in the KV cache is reused only for the `owner` that put it there."""
         owner = Cold() if request.cold else owner
         encoded = self.encode(request)
-        self._limits.check_count(len(tokens := encoded.tokens))
+        tokens = encoded.tokens
+        self._limits.check_count(len(tokens))
         prediction = self._encode_prediction(request.prediction)
-        format, tools = self._format_for(encoded.rendered), request.tools.callable()
+        format = self._format_for(encoded.rendered)
+        tools = request.tools.callable()
         tail = encoded.rendered.text[-_PROMPT_TAIL:] if encoded.rendered and not request.continues else ""
         parser = Parser(format, tools, tail, strict=request.tools.strict) if request.parsed else None
-        pieces = self._pieces_showing([*request.stops.strings, *(format.markers(calls=bool(tools)) if parser else ())])
+        markers = format.markers(calls=bool(tools)) if parser else []
+        pieces = self._pieces_showing([*request.stops.strings, *markers])
         new_stream = partial(TextStream, pieces, request.stops, format if parser else None, tail)
         stops = None
         if request.stops.can_stop:
@@ -107,14 +110,13 @@ class Prompter:
 
     def encode(self, request: ChatRequest) -> Encoded:
         """Turn the prompt into tokens. One that is only a little too long for the context is not refused here."""
-        prompt, tools = request.prompt, request.tools.offered
+        prompt = request.prompt
         if isinstance(prompt, Infill):
             self._limits.check_nearby(prompt.files)
             check_text("The prompt", "".join([*prompt.texts, *(name for name, _ in prompt.files)]))
-            tokens, others = encode_infill(
-                prompt, self.tokenizer, self.n_ctx - min(request.max_tokens or 256, self.n_ctx // 2)
-            )
-            encoded = Encoded(tokens, prompt.texts, None, others)
+            answer_room = min(request.max_tokens or 256, self.n_ctx // 2)
+            tokens, left_out = encode_infill(prompt, self.tokenizer, self.n_ctx - answer_room)
+            encoded = Encoded(tokens, prompt.texts, references=left_out)
         elif isinstance(prompt, Spliced):
             encoded = self._splice(prompt.parts)
         elif _holds_ids(prompt):
@@ -125,15 +127,7 @@ class Prompter:
             self._limits.check_text(prompt)
             encoded = Encoded(self.tokenizer.encode(prompt, control=True, start=True) if prompt else [], [prompt])
         else:
-            self._limits.check_messages(prompt, tools, request.variables)
-            messages = plain_messages(prompt)  # type: ignore[arg-type]  # checks what it is given
-            texts = [message["content"] for message in messages]
-            calls = [message.get("tool_calls") for message in messages]
-            self._limits.check_text("".join([*texts, *strings_in([calls, tools])]))
-            source = self.template.tool_source if tools else self.template.source
-            variables = {**(preset_variables(source) if request.presets else {}), **request.variables}
-            rendered = self.template.render(messages, tools, variables, request.continues)
-            encoded = Encoded(rendered.tokens if any(texts) or any(calls) or tools else [], texts, rendered)
+            encoded = self._encode_messages(request)
         if not encoded.tokens:
             raise EchodraftError("The prompt is empty.")
         return encoded
@@ -156,6 +150,19 @@ class Prompter:
             return False
         return bool(rendered and self.format.opener_ending(rendered.text))
 
+    def _encode_messages(self, request: ChatRequest) -> Encoded:
+        tools = request.tools.offered
+        self._limits.check_messages(request.prompt, tools, request.variables)
+        messages = plain_messages(request.prompt)  # type: ignore[arg-type]  # checks what it is given
+        texts = [message["content"] for message in messages]
+        calls = [message.get("tool_calls") for message in messages]
+        self._limits.check_text("".join([*texts, *strings_in([calls, tools])]))
+        source = self.template.tool_source if tools else self.template.source
+        presets = preset_variables(source) if request.presets else {}
+        rendered = self.template.render(messages, tools, {**presets, **request.variables}, request.continues)
+        is_empty = not (any(texts) or any(calls) or tools)
+        return Encoded([] if is_empty else rendered.tokens, texts, rendered)
+
     def _splice(self, parts: Sequence[int | str]) -> Encoded:
         self._limits.check_count(len(parts))
         texts = [part for part in parts if isinstance(part, str)]
@@ -163,7 +170,10 @@ class Prompter:
         self._limits.check_text("".join(texts))
         tokens: list[int] = []
         for part in parts:
-            tokens += self.tokenizer.encode(part, control=True, start=not tokens) if isinstance(part, str) else [part]
+            if isinstance(part, str):
+                tokens += self.tokenizer.encode(part, control=True, start=not tokens)
+            else:
+                tokens.append(part)
         return Encoded(self._check_ids("The prompt", tokens), texts)
 
     def _format_for(self, rendered: Rendered | None) -> Format:
@@ -216,7 +226,7 @@ class Prompter:
         return {each: reasoning_spacing(self.template, each, self.format.closers_of(each)[0]) for each in openers}
 
     def _check(self, request: ChatRequest, format: Format, tail: str) -> Callable[[list[int]], None] | None:
-        """Return a check of the finished output, if the grammar passes over a keyword of its schema."""
+        """Return a check of the finished output, if the grammar ignores a keyword of its schema."""
         schema = request.schema
         if schema is None or self._grammars.enforces_all(schema, strict=request.strict):
             return None
@@ -246,13 +256,17 @@ class Prompter:
         for key, bias in params.logit_bias.items():
             tokens = self.tokenizer.encode(key) if isinstance(key, str) else self._check_ids("logit_bias", [key])
             biases |= dict.fromkeys(tokens, bias)
-        banned = [*self.tokenizer.suppressed, *(self.tokenizer.end_tokens if request.ignores_end else ())]
+        banned = list(self.tokenizer.suppressed)
+        if request.ignores_end:
+            banned += self.tokenizer.end_tokens
         breakers = self._breakers(tuple(params.dry_sequence_breakers)) if params.dry_multiplier else {}
         return Sampler(params, prompt, biases | dict.fromkeys(banned, -math.inf), breakers)
 
     def _encode_prediction(self, prediction: str | Sequence[int] | None) -> list[int] | None:
+        if prediction is None:
+            return None
         if not isinstance(prediction, str):
-            return None if prediction is None else self._check_ids("prediction", prediction)
+            return self._check_ids("prediction", prediction)
         check_text("prediction", prediction)
         # The output cannot be longer than the context, so neither need its guess be, by much.
         return self.tokenizer.encode(prediction[: 16 * self.n_ctx].replace("\r\n", "\n"))
@@ -284,5 +298,6 @@ class Prompter:
 
 
 def _holds_ids(prompt: object) -> bool:
-    listed = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Integral)
-    return listed or (isinstance(prompt, np.ndarray) and prompt.ndim == 1)
+    if isinstance(prompt, np.ndarray):
+        return prompt.ndim == 1
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Integral)

@@ -1,13 +1,13 @@
 """A whole reply, gathered from events, and the public parser that makes one from a model's text."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from echodraft.chat.events import Content, Event, Reasoning, Text, calls_in
 from echodraft.chat.events import ToolCall as ToolCall
 from echodraft.chat.formats import named_format
 from echodraft.chat.parsing.parser import Parser
-from echodraft.chat.templates.messages import Tool
+from echodraft.chat.templates.messages import Tool, function_of
 from echodraft.util.errors import EchodraftError, check_text
 
 
@@ -20,7 +20,8 @@ class Reply:
 
 def reply_of(events: Iterable[Event]) -> Reply:
     events = list(events)
-    content, reasoning = ("".join(each.text for each in events if isinstance(each, kind)) for kind in (Text, Reasoning))
+    content = "".join(event.text for event in events if isinstance(event, Text))
+    reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
     return Reply(content, reasoning, calls_in(events))
 
 
@@ -39,9 +40,7 @@ class ReplyParser:
     def __init__(self, format: str, tools: Sequence[Tool] | None = (), prompt: str = "") -> None:
         check_text("prompt", prompt)
         for tool in tools or ():
-            function = tool.get("function", tool) if isinstance(tool, Mapping) else None
-            if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-                raise EchodraftError("tools must list objects, each with a function that has a name.")
+            function_of(tool)
         self._parser: Parser | None = Parser(named_format(format), tools or (), prompt)
         self._events: list[Content] = []
 
@@ -50,11 +49,13 @@ class ReplyParser:
         check_text("text", text)
         if not self._parser:
             raise EchodraftError("This reply has finished. Make a new parser.")
-        self._events += (events := self._parser.feed(text))
+        events = self._parser.feed(text)
+        self._events += events
         return events
 
     def finish(self) -> Reply:
         """Return the whole reply, with any text that was still held back, and without a call that was cut off."""
-        self._events += self._parser.finish(None) if self._parser else []
+        if self._parser:
+            self._events += self._parser.finish(None)
         self._parser = None
         return reply_of(self._events)

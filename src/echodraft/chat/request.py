@@ -3,10 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from echodraft.chat.infill import Infill
-from echodraft.chat.templates.messages import Message, Tool, plain_messages
+from echodraft.chat.templates.messages import Message, Tool, function_of, plain_messages
 from echodraft.chat.text_stream import StopRules
 from echodraft.config.request import GenerateOptions
 from echodraft.config.sampling import SamplingParams
@@ -14,7 +14,6 @@ from echodraft.util.errors import EchodraftError, check_integer, check_text
 
 Prompt = str | Sequence[Message] | Sequence[int]
 ToolChoice = Literal["auto", "required", "none"]
-_CHOICES: dict[str, ToolChoice] = {choice: choice for choice in get_args(ToolChoice)}
 
 
 @dataclass(frozen=True)
@@ -102,8 +101,9 @@ class ChatRequest:
 
 def request_for(prompt: Prompt, options: GenerateOptions) -> ChatRequest:
     """A schema is shown to the model too, in the system message, which prompts share and so prefill once."""
-    schema, choice = options.answer_schema, options.tool_choice
-    if isinstance(prompt, str) and prompt and (options.chat or options.system or options.tools or schema is not None):
+    schema = options.answer_schema
+    needs_template = options.chat or options.system or options.tools or schema is not None
+    if isinstance(prompt, str) and prompt and needs_template:
         prompt = [{"role": "user", "content": prompt}]
     is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
     instructions = [options.system] if options.system else []
@@ -113,7 +113,6 @@ def request_for(prompt: Prompt, options: GenerateOptions) -> ChatRequest:
         prompt = _with_system(prompt, instructions)
     elif not is_chat and not isinstance(prompt, str) and (instructions or options.tools):
         raise EchodraftError("system and tools need the chat template, so the prompt must be a string or messages.")
-    offered = [_function_tool(tool) for tool in options.tools or ()]
     return ChatRequest(
         prompt,
         options.max_tokens,
@@ -121,7 +120,7 @@ def request_for(prompt: Prompt, options: GenerateOptions) -> ChatRequest:
         stops=StopRules(options.stop),
         prediction=options.prediction,
         draft=options.draft,
-        tools=Tools(offered, _CHOICES.get(choice, "required"), None if choice in _CHOICES else choice),
+        tools=_tools_of(options),
         schema=schema,
         grammar=options.grammar,
         variables=options.template_variables,
@@ -140,8 +139,8 @@ def _with_system(messages: Any, instructions: list[str]) -> list[Message]:
     return [{"role": "system", "content": "\n\n".join([*own, *instructions])}, *messages]
 
 
-def _function_tool(tool: Tool) -> Tool:
-    function = tool.get("function", tool)
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise EchodraftError("tools must list objects, each with a function that has a name.")
-    return {"type": "function", "function": function}
+def _tools_of(options: GenerateOptions) -> Tools:
+    offered = [{"type": "function", "function": function_of(tool)} for tool in options.tools or ()]
+    if options.tool_choice in get_args(ToolChoice):
+        return Tools(offered, cast(ToolChoice, options.tool_choice))
+    return Tools(offered, "required", only=options.tool_choice)

@@ -13,25 +13,39 @@ _MIN_NUMBERED_LINES = 3
 
 
 def respellings(texts: Sequence[str], *, writes_json: bool) -> list[str]:
-    writes_json = writes_json or any("json" in text[:1000].lower() + text[-1000:].lower() for text in texts[-1:])
+    writes_json = writes_json or (bool(texts) and _mentions_json(texts[-1]))
     found: list[str] = []
     room = _MAX_CHARACTERS
     for text in reversed(texts):
-        for respelled in _respell(text[-room:], writes_json) if room > 0 else ():
+        if room <= 0:
+            break
+        for respelled in _respell(text[-room:], writes_json):
             found.append(respelled)
             room -= len(respelled)
     return found[::-1]
 
 
+def _mentions_json(text: str) -> bool:
+    return "json" in text[:1000].lower() + text[-1000:].lower()
+
+
 def _respell(text: str, writes_json: bool) -> Iterator[str]:
+    """Each step works on the result of the one before."""
     if "\r\n" in text:
-        yield (text := text.replace("\r\n", "\n"))
-    if "\\n" in text and (unescaped := "\n".join(_escaped_strings(text))):
+        text = text.replace("\r\n", "\n")
+        yield text
+    unescaped = "\n".join(_escaped_strings(text)) if "\\n" in text else ""
+    if unescaped:
         yield unescaped
-        text = f"{text}\n{unescaped}" if _LINE_NUMBER.search(unescaped) else text
-    numbered = [line[prefix.end() :] for line in text.split("\n") if (prefix := _LINE_NUMBER.match(line))]
+        if _LINE_NUMBER.search(unescaped):
+            text = f"{text}\n{unescaped}"
+    numbered = []
+    for line in text.split("\n"):
+        if number := _LINE_NUMBER.match(line):
+            numbered.append(line[number.end() :])
     if len(numbered) >= _MIN_NUMBERED_LINES:
-        yield (text := "\n".join(numbered) + "\n")
+        text = "\n".join(numbered) + "\n"
+        yield text
     if writes_json and "\n" in text.strip():
         yield json.dumps(text, ensure_ascii=False)
 

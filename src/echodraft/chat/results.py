@@ -58,17 +58,19 @@ class Chunker:
         self._open_call: list[Event] = []
 
     def __call__(self, events: list[Event]) -> Chunk:
-        reply, steps, calls = reply_of(events), steps_of(events), list[ToolCall]()
+        reply, steps = reply_of(events), steps_of(events)
+        calls: list[ToolCall] = []
         for event in events:
             if isinstance(event, CallStart | CallArguments | CallEnd):
                 self._open_call.append(event)
             if isinstance(event, CallEnd):
-                calls, self._open_call = calls + calls_in(self._open_call), []
-        logprobs = [
-            self._logprob(step.token, step.logprobs.chosen, [self._logprob(*pair, []) for pair in step.logprobs.top])
-            for step in steps
-            if step.logprobs
-        ]
+                calls += calls_in(self._open_call)
+                self._open_call = []
+        logprobs = []
+        for step in steps:
+            if step.logprobs:
+                top = [self._logprob(token, logprob, []) for token, logprob in step.logprobs.top]
+                logprobs.append(self._logprob(step.token, step.logprobs.chosen, top))
         return Chunk(reply.content, [step.token for step in steps], reply.reasoning, calls, logprobs or None)
 
     def _logprob(self, token: int, logprob: float, top: list[Logprob]) -> Logprob:

@@ -12,14 +12,22 @@ _NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list:
 def resolved(schema: object, root: Schema) -> Schema:
     """Follow references within `root`. What is no object, or leads nowhere, allows anything."""
     for _ in range(_MAX_DEPTH):
-        if isinstance(schema, Mapping) and isinstance(only := schema.get("allOf"), list) and len(only) == 1:
-            schema = schema if "type" in schema or "properties" in schema else only[0]  # as pydantic 1 wraps a $ref
-        if not isinstance(schema, Mapping) or not isinstance(reference := schema.get("$ref"), str):
+        schema = _unwrapped(schema)
+        reference = schema.get("$ref") if isinstance(schema, Mapping) else None
+        if not isinstance(reference, str):
             break
         schema = root
         for step in reference.split("/")[1:]:
             schema = schema.get(step) if isinstance(schema, Mapping) else None
     return schema if isinstance(schema, Mapping) else {}
+
+
+def _unwrapped(schema: object) -> object:
+    """pydantic 1 wraps a $ref in an allOf of one item."""
+    if not isinstance(schema, Mapping) or "type" in schema or "properties" in schema:
+        return schema
+    parts = schema.get("allOf")
+    return parts[0] if isinstance(parts, list) and len(parts) == 1 else schema
 
 
 def properties_of(schema: Schema, root: Schema | None = None) -> Schema:
@@ -32,26 +40,32 @@ def alternatives_of(schema: object, root: Schema) -> list[Schema]:
     schema = resolved(schema, root)
     options = schema.get("anyOf") or schema.get("oneOf")
     parts = [resolved(each, root) for each in options] if isinstance(options, list) else [schema]
-    return [
-        {**part, "type": name} if name else part
-        for part in parts
-        for name in (part["type"] if isinstance(part.get("type"), list) else [None])
-    ]
+    alternatives: list[Schema] = []
+    for part in parts:
+        if isinstance(part.get("type"), list):
+            alternatives += [{**part, "type": name} if name else part for name in part["type"]]
+        else:
+            alternatives.append(part)
+    return alternatives
 
 
 def part_of(schema: object, root: Schema, key: str | None) -> object:
     """Return the schema of an object's property, or of an array's items if `key` is None."""
     for each in alternatives_of(schema, root):
-        part = (
-            each.get("items") if key is None else properties_of(each, root).get(key, each.get("additionalProperties"))
-        )
+        if key is None:
+            part = each.get("items")
+        else:
+            part = properties_of(each, root).get(key, each.get("additionalProperties"))
         if isinstance(part, Mapping):
             return part
     return None
 
 
 def choices_of(schema: Schema) -> list[Any] | None:
-    return [schema["const"]] if "const" in schema else schema["enum"] if isinstance(schema.get("enum"), list) else None
+    if "const" in schema:
+        return [schema["const"]]
+    choices = schema.get("enum")
+    return choices if isinstance(choices, list) else None
 
 
 def type_of(value: object) -> str:
@@ -62,5 +76,8 @@ def types_of(schema: object, root: Schema) -> set[str]:
     """Name the JSON types that a schema allows; none if it does not say."""
     types: set[str] = set()
     for each in alternatives_of(schema, root):
-        types |= {each["type"]} if isinstance(each.get("type"), str) else set(map(type_of, choices_of(each) or ()))
+        if isinstance(each.get("type"), str):
+            types.add(each["type"])
+        else:
+            types.update(map(type_of, choices_of(each) or ()))
     return types

@@ -100,11 +100,12 @@ class _StopFinder:
         short_indent = rf"\n[ \t]{{0,{least_indent - 1}}}" if least_indent else "(?!)"
         self._outdented_line = re.compile(rf"{short_indent}[^ \t\r\n]")
         self._unfinished_indent = re.compile(rf"{short_indent}\Z")
-        self._doubtful = ""  # could be the beginning of either
+        self._held = ""  # text that could be the beginning of either
         self.found: str | None = None
 
     def add(self, text: str, *, final: bool) -> str:
-        text, self._doubtful = self._doubtful + text, ""
+        text = self._held + text
+        self._held = ""
         ends = [(text.index(stop), stop) for stop in self._stops if stop in text]
         ends += [(line.start(), line[0]) for line in self._outdented_line.finditer(text)]
         if ends:
@@ -112,15 +113,15 @@ class _StopFinder:
             return text[:end]
         if final:
             return text
-        doubts = [unfinished_from(text, stop) for stop in self._stops]
-        doubts += [indent.start() for indent in self._unfinished_indent.finditer(text)]
-        certain = min(doubts, default=len(text))
-        self._doubtful = text[certain:]
+        possible_starts = [unfinished_from(text, stop) for stop in self._stops]
+        possible_starts += [indent.start() for indent in self._unfinished_indent.finditer(text)]
+        certain = min(possible_starts, default=len(text))
+        self._held = text[certain:]
         return text[:certain]
 
 
 def unfinished_from(text: str, stop: str) -> int:
-    """Return where the longest ending of `text` that `stop` begins with starts."""
+    """Return the index from which `text` is an unfinished `stop`, or its length if it does not end with one."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

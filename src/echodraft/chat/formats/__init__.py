@@ -35,8 +35,15 @@ def named_format(name: str) -> Format:
 
 def format_of(template: str, name: str | None = None) -> Format:
     """Return the format that is named, or else the one that a chat template shows."""
-    shown = (each for each in FORMATS.values() if any(re.search(sign, template) for sign in each.signs))
-    return (next(shown, _GENERIC) if name is None else named_format(name)).for_template(template)
+    format = _detected(template) if name is None else named_format(name)
+    return format.for_template(template)
+
+
+def _detected(template: str) -> Format:
+    for format in FORMATS.values():
+        if any(re.search(sign, template) for sign in format.signs):
+            return format
+    return _GENERIC
 
 
 def with_hermes_calls(native: Format) -> Format:

@@ -1,4 +1,4 @@
-"""What a model family's table says: how it marks reasoning, and how it spells a call."""
+"""The fields that describe a family of models: how it marks reasoning, and how it spells a call."""
 
 import re
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class CallSyntax:
     closers: tuple[str, ...] = ()  # skipped after the arguments, in this order
     section: tuple[str, str] = ("", "")  # around all the calls of an answer
     list_marks: tuple[str, str] = ("", "")  # around calls that share one opener, which the first mark holds
-    between: str = ""  # two calls
+    between: str = ""  # what separates two calls
     sign: str = ""  # in the templates of the models that write this way, if the opener is not
     early_signs: tuple[str, ...] = ()  # texts before the opener, after which only a call can follow
 
@@ -115,7 +115,10 @@ class Format:
     def markers(self, *, calls: bool) -> list[str]:
         """List the texts that hold every control token that the parser must see."""
         found = [*(marker for pair in self.reasoning for marker in pair), *self.ignored, self.answer_opener]
-        for syntax in self.calls if calls or self.channels else ():
+        if not calls and not self.channels:
+            return found
+        for syntax in self.calls:
             found += [syntax.opener, syntax.written, syntax.head.replace("\\", ""), *syntax.closers, *syntax.section]
-            found += [syntax.arguments.written] if isinstance(syntax.arguments, Tags) else []
+            if isinstance(syntax.arguments, Tags):
+                found.append(syntax.arguments.written)
         return found

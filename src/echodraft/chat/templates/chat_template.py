@@ -39,7 +39,7 @@ class ChatTemplate:
         self.source = source or tokenizer.chat_template or CHATML
         self.tool_source = source or tokenizer.tool_template or self.source
         self._format = format_of(self.tool_source)
-        self._markers = ControlEscaper(tokenizer, self.source + self.tool_source)
+        self._escaper = ControlEscaper(tokenizer, self.source + self.tool_source)
         self._probed = lru_cache(32)(self._probe)
 
     def encode(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
@@ -54,7 +54,7 @@ class ChatTemplate:
     ) -> Rendered:
         """If it `continues`, the prompt ends within the last message, which is the assistant's."""
         try:
-            plain, tools, variables = _map_strings([plain_messages(messages), tools, variables], self._markers.disarm)
+            plain, tools, variables = _map_strings([plain_messages(messages), tools, variables], self._escaper.escape)
         except RecursionError:
             raise EchodraftError("A call's arguments are nested too deeply.", param="messages") from None
         end = f"ECHODRAFT{secrets.token_hex(8)}"
@@ -66,7 +66,7 @@ class ChatTemplate:
         text, repairs = self._whole_rendering(Conversation(plain, list(tools)), settings)
         text = text.partition(end)[0]
         check_text("The prompt", text)
-        return Rendered(self._markers.plain(text), self._markers.encode(text), repairs.tools_as_text)
+        return Rendered(self._escaper.unescape(text), self._escaper.encode(text), repairs.tools_as_text)
 
     def _whole_rendering(self, conversation: Conversation, settings: Mapping[str, Any]) -> tuple[str, Repairs]:
         """Use the first repairs under which the template shows every part."""
@@ -84,7 +84,8 @@ class ChatTemplate:
             except Exception as error:  # a template is a program, and may raise anything
                 failure = failure or str(error)
                 continue
-            missing = min(missing or left_out, left_out, key=len)
+            if not missing or len(left_out) < len(missing):
+                missing = left_out
         if missing:
             raise EchodraftError(
                 f"The model's chat template leaves out {missing[0]}, so the model would not see it. "
@@ -96,7 +97,8 @@ class ChatTemplate:
     def _candidates(self, source: str, with_tools: bool, settings: Mapping[str, Any]) -> Iterator[Repairs]:
         switches = frozenset((name, value) for name, value in settings.items() if isinstance(value, bool))
         knows_tools = bool(re.search(r"\btools\b", source))
-        for tools_as_text in (False, True) if knows_tools else (True,):
+        ways = (False, True) if knows_tools else (True,)
+        for tools_as_text in ways:
             repairs = self._probed(source, switches, with_tools, tools_as_text)
             yield repairs
             yield from fallbacks(repairs, self._format)
@@ -110,7 +112,8 @@ class ChatTemplate:
         ours = {"bos_token": self._tokenizer.bos_text, "eos_token": self._tokenizer.eos_text}
         if repairs.fill_variables:  # firefunction's template needs these
             ours |= {"functions": "[]", "datetime": datetime.now().strftime("%b %d %Y")}
-        given = {"messages": messages, "tools": tools if repairs.fill_variables else tools or None}
+        has_tools = bool(tools) or repairs.fill_variables  # which wants an empty list in place of None
+        given = {"messages": messages, "tools": tools if has_tools else None}
         return compile_template(source).render({**ours, **settings, **given})
 
 

@@ -10,36 +10,41 @@ from typing import NamedTuple
 from echodraft.chat.formats import format_of
 from echodraft.models.tokenizer import Tokenizer
 
-_BARRED = re.compile(r"<[|｜].*>")  # templates build some of these from a role's name
+_BETWEEN_BARS = re.compile(r"<[|｜].*>")  # templates build some of these from a role's name
 _WHITE_SPACE = [chr(point) for point in range(0x3001) if chr(point).isspace()]
 
 
 class ControlEscaper:
-    """Disarm each message, render them, and encode the result. Marks between a name's characters hide it meanwhile."""
+    """Escape each message, render the template, and encode the result.
+
+    An escaped name has a random mark between its characters, so that it is not taken for its token.
+    """
 
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         self._tokenizer = tokenizer
-        self._mark, self._cut = (f"ECHODRAFT{secrets.token_hex(8)}" for _ in range(2))
+        self._mark = f"ECHODRAFT{secrets.token_hex(8)}"
+        self._cut = f"ECHODRAFT{secrets.token_hex(8)}"  # where an added token's text is split, to be tokenised apart
         format = format_of(template)
-        # What a model writes within its own turn forges none, and templates look for it in earlier answers.
+        # Markers that a model writes within its turn cannot forge a turn, and templates look for them in old answers.
         written = "" if format.channels else "\0".join(format.markers(calls=True))
         self._added = {
             name
             for name in tokenizer.added_tokens
-            if len(name.strip()) > 2 and (name in template or _BARRED.fullmatch(name)) and name not in written
+            if len(name.strip()) > 2 and (name in template or _BETWEEN_BARS.fullmatch(name)) and name not in written
         }
         self._control = re.compile(f"({any_of(tokenizer.control_tokens)})")
         self._any = re.compile(any_of([*tokenizer.control_tokens, *self._added]))
         self._known_margins = {"": _Margins("", "", True)}
 
-    def disarm(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         def hidden(found: re.Match[str]) -> str:
             name = found[0]
-            return name[0] + self._cut * (name in self._added) + self._mark + self._mark.join(name[1:])
+            cut = self._cut if name in self._added else ""
+            return name[0] + cut + self._mark + self._mark.join(name[1:])
 
         return self._any.sub(hidden, text)
 
-    def plain(self, text: str) -> str:
+    def unescape(self, text: str) -> str:
         return text.replace(self._mark, "").replace(self._cut, "")
 
     def encode(self, text: str) -> list[int]:
@@ -54,8 +59,10 @@ class ControlEscaper:
             first, *rest = part.replace(self._mark, "").split(self._cut)
             if first:
                 tokens += encode(first) if self._margins(before).restarts else continuation(first)
-            tokens += [token for each in rest for token in continuation(each)]
-            tokens += encode(after, control=True) if after else []
+            for each in rest:
+                tokens += continuation(each)
+            if after:
+                tokens += encode(after, control=True)
         opening = encode("", start=True)
         return tokens if tokens[: len(opening)] == opening else opening + tokens
 
@@ -81,9 +88,15 @@ class _Margins(NamedTuple):
 
 
 def any_of(names: Collection[str]) -> str:
-    """Match the longest. Shared beginnings are factored out, since some vocabularies have thousands."""
-    if len(names) < 2:
-        return "".join(map(re.escape, names)) if names else "(?!)"
+    """Return a pattern that matches the longest of these names.
+
+    Shared beginnings are factored out, since some vocabularies have thousands.
+    """
+    if not names:
+        return "(?!)"  # matches nothing
+    if len(names) == 1:
+        return re.escape(next(iter(names)))
     groups = groupby(sorted(filter(None, names)), lambda name: name[0])
     options = [re.escape(first) + any_of([name[1:] for name in group]) for first, group in groups]
-    return f"(?:{'|'.join(options)}){'?' * ('' in names)}"
+    optional = "?" if "" in names else ""
+    return f"(?:{'|'.join(options)}){optional}"

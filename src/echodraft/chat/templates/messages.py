@@ -40,6 +40,14 @@ def content_text(content: object, name: str, separator: str = "\n") -> str:
     return str(content or "")
 
 
+def function_of(tool: object) -> Mapping[str, Any]:
+    """Check a tool, which is in OpenAI's form or is only its function, and return the function."""
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise EchodraftError("tools must list objects, each with a function that has a name.")
+    return function
+
+
 def _plain_calls(calls: Any, name: str) -> list[dict[str, Any]]:
     def parsed(arguments: object) -> object:
         try:
@@ -47,10 +55,11 @@ def _plain_calls(calls: Any, name: str) -> list[dict[str, Any]]:
         except (ValueError, RecursionError):
             return arguments
 
+    def plain(call: Any) -> dict[str, Any]:
+        function = call["function"]
+        return {**call, "function": {"name": function["name"], "arguments": parsed(function.get("arguments", {}))}}
+
     try:
-        return [
-            {**c, "function": {"name": c["function"]["name"], "arguments": parsed(c["function"].get("arguments", {}))}}
-            for c in calls
-        ]
+        return [plain(call) for call in calls]
     except (LookupError, TypeError, AttributeError):
         raise EchodraftError(f"{name} must list calls, each with a function that has a name.") from None

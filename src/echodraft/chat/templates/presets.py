@@ -13,7 +13,9 @@ def preset_variables(template: str) -> dict[str, Any]:
         "date_string": date.today().strftime("%d %b %Y"),  # or Llama 3's would claim that it is July 2024
         "preserve_reasoning": True,  # as in llama-server; dropping it would also cost the prompt cache
     }
-    return variables | (thinking_variables(True) if _expects_to_be_told(template) else {})
+    if _expects_to_be_told(template):
+        variables |= thinking_variables(True)
+    return variables
 
 
 def with_reasoning_switches(variables: Mapping[str, Any]) -> dict[str, Any]:

@@ -164,7 +164,10 @@ def _turn_ends(messages: list[Json]) -> list[int]:
 
 def _variants(settled: Repairs, choices: Mapping[str, Sequence[Any]]) -> Iterator[Repairs]:
     """Yield each combination of the choices, the last varying first. A repair that is settled is not taken back."""
-    remaining = [values[values.index(getattr(settled, name)) :] for name, values in choices.items()]
+    remaining = []
+    for name, values in choices.items():
+        current = values.index(getattr(settled, name))
+        remaining.append(values[current:])
     for values in product(*remaining):
         yield replace(settled, **dict(zip(choices, values, strict=True)))
 

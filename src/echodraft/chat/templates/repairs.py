@@ -99,7 +99,9 @@ class Repairs:
         elif self.typed_parts:
             message = message | {"content": [text_part]}
         if self.string_arguments and "tool_calls" in message:
-            calls = [with_function(c, arguments=to_json(c["function"]["arguments"])) for c in message["tool_calls"]]
+            calls = [
+                with_function(call, arguments=to_json(call["function"]["arguments"])) for call in message["tool_calls"]
+            ]
             message = message | {"tool_calls": calls}
         return message
 
@@ -129,7 +131,8 @@ def _joined(first: Json, second: Json) -> Json:
 def _filled(tool: Json) -> Json:
     function = tool["function"]
     parameters = {"type": "object", "properties": {}, "required": [], **(function.get("parameters") or {})}
-    if isinstance(properties := parameters["properties"], Mapping):
+    properties = parameters["properties"]
+    if isinstance(properties, Mapping):
         parameters["properties"] = {
             name: {"description": "", **each} if isinstance(each, Mapping) else each
             for name, each in properties.items()
@@ -196,7 +199,8 @@ def _with_one_call_a_turn(messages: list[Json]) -> list[Json]:
             message = {"role": "assistant", "content": ""}
             own = [result for result in results if result.get("tool_call_id") == call.get("id")]
             unclaimed = [result for result in results if result.get("tool_call_id") not in ids]
-            for result in (own + unclaimed)[:1]:
+            if own or unclaimed:
+                result = (own or unclaimed)[0]
                 results.remove(result)
                 repaired.append(result)
         repaired += results

@@ -13,7 +13,11 @@ from echodraft.util.reading import read_text
 
 def given_template(text: str | None, file: PathLike | None) -> str | None:
     """Return the template that is to take the place of the model's own, if one is given."""
-    source = read_template(file) if file else CHATML if text == "chatml" else text
+    source = text
+    if file:
+        source = read_template(file)
+    elif text == "chatml":
+        source = CHATML
     if source and not file and "{" not in source:
         raise EchodraftError(
             f"--chat-template takes Jinja or chatml, and not the name {source!r:.40}. Leave it out for the model's own."
