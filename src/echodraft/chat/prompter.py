@@ -197,10 +197,10 @@ class Prompter:
 
             may_think = not closed and (format.channels or format.reasoning[0][0] in self.template.source)
             if tail:
-                opening = PromptEnding(format, tail, may_think, several_calls=format is self.format)
+                ending = PromptEnding(format, tail, may_think, several_calls=format is self.format)
             else:  # the answer has begun, or there is no template
-                opening = PromptEnding(replace(format, answer_opener=""), "", may_think=False, several_calls=False)
-            constraint = self._grammars.for_request(request, opening)
+                ending = PromptEnding(replace(format, answer_opener=""), "", may_think=False, several_calls=False)
+            constraint = self._grammars.for_request(request, ending)
         elif tools.choice == "none" and (tools.offered or tools.found):
             if format not in self._call_openings:
                 self._call_openings[format] = CallOpenings(self._vocabulary, format)
@@ -217,11 +217,11 @@ class Prompter:
             if closer in budget.message:
                 cause = f"The reasoning budget's message holds {closer}. Leave that out, since it is added for you."
                 raise EchodraftError(cause, param="reasoning_budget_message")
-        spellings = self._thought_spellings
-        return WithinBudget(inner, self._vocabulary, thinking, spellings, budget.tokens, budget.message)
+        spacings = self._reasoning_spacings
+        return WithinBudget(inner, self._vocabulary, thinking, spacings, budget.tokens, budget.message)
 
     @cached_property
-    def _thought_spellings(self) -> dict[str, ReasoningSpacing]:
+    def _reasoning_spacings(self) -> dict[str, ReasoningSpacing]:
         openers = {opener for opener, _ in self.format.reasoning}
         return {each: reasoning_spacing(self.template, each, self.format.closers_of(each)[0]) for each in openers}
 

@@ -35,7 +35,7 @@ class CallSyntax:
     section: tuple[str, str] = ("", "")  # around all the calls of an answer
     list_marks: tuple[str, str] = ("", "")  # around calls that share one opener, which the first mark holds
     between: str = ""  # what separates two calls
-    sign: str = ""  # in the templates of the models that write this way, if the opener is not
+    sign: str = ""  # a text by which a template shows this spelling, if the opener does not
     early_signs: tuple[str, ...] = ()  # texts before the opener, after which only a call can follow
 
     @property

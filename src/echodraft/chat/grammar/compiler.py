@@ -51,22 +51,22 @@ class GrammarCompiler:
             raise EchodraftError("This model has no end token, so its output cannot be constrained.")
         self._vocabulary, self._guidance = vocabulary, Guidance(vocabulary)
 
-    def for_request(self, request: ChatRequest, opening: PromptEnding) -> Constraint:
+    def for_request(self, request: ChatRequest, ending: PromptEnding) -> Constraint:
         check_limits(request.schema, _SCHEMA)
-        functions = [self._enforceable(function, opening.format) for function in request.tools.callable()]
+        functions = [self._enforceable(function, ending.format) for function in request.tools.callable()]
         constraint: Constraint
         if request.tools.choice == "required":
-            constraint = self._whole_output(request, opening, functions, None)
+            constraint = self._whole_output(request, ending, functions, None)
         elif request.schema is None:
-            constraint = self._strict_calls(request.tools, opening, functions)
+            constraint = self._strict_calls(request.tools, ending, functions)
         else:
             try:
-                constraint = self._whole_output(request, opening, functions, request.schema)
+                constraint = self._whole_output(request, ending, functions, request.schema)
             except Unenforceable:
                 schema = with_patterns(request.schema, partial(self._usable_pattern, _SCHEMA, request.strict))
                 if request.strict:  # for a cause other than a pattern, which would have been named above
                     raise
-                constraint = self._whole_output(request, opening, functions, schema)
+                constraint = self._whole_output(request, ending, functions, schema)
         return BoundedDigits(constraint, self._vocabulary)
 
     def enforces_all(self, schema: Schema, *, strict: bool) -> bool:
@@ -75,9 +75,9 @@ class GrammarCompiler:
             return False
         if strict:
             return True
-        rules = LarkWriter()
+        writer = LarkWriter()
         try:
-            self.constraint(rules.grammar(rules.json(schema, strict=True)))
+            self.constraint(writer.grammar(writer.json(schema, strict=True)))
         except Unenforceable:
             return False
         return True
@@ -96,18 +96,18 @@ class GrammarCompiler:
         return self._guidance.compile(lark, subject)
 
     def _whole_output(
-        self, request: ChatRequest, opening: PromptEnding, functions: Sequence[Function], schema: Schema | None
+        self, request: ChatRequest, ending: PromptEnding, functions: Sequence[Function], schema: Schema | None
     ) -> Constraint:
-        format, rules = opening.format, LarkWriter()
-        several = opening.several_calls and request.tools.parallel and not request.tools.only
-        calls = rules.calls(format.calls[0], functions, several) if functions else ""
-        opener = format.opener_ending(opening.prompt)
-        answer = rules.answer(format, opener, opening.may_think, schema, request.strict, calls)
-        return self.constraint(rules.grammar(answer))
+        format, writer = ending.format, LarkWriter()
+        several = ending.several_calls and request.tools.parallel and not request.tools.only
+        calls = writer.calls(format.calls[0], functions, several) if functions else ""
+        opener = format.opener_ending(ending.prompt)
+        answer = writer.answer(format, opener, ending.may_think, schema, request.strict, calls)
+        return self.constraint(writer.grammar(answer))
 
-    def _strict_calls(self, tools: Tools, opening: PromptEnding, functions: Sequence[Function]) -> Constraint:
+    def _strict_calls(self, tools: Tools, ending: PromptEnding, functions: Sequence[Function]) -> Constraint:
         """Constrain calls in every spelling that the parser accepts."""
-        format, several = opening.format, tools.parallel
+        format, several = ending.format, tools.parallel
         functions = [each if each.get("strict") else _loosened(each) for each in functions]
         calls = {}
         for trigger, syntax in format.by_trigger().items():
@@ -118,23 +118,23 @@ class GrammarCompiler:
             python = next((syntax for syntax in format.calls if syntax.arguments == "python"), None)
             grammar = self._calls_grammar(partial(LarkWriter.bare_calls, python=python, several=several), functions)
             bare = BareCalls(grammar, bare_starts((each["name"] for each in functions), python=bool(python)))
-        return StrictCalls(calls, bare, ReasoningTracker(format, opening.prompt), self._vocabulary)
+        return StrictCalls(calls, bare, ReasoningTracker(format, ending.prompt), self._vocabulary)
 
     def _calls_grammar(self, write: Callable[..., str], functions: Sequence[Function]) -> GrammarConstraint:
         """Loosen the schemas if this spelling cannot express them. A strict call is checked afterwards."""
-        rules = LarkWriter()
+        writer = LarkWriter()
         try:
-            return self.constraint(rules.grammar(write(rules, functions=functions)))
+            return self.constraint(writer.grammar(write(writer, functions=functions)))
         except _BAD_SCHEMA:
-            rules, loose = LarkWriter(), [_loosened(each) for each in functions]
-            return self.constraint(rules.grammar(write(rules, functions=loose)))
+            writer, loose = LarkWriter(), [_loosened(each) for each in functions]
+            return self.constraint(writer.grammar(write(writer, functions=loose)))
 
     def _enforceable(self, function: Function, format: Format) -> Function:
         """Try a function's schema alone, so that an error can name it. Unless it is strict, less is enforced."""
-        subject, rules = f"The schema of the function {function['name']!r}", LarkWriter()
+        subject, writer = f"The schema of the function {function['name']!r}", LarkWriter()
         try:
             check_limits(function.get("parameters"), subject)
-            self.constraint(rules.grammar(rules.calls(format.calls[0], [function], False)), subject)
+            self.constraint(writer.grammar(writer.calls(format.calls[0], [function], False)), subject)
         except _BAD_SCHEMA as error:
             if not function.get("strict"):
                 loose = _loosened(function)
@@ -164,9 +164,9 @@ class GrammarCompiler:
         return None if self._fault_of(wider) else wider
 
     def _fault_of(self, pattern: str) -> str:
-        rules = LarkWriter()
+        writer = LarkWriter()
         try:
-            self.constraint(rules.grammar(rules.json({"type": "string", "pattern": pattern}, strict=True)))
+            self.constraint(writer.grammar(writer.json({"type": "string", "pattern": pattern}, strict=True)))
         except Unenforceable as error:
             return error.reason
         return ""

@@ -60,7 +60,7 @@ class ReasoningTracker:
 class WithinBudget(Wrapper):
     """After `budget` tokens of reasoning, the model must write `message`, and close the reasoning.
 
-    `spellings` has the template's spelling for each opener.
+    `spacings` has the white space that the template writes around the reasoning, for each opener.
     """
 
     def __init__(
@@ -68,12 +68,12 @@ class WithinBudget(Wrapper):
         inner: Constraint | None,
         vocabulary: Vocabulary,
         thinking: ReasoningTracker,
-        spellings: Mapping[str, ReasoningSpacing],
+        spacings: Mapping[str, ReasoningSpacing],
         budget: int,
         message: str,
     ) -> None:
         super().__init__(inner)
-        self._vocabulary, self._thinking, self._spellings = vocabulary, thinking, spellings
+        self._vocabulary, self._thinking, self._spacings = vocabulary, thinking, spacings
         self._left, self._message = budget, message
         self._closing: list[int] = []  # the tokens that must come next
         self._closed_once = False
@@ -112,18 +112,18 @@ class WithinBudget(Wrapper):
     def _ways_to_close(self) -> list[str]:
         """The first is the template's. The second is the bare marker, which a request's own grammar may insist on."""
         thinking = self._thinking
-        spelling = self._spellings[thinking.opener]
+        spacing = self._spacings[thinking.opener]
         closer = thinking.format.closers_of(thinking.opener)[0]
         begun = thinking.recent[unfinished_from(thinking.recent, closer) :]
         if len(begun) > 1:  # one character, such as <, is more likely part of the thought
             rest = closer.removeprefix(begun)
-            return [rest + spelling.after_closer, rest]
+            return [rest + spacing.after_closer, rest]
         if self._message and not self._closed_once:
-            margin = self._missing(spelling.after_opener) if thinking.is_blank else ""
-            last_words = margin + self._message.removesuffix(spelling.before_closer) + spelling.before_closer
+            margin = self._missing(spacing.after_opener) if thinking.is_blank else ""
+            last_words = margin + self._message.removesuffix(spacing.before_closer) + spacing.before_closer
         else:
-            last_words = self._missing(spelling.empty if thinking.is_blank else spelling.before_closer)
-        return [last_words + closer + spelling.after_closer, closer]
+            last_words = self._missing(spacing.empty if thinking.is_blank else spacing.before_closer)
+        return [last_words + closer + spacing.after_closer, closer]
 
     def _missing(self, spaces: str) -> str:
         """Return what the reasoning lacks to end with this white space."""
