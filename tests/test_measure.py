@@ -66,6 +66,14 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, row):
         load_samples([tmp_path / "w.jsonl"])
 
 
+def test_a_workbook_is_refused_by_name_and_a_table_in_a_folder_may_be_in_a_code_page(tmp_path):
+    (tmp_path / "w.csv").write_bytes("prompt\nDescribe the café on the corner.\n".encode("cp1252"))
+    assert [sample.texts for sample in load_samples([tmp_path])] == [["Describe the café on the corner."]]
+    (tmp_path / "w.xlsx").write_bytes(b"PK\x03\x04\x14\0\xff")
+    with pytest.raises(EchodraftError, match="it is a workbook"):
+        load_samples([tmp_path / "w.xlsx"])
+
+
 def test_a_folder_of_texts(tmp_path):
     (tmp_path / "a.txt").write_bytes(b"one\r\ntwo")
     (tmp_path / ".hidden").write_text("no")
@@ -113,7 +121,9 @@ def test_a_rows_own_settings_go_before_the_commands_and_what_is_not_used_is_name
     (tmp_path / "w.json").write_text(json.dumps(rows))
     asked = ChatRequest(max_tokens=99, sampling=SamplingParams(temperature=0.1, seed=7))
     requests = [sample.request(asked) for sample in load_samples([tmp_path / "w.json"])]
-    found = [(r.max_tokens, r.sampling.temperature, r.sampling.top_k, r.sampling.seed, [*r.stop]) for r in requests]
+    found = [
+        (r.max_tokens, r.sampling.temperature, r.sampling.top_k, r.sampling.seed, [*r.stops.strings]) for r in requests
+    ]
     assert found == [(5, 0.9, 3, 7, ["x"]), (6, 0.1, 0, 7, []), (99, 0.1, 0, 7, [])]
     assert "not using 'n'" in logged()
 

@@ -231,8 +231,6 @@ def test_truncation_drops_the_oldest_items_and_keeps_the_instructions(small):
 
 def test_each_of_many_assistant_items_is_checked_once(small, monkeypatch):
     checked = []
-    monkeypatch.setattr(
-        "echodraft.chat.templates.messages.check_text", lambda name, text: checked.append(len(text))
-    )
+    monkeypatch.setattr("echodraft.chat.templates.messages.check_text", lambda name, text: checked.append(len(text)))
     refused = small.ask(RESPONSES, input=[{"role": "assistant", "content": "a" * 800}] * 2000)
     assert (refused.json()["error"]["code"], sum(checked)) == ("context_length_exceeded", 2000 * 800)
