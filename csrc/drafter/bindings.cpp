@@ -26,7 +26,8 @@ std::span<const T> view(const Array<T, Shape...>& array) {
 // Takes an int32 array or any iterable of integers, and names the item that is not a token id.
 std::vector<Token> token_list(nb::handle tokens) {
     const bool is_list = PyList_Check(tokens.ptr()) || PyTuple_Check(tokens.ptr());
-    if (Array<Token, nb::ndim<1>> array; !is_list && nb::try_cast(tokens, array, false)) {
+    Array<Token, nb::ndim<1>> array;
+    if (!is_list && nb::try_cast(tokens, array, false)) {
         return {array.data(), array.data() + array.size()};
     }
     const bool is_text = PyUnicode_Check(tokens.ptr()) || PyBytes_Check(tokens.ptr());
@@ -66,35 +67,35 @@ void remember(Shared& memory, nb::handle text, std::size_t skip) {
 }
 
 template <typename State>
-std::vector<Token> extend(State& request, nb::handle tokens) {
+std::vector<Token> extend(State& sequence, nb::handle tokens) {
     std::vector<Token> checked = token_list(tokens);
-    request.extend(checked);
+    sequence.extend(checked);
     return checked;
 }
 
 using Numbers = std::vector<double>;
 
 std::vector<std::size_t> lengths(const std::vector<std::tuple<Numbers, Numbers>>& guesses, const CostCurve& cost,
-                                 bool rewinds, double lead) {
+                                 bool rewinds, double passes_ahead) {
     std::vector<Offer> offers;
     for (const auto& [survival, savings] : guesses) {
         if (survival.size() != savings.size()) throw std::invalid_argument("Each guessed token needs one saving.");
         offers.push_back({survival, savings});
     }
-    choose_lengths(offers, cost, rewinds, lead);
+    choose_lengths(offers, cost, rewinds, passes_ahead);
     std::vector<std::size_t> chosen;
     for (const Offer& offer : offers) chosen.push_back(offer.length);
     return chosen;
 }
 
-auto candidates(const Request& request) {
-    Candidates taken = request.candidates();
+auto candidates(const DraftSequence& sequence) {
+    Candidates taken = sequence.candidates();
     std::vector<std::tuple<int, Token, unsigned, float>> votes;
     std::vector<std::tuple<Token, float, int, int>> candidates;
     for (const Candidates::Vote& vote : taken.cast_votes()) {
         votes.emplace_back(vote.predictor, taken.list[vote.candidate].token, vote.bucket, vote.prior);
     }
-    for (const Candidates::Candidate& each : taken.running()) {
+    for (const Candidates::Candidate& each : taken.listed()) {
         candidates.emplace_back(each.token, each.probability, each.familiarity, each.nearness);
     }
     return std::tuple{votes, candidates, std::tuple{taken.recent_hits, taken.expected, taken.adrift, taken.strength}};
@@ -107,7 +108,7 @@ void bind_default_rule(nb::module_& module) {
         .def_prop_ro("times", &CostCurve::times);
     module.def("choose_lengths", lengths);
 
-    nb::class_<General>(module, "General", nb::is_weak_referenceable());
+    nb::class_<GeneralCorpus>(module, "General", nb::is_weak_referenceable());
     module.def("build_general", [](nb::list pairs, nb::bytes kinds, std::size_t practice_every) {
         std::vector<Answer> answers;
         for (const nb::handle pair : pairs) answers.push_back({token_list(pair[0]), token_list(pair[1])});
@@ -120,47 +121,47 @@ void bind_default_rule(nb::module_& module) {
         .def(
             "__init__",
             [](Memory* self, std::vector<CountTable> tables, nb::bytes kinds, std::size_t history_limit, unsigned muted,
-               std::shared_ptr<General> general) {
+               std::shared_ptr<GeneralCorpus> general) {
                 new (self) Memory(std::move(tables), kind_list(kinds), history_limit, muted, std::move(general));
             },
             nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::keep_alive<1, 2>())
         .def("remember", remember<Memory>)
         .def("history_bytes", &Memory::history_bytes);
 
-    nb::class_<Request>(module, "Request")
+    nb::class_<DraftSequence>(module, "Request")
         .def("__init__",
-             [](Request* self, std::shared_ptr<Memory> memory, nb::handle prompt, nb::handle prediction,
+             [](DraftSequence* self, std::shared_ptr<Memory> memory, nb::handle prompt, nb::handle prediction,
                 nb::list others) {
                  std::vector<std::vector<Token>> references;
                  for (const nb::handle other : others) references.push_back(token_list(other));
-                 new (self) Request(std::move(memory), token_list(prompt), token_list(prediction),
-                                    {references.begin(), references.end()});
+                 new (self) DraftSequence(std::move(memory), token_list(prompt), token_list(prediction),
+                                          {references.begin(), references.end()});
              })
-        .def("draft", [](Request& request, const CostCurve& cost,
-                         std::int64_t limit) { return request.draft(cost, length_limit(limit)); })
+        .def("draft", [](DraftSequence& sequence, const CostCurve& cost,
+                         std::int64_t limit) { return sequence.draft(cost, length_limit(limit)); })
         .def("propose",
-             [](Request& request, const CostCurve& cost, std::int64_t limit, nb::handle forced) {
-                 const Draft proposal = request.propose(cost, length_limit(limit), token_list(forced));
+             [](DraftSequence& sequence, const CostCurve& cost, std::int64_t limit, nb::handle forced) {
+                 const Draft proposal = sequence.propose(cost, length_limit(limit), token_list(forced));
                  std::vector<int> sources;
                  for (const Source source : proposal.sources) sources.push_back(static_cast<int>(source));
                  return std::tuple{proposal.tokens, proposal.survival, proposal.savings, sources,
                                    proposal.next_probability};
              })
-        .def("extend", extend<Request>, nb::arg().none())
-        .def("set_noise", [](Request& request, std::uint64_t key, float temperature,
-                             std::uint64_t position) { request.set_noise({key, temperature, position}); })
+        .def("extend", extend<DraftSequence>, nb::arg().none())
+        .def("set_noise", [](DraftSequence& sequence, std::uint64_t key, float temperature,
+                             std::uint64_t position) { sequence.set_noise({key, temperature, position}); })
         .def(
             "add_draft_logits",
-            [](Request& request, std::size_t place, Array<float, nb::ndim<1>> logits,
+            [](DraftSequence& sequence, std::size_t place, Array<float, nb::ndim<1>> logits,
                std::optional<Array<Token, nb::ndim<1>>> tokens) {
-                request.add_draft_logits(place, view(logits), tokens ? view(*tokens) : Tokens{});
+                sequence.add_draft_logits(place, view(logits), tokens ? view(*tokens) : Tokens{});
             },
             nb::arg(), nb::arg(), nb::arg().none())
-        .def("replay", [](Request& request, const CostCurve& cost,
-                          nb::handle chunk) { return request.replay(cost, token_list(chunk)); })
-        .def("contexts", &Request::contexts)
+        .def("replay", [](DraftSequence& sequence, const CostCurve& cost,
+                          nb::handle chunk) { return sequence.replay(cost, token_list(chunk)); })
+        .def("contexts", &DraftSequence::contexts)
         .def("candidates", candidates)
-        .def("index_bytes", &Request::index_bytes);
+        .def("index_bytes", &DraftSequence::index_bytes);
 }
 
 void bind_classic_rule(nb::module_& module) {
@@ -172,12 +173,13 @@ void bind_classic_rule(nb::module_& module) {
             memory.add_counts(order, view(grams), view(counts));
         });
 
-    nb::class_<classic::Request>(module, "ClassicRequest")
+    nb::class_<classic::Sequence>(module, "ClassicRequest")
         .def(nb::init<std::shared_ptr<classic::Memory>>())
-        .def("draft", [](classic::Request& request, std::int64_t limit) { return request.draft(length_limit(limit)); })
-        .def("extend", extend<classic::Request>, nb::arg().none())
-        .def("replay", [](classic::Request& request, nb::handle chunk, std::size_t limit) {
-            return request.replay(token_list(chunk), limit);
+        .def("draft",
+             [](classic::Sequence& sequence, std::int64_t limit) { return sequence.draft(length_limit(limit)); })
+        .def("extend", extend<classic::Sequence>, nb::arg().none())
+        .def("replay", [](classic::Sequence& sequence, nb::handle chunk, std::size_t limit) {
+            return sequence.replay(token_list(chunk), limit);
         });
 }
 

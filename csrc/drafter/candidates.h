@@ -97,7 +97,7 @@ struct Candidates {
     }
 
     std::span<Vote> cast_votes() { return {votes.data(), vote_count}; }
-    std::span<Candidate> running() { return {list.data(), candidate_count}; }
+    std::span<Candidate> listed() { return {list.data(), candidate_count}; }
 };
 
 }  // namespace echodraft

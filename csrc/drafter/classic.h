@@ -18,7 +18,10 @@ using Hashes = std::array<std::uint64_t, kOrders>;  // of the 1- to 4-grams befo
 inline Hashes hashes_before(const Token* end) {
     Hashes hashes;
     std::uint64_t hash = kHashSeed;
-    for (std::uint64_t& each : hashes) each = hash = hash_step(hash, *--end);
+    for (std::uint64_t& each : hashes) {
+        hash = hash_step(hash, *--end);
+        each = hash;
+    }
     return hashes;
 }
 
@@ -80,7 +83,7 @@ public:
     }
 
 private:
-    friend class Request;
+    friend class Sequence;
     static constexpr unsigned kFilterBits = 22;
 
     void add(unsigned level, std::uint64_t hash, Token token, std::uint32_t count) {
@@ -101,9 +104,9 @@ private:
     std::vector<std::uint64_t> promising_ = std::vector<std::uint64_t>((1 << kFilterBits) / 64);
 };
 
-class Request {
+class Sequence {
 public:
-    explicit Request(std::shared_ptr<Memory> memory) : memory_(std::move(memory)) {}
+    explicit Sequence(std::shared_ptr<Memory> memory) : memory_(std::move(memory)) {}
 
     void extend(Tokens tokens) {
         const std::scoped_lock lock(memory_->mutex_);
@@ -141,8 +144,11 @@ private:
         StaticContext(const CountTable* table, const Token* end, std::uint64_t hash)
             : table_(table), end_(end), hash_(hash) {}
 
-        const CountTable::Context& get() {
-            if (table_ && !std::exchange(looked_up_, true)) context_ = table_->find(end_, hash_);
+        const CountTable::ContextStats& get() {
+            if (table_ && !looked_up_) {
+                context_ = table_->find(end_, hash_);
+                looked_up_ = true;
+            }
             return context_;
         }
         std::uint64_t score_of(NgramCounts::Follower follower) {
@@ -154,7 +160,7 @@ private:
         const Token* end_;
         std::uint64_t hash_;
         bool looked_up_ = false;
-        CountTable::Context context_;
+        CountTable::ContextStats context_;
     };
 
     std::size_t size() const { return text_.size() - kOrders; }
@@ -197,7 +203,7 @@ private:
             const Token token = choose(memory.dynamic_, hashes[level], level, kStrict, corpus);
             if (token != kNoToken) return token;
         }
-        const CountTable::Context& found = corpus.get();
+        const CountTable::ContextStats& found = corpus.get();
         return found.total_bits >= 2 && 2 * found.share >= CountTable::kWholeShare ? found.top : kNoToken;
     }
 

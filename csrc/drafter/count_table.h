@@ -14,7 +14,7 @@ public:
     static constexpr unsigned kMaxOrder = 8;
     static constexpr unsigned kWholeShare = 32;
 
-    struct Context {
+    struct ContextStats {
         Token top = kNoToken;     // the commonest follower; kNoToken if the context is absent
         unsigned share = 0;       // its share of the total in 32nds, rounded down
         unsigned total_bits = 0;  // the bit length of the total
@@ -49,7 +49,7 @@ public:
     void prefetch_home(std::uint64_t hash) const { prefetch(home(hash)); }
 
     // Looks up the `order` tokens before `end`, whose hash is given.
-    Context find(const Token* end, std::uint64_t hash) const {
+    ContextStats find(const Token* end, std::uint64_t hash) const {
         std::uint32_t key[kMaxOrder];
         if (!pack(end - order_, key)) return {};
         const std::uint32_t* last = slots_.data() + slots_.size() - stride();  // only marks where followers end
@@ -66,7 +66,7 @@ public:
         return {};
     }
 
-    std::uint32_t count(const Context& context, Token token) const {
+    std::uint32_t count(const ContextStats& context, Token token) const {
         const auto wanted = static_cast<std::uint32_t>(token);
         const std::uint32_t* at = context.followers.data();
         for (std::size_t size = context.followers.size(); size > 1;) {  // bisection without branches

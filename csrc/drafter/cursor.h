@@ -13,7 +13,7 @@ struct Cursor {
     float strength = 0;          // how much it has copied lately
 
     // Moves to a match that beats what it is following. The more it has copied lately, the better it keeps its place.
-    void take_up(std::uint32_t at, unsigned matched) {
+    void move_to_match(std::uint32_t at, unsigned matched) {
         const auto length = static_cast<float>(matched);
         if (matched > run && length > 0.5f * strength) *this = {at, at, matched, 0, length};
     }
@@ -24,7 +24,7 @@ struct Cursor {
         const bool hit = position < limit && source.at(position) == output_end[-1];
         if (hit) {
             ++position;
-            run += run < 255;
+            if (run < 255) ++run;
         } else {
             search(source, limit, output_end);
         }
@@ -32,8 +32,9 @@ struct Cursor {
         if (run >= kTrustedRun || (hit && adrift == 0)) {
             anchor = position;
             adrift = 0;
-        } else if (++adrift > kGiveUpAfter) {
-            *this = {};
+        } else {
+            ++adrift;
+            if (adrift > kGiveUpAfter) *this = {};
         }
     }
 
@@ -63,7 +64,9 @@ private:
         position = anchor;
         run = 0;
         int best = -1000;
-        for (std::uint32_t at = first; (at = find(text, at, last, output_end[-1])) < last; ++at) {
+        for (std::uint32_t at = first;; ++at) {
+            at = find(text, at, last, output_end[-1]);
+            if (at >= last) break;
             const unsigned matched = shared_suffix(text + at + 1, output_end, 8);
             // Edits mostly move on through their source, and not far.
             const std::uint32_t distance = at >= anchor ? at - anchor : kBackwardPenalty * (anchor - at);

@@ -2,7 +2,7 @@
 // It never changes once it is built, so all drafters with one tokenizer share it.
 #pragma once
 
-#include "request.h"
+#include "sequence.h"
 
 namespace echodraft {
 
@@ -11,11 +11,11 @@ struct Answer {
 };
 
 // Every `practice_every`th answer is drafted through before it is indexed, so that the mixer meets it as new text.
-inline std::shared_ptr<General> build_general(std::span<const Answer> answers, std::vector<Kind> kinds,
-                                              std::size_t practice_every) {
+inline std::shared_ptr<GeneralCorpus> build_general(std::span<const Answer> answers, std::vector<Kind> kinds,
+                                                    std::size_t practice_every) {
     constexpr std::size_t kHistoryAnswers = 8;  // a process starts with little history, so practice has little too
     if (practice_every == 0) throw std::invalid_argument("practice_every must be 1 or more.");
-    const auto general = std::make_shared<General>();
+    const auto general = std::make_shared<GeneralCorpus>();
     const auto index = [&](const Answer& answer) {
         check_tokens(answer.output, general->index.size() + 1);
         general->index.append(answer.output);
@@ -23,17 +23,21 @@ inline std::shared_ptr<General> build_general(std::span<const Answer> answers, s
     };
     std::vector<const Answer*> practice;
     for (std::size_t at = 0; at < answers.size(); ++at) {
-        at % practice_every == 0 ? practice.push_back(&answers[at]) : index(answers[at]);
+        if (at % practice_every == 0) {
+            practice.push_back(&answers[at]);
+        } else {
+            index(answers[at]);
+        }
     }
     std::shared_ptr<Memory> memory;
     for (std::size_t at = 0; at < practice.size(); ++at) {
         if (at % kHistoryAnswers == 0)
             memory = std::make_shared<Memory>(std::vector<CountTable>{}, kinds, 1 << 20, 0, general);
-        Request(memory, practice[at]->prompt, {}, {}).extend(practice[at]->output);
+        DraftSequence(memory, practice[at]->prompt, {}, {}).extend(practice[at]->output);
         memory->remember(practice[at]->output, 0);
         if ((at + 1) % kHistoryAnswers == 0 || at + 1 == practice.size()) general->mixer = memory->mixer();
     }
-    general->mixer.loosen();
+    general->mixer.end_practice();
     for (const Answer* answer : practice) index(*answer);
     return general;
 }

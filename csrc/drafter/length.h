@@ -5,9 +5,9 @@
 // is kept. Every number is tried: kernels may work in tiles, so that four rows cost less than three.
 //
 // Caution keeps a request from ending up slower than plain decoding. If its rows cost `price` passes and its earlier
-// drafts have put it `lead` passes ahead, it needs price - lead accepted tokens to stay ahead, and half of the expected
-// shortfall is taken off the gain. Say that one token has a probability of 0.47 and its row costs 0.4. With no lead the
-// gain is 0.47 - 0.4 - 0.5 * 0.53 * 0.4 < 0, so it is not sent. With a lead of 0.4 or more it is 0.07, so it is.
+// drafts have saved `passes_ahead` passes, it needs price - passes_ahead accepted tokens to stay ahead, and half of the
+// expected shortfall is taken off the gain. Say that one token has a probability of 0.47 and its row costs 0.4. With
+// nothing saved the gain is 0.47 - 0.4 - 0.5 * 0.53 * 0.4 < 0, so it is not sent. With 0.4 or more saved it is 0.07.
 #pragma once
 
 #include "cost_curve.h"
@@ -34,21 +34,22 @@ struct Offer {
     }
 };
 
-inline constexpr double kNoCaution = std::numeric_limits<double>::infinity();  // as a lead
+inline constexpr double kNoCaution = std::numeric_limits<double>::infinity();  // as `passes_ahead`
 
 // If the model `rewinds`, a rejection costs nothing more. If not, the request feeds its kept tokens again.
-inline void choose_lengths(std::span<Offer> offers, const CostCurve& curve, bool rewinds, double lead) {
+inline void choose_lengths(std::span<Offer> offers, const CostCurve& curve, bool rewinds, double passes_ahead) {
     constexpr double kCaution = 0.5;
     const std::vector<double>& times = curve.times();
     double savings = 0, best_gain = 0;
     for (std::size_t rows = 1; rows < times.size() && !offers.empty(); ++rows) {
         Offer& offer = *std::ranges::max_element(offers, {}, &Offer::next_survival);
         if (offer.next_survival() < 0) break;
-        savings += offer.savings[offer.tried++];
+        savings += offer.savings[offer.tried];
+        ++offer.tried;
         if (!rewinds) savings -= offer.first_rejection() * (times[offer.tried] - times[0]);
         const double price = times[rows] - times[0];
         double gain = savings - price;
-        if (gain > best_gain) gain -= kCaution * offer.expected_shortfall(price - std::max(lead, 0.0));
+        if (gain > best_gain) gain -= kCaution * offer.expected_shortfall(price - std::max(passes_ahead, 0.0));
         if (gain <= best_gain) continue;
         best_gain = gain;
         for (Offer& each : offers) each.length = each.tried;

@@ -11,7 +11,7 @@
 
 namespace echodraft {
 
-struct General {
+struct GeneralCorpus {
     TextIndex index;
     Mixer mixer;
 };
@@ -19,7 +19,7 @@ struct General {
 class Memory {
 public:
     Memory(std::vector<CountTable> tables, std::vector<Kind> kinds, std::size_t history_limit, unsigned muted,
-           std::shared_ptr<const General> general = {})
+           std::shared_ptr<const GeneralCorpus> general = {})
         : tables_(std::move(tables)),
           kinds_(std::move(kinds)),
           general_(std::move(general)),
@@ -37,7 +37,8 @@ public:
     void remember(Tokens text, std::size_t skip) {
         check_tokens(text);
         if (skip >= text.size()) return;
-        if (const std::size_t most = history_limit_ / 2; text.size() > most) {
+        const std::size_t most = history_limit_ / 2;
+        if (text.size() > most) {
             skip -= std::min(skip, text.size() - most);
             text = text.last(most);
         }
@@ -57,7 +58,7 @@ public:
     }
 
 private:
-    friend class Request;
+    friend class DraftSequence;
 
     struct Extent {
         std::size_t at, size, skip;
@@ -90,7 +91,7 @@ private:
     std::mutex mutex_;  // guards this object and all its requests
     std::vector<CountTable> tables_;
     std::vector<Kind> kinds_;
-    std::shared_ptr<const General> general_;  // or null
+    std::shared_ptr<const GeneralCorpus> general_;  // or null
     TextIndex history_;
     std::deque<Extent> extents_;
     Mixer mixer_;

@@ -66,12 +66,13 @@ public:
             Candidates::Candidate& candidate = candidates.list[i];
             float score = scores[i] + shared + best_.value * candidate.best_evidence + gumbel_.value * candidate.gumbel;
             for (const std::size_t offset : own_offsets(candidates, candidate)) score += offsets_[offset].value;
-            sum += candidate.probability = quick_exp(score);
+            candidate.probability = quick_exp(score);
+            sum += candidate.probability;
         }
-        for (Candidates::Candidate& candidate : candidates.running()) candidate.probability /= sum;
+        for (Candidates::Candidate& candidate : candidates.listed()) candidate.probability /= sum;
     }
 
-    // Learns from a candidates that has been weighed.
+    // Learns from candidates that have been weighed.
     void learn(Candidates& candidates, Token actual, RequestBias& bias) {
         const auto error = [actual](const Candidates::Candidate& candidate) {
             return (candidate.token == actual ? 1.0f : 0.0f) - candidate.probability;
@@ -84,7 +85,7 @@ public:
             offset = offset * kBiasFading + kBiasRate * error(candidate);
         }
         float shared_error = 0, best_error = 0, gumbel_error = 0;
-        for (const Candidates::Candidate& candidate : candidates.running()) {
+        for (const Candidates::Candidate& candidate : candidates.listed()) {
             shared_error += error(candidate);
             best_error += error(candidate) * candidate.best_evidence;
             gumbel_error += error(candidate) * candidate.gumbel;
@@ -99,7 +100,7 @@ public:
     }
 
     // Ends practice. What was learned stays as a first guess, and gives way quickly where real traffic differs.
-    void loosen() {
+    void end_practice() {
         for (Weight& weight : offsets_) weight.energy = 0;
         for (Weight& weight : scales_) weight.energy = 0;
         for (Tally& tally : tallies_) {

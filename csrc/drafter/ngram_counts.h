@@ -80,7 +80,10 @@ private:
             std::copy_n(pool_.data() + entry.others_at, entry.others, pool_.data() + at);
             entry.others_at = static_cast<std::uint32_t>(at);
         }
-        return pool_[entry.others_at + entry.others++] = {token, 0};
+        Follower& added = pool_[entry.others_at + entry.others];
+        ++entry.others;
+        added = {token, 0};
+        return added;
     }
 
     void grow() {

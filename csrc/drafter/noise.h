@@ -1,4 +1,4 @@
-// The sampler's noise, worked out for one token at one position. LazyNoise in decoding/noise.py defines it.
+// The sampler's noise, worked out for one token at one position. LazyNoise in decoding/samplers/noise.py defines it.
 #pragma once
 
 #include <cmath>

@@ -6,7 +6,7 @@
 #include "candidates.h"
 #include "count_table.h"
 #include "cursor.h"
-#include "leaders.h"
+#include "top_tokens.h"
 
 namespace echodraft {
 
@@ -44,7 +44,7 @@ inline float repeat_probability(float count, float total, unsigned matched) {
     return count / (total + 2 / (length + 0.05f * length * length));
 }
 
-inline constexpr unsigned kContextsAsked = 2;  // the longest known ones; a third added nothing
+inline constexpr unsigned kContextsUsed = 2;  // the longest known ones; a third added nothing
 
 struct Match {
     std::uint32_t position = 0;
@@ -55,14 +55,14 @@ struct Match {
 // first of this index's predictors; positions from `own_from` on are the request's own output.
 inline Match vote_matches(Candidates& candidates, const TextIndex& index, const ContextHashes& hashes, const Token* end,
                           Predictor longest, std::uint32_t own_from) {
-    std::array<TextIndex::Context, kContextsAsked> found;
+    std::array<TextIndex::ContextStats, kContextsUsed> found;
     const unsigned count = index.lookup(hashes, found);
     if (count == 0) return {};
     const Match match{found[0].position, shared_suffix(index.data() + found[0].position, end, kLongestMatch)};
     for (unsigned i = 0; i < count; ++i) {
-        const TextIndex::Context& context = found[i];
+        const TextIndex::ContextStats& context = found[i];
         const unsigned matched = i == 0 ? match.length : kContextOrders[context.level];
-        const Feature<8> sightings{coarse(context.total, 8) - 1};
+        const Feature<8> occurrences{coarse(context.total, 8) - 1};
         const Feature<2> in_output{context.position >= own_from};
         for (const TextIndex::Follower follower : {context.first, context.second}) {
             if (follower.count * 12 < context.total) break;
@@ -70,15 +70,16 @@ inline Match vote_matches(Candidates& candidates, const TextIndex& index, const 
                                                                    : std::min(8 * follower.count / context.total, 7u)};
             candidates.cast(
                 static_cast<Predictor>(longest + i), follower.token,
-                bucket_of(match_length(matched), sightings, in_output, share),
+                bucket_of(match_length(matched), occurrences, in_output, share),
                 repeat_probability(static_cast<float>(follower.count), static_cast<float>(context.total), matched));
         }
     }
     if (found[0].second.count != 0) {
-        const Feature<4> sightings{std::min(coarse(found[0].total, 8) / 2, 3u)};
+        const Feature<4> occurrences{std::min(coarse(found[0].total, 8) / 2, 3u)};
         const Feature<16> age{doublings(index.size() - match.position, 15)};
-        candidates.cast(static_cast<Predictor>(longest + kContextsAsked), index.at(match.position),
-                        bucket_of(match_length(match.length), sightings, age), repeat_probability(1, 2, match.length));
+        candidates.cast(static_cast<Predictor>(longest + kContextsUsed), index.at(match.position),
+                        bucket_of(match_length(match.length), occurrences, age),
+                        repeat_probability(1, 2, match.length));
     }
     return match;
 }
@@ -121,9 +122,11 @@ public:
     void learn(Token expected, Token actual) {
         Entry& entry = entries_[index(expected)];
         if (expected == actual) {
-            if (entry.expected == expected && ++entry.kept == 8) entry = {};
+            if (entry.expected != expected) return;
+            ++entry.kept;
+            if (entry.kept == 8) entry = {};
         } else if (entry.expected == expected && entry.actual == actual) {
-            entry.replaced += entry.replaced < 7;
+            if (entry.replaced < 7) ++entry.replaced;
             entry.kept /= 2;
         } else {
             entry = {expected, actual, 1, 0};
@@ -144,17 +147,18 @@ inline void vote_corpus(Candidates& candidates, std::span<const CountTable> tabl
     for (const CountTable& table : tables) table.prefetch_home(table.hash(end));
     Predictor predictor = kCorpusLongest;
     for (const CountTable& table : tables) {
-        const CountTable::Context context = table.find(end, table.hash(end));
+        const CountTable::ContextStats context = table.find(end, table.hash(end));
         if (context.top == kNoToken) continue;
         const unsigned bits = std::clamp(context.total_bits, 1u, 8u);
         const float total = 0.5f * static_cast<float>(1u << bits);
         // Half the usual probability: a corpus has yet to show that it is about the same things as the output.
         const float count = 0.5f * total * static_cast<float>(context.share + 1) / (CountTable::kWholeShare + 1);
-        const Feature<8> order{table.order() - 1}, sightings{bits - 1};
+        const Feature<8> order{table.order() - 1}, occurrences{bits - 1};
         const Feature<9> share{context.share / 4};
-        candidates.cast(predictor, context.top, bucket_of(order, sightings, share),
+        candidates.cast(predictor, context.top, bucket_of(order, occurrences, share),
                         repeat_probability(count, total, table.order()));
-        if (std::exchange(predictor, kCorpusShorter) == kCorpusShorter) break;
+        if (predictor == kCorpusShorter) break;
+        predictor = kCorpusShorter;
     }
 }
 
@@ -170,20 +174,23 @@ void vote_past_gap(Candidates& candidates, const TextIndex& index, KindOf kind_o
         if (at[-2] != end[-2] || at[-1] == end[-1] || kind_of(at[-1]) != candidates.previous_kind) continue;
         const unsigned matched = shared_suffix(at - 1, end - 1, kMostMatched);
         const Feature<15> gap{candidates.previous_kind % 15u}, follower{kind_of(*at) % 15u};
-        return candidates.cast(kPastGap, *at, bucket_of(Feature<kMostMatched + 1>{matched}, gap, follower),
-                               0.03f * static_cast<float>(matched));
+        candidates.cast(kPastGap, *at, bucket_of(Feature<kMostMatched + 1>{matched}, gap, follower),
+                        0.03f * static_cast<float>(matched));
+        return;
     }
 }
 
 inline Feature<12> tenths(float probability) {
-    return {probability > 0.97f ? 11 : probability > 0.04f ? static_cast<unsigned>(10 * probability) + 1 : 0};
+    if (probability > 0.97f) return {11};
+    if (probability > 0.04f) return {static_cast<unsigned>(10 * probability) + 1};
+    return {0};
 }
 
 // A head is less often right at later places, where it works from its own hidden states and not from the model's.
-inline void vote_draft_model(Candidates& candidates, const Leaders& leaders, std::size_t place) {
+inline void vote_draft_model(Candidates& candidates, const TopTokens& top_tokens, std::size_t place) {
     candidates.has_draft_logits = true;
     for (unsigned rank = 0; rank < 2; ++rank) {
-        const auto [token, probability] = leaders[rank];
+        const auto [token, probability] = top_tokens[rank];
         if (token == kNoToken) break;
         candidates.cast(kDraftModel, token, bucket_of(Feature<2>{rank}, Feature<2>{place > 0}, tenths(probability)),
                         0.95f * probability);

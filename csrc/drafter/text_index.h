@@ -23,7 +23,10 @@ using ContextHashes = std::array<std::uint32_t, kLevels>;
 inline constexpr auto kHashFactors = [] {
     std::array<std::uint64_t, kContextOrders.back()> factors{};
     std::uint64_t factor = kHashSeed;
-    for (std::uint64_t& each : factors) each = (factor = hash_step(factor, 1)) | 1;
+    for (std::uint64_t& each : factors) {
+        factor = hash_step(factor, 1);
+        each = factor | 1;
+    }
     return factors;
 }();
 
@@ -46,7 +49,7 @@ public:
         unsigned count = 0;
     };
 
-    struct Context {
+    struct ContextStats {
         unsigned level;
         std::uint32_t position;  // of its latest follower
         unsigned total;
@@ -75,14 +78,18 @@ public:
     void append(Tokens tokens) {
         std::uint32_t position = size();
         text_.insert(text_.end(), tokens.begin(), tokens.end());
-        if (const std::size_t likely = used_ + 3 * tokens.size(); 2 * likely > slots_.size()) {
+        const std::size_t likely = used_ + 3 * tokens.size();
+        if (2 * likely > slots_.size()) {
             rehash(std::max(2 * likely, 3 * slots_.size() / 2));
         }
         // Hash a block ahead, so that its cache misses overlap.
         std::array<ContextHashes, 8> block;
         while (position < size()) {
             const auto count = std::min<std::uint32_t>(block.size(), size() - position);
-            for (std::uint32_t i = 0; i < count; ++i) prefetch_homes(block[i] = context_hashes(data() + position + i));
+            for (std::uint32_t i = 0; i < count; ++i) {
+                block[i] = context_hashes(data() + position + i);
+                prefetch_homes(block[i]);
+            }
             for (std::uint32_t i = 0; i < count; ++i) index(position++, block[i]);
         }
     }
@@ -93,7 +100,7 @@ public:
 
     // Fills `found` with the longest known contexts, longest first, leaving out any that adds no occurrence to the
     // one before. Returns how many it filled.
-    unsigned lookup(const ContextHashes& hashes, std::span<Context> found) const {
+    unsigned lookup(const ContextHashes& hashes, std::span<ContextStats> found) const {
         std::array<const Slot*, kLevels> chain;
         unsigned levels = 0;
         while (levels < kLevels) {
@@ -106,18 +113,18 @@ public:
         while (levels-- > 0 && count < found.size()) {
             if (count > 0 && chain[levels]->seen == chain[levels + 1]->seen) continue;
             found[count] = describe(*chain[levels], levels);
-            count += count == 0 || found[count].total != found[count - 1].total;
+            if (count == 0 || found[count].total != found[count - 1].total) ++count;
         }
         return count;
     }
 
-    struct Sightings {
+    struct Occurrences {
         unsigned count;
         std::uint32_t after_latest;  // the position that follows the latest one
     };
 
     // Counts a token wherever something has followed it.
-    Sightings sightings(Token token) const {
+    Occurrences occurrences(Token token) const {
         const std::uint64_t sum = kHashSeed + static_cast<std::uint32_t>(token) * kHashFactors[0];
         const Slot& slot = slots_[slot_of(static_cast<std::uint32_t>(sum >> 32))];
         return {slot.seen < kForked ? slot.seen : forks_[slot.seen - kForked].total, slot.position};
@@ -150,7 +157,8 @@ private:
             ++followers[i].rank;
             ++followers[i].count;
             for (; i > 0 && followers[i].rank >= followers[i - 1].rank; --i) std::swap(followers[i], followers[i - 1]);
-            if (++total < kCountLimit) return;
+            ++total;
+            if (total < kCountLimit) return;
             total /= 2;
             for (Ranked& follower : followers) {
                 follower.rank /= 2;
@@ -167,7 +175,7 @@ private:
         return slot;
     }
 
-    Context describe(const Slot& slot, unsigned level) const {
+    ContextStats describe(const Slot& slot, unsigned level) const {
         if (slot.seen < kForked) return {level, slot.position, slot.seen, {text_[slot.position], slot.seen}, {}};
         const Fork& fork = forks_[slot.seen - kForked];
         Follower first, second;
@@ -195,7 +203,10 @@ private:
             Slot* slot = find_or_record(hashes[level], position);
             if (!slot) return;
             if (slot->seen == 1 && level + 1 < kLevels) {
-                if (hashed != slot->position) earlier = context_hashes(data() + (hashed = slot->position));
+                if (hashed != slot->position) {
+                    hashed = slot->position;
+                    earlier = context_hashes(data() + hashed);
+                }
                 find_or_record(earlier[level + 1], slot->position);
             }
             count_follower(*slot, text_[position]);
@@ -206,7 +217,7 @@ private:
     void count_follower(Slot& slot, Token token) {
         if (slot.seen < kForked) {
             if (text_[slot.position] == token) {
-                slot.seen += slot.seen < kCountLimit / 2;
+                if (slot.seen < kCountLimit / 2) ++slot.seen;
                 return;
             }
             const auto seen = static_cast<std::uint16_t>(slot.seen);

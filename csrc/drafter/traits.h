@@ -7,7 +7,7 @@
 namespace echodraft {
 
 inline unsigned familiarity(Token token, const TextIndex& context, std::uint32_t output_from) {
-    const auto [count, after] = context.sightings(token);
+    const auto [count, after] = context.occurrences(token);
     if (count == 0) return 0;
     const unsigned age = after <= output_from ? 0 : 1 + doublings((context.size() - after) / 4, 6) / 2;
     return std::min(count, 3u) + 3 * age;
@@ -26,7 +26,7 @@ inline void note_traits(Candidates& candidates, const TextIndex& context, const 
     candidates.expected = context.at(cursor.position);
     candidates.adrift = doublings(cursor.adrift, 4);
     candidates.strength = strength_of(cursor).value;
-    for (Candidates::Candidate& candidate : candidates.running()) {
+    for (Candidates::Candidate& candidate : candidates.listed()) {
         candidate.familiarity = static_cast<std::uint8_t>(familiarity(candidate.token, context, output_from));
         candidate.nearness = static_cast<std::uint8_t>(nearness(candidate.token, context, cursor));
     }

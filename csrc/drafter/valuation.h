@@ -53,7 +53,8 @@ private:
         reach_.pop_back();
         to_go_.resize(last);
         const auto look_past = [&] {
-            to_go_.push_back(reach_.emplace_back(reach_.back() * last_probability_) * onward);
+            reach_.push_back(reach_.back() * last_probability_);
+            to_go_.push_back(reach_.back() * onward);
         };
         to_go_.push_back(reach_.back() * onward);
         look_past();

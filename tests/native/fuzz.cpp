@@ -53,7 +53,7 @@ std::vector<float> random_logits(Dice& dice, std::size_t count) {
     return logits;
 }
 
-std::shared_ptr<General> random_general(Dice& dice, const std::vector<Kind>& kinds) {
+std::shared_ptr<GeneralCorpus> random_general(Dice& dice, const std::vector<Kind>& kinds) {
     std::vector<Answer> answers(dice.below(12));
     for (Answer& answer : answers) answer = {dice.text(30), dice.text(80)};
     try {
@@ -87,22 +87,22 @@ void run_request(Dice& dice, const std::shared_ptr<Memory>& memory, const std::s
         time = dice.below(50) == 0 ? std::pow(10, dice.below(600) - 300.0) : 1 + dice.below(9) / 50.0;
     const CostCurve cost(times);
     const std::vector<Token> reference = dice.text(50);
-    Request request(memory, dice.text(400), dice.text(60), {reference});
-    request.set_noise({dice.engine(), static_cast<float>(dice.below(4)) / 2, dice.below(9)});
-    classic::Request plain(counts);
+    DraftSequence sequence(memory, dice.text(400), dice.text(60), {reference});
+    sequence.set_noise({dice.engine(), static_cast<float>(dice.below(4)) / 2, dice.below(9)});
+    classic::Sequence plain(counts);
     for (unsigned step = dice.below(60); step-- > 0;) {
         const std::size_t limit = dice.below(80);
-        const std::vector<Token> guessed = request.propose(cost, limit, dice.text(3)).tokens;
+        const std::vector<Token> guessed = sequence.propose(cost, limit, dice.text(3)).tokens;
         check(guessed, std::min(limit, cost.longest()));
-        request.add_draft_logits(dice.below(static_cast<unsigned>(guessed.size()) + 1),
-                                 random_logits(dice, dice.below(kTokenLimit)));
-        check(request.propose(cost, limit).tokens, limit);
+        sequence.add_draft_logits(dice.below(static_cast<unsigned>(guessed.size()) + 1),
+                                  random_logits(dice, dice.below(kTokenLimit)));
+        check(sequence.propose(cost, limit).tokens, limit);
         check(plain.draft(limit), limit);
         const std::vector<Token> produced = dice.below(2) != 0 ? guessed : dice.text(12);
-        request.extend(produced);
+        sequence.extend(produced);
         plain.extend(produced);
     }
-    request.replay(cost, dice.text(40));
+    sequence.replay(cost, dice.text(40));
     plain.replay(dice.text(100), 8);
     memory->remember(dice.text(300), dice.below(40));
     counts->remember(dice.text(100), dice.below(40));

@@ -1,4 +1,5 @@
-// One request of the default drafter: gather votes, weigh them, and go on from the favourite while that can pay.
+// The default drafter's state for one sequence. For each position it gathers votes and weighs them, and it continues
+// from the likeliest candidate for as long as a longer draft can pay.
 #pragma once
 
 #include <memory>
@@ -27,10 +28,11 @@ struct Draft {
     }
 };
 
-class Request {
+class DraftSequence {
 public:
     // `references` are other texts that the output may copy. They, the prediction and the prompt share one index.
-    Request(std::shared_ptr<Memory> memory, Tokens prompt, Tokens prediction, const std::vector<Tokens>& references)
+    DraftSequence(std::shared_ptr<Memory> memory, Tokens prompt, Tokens prediction,
+                  const std::vector<Tokens>& references)
         : memory_(std::move(memory)) {
         add_text(prediction);
         prediction_end_ = context_.size();
@@ -54,9 +56,16 @@ public:
             poll(trail_[length], state, length);
             const Candidates::Candidate* favourite = trail_[length].candidates.favourite();
             const bool is_forced = length < forced.size();
-            const double probability = is_forced ? 1 : favourite ? static_cast<double>(favourite->probability) : 0;
+            double probability = 0;
+            if (is_forced) {
+                probability = 1;
+            } else if (favourite) {
+                probability = static_cast<double>(favourite->probability);
+            }
             proposal.next_probability = probability;
-            if (!valuation_.add(probability) || !(is_forced || favourite)) break;
+            const bool can_pay = valuation_.add(probability);
+            const bool has_token = is_forced || favourite;
+            if (!can_pay || !has_token) break;
             if (length == 0) proposal.reserve(std::min(limit, cost.longest()));
             proposal.tokens.push_back(is_forced ? forced[length] : favourite->token);
             proposal.survival.push_back(valuation_.survival());
@@ -102,7 +111,7 @@ public:
         check_tokens(tokens);
         if (place > proposed_) throw std::invalid_argument("That place is past the guess.");
         draft_logits_.resize(place + 1);
-        draft_logits_[place] = leaders_of(logits, tokens, noise_.later(place));
+        draft_logits_[place] = top_tokens_of(logits, tokens, noise_.later(place));
     }
 
     std::vector<Token> draft(const CostCurve& cost, std::size_t limit) {
@@ -115,23 +124,26 @@ public:
 
     ReplayResult replay(const CostCurve& cost, Tokens chunk) {
         std::vector<Token> drafted;
-        return echodraft::replay(
-            chunk, [&]() -> Tokens { return drafted = draft(cost, kLongestDraft); },
-            [&](Tokens kept) { extend(kept); });
+        const auto next_draft = [&]() -> Tokens {
+            drafted = draft(cost, kLongestDraft);
+            return drafted;
+        };
+        return echodraft::replay(chunk, next_draft, [&](Tokens kept) { extend(kept); });
     }
 
-    // What the index knows of the present context, for the tests' twin to check: totals, top counts and last followers.
+    // For the tests' reference implementation: each known context's total, top count and latest follower.
     std::vector<std::tuple<unsigned, unsigned, Token>> contexts() const {
         const std::scoped_lock lock(memory_->mutex_);
-        std::array<TextIndex::Context, kContextsAsked> found;
+        std::array<TextIndex::ContextStats, kContextsUsed> found;
         std::vector<std::tuple<unsigned, unsigned, Token>> facts;
-        for (const auto& each : std::span(found).first(context_.lookup(context_hashes(context_.end()), found))) {
+        const unsigned count = context_.lookup(context_hashes(context_.end()), found);
+        for (const auto& each : std::span(found).first(count)) {
             facts.emplace_back(each.total, each.first.count, context_.at(each.position));
         }
         return facts;
     }
 
-    // The weighed candidates on the next token, for the mixer's twin to check.
+    // For the tests' reference implementation: the weighed candidates for the next token.
     Candidates candidates() const {
         const std::scoped_lock lock(memory_->mutex_);
         Poll taken;
@@ -154,6 +166,7 @@ private:
         unsigned recent_hits = 0;
     };
 
+    // The votes on one position, with the state in which they were taken.
     struct Poll {
         ContextHashes hashes;
         State state;
@@ -174,17 +187,21 @@ private:
         context_.append(text);
     }
 
+    // 0 in the prediction, 1 in the references and the prompt, and 2 in the output.
     unsigned region(const Cursor& cursor) const {
-        return cursor.position < prediction_end_ ? 0 : cursor.position < output_from_ ? 1 : 2;
+        if (cursor.position < prediction_end_) return 0;
+        return cursor.position < output_from_ ? 1 : 2;
     }
 
     // `ahead` counts the guessed tokens that the context holds.
     void poll(Poll& record, State& state, std::size_t ahead) const {
         const Memory& memory = *memory_;
         const Token* end = context_.end();
-        const ContextHashes& hashes = record.hashes = context_hashes(end);
+        record.hashes = context_hashes(end);
+        const ContextHashes& hashes = record.hashes;
         Candidates& candidates = record.candidates;
-        candidates.vote_count = candidates.candidate_count = 0;
+        candidates.vote_count = 0;
+        candidates.candidate_count = 0;
         context_.prefetch_homes(hashes);
         memory.history_.prefetch_homes(hashes);
         if (memory.general_) memory.general_->index.prefetch_homes(hashes);
@@ -200,8 +217,8 @@ private:
         if (memory.uses(Source::history))
             earlier = vote_matches(candidates, memory.history_, hashes, end, kHistoryLongest, 0);
         if (memory.uses(Source::cursor)) {
-            state.context.take_up(here.position, here.length);
-            state.history.take_up(earlier.position, earlier.length);
+            state.context.move_to_match(here.position, here.length);
+            state.history.move_to_match(earlier.position, earlier.length);
             vote_cursor(candidates, kContextCursor, state.context, context_, region(state.context));
             vote_cursor(candidates, kHistoryCursor, state.history, memory.history_, 0);
             vote_resume(candidates, state.context, context_);
@@ -213,7 +230,7 @@ private:
         if (memory.uses(Source::context))
             vote_past_gap(candidates, context_, [&](Token token) { return memory.kind(token); });
         note_traits(candidates, context_, state.context, output_from_);
-        for (Candidates::Candidate& candidate : candidates.running()) {
+        for (Candidates::Candidate& candidate : candidates.listed()) {
             candidate.kind = memory.kind(candidate.token);
             if (noise_.temperature > 0 && !candidates.has_draft_logits)
                 candidate.gumbel = gumbel(noise_.later(ahead), candidate.token);
@@ -243,9 +260,9 @@ private:
     std::uint32_t prediction_end_ = 0, output_from_ = 0;
     State state_;
     Renames renames_;
-    Noise noise_;                        // at the next real token
-    std::size_t proposed_ = 0;           // the length of the latest guess
-    std::vector<Leaders> draft_logits_;  // by its places
+    Noise noise_;                          // at the next real token
+    std::size_t proposed_ = 0;             // the length of the latest guess
+    std::vector<TopTokens> draft_logits_;  // by its places
     Mixer::RequestBias bias_;
     Valuation valuation_;                             // kept for its buffers
     std::vector<Poll> trail_ = std::vector<Poll>(1);  // the latest guess's polls, of which `trail_length_` are current

@@ -10,25 +10,26 @@
 
 namespace echodraft {
 
-struct Leader {
+struct ScoredToken {
     Token token = kNoToken;
     float score = -std::numeric_limits<float>::infinity();  // a logit at first, and then a probability
 };
 
-using Leaders = std::array<Leader, 8>;
+using TopTokens = std::array<ScoredToken, 8>;
 
 // Returns them likeliest first, with their shares of what they have together. The noise is added, if it is known.
 // The logits are those of `tokens` or, if there are none, of the whole vocabulary.
-inline Leaders leaders_of(std::span<const float> logits, Tokens tokens = {}, const Noise& noise = {}) {
+inline TopTokens top_tokens_of(std::span<const float> logits, Tokens tokens = {}, const Noise& noise = {}) {
     constexpr std::size_t kBlock = 64;
-    Leaders best;
+    TopTokens best;
     for (std::size_t start = 0; start < logits.size(); start += kBlock) {
         const auto block = logits.subspan(start, std::min(kBlock, logits.size() - start));
         const float least = best.back().score;
         int better = 0;
-        for (const float logit : block)
-            better |= -(logit > least);  // compilers vectorise this, and most blocks end here
-        for (std::size_t i = 0; better && i < block.size(); ++i) {
+        // Compilers vectorise this mask, and most blocks end here.
+        for (const float logit : block) better |= -(logit > least);
+        if (!better) continue;
+        for (std::size_t i = 0; i < block.size(); ++i) {
             if (!(block[i] > best.back().score) || std::isinf(block[i])) continue;
             std::size_t place = best.size() - 1;
             for (; place > 0 && block[i] > best[place - 1].score; --place) best[place] = best[place - 1];
@@ -37,14 +38,17 @@ inline Leaders leaders_of(std::span<const float> logits, Tokens tokens = {}, con
     }
     if (best[0].token == kNoToken) return best;
     if (noise.temperature > 0) {
-        for (Leader& each : best)
+        for (ScoredToken& each : best)
             each.score += each.token == kNoToken ? 0 : noise.temperature * noise.gumbel(each.token);
-        std::ranges::sort(best, std::greater{}, &Leader::score);
+        std::ranges::sort(best, std::greater{}, &ScoredToken::score);
     }
     const float highest = best[0].score;
     float total = 0;
-    for (Leader& each : best) total += each.score = std::exp(each.score - highest);
-    for (Leader& each : best) each.score /= total;
+    for (ScoredToken& each : best) {
+        each.score = std::exp(each.score - highest);
+        total += each.score;
+    }
+    for (ScoredToken& each : best) each.score /= total;
     return best;
 }
 
