@@ -45,14 +45,18 @@ std::vector<uint8_t> random_weights(Random& random, Type type, size_t count) {
         return bytes;
     }
     for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random());
-    for (size_t at = f.narrow_at; at < bytes.size() && type != Type::NVFP4; at += f.bytes) {
+    if (type == Type::NVFP4) return bytes;  // any byte is a finite scale
+    for (size_t at = f.narrow_at; at < bytes.size(); at += f.bytes) {
         if (type == Type::IQ1_M) {  // the top nibble of the block's scale
             bytes[at + 3] = (bytes[at + 3] & 0x8F) | 0x10;
             continue;
         }
         for (size_t field = 0; field < (type == Type::IQ4_XS ? 1 : f.narrows); ++field) {
-            type == Type::MXFP4 ? put(at, static_cast<uint8_t>(random() % 8 ? 120 + random() % 8 : random() % 3))
-                                : put(at + 2 * field, static_cast<uint16_t>(random_half(random) - 0x1800));
+            if (type == Type::MXFP4) {
+                put(at, static_cast<uint8_t>(random() % 8 ? 120 + random() % 8 : random() % 3));
+            } else {
+                put(at + 2 * field, static_cast<uint16_t>(random_half(random) - 0x1800));
+            }
         }
     }
     return bytes;
@@ -182,12 +186,14 @@ std::vector<float> RecurrenceCase::run(const Kernels& kernels, size_t workers, u
     LayerState state({s.heads, s.keys, s.values}, 2), past({s.taps - 1, 0, width}, 2);
     std::vector<float> outputs, convolved;
     for (size_t done = 0, pending = 0; done < s.length;) {
-        const size_t right = schedule ? std::min<size_t>(s.length - done, 1 + random() % 4) : s.length;
-        const size_t wrong = schedule ? random() % 3 : 0, padded = right + wrong + (schedule ? random() % 2 : 0);
-        const SequenceRows entry{1, right + wrong, schedule ? wrong + random() % (right + 1) : 0, pending, done == 0};
+        const size_t accepted = schedule ? std::min<size_t>(s.length - done, 1 + random() % 4) : s.length;
+        const size_t rejected = schedule ? random() % 3 : 0,
+                     padded = accepted + rejected + (schedule ? random() % 2 : 0);
+        const SequenceRows entry{1, accepted + rejected, schedule ? rejected + random() % (accepted + 1) : 0, pending,
+                                 done == 0};
         std::vector<float> inputs, output(padded * s.heads * s.values), window((padded + s.taps - 1) * width);
         for (size_t row = 0; row < padded; ++row) {
-            std::copy_n(&rows[(row < right ? done + row : s.length) * width], width, std::back_inserter(inputs));
+            std::copy_n(&rows[(row < accepted ? done + row : s.length) * width], width, std::back_inserter(inputs));
         }
         size_t column = 0;
         const auto part = [&](size_t heads, size_t size) {
@@ -205,15 +211,17 @@ std::vector<float> RecurrenceCase::run(const Kernels& kernels, size_t workers, u
                                    output.data()};
         Recurrence recurrence(kernels, layer, state, {&entry, 1}, workers);
         run_job(recurrence, workers);
-        outputs.insert(outputs.end(), output.data(), output.data() + right * s.heads * s.values);
+        outputs.insert(outputs.end(), output.data(), output.data() + accepted * s.heads * s.values);
         ConvolutionWindow filling({bytes_of(inputs), 0, 4 * width, 0}, padded, past, {&entry, 1}, window.data());
         run_job(filling, workers);
         Convolution convolution({window.data(), taps.data(), width, s.taps, padded, 1, inputs.data()});
         run_job(convolution, workers);
-        convolved.insert(convolved.end(), inputs.data(), inputs.data() + right * width);
-        done += right, pending = entry.log_start() + entry.drafted - wrong;
+        convolved.insert(convolved.end(), inputs.data(), inputs.data() + accepted * width);
+        done += accepted;
+        pending = entry.log_start() + entry.drafted - rejected;
         if (schedule && random() % 4 == 0) {
-            state.commit(kernels, 1, pending), past.commit(kernels, 1, pending);
+            state.commit(kernels, 1, pending);
+            past.commit(kernels, 1, pending);
             pending = 0;
         }
     }

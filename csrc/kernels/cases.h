@@ -61,7 +61,7 @@ struct RecurrenceCase {
 
     RecurrenceCase(Random& random, const Shape& shape);
     // Returns the layer's outputs, and then the convolution's. With a `schedule` other than 0, the rows come in passes
-    // of random lengths, with padding and with drafts that are partly taken back.
+    // of random lengths, with padding and with drafts that are partly rejected.
     std::vector<float> run(const Kernels& kernels, size_t workers, unsigned schedule) const;
 
     Shape shape;

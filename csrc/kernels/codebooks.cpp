@@ -58,7 +58,8 @@ CodedGroup read_group(Type type, const uint8_t* b, size_t j) {
     const auto fill = [&](auto entry, auto signs, uint32_t low_scale, uint32_t high_scale) {
         for (size_t e = 0; e < kBlock / codebook(type).width; ++e) group.entries[e] = static_cast<uint16_t>(entry(e));
         for (size_t g = 0; g < 4; ++g) group.signs[g] = static_cast<uint8_t>(signs(g));
-        group.scales[0] = low_scale & 15, group.scales[1] = high_scale & 15;
+        group.scales[0] = low_scale & 15;
+        group.scales[1] = high_scale & 15;
     };
     // The low byte of an entry's number, and `bits` more from a word that has some for each entry, `step` apart.
     const auto entries = [](const uint8_t* low, uint32_t high = 0, unsigned bits = 0, unsigned step = 0) {
@@ -90,9 +91,10 @@ CodedGroup read_group(Type type, const uint8_t* b, size_t j) {
 }
 
 uint16_t block_scale(Type type, const uint8_t* block) {
+    if (type != Type::IQ1_M) return static_cast<uint16_t>(read<uint16_t>(block));
     uint32_t bits = 0;
-    for (size_t i = 0; type == Type::IQ1_M && i < 4; ++i) bits |= uint32_t{block[49 + 2 * i]} >> 4 << 4 * i;
-    return static_cast<uint16_t>(type == Type::IQ1_M ? bits : read<uint16_t>(block));
+    for (size_t i = 0; i < 4; ++i) bits |= uint32_t{block[49 + 2 * i]} >> 4 << 4 * i;
+    return static_cast<uint16_t>(bits);
 }
 
 void rearrange(Type type, const uint8_t* block, uint8_t* to) {
@@ -100,9 +102,11 @@ void rearrange(Type type, const uint8_t* block, uint8_t* to) {
     if (type == Type::IQ1_M) {  // two bits of each scale, then the block's scale, then each scale's third bit
         uint32_t low = 0, high = 0;
         for (size_t half = 0; half < 16; ++half) {
-            low |= (iq1_m_scale(block, half) & 3) << 2 * half, high |= iq1_m_scale(block, half) >> 2 << half;
+            low |= (iq1_m_scale(block, half) & 3) << 2 * half;
+            high |= iq1_m_scale(block, half) >> 2 << half;
         }
-        write<uint32_t>(to + 48, low), write<uint32_t>(to + 52, block_scale(type, block) | high << 16);
+        write<uint32_t>(to + 48, low);
+        write<uint32_t>(to + 52, block_scale(type, block) | high << 16);
     }
     for (size_t j = 0; j < 8; ++j) {
         if (type == Type::IQ2_XXS || type == Type::IQ3_XXS) {  // the scale lies where the eighth signs would
@@ -111,7 +115,10 @@ void rearrange(Type type, const uint8_t* block, uint8_t* to) {
         } else if (type == Type::IQ2_XS) {  // there, the entries' ninth bits do
             const uint8_t* from = block + 2 + 8 * j;
             uint32_t word = spread_signs<7, 16>((read<uint32_t>(from) | uint64_t{read<uint32_t>(from + 4)} << 32) >> 9);
-            for (size_t g = 0; g < 4; ++g) to[2 + 8 * j + g] = from[2 * g], word |= (from[2 * g + 1] & 1u) << (28 + g);
+            for (size_t g = 0; g < 4; ++g) {
+                to[2 + 8 * j + g] = from[2 * g];
+                word |= (from[2 * g + 1] & 1u) << (28 + g);
+            }
             write<uint32_t>(to + 6 + 8 * j, word);
         } else if (type == Type::IQ2_S || type == Type::IQ3_S) {
             uint8_t* at = to + (type == Type::IQ2_S ? 34 : 74) + 4 * j;

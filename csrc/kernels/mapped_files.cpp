@@ -44,13 +44,18 @@ void guard_mapping(uintptr_t begin, uintptr_t end) {
     if (!ranges) {
         page_size = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
         struct sigaction ours = {};
-        ours.sa_sigaction = on_bus_error, ours.sa_flags = SA_SIGINFO;
+        ours.sa_sigaction = on_bus_error;
+        ours.sa_flags = SA_SIGINFO;
         sigaction(SIGBUS, &ours, &former);
     }
     Range* range = ranges;
     while (range && range->end) range = range->next;
-    if (!range) ranges = range = new Range{0, 0, ranges};
-    range->begin = begin, range->end = end;
+    if (!range) {
+        range = new Range{0, 0, ranges};
+        ranges = range;
+    }
+    range->begin = begin;
+    range->end = end;
 }
 
 void release_mapping(uintptr_t begin) {

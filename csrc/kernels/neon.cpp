@@ -54,8 +54,10 @@ INLINE void zip_shorts(Words a, Words b, Words* zipped) {
 INLINE void transpose(Floats (&rows)[kLanes]) {
     const Floats even[] = {vtrn1q_f32(rows[0], rows[1]), vtrn1q_f32(rows[2], rows[3])};
     const Floats odd[] = {vtrn2q_f32(rows[0], rows[1]), vtrn2q_f32(rows[2], rows[3])};
-    rows[0] = low_halves(even[0], even[1]), rows[1] = low_halves(odd[0], odd[1]);
-    rows[2] = high_halves(even[0], even[1]), rows[3] = high_halves(odd[0], odd[1]);
+    rows[0] = low_halves(even[0], even[1]);
+    rows[1] = low_halves(odd[0], odd[1]);
+    rows[2] = high_halves(even[0], even[1]);
+    rows[3] = high_halves(odd[0], odd[1]);
 }
 
 INLINE void store_codes(const Ints (&codes)[8], int8_t* to, int (&halves)[2]) {

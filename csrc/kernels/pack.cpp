@@ -37,8 +37,10 @@ template <Type T, class Word>
 void gather_groups(Word (&words)[format(T).words()]) {
     Word file[format(T).words()], codes[8];
     std::ranges::copy(words, file);
-    if constexpr (T == Type::Q6_K)
-        std::copy_n(file + 48, 4, words);  // the scales go first, so a block is read in order
+    // Q6_K's scales go first, so that a block is read in order.
+    if constexpr (T == Type::Q6_K) std::copy_n(file + 48, 4, words);
+    constexpr unsigned kScaleWords = T == Type::Q6_K ? 4 : 3;
+    constexpr unsigned kGroupWords = (format(T).words() - kScaleWords) / 8;
 #pragma GCC unroll 8
     for (unsigned j = 0; j < 8; ++j) {
         for (unsigned k = 0; k < 8; ++k) {
@@ -50,7 +52,7 @@ void gather_groups(Word (&words)[format(T).words()]) {
                 if constexpr (T == Type::Q5_K) codes[k] |= (file[3 + k] >> j & 0x01010101u) << 4;
             }
         }
-        gather_group<T>(codes, words + (T == Type::Q6_K ? 4 + 6 * j : T == Type::Q5_K ? 3 + 5 * j : 3 + 4 * j));
+        gather_group<T>(codes, words + kScaleWords + kGroupWords * j);
     }
 }
 
@@ -63,7 +65,10 @@ void pack_blocks(const uint8_t* first, size_t row_bytes, size_t lane, uint8_t* p
     const uint8_t* blocks[kRows];
     for (size_t row = 0; row < kRows; ++row) {
         blocks[row] = first + row * row_bytes;
-        if constexpr (has_codebook(T)) rearrange(T, blocks[row], rearranged[row]), blocks[row] = rearranged[row];
+        if constexpr (has_codebook(T)) {
+            rearrange(T, blocks[row], rearranged[row]);
+            blocks[row] = rearranged[row];
+        }
         for (size_t field = 0; field < f.narrows; ++field) {
             const uint8_t* source = blocks[row] + f.narrow_at + field * f.narrow_bytes;
             std::memcpy(packed + (field * kPanel + lane + row) * f.narrow_bytes, source, f.narrow_bytes);

@@ -21,9 +21,14 @@ Number read(const uint8_t* at) {
 
 float half(uint32_t bits) {
     const uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
-    const float size = exponent == 0    ? static_cast<float>(fraction) * 0x1p-24f
-                       : exponent == 31 ? std::bit_cast<float>(0x7F800000 | fraction << 13)
-                                        : std::bit_cast<float>((exponent + 112) << 23 | fraction << 13);
+    float size;
+    if (exponent == 0) {  // subnormal
+        size = static_cast<float>(fraction) * 0x1p-24f;
+    } else if (exponent == 31) {  // infinite, or not a number
+        size = std::bit_cast<float>(0x7F800000 | fraction << 13);
+    } else {
+        size = std::bit_cast<float>((exponent + 112) << 23 | fraction << 13);
+    }
     return bits >> 15 ? -size : size;
 }
 
@@ -113,8 +118,10 @@ Weight decode(Type type, const uint8_t* row, size_t column) {
 
 float octet_size(const float* first) {
     float sizes[2] = {}, sums[2] = {};
-    for (const size_t i : {0u, 1u, 4u, 5u, 8u, 9u, 12u, 13u})
-        sizes[i % 2] += std::fabs(first[i]), sums[i % 2] += first[i];
+    for (const size_t i : {0u, 1u, 4u, 5u, 8u, 9u, 12u, 13u}) {
+        sizes[i % 2] += std::fabs(first[i]);
+        sums[i % 2] += first[i];
+    }
     return sizes[0] + sizes[1] + std::fabs(sums[0] + sums[1]);
 }
 
@@ -203,7 +210,8 @@ void attend_to_head(const AttentionTask& task, float* scores) {
     for (const Query& query : std::span(task.queries, task.query_count)) {
         float highest = std::max(kLowestScore, query.sink), parts[kSumLanes] = {};
         for (size_t index = query.first; index < query.last; ++index) {
-            highest = std::max(highest, scores[index] = score(task, query, index));
+            scores[index] = score(task, query, index);
+            highest = std::max(highest, scores[index]);
         }
         std::fill_n(query.output, task.values.size, 0.f);
         for (size_t index = query.first; index < query.last; ++index) {
@@ -228,7 +236,8 @@ void attend(const AttentionTask& task, float* scores) {
     part.query_count /= task.heads;
     for (size_t head = 0; head < task.heads; ++head) {
         attend_to_head(part, scores);
-        part.keys.data += task.key_head_stride, part.values.data += task.value_head_stride;
+        part.keys.data += task.key_head_stride;
+        part.values.data += task.value_head_stride;
         part.queries += part.query_count;
     }
 }

@@ -10,7 +10,7 @@ void ShortList::put(size_t first, std::span<const uint32_t> tokens, size_t size)
     size_ = size;
 }
 
-Matrix ShortList::matrix(const Source& source) {
+Matrix ShortList::matrix(const WeightSource& source) {
     const size_t row_bytes = format(source.type).row_bytes(source.columns), panel_bytes = row_bytes * kPanel;
     if (!panels_.data()) panels_ = Pages(ceil_div(capacity_, kPanel) * panel_bytes);
     for (const auto& [place, token] : unpacked_) {

@@ -17,7 +17,7 @@ public:
     void put(size_t first, std::span<const uint32_t> tokens, size_t size);
     size_t size() const { return size_; }
     // Packs the rows of the tokens that are new, and returns the matrix.
-    Matrix matrix(const Source& source);
+    Matrix matrix(const WeightSource& source);
 
 private:
     size_t capacity_, size_ = 0;

@@ -22,7 +22,7 @@ void Packing::run(Worker worker, uint8_t*) {
     });
 }
 
-Matrix PackedWeights::find(const Source& source, Packing& packing) {
+Matrix PackedWeights::find(const WeightSource& source, Packing& packing) {
     const size_t row_bytes = format(source.type).row_bytes(source.columns), panel_bytes = row_bytes * kPanel;
     const size_t expert_bytes = ceil_div(source.outputs, kPanel) * panel_bytes;
     const uint8_t*& packed = packed_[source.data];
@@ -32,7 +32,7 @@ Matrix PackedWeights::find(const Source& source, Packing& packing) {
         const size_t step = ceil_div(kSliceBytes, panel_bytes) * kPanel;
         for (size_t expert = 0; expert < source.experts; ++expert) {
             for (size_t first = 0; first < source.outputs; first += step) {
-                Source slice = source;
+                WeightSource slice = source;
                 slice.data += (expert * source.outputs + first) * row_bytes;
                 slice.outputs = std::min(step, source.outputs - first);
                 packing.add(slice, panels + expert * expert_bytes + first * row_bytes);

@@ -14,7 +14,7 @@
 namespace echodraft::kernels {
 
 // Contiguous matrices as the file has them.
-struct Source {
+struct WeightSource {
     Type type;
     const uint8_t* data;
     size_t columns, outputs, experts;
@@ -24,13 +24,13 @@ struct Source {
 // Packs matrices, a slice at a time.
 class Packing final : public Job {
 public:
-    void add(const Source& slice, uint8_t* panels) { slices_.push_back({slice, panels}); }
+    void add(const WeightSource& slice, uint8_t* panels) { slices_.push_back({slice, panels}); }
     bool empty() const { return slices_.empty(); }
     void run(Worker worker, uint8_t*) override;
 
 private:
     struct Slice {
-        Source source;
+        WeightSource source;
         uint8_t* panels;
     };
 
@@ -41,7 +41,7 @@ private:
 class PackedWeights {
 public:
     // The first time, the matrix is valid only once `packing` has run.
-    Matrix find(const Source& source, Packing& packing);
+    Matrix find(const WeightSource& source, Packing& packing);
     // One of these follows each packing, since other contexts may be using the matrices of earlier ones.
     void finish() { unfinished_.clear(); }
     void forget_unfinished();

@@ -48,9 +48,11 @@ void test_product(Random& random, Type type) {
            "scalar", name);
 
     MatmulCase alone = test, damaged = test;
-    alone.inputs = part(test.inputs, row * columns, columns), alone.choices = {test.choices[row]};
+    alone.inputs = part(test.inputs, row * columns, columns);
+    alone.choices = {test.choices[row]};
     for (uint8_t& byte : damaged.weights) byte = pick<uint8_t>(random, {0xFF, 0x7C, 0x00, 0x7F});
-    damaged.inputs[0] = pick(random, {NAN, INFINITY, 3e38f}), damaged.choices[0] = -5;
+    damaged.inputs[0] = pick(random, {NAN, INFINITY, 3e38f});
+    damaged.choices[0] = -5;
     for (const Kernels* kernels : supported_kernels()) {
         if (kernels->multiply) {
             expect(test.run(*kernels, workers(random), true, any_tuning(random)) == expected,
@@ -70,12 +72,18 @@ void test_attention(Random& random) {
     const auto type = [&] { return pick(random, {Type::F16, Type::F16, Type::BF16, Type::Q8_0, Type::F32}); };
     const auto size = [&](Type of) { return pick<size_t>(random, {32, 64, of == Type::Q8_0 ? 96u : 80u, 128, 256}); };
     AttentionCase::Shape s{};
-    s.key_type = type(), s.value_type = type(), s.key_size = size(s.key_type), s.value_size = size(s.value_type);
-    s.cache_heads = pick<size_t>(random, {1, 1, 3}), s.group = pick<size_t>(random, {1, 2, 3, 8});
+    s.key_type = type();
+    s.value_type = type();
+    s.key_size = size(s.key_type);
+    s.value_size = size(s.value_type);
+    s.cache_heads = pick<size_t>(random, {1, 1, 3});
+    s.group = pick<size_t>(random, {1, 2, 3, 8});
     s.length = pick<size_t>(random, {1, 2, 31, 32, 33, 75});
     s.rows = std::min(s.length, pick<size_t>(random, {1, 2, 5, s.cache_heads == 1 ? 14u : 3u}));
     s.window = pick<size_t>(random, {0, 1, 8, 37, 1000, 1000});
-    s.soft_cap = pick(random, {0.f, 0.f, 2.f, 50.f}), s.sinks = random() % 2, s.alibi = pick(random, {0.f, 8.f});
+    s.soft_cap = pick(random, {0.f, 0.f, 2.f, 50.f});
+    s.sinks = random() % 2;
+    s.alibi = pick(random, {0.f, 8.f});
     const AttentionCase test(random, s);
     const char* name = format(s.key_type).name;
     const std::vector<float> expected = test.run(scalar::kKernels, 1, 0, s.rows, 0);

@@ -52,7 +52,7 @@ Attention::Attention(const Kernels& kernels, const AttentionLayer& layer, const 
     split_last_round();
 }
 
-// Tasks that are too few to go round are split by query, though each part then reads the cache again.
+// Leftover tasks, too few for all the workers, are split by query, though each part then reads the cache again.
 void Attention::split_last_round() {
     const size_t whole = tasks_.size(), left = whole % workers_;
     for (size_t index = whole - left; index < whole; ++index) {
@@ -87,9 +87,13 @@ void Attention::attend(const Task& task, float* scratch) const {
                       run.last,
                       layer_.sinks ? layer_.sinks[head] : -INFINITY,
                       alibi_slope(layer_, head)};
-        first = std::min(first, run.first), last = std::max(last, run.last);
+        first = std::min(first, run.first);
+        last = std::max(last, run.last);
     }
-    for (Query& query : std::span(queries, count)) query.first -= first, query.last -= first;
+    for (Query& query : std::span(queries, count)) {
+        query.first -= first;
+        query.last -= first;
+    }
     CacheHead keys = layer_.keys, values = layer_.values;
     keys.data += task.cache_head * layer_.key_head_stride;
     values.data += task.cache_head * layer_.value_head_stride;

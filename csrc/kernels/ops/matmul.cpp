@@ -163,8 +163,14 @@ void Matmul::compute_tile(const Batch& batch, const Output& output, size_t first
 
 void Matmul::multiply_tile(const Batch& batch, const Matrix& matrix, size_t first, size_t count, const Workspace& space,
                            float* tile) const {
-    if (routes_->is_unused(batch)) return void(std::fill_n(tile, batch.count * tile_stride(), 0.f));
-    if (!unpacked_) return multiply_panels(batch, matrix, first, count, space, tile);
+    if (routes_->is_unused(batch)) {
+        std::fill_n(tile, batch.count * tile_stride(), 0.f);
+        return;
+    }
+    if (!unpacked_) {
+        multiply_panels(batch, matrix, first, count, space, tile);
+        return;
+    }
     const auto columns = static_cast<int>(input_.columns);
     for (size_t output = 0; output < count; ++output) {
         const uint8_t* weights = matrix.data + batch.expert * matrix.expert_stride + (first + output) * matrix.stride;

@@ -44,8 +44,8 @@ const float* past_input(LayerState& state, size_t slot, size_t pending, size_t i
 
 }  // namespace
 
-LayerState::LayerState(const Shape& of, size_t slots)
-    : shape(of), states_(slots * of.state_floats() * sizeof(float)), logs_(slots) {}
+LayerState::LayerState(const Shape& state_shape, size_t slots)
+    : shape(state_shape), states_(slots * shape.state_floats() * sizeof(float)), logs_(slots) {}
 
 float* LayerState::state(size_t slot) const {
     return reinterpret_cast<float*>(states_.data()) + slot * shape.state_floats();
@@ -61,10 +61,14 @@ void LayerState::make_room(std::span<const SequenceRows> entries) {
 
 void LayerState::commit(const Kernels& kernels, size_t slot, size_t pending) {
     pending = std::min(pending, logs_[slot].size() / shape.logged_floats());
-    for (size_t head = 0; pending && head < shape.heads; ++head) {
-        if (!shape.keys)
+    if (pending == 0) return;
+    const bool is_convolution = shape.keys == 0;
+    for (size_t head = 0; head < shape.heads; ++head) {
+        if (is_convolution) {
             std::copy_n(past_input(*this, slot, pending, head), shape.values, state(slot) + head * shape.values);
-        for (size_t first = 0; shape.keys && first < shape.values; first += kStrip) {
+            continue;
+        }
+        for (size_t first = 0; first < shape.values; first += kStrip) {
             float* strip = strip_of(*this, slot, head, first);
             replay(kernels, *this, slot, head, first, pending, strip, strip);
         }
@@ -109,8 +113,10 @@ StateStep Recurrence::step_of(size_t head, size_t row, size_t sequence) const {
 void Recurrence::run_head(size_t sequence, size_t head, float* spare) const {
     const SequenceRows& entry = entries_[sequence];
     const LayerState::Shape& shape = state_.shape;
-    const size_t certain = entry.rows - entry.drafted;
-    const auto log_of = [&](size_t row) { return Logged(state_, entry.slot, entry.log_start() + row - certain, head); };
+    const size_t committed = entry.rows - entry.drafted;
+    const auto log_of = [&](size_t row) {
+        return Logged(state_, entry.slot, entry.log_start() + row - committed, head);
+    };
     if (entry.fresh) std::fill_n(strip_of(state_, entry.slot, head, 0), shape.keys * shape.values, 0.f);
     for (size_t first = 0; first < shape.values; first += kStrip) {
         float* strip = strip_of(state_, entry.slot, head, first);
@@ -118,16 +124,19 @@ void Recurrence::run_head(size_t sequence, size_t head, float* spare) const {
             replay(kernels_, state_, entry.slot, head, first, entry.pending, strip, entry.commits() ? strip : spare);
         for (size_t row = 0; row < entry.rows; ++row) {
             StateStep step = step_of(head, row, sequence);
-            step.from = from, from = step.to = row < certain ? strip : spare;
+            step.from = from;
+            step.to = row < committed ? strip : spare;
+            from = step.to;
             step.width = std::min(kStrip, shape.values - first);
-            step.values += first, step.output += first;
-            if (row >= certain) step.delta = log_of(row).delta + first;
+            step.values += first;
+            step.output += first;
+            if (row >= committed) step.delta = log_of(row).delta + first;
             if (row == 0) step.later = strip + shape.keys * step.width;
             kernels_.advance(step);
         }
     }
     // Only now, since every strip has needed the keys that these replace.
-    for (size_t row = certain; row < entry.rows; ++row) {
+    for (size_t row = committed; row < entry.rows; ++row) {
         const StateStep step = step_of(head, row, sequence);
         std::copy_n(step.key, shape.keys, log_of(row).key);
         *log_of(row).decay = step.decay;
@@ -148,7 +157,7 @@ void ConvolutionWindow::run(Worker worker, uint8_t*) {
     stage_.share(worker, entries_.size() * pieces, [&](size_t task) {
         const size_t sequence = task / pieces, first = task % pieces * kChannels;
         const SequenceRows& entry = entries_[sequence];
-        const size_t count = std::min(kChannels, channels - first), certain = entry.rows - entry.drafted;
+        const size_t count = std::min(kChannels, channels - first), committed = entry.rows - entry.drafted;
         const auto line = [&](size_t row) { return window_ + (sequence * (kept + rows_) + row) * channels; };
         const auto copy = [&](const float* from, float* to) { std::copy_n(from + first, count, to + first); };
         for (size_t row = 0; row < kept; ++row) {
@@ -156,11 +165,13 @@ void ConvolutionWindow::run(Worker worker, uint8_t*) {
             copy(past_input(state_, entry.slot, entry.pending, row), line(row));
         }
         for (size_t row = 0; row < rows_; ++row) copy(inputs_.at(0, row, sequence), line(kept + row));
-        for (size_t row = 0; entry.commits() && row < kept; ++row) {
-            copy(line(certain + row), state_.state(entry.slot) + row * channels);
+        if (entry.commits()) {
+            for (size_t row = 0; row < kept; ++row) {
+                copy(line(committed + row), state_.state(entry.slot) + row * channels);
+            }
         }
         for (size_t row = 0; row < entry.drafted; ++row) {
-            copy(line(kept + certain + row), state_.logged(entry.slot, entry.log_start() + row));
+            copy(line(kept + committed + row), state_.logged(entry.slot, entry.log_start() + row));
         }
     });
 }
@@ -170,16 +181,16 @@ void Convolution::run(Worker worker, uint8_t*) {
     const Layer& l = layer_;
     stage_.share(worker, ceil_div(l.channels, kChannels), [&](size_t piece) {
         const size_t first = piece * kChannels, count = std::min(kChannels, l.channels - first);
-        float turned[kMostTaps][kChannels];
+        float transposed[kMostTaps][kChannels];
         for (size_t tap = 0; tap < l.taps; ++tap) {
-            for (size_t c = 0; c < count; ++c) turned[tap][c] = l.weights[(first + c) * l.taps + tap];
+            for (size_t c = 0; c < count; ++c) transposed[tap][c] = l.weights[(first + c) * l.taps + tap];
         }
         for (size_t row = 0; row < l.sequences * l.rows; ++row) {
             const float* input = l.window + (row + row / l.rows * (l.taps - 1)) * l.channels + first;
             float* sums = l.output + row * l.channels + first;
             std::fill_n(sums, count, 0.f);
             for (size_t tap = 0; tap < l.taps; ++tap, input += l.channels) {
-                for (size_t c = 0; c < count; ++c) sums[c] += input[c] * turned[tap][c];
+                for (size_t c = 0; c < count; ++c) sums[c] += input[c] * transposed[tap][c];
             }
         }
     });

@@ -1,4 +1,4 @@
-// Sorting a product's rows into batches, each of which uses one expert, and so one reading of its weights.
+// Sorting a product's rows into batches, each of which uses one expert, and so reads its weights once.
 #pragma once
 
 #include <span>

@@ -20,10 +20,10 @@ std::vector<Column> oldest_first(const Mask& mask, size_t slice, const WriteOrde
                                         : static_cast<int32_t>(slice * mask.slice_cells + index);
         if (cell >= 0) columns.push_back({index, cell});
     }
-    const auto age = [&](const Column& column) {
+    const auto write_time = [&](const Column& column) {
         return write_order.written_at(mask.first_cell + static_cast<size_t>(column.cell));
     };
-    if (!std::ranges::is_sorted(columns, {}, age)) std::ranges::stable_sort(columns, {}, age);
+    if (!std::ranges::is_sorted(columns, {}, write_time)) std::ranges::stable_sort(columns, {}, write_time);
     return columns;
 }
 
@@ -37,7 +37,8 @@ void add_row(const std::vector<int32_t>& seen, Visibility& visibility) {
             const auto first = static_cast<size_t>(start - last.cells.begin());
             last.cells.insert(last.cells.end(), fresh, seen.end());
             ++last.rows;
-            return visibility.runs.push_back({first, first + seen.size()});
+            visibility.runs.push_back({first, first + seen.size()});
+            return;
         }
     }
     visibility.sequences.push_back({visibility.runs.size(), 1, seen});
@@ -67,8 +68,12 @@ std::optional<Visibility> find_visibility(const Mask& mask, const WriteOrder& wr
             const auto* values =
                 reinterpret_cast<const uint16_t*>(mask.data + slice * mask.slice_stride + row * mask.row_stride);
             seen.clear();
-            const bool pads = mask.padding && mask.padding[slice * mask.rows + row];
-            for (const Column& column : std::span(columns).first(pads ? 0 : columns.size())) {
+            const bool is_padding = mask.padding && mask.padding[slice * mask.rows + row];
+            if (is_padding) {
+                add_row(seen, visibility);
+                continue;
+            }
+            for (const Column& column : columns) {
                 const uint16_t value = values[column.index];
                 if (value == Mask::kHidden) continue;
                 if (value != 0 && value != kNegativeZero && !mask.has_distances) return std::nullopt;

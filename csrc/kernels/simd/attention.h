@@ -74,7 +74,11 @@ private:
         for (size_t head = 0, piece = 0; head < heads; ++head) {
             for (const uint8_t*& address : later) {
                 address = *next + piece * stride;
-                if (++piece == heads) piece = 0, ++next;
+                ++piece;
+                if (piece == heads) {
+                    piece = 0;
+                    ++next;
+                }
             }
             multiply(Cells{rows_[step % 2], later, head * head_stride(step), 0}, head * each, each);
         }

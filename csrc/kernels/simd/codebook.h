@@ -72,7 +72,8 @@ struct Columns<T> {
         Words levels[4];
         // Takes the lower and the upper halves of two words of levels.
         const auto unfold = [](Words lower, Words upper, Words& one, Words& other) ALWAYS_INLINED {
-            one = (lower & 0xFFFF) | upper << 16, other = lower >> 16 | (upper & 0xFFFF0000);
+            one = (lower & 0xFFFF) | upper << 16;
+            other = lower >> 16 | (upper & 0xFFFF0000);
         };
         UNROLLED for (unsigned p = 0; p < kPairs; p += 2) {
             Words pairs[] = {pair_of_numbers(lanes, j, p), pair_of_numbers(lanes, j, p + 1)};

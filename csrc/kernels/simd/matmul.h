@@ -36,8 +36,16 @@ template <size_t AtOnce, class Sum, class Add>
 INLINE void for_rows(const Quantised* input, size_t rows, Sum* sums, Add&& add) {
     static_assert(AtOnce == 1 || AtOnce == 2 || AtOnce == 4);
     const Quantised* end = input + rows;
-    if (rows % AtOnce & 1) add(Count<1>{}, input, sums), ++input, sums += kPanel;
-    if (rows % AtOnce & 2) add(Count<2>{}, input, sums), input += 2, sums += 2 * kPanel;
+    if (rows % AtOnce & 1) {
+        add(Count<1>{}, input, sums);
+        ++input;
+        sums += kPanel;
+    }
+    if (rows % AtOnce & 2) {
+        add(Count<2>{}, input, sums);
+        input += 2;
+        sums += 2 * kPanel;
+    }
     for (; input < end; input += AtOnce, sums += AtOnce * kPanel) add(Count<AtOnce>{}, input, sums);
 }
 

@@ -7,7 +7,8 @@ INLINE float octet_size(const float* inputs) {
     Four sizes{}, sums{};
     UNROLLED for (size_t i = 0; i < 16; i += 4) {
         const Four four = load<Four>(inputs + i);
-        sizes += (Four)((Bits)four & 0x7FFFFFFF), sums += four;
+        sizes += (Four)((Bits)four & 0x7FFFFFFF);
+        sums += four;
     }
     const auto size = [&](int i) { return sizes[i] + sizes[i + 1] + __builtin_fabsf(sums[i] + sums[i + 1]); };
     return size(0) > size(2) ? size(0) : size(2);
@@ -38,14 +39,15 @@ void quantise(Type type, const float* row, size_t blocks, Quantised* output, siz
         }
         const float largest = largest_of(sizes), inverse = largest > kSmallestScaled ? 127 / largest : 0;
         for (size_t block = first; block < first + sharing; ++block) {
-            output[block * stride].scale = largest * (1.f / 127), inverses[block] = inverse;
+            output[block * stride].scale = largest * (1.f / 127);
+            inverses[block] = inverse;
         }
     }
     for (size_t block = 0; block < blocks; ++block, row += kBlock) {
         Quantised& own = output[block * stride];
         Ints codes[kCount];
-        UNROLLED for (size_t v = 0; v < kCount; ++v) codes[v] =
-            round_to_ints(load<Floats>(row + v * kLanes) * inverses[block]);
+        UNROLLED for (size_t v = 0; v < kCount; ++v)
+            codes[v] = round_to_ints(load<Floats>(row + v * kLanes) * inverses[block]);
         int halves[2];
         store_codes(codes, own.codes, halves);
         own.total = halves[0] + halves[1];

@@ -72,7 +72,9 @@ INLINE void multiply_few_rows(const float* inputs, const Tile& tile, float* sums
         // Two middling steps in place of a full one and a short one, which would wait on its own sums.
         const size_t step = rows <= kFloatRows ? rows : smaller(kFloatRows, (rows + 1) / 2);
         multiply_few_rows(inputs, DenseTile<Type::F32>{tile}, sums, step, fresh);
-        inputs += step * kTile, sums += step * kTile, rows -= step;
+        inputs += step * kTile;
+        sums += step * kTile;
+        rows -= step;
     }
 }
 

@@ -37,7 +37,8 @@ struct Pairs {
     INLINE void decode(const Lanes<T>& lanes, bool minimums) {
         UNROLLED for (unsigned i = 0; i < kCount / 2; ++i) {
             const Shorts bytes = (Shorts)four_scales(lanes, i, minimums);
-            pairs[2 * i] = (Words)((Shorts)((Words)bytes << 8) >> 8), pairs[2 * i + 1] = (Words)(bytes >> 8);
+            pairs[2 * i] = (Words)((Shorts)((Words)bytes << 8) >> 8);
+            pairs[2 * i + 1] = (Words)(bytes >> 8);
         }
     }
 };
@@ -115,7 +116,8 @@ INLINE void finish_block(const uint8_t* block, const Pairs<T>* scales, const Qua
             Floats sum =
                 fma(to_floats(load<Ints>(whole_sums + at) - of_sums * kZero) * scale, step, load<Floats>(sums + at));
             if constexpr (!kZero) sum = fma(to_floats(of_sums) * scale, minimum_step, sum);
-            store(sums + at, sum), store(whole_sums + at, Ints{});
+            store(sums + at, sum);
+            store(whole_sums + at, Ints{});
         }
     }
 }

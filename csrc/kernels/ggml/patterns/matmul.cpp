@@ -197,7 +197,7 @@ bool can_pack(const Tensor& weights) {
     return is_weight(weights) && api.type(weights) && weights.size(0) % kBlock == 0 && !weights.view_src;
 }
 
-Source source_of(const Tensor& weights) {
+WeightSource source_of(const Tensor& weights) {
     return {*api.type(weights), weights.data, weights.size(0), weights.size(1), weights.size(2), is_mapped(weights)};
 }
 

@@ -20,7 +20,7 @@ bool plan_chain(Planner& planner);
 bool is_known_matmul(const Planner& planner, const ggml::Tensor& node);
 bool is_rotation(const ggml::Tensor& node);
 bool can_pack(const ggml::Tensor& weights);
-Source source_of(const ggml::Tensor& weights);
+WeightSource source_of(const ggml::Tensor& weights);
 
 // Moves products of the same input next to each other, before memory is laid out, so that they can be one job.
 void gather_matmuls(std::span<ggml::Tensor*> nodes);

@@ -13,8 +13,11 @@ public:
 
     void apply(const RowMath& math, const Piece& piece) const override {
         const float* other = other_.at(piece.row);
-        if (one_for_each_row_) return math.combine_with_one(arithmetic_, piece.numbers, *other, piece.count);
-        math.combine(arithmetic_, piece.numbers, other + piece.column, piece.count);
+        if (one_for_each_row_) {
+            math.combine_with_one(arithmetic_, piece.numbers, *other, piece.count);
+        } else {
+            math.combine(arithmetic_, piece.numbers, other + piece.column, piece.count);
+        }
     }
 
 private:

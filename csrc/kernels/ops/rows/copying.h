@@ -27,7 +27,10 @@ public:
 
     void apply(const RowMath&, const Piece& piece) const override {
         const size_t index = *indices_.at<uint32_t>(piece.row), matrix = piece.row / indices_.counts[0];
-        if (index >= source_.counts[0]) return void(std::fill_n(piece.numbers, piece.count, 0.f));
+        if (index >= source_.counts[0]) {
+            std::fill_n(piece.numbers, piece.count, 0.f);
+            return;
+        }
         const float* row = source_.at(matrix * source_.counts[0] + index);
         std::memcpy(piece.numbers, row + piece.column, piece.count * sizeof(float));
     }

@@ -35,7 +35,10 @@ size_t axis_of(const RopeSettings& rope, size_t pair) {
         return place / 3 < rope.sections[axis] ? axis : 3;
     }
     size_t axis = 0;
-    while (axis < 3 && place >= rope.sections[axis]) place -= rope.sections[axis++];
+    while (axis < 3 && place >= rope.sections[axis]) {
+        place -= rope.sections[axis];
+        ++axis;
+    }
     return axis;
 }
 

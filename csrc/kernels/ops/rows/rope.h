@@ -43,7 +43,7 @@ private:
     std::vector<float> table_;
 };
 
-// Its rows are heads, of which the numbers from `first` on are turned.
+// Its rows are heads, of which the numbers from `first` on are rotated.
 class Rope final : public RowOp {
 public:
     Rope(size_t head_size, size_t heads, size_t first, bool neighbours, const RopeTable& table)
