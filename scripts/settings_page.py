@@ -56,7 +56,7 @@ def page() -> str:
             "## llama-server's other flags\n",
             f"Their other spellings and their variables are treated alike. These presets work: {code(*PRESETS)}.",
         ],
-        ["| Accepted and passed over, since | |\n|---|---|", *others(refused=False)],
+        ["| Accepted and ignored, since | |\n|---|---|", *others(refused=False)],
         ["| Refused | |\n|---|---|", *others(refused=True)],
     ]
     return "\n\n".join(map("\n".join, parts)) + "\n"

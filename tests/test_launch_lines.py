@@ -71,7 +71,7 @@ def test_every_flag_and_variable_of_llama_server_is_in_one_class():
 
 
 @pytest.mark.parametrize(
-    ("line", "expected", "passed_over"),
+    ("line", "expected", "ignored"),
     [
         (
             "serve -m MODEL.gguf -c 512 --jinja -ngl 99 -fa on -sm row --temp 0.6 --presence-penalty 1.5 -n 64 "
@@ -95,10 +95,10 @@ def test_every_flag_and_variable_of_llama_server_is_in_one_class():
         ),
     ],
 )
-def test_a_line_sets_what_it_asks_for_and_names_what_is_passed_over(launch, line, expected, passed_over):
+def test_a_line_sets_what_it_asks_for_and_names_what_is_ignored(launch, line, expected, ignored):
     said, settings = launch(line)
     assert {name: settings.get(name) for name in expected} == expected, said
-    assert f"passed over: {passed_over}.\n" in said
+    assert f"ignored: {ignored}.\n" in said
     assert all(word in said for word in ("Model: tiny.gguf", "Context: ", "Slots: ", "Memory: ", "key: not required"))
 
 

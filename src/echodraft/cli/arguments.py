@@ -21,15 +21,20 @@ def _flags_by_setting(*kinds: type[Settings]) -> dict[str, list[Flag]]:
     return flags
 
 
-SERVED = _flags_by_setting(EngineConfig, RequestParams, ServerConfig, HubConfig)
-OURS = {
-    name: flag
-    for flags in (*SERVED.values(), *_flags_by_setting(GenerateOptions).values())
-    for flag in flags
-    for name in flag.spellings
-}
-THEIRS = {name: flag for flag in llama_flags() for name in (*flag.on, *flag.off)}
-LLAMA_NAMES = {*OURS, *THEIRS, *PRESETS, "-cnv"}
+def _own_flags() -> dict[str, Flag]:
+    by_spelling: dict[str, Flag] = {}
+    for flags in (*SERVE_FLAGS.values(), *_flags_by_setting(GenerateOptions).values()):
+        for flag in flags:
+            by_spelling |= dict.fromkeys(flag.spellings, flag)
+    return by_spelling
+
+
+SERVE_FLAGS = _flags_by_setting(EngineConfig, RequestParams, ServerConfig, HubConfig)
+OWN_FLAGS = _own_flags()
+FOREIGN_FLAGS = {
+    name: flag for flag in llama_flags() for name in (*flag.on, *flag.off)
+}  # llama-server's, which we lack
+LLAMA_NAMES = {*OWN_FLAGS, *FOREIGN_FLAGS, *PRESETS, "-cnv"}
 _SWITCH_VALUES = ("on", "off", "auto", "true", "false", "enabled", "disabled", "0", "1", "-1")
 _ON_WITHOUT_VALUE = ("-fa", "--flash-attn")  # a switch in older launch lines
 _LONG_FLAG = re.compile(r"--[A-Za-z][\w-]*")
@@ -44,12 +49,12 @@ class Argument(NamedTuple):
     def words(self, *, escapes: bool) -> list[str]:
         if self.value is None:
             return [self.name]
-        has_escapes = escapes and self.name in OURS and OURS[self.name].escapes
+        has_escapes = escapes and self.name in OWN_FLAGS and OWN_FLAGS[self.name].escapes
         value = unescaped(self.value) if has_escapes else self.value
         return [f"{self.name}={value}"] if self.name.startswith("--") else [self.name, value]
 
 
-class Line:
+class CommandLine:
     """The words of a command line that are still to be read."""
 
     def __init__(self, words: list[str], takes_value: Mapping[str, bool]) -> None:
@@ -65,15 +70,17 @@ class Line:
             raise EchodraftError(f"{flag} needs a value.")
         following = split_word(self.words[0]).name
         is_known = following in self.takes_value or following in LLAMA_NAMES
-        if is_known or _LONG_FLAG.fullmatch(following):
-            shown = following if is_known else "what looks like a flag"  # it may be a secret
-            long_name = max(OURS[flag].spellings, key=len) if flag in OURS and not flag.startswith("--") else flag
-            way_out = f"{long_name}=VALUE" if long_name.startswith("--") else "it after the flag's long name and ="
-            raise EchodraftError(
-                f"{flag} needs a value, and is followed by {shown}. Is a variable unset? "
-                f"If that is the value, write {way_out}."
-            )
-        return self.words.popleft()
+        if not is_known and not _LONG_FLAG.fullmatch(following):
+            return self.words.popleft()
+        shown = following if is_known else "what looks like a flag"  # it may be a secret
+        long_name = flag
+        if flag in OWN_FLAGS and not flag.startswith("--"):
+            long_name = max(OWN_FLAGS[flag].spellings, key=len)
+        way_out = f"{long_name}=VALUE" if long_name.startswith("--") else "it after the flag's long name and ="
+        raise EchodraftError(
+            f"{flag} needs a value, and is followed by {shown}. Is a variable unset? "
+            f"If that is the value, write {way_out}."
+        )
 
     def optional_value(self) -> str | None:
         return self.words.popleft() if self.words and self.words[0] in _SWITCH_VALUES else None
@@ -86,7 +93,7 @@ def split_word(word: str) -> Argument:
     return Argument(name.replace("_", "-"), value if equals else None)
 
 
-def with_value(argument: Argument, line: Line) -> Argument:
+def with_value(argument: Argument, line: CommandLine) -> Argument:
     if argument.value is not None or not line.takes_value[argument.name]:
         return argument
     if argument.name in _ON_WITHOUT_VALUE:
@@ -95,4 +102,5 @@ def with_value(argument: Argument, line: Line) -> Argument:
 
 
 def last_of(arguments: list[Argument], *names: str) -> str | None:
+    """Return whichever of the flags is given last."""
     return next((argument.name for argument in reversed(arguments) if argument.name in names), None)

@@ -29,7 +29,8 @@ def chat(
     """Chat in the terminal, with each token coloured by where its guess came from."""
     from rich.console import Console
 
-    console, messages = Console(highlight=False, soft_wrap=True, emoji=False), list[dict[str, Any]]()
+    console = Console(highlight=False, soft_wrap=True, emoji=False)
+    messages: list[dict[str, Any]] = []
     with o.running(engine) as runtime:
         if console.is_terminal:
             console.print(
@@ -42,9 +43,9 @@ def chat(
             if line.strip() == "/clear":
                 messages = []
                 continue
-            asked = [*messages, {"role": "user", "content": line}]
+            with_question = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*asked, _answer(runtime, asked, options, console)]
+                messages = [*with_question, _answer(runtime, with_question, options, console)]
             except EchodraftError as error:
                 if not sys.stdin.isatty():
                     raise
@@ -53,7 +54,7 @@ def chat(
 
 def _questions() -> Iterator[str]:
     if not sys.stdin.isatty():
-        # The locale says nothing of a pipe. A line that is not UTF-8 is refused when it is asked.
+        # The locale says nothing of a pipe. A line that is not UTF-8 is refused when its request is made.
         for line in sys.stdin.buffer:
             yield line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
         return
@@ -78,25 +79,30 @@ def _answer(runtime: "Runtime", messages: list[Any], options: GenerateOptions, c
     from echodraft.engine.handle import Delivery
 
     # Reasoning is no part of an answer that goes to a file or a pipe.
-    aside = console if console.is_terminal else Console(stderr=True, highlight=False, soft_wrap=True, emoji=False)
-    said, handle, in_reasoning = list[Event](), None, False
+    reasoning_console = (
+        console if console.is_terminal else Console(stderr=True, highlight=False, soft_wrap=True, emoji=False)
+    )
+    received: list[Event] = []
+    handle = None
+    in_reasoning = False
     try:
         request = request_for(messages, options.with_defaults(GenerateOptions.of(runtime.model_sampling)))
         handle = runtime.submit(request, Delivery(stream=True, by_token=True))
         for events in handle:
-            said += events
+            received += events
             colour = next((_COLOURS.get(step.source, "") for step in steps_of(events)), "")
             for event in events:
                 if isinstance(event, Reasoning):
                     in_reasoning = True
-                    aside.print(Styled(printable(event.text), f"dim {colour}".strip()), end="")
+                    reasoning_console.print(Styled(printable(event.text), f"dim {colour}".strip()), end="")
                 elif isinstance(event, Text):
                     if in_reasoning:
-                        aside.print("\n")
+                        reasoning_console.print("\n")
                     in_reasoning = False
                     console.print(Styled(printable(event.text), colour), end="")
-        outcome = outcome_of(said)
-        stats, cut = outcome.stats, ", cut short" if outcome.reason == "length" else ""
+        outcome = outcome_of(received)
+        stats = outcome.stats
+        cut = ", cut short" if outcome.reason == "length" else ""
         ending = f"{stats.output_tokens} tokens{cut}, {stats.tokens_per_second:.1f} tokens/s, {stats.accepted} guessed"
     except KeyboardInterrupt:
         ending = "Stopped"
@@ -105,5 +111,5 @@ def _answer(runtime: "Runtime", messages: list[Any], options: GenerateOptions, c
             handle.cancel()
     console.print()
     logger.info(f"[{ending}]")
-    reply = reply_of(said)
+    reply = reply_of(received)
     return {"role": "assistant", "content": reply.content, "reasoning_content": reply.reasoning or None}

@@ -72,13 +72,14 @@ def demo(
         with o.running(engine.replace(kernels="stock", exact=False), saves=False) as runtime:
             runs = {"stock": edit(runtime, "Plain, on llama.cpp's kernels")} | runs
     speeds = {name: run.stats.tokens_per_second for name, run in runs.items()}
-    slowest, stats = next(iter(speeds.values())), runs["drafted"].stats
+    baseline = next(iter(speeds.values()))
+    stats = runs["drafted"].stats
     same = runs["plain"].text == runs["drafted"].text
     comparable = all(had_cores([time]) for time in times)
     console.rule()
     labels = {"stock": "stock plain", "plain": "our plain" if opened.own_kernels else "plain", "drafted": "drafted"}
     for index, (name, speed) in enumerate(speeds.items()):
-        gain = f": {speed / slowest:.2f} times as fast" if index and slowest and comparable else ""
+        gain = f": {speed / baseline:.2f} times as fast" if index > 0 and baseline and comparable else ""
         console.print(f"{labels[name]:12}{speed:6.1f} tokens/s{gain}")
     if not comparable:
         console.print("Other programs took cores from these runs, so their speeds cannot be compared.")

@@ -12,7 +12,7 @@ from echodraft.util.errors import EchodraftError
 from echodraft.util.progress import logger
 from echodraft.util.reading import read_text
 
-_USED_SECTIONS = ("*", "default")  # the second goes before the first, and has the lines above any header too
+_USED_SECTIONS = ("*", "default")  # "default" takes precedence, and also has the lines above any header
 
 
 class ConfigEntry(NamedTuple):

@@ -1,4 +1,4 @@
-"""The flags and variables of llama-server that are no settings of ours.
+"""The flags and variables of llama-server that match none of our settings.
 
 With the classes in `config`, this covers every one in the pinned llama.cpp, and some that it once had. A line has a
 flag's spellings, a `=` for each value that it takes, and its variable without LLAMA_ARG_. After a slash come the
@@ -139,7 +139,13 @@ def llama_flags() -> Iterator[LlamaFlag]:
     for table, refused in tables:
         for reason, text in table.items():
             for entry in filter(str.strip, text.replace("\n", "|").split("|")):
-                on, _, off = ([word for word in part.split() if word[0] == "-"] for part in entry.partition("/"))
-                values = [word[1:] for word in entry.split() if word[0] == "="]
-                variable = "".join(f"LLAMA_ARG_{word}" for word in entry.split() if word[0].isupper())
-                yield LlamaFlag(on, off, values, variable, reason, refused)
+                yield _parse_entry(entry, reason, refused)
+
+
+def _parse_entry(entry: str, reason: str, refused: Literal["on", "off"] | None) -> LlamaFlag:
+    before_slash, _, after_slash = entry.partition("/")
+    on = [word for word in before_slash.split() if word.startswith("-")]
+    off = [word for word in after_slash.split() if word.startswith("-")]
+    values = [word[1:] for word in entry.split() if word.startswith("=")]
+    variable = next((f"LLAMA_ARG_{word}" for word in entry.split() if word[0].isupper()), "")
+    return LlamaFlag(on, off, values, variable, reason, refused)

@@ -22,8 +22,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-_USING = (demo.demo, chat.chat, generate.generate, edit.edit, batch.batch, serve.serve, models.models)
-for command in (*_USING, bench.bench, verify.verify, audit.audit, replay.replay):
+_EVERYDAY_COMMANDS = (demo.demo, chat.chat, generate.generate, edit.edit, batch.batch, serve.serve, models.models)
+for command in (*_EVERYDAY_COMMANDS, bench.bench, verify.verify, audit.audit, replay.replay):
     add_command(app, command, ServeCommand if command is serve.serve else Command)
 app.add_typer(cache.app, name="cache", short_help=cache.app.info.help)
 

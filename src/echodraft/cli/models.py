@@ -19,7 +19,8 @@ def models(
 
     stored = stored_models()
     if unwanted is not None:
-        if not (model := next((each for each in stored if each.name.lower() == unwanted.lower()), None)):
+        model = next((each for each in stored if each.name.lower() == unwanted.lower()), None)
+        if model is None:
             raise EchodraftError(f"There is no model {unwanted!r} on disk. `echodraft models` lists their names.")
         freed = remove(model)
         kept = " Other downloaded files share the rest." if freed < model.bytes else ""

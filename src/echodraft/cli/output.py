@@ -49,17 +49,22 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console()
-    (console if console.is_terminal else Console(width=140)).print(table)
+    if not console.is_terminal:
+        console = Console(width=140)
+    console.print(table)
 
 
 def after_prefill(passes: "Iterator[list[Event]]", size: int) -> "Iterator[list[Event]]":
     """Show the prefill of a long prompt, and yield the passes that follow. Each begins with a `PassProgress`."""
     from echodraft.chat.events import PassProgress
 
-    shown, events = 0, []
-    with progress(f"Reading {size:,} tokens of prompt", size) if size > _LONG_PROMPT else nullcontext() as advance:
+    shown = 0
+    events: list[Event] = []
+    bar = progress(f"Reading {size:,} tokens of prompt", size) if size > _LONG_PROMPT else nullcontext()
+    with bar as advance:
         for events in passes:
-            if len(events) > 1 or not isinstance(step := events[0], PassProgress):
+            step = events[0]
+            if len(events) > 1 or not isinstance(step, PassProgress):
                 break
             if advance:
                 advance(step.prefilled - shown)

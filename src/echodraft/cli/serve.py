@@ -30,8 +30,11 @@ def serve(
 
     It takes llama-server's flags, LLAMA_ARG_* variables and config.ini. Those for sampling are defaults for requests.
     """
-    os.environ |= {"HF_HUB_OFFLINE": "1"} if hub.offline else {}  # before Hugging Face's library is imported
-    os.environ |= {"HF_TOKEN": hub.hf_token} if hub.hf_token else {}
+    # Hugging Face's library reads these as it is imported.
+    if hub.offline:
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    if hub.hf_token:
+        os.environ["HF_TOKEN"] = hub.hf_token
     from echodraft.protocols.responder import Responder, served_defaults
     from echodraft.server.lifecycle import Server
     from echodraft.server.listening import bound, url_of
@@ -42,9 +45,12 @@ def serve(
     if hub.hf_file:
         from echodraft.models.splits import name_and_count
 
-        engine = engine.replace(model=f"{name.partition(':')[0]}:{name_and_count(Path(hub.hf_file).name)[0]}")
+        repository = name.partition(":")[0]
+        file_name, _ = name_and_count(Path(hub.hf_file).name)
+        engine = engine.replace(model=f"{repository}:{file_name}")
     if not config.drafts:
-        engine, defaults = engine.replace(head=False, draft_model=None), defaults.replace(draft=False)
+        engine = engine.replace(head=False, draft_model=None)
+        defaults = defaults.replace(draft=False)
     # Each key has a drafter of its own, which opens the corpus and history files.
     with bound(config) as listeners, o.running(engine.replace(static=None, dynamic=None)) as runtime:
         responder = Responder(runtime, min(config.alias, default=name), served_defaults(runtime, defaults), config)
@@ -72,17 +78,21 @@ def _describe(responder: "Responder", engine: EngineConfig) -> None:
 
     from echodraft.util.machine import free_memory
 
-    runtime, keys = responder.runtime, len(set(responder.config.api_keys))
+    runtime = responder.runtime
     backend, prompts = runtime.opened.backend, runtime.decoder.prompts
     logger.info(f"echodraft {__version__}. Model: {responder.model}. Chat format: {runtime.prompter.format.name}.")
     logger.info(
         f"Context: {backend.n_ctx:,} tokens. Slots: {backend.slots}. Threads: {backend.threads or 'automatic'}. "
         f"Memory: {psutil.Process().memory_info().rss / 1e9:.1f} GB in use, and {free_memory() / 1e9:.1f} GB free."
     )
-    logger.info(f"API key: {f'required, {keys} accepted' if keys else 'not required'}.")
-    sources = {"the general corpus": engine.general_corpus, f"the corpus file {engine.static}": engine.static}
-    sources |= {f"the history file {engine.dynamic}": engine.dynamic}
-    drafting = ", ".join(["the prompt", *(name for name, used in sources.items() if used)])
-    logger.info(
-        f"Prompt cache: {prompts.summary()}. Drafts from {drafting if responder.defaults.draft else 'nothing'}."
-    )
+    keys = len(set(responder.config.api_keys))
+    logger.info(f"API key: required, {keys} accepted." if keys else "API key: not required.")
+    sources = ["the prompt"]
+    if engine.general_corpus:
+        sources.append("the general corpus")
+    if engine.static:
+        sources.append(f"the corpus file {engine.static}")
+    if engine.dynamic:
+        sources.append(f"the history file {engine.dynamic}")
+    drafting = ", ".join(sources) if responder.defaults.draft else "nothing"
+    logger.info(f"Prompt cache: {prompts.summary()}. Drafts from {drafting}.")

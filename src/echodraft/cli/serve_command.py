@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from echodraft.cli.arguments import OURS, SERVED, THEIRS, Argument, Line, last_of, with_value
+from echodraft.cli.arguments import FOREIGN_FLAGS, OWN_FLAGS, SERVE_FLAGS, Argument, CommandLine, last_of, with_value
 from echodraft.cli.command import Command
 from echodraft.cli.llama_config import ConfigEntry, config_entries
 from echodraft.cli.llama_flags import PRESETS, LlamaFlag, llama_flags
@@ -18,15 +18,15 @@ _PROTECTIVE = re.compile("key|ssl|tls|cert|cors|auth", re.IGNORECASE)
 
 
 class ServeCommand(Command):
-    """Takes llama-server's flags, variables and config.ini, and ignores or refuses what is no setting of ours."""
+    """Takes llama-server's flags, variables and config.ini, and ignores or refuses those that we do not support."""
 
-    def _take_foreign(self, ctx: Any, argument: Argument, line: Line, ignored: list[str]) -> list[Argument]:
+    def _take_foreign(self, ctx: Any, argument: Argument, line: CommandLine, ignored: list[str]) -> list[Argument]:
         name = argument.name
         if name in PRESETS:
             return _preset(name, line.takes_value)
-        if name not in THEIRS:
+        if name not in FOREIGN_FLAGS:
             return super()._take_foreign(ctx, argument, line, ignored)
-        flag = THEIRS[name]
+        flag = FOREIGN_FLAGS[name]
         given = 0 if argument.value is None else 1
         for form in flag.values[given:]:
             if form == "?":
@@ -37,13 +37,15 @@ class ServeCommand(Command):
         ignored.append(name)
         return []
 
-    def _check_unknown(self, word: str, line: Line) -> None:
+    def _check_unknown(self, word: str, line: CommandLine) -> None:
         """A value may be joined to its flag only if it is a number, as in `-c512`. Any other such word is a mistake."""
         super()._check_unknown(word, line)
         if re.match(r"-[A-Za-z]", word) and not re.fullmatch(r"-[A-Za-z]-?\d+", word):
             raise EchodraftError(f"There is no option {word.partition('=')[0]!r:.24}. Put a space before a value.")
 
-    def _configured(self, given: list[Argument], takes_value: Mapping[str, bool], ignored: list[str]) -> list[Argument]:
+    def _config_file_arguments(
+        self, given: list[Argument], takes_value: Mapping[str, bool], ignored: list[str]
+    ) -> list[Argument]:
         if last_of(given, "--no-llama-config", "--help", "-h", "--version"):
             return []
         names = {argument.name for argument in given} | set(ignored)
@@ -59,29 +61,46 @@ class ServeCommand(Command):
                     presets += _preset(f"--{entry.key}", takes_value)
             elif _check_foreign_entry(entry, names):
                 ignored.append(entry.key)
-        return presets + [each for flags in by_setting.values() for arguments in flags.values() for each in arguments]
+        configured = presets
+        for flags in by_setting.values():
+            for arguments in flags.values():
+                configured += arguments
+        return configured
 
-    def _report(self, ignored: list[str]) -> None:
-        known = {variable for flag in OURS.values() for variable in flag.env.split()}
-        for flag in filter(lambda each: each.variable, llama_flags()):
-            known.add(flag.variable)
-            if {*flag.on, *flag.off} & set(ignored):
-                continue
-            value = os.environ.get(flag.variable) if flag.values else is_on(flag.variable, negatable=bool(flag.off))
-            if value is not None:
-                _check_supported(flag, flag.variable, turns_on=bool(value))
-                ignored.append(flag.variable)
+    def _after_parsing(self, ignored: list[str]) -> None:
+        _check_foreign_variables(ignored)
         if ignored:
-            logger.info(f"Not needed here, and passed over: {' '.join(dict.fromkeys(ignored))}.")
-        for name in sorted(os.environ):
-            if name.startswith("LLAMA_ARG_") and not {name, name.replace("_NO_", "_", 1)} & known:
-                if _PROTECTIVE.search(name):
-                    raise EchodraftError(f"{name} is no variable that this server knows, so it would protect nothing.")
-                logger.warning(f"{name} is no variable of llama-server or echodraft, so it is not used.")
+            logger.info(f"Not needed here, and ignored: {' '.join(dict.fromkeys(ignored))}.")
+        _check_unknown_variables()
+
+
+def _check_foreign_variables(ignored: list[str]) -> None:
+    """Refuse llama-server's variables that we do not support, and add the harmless ones to `ignored`."""
+    for flag in llama_flags():
+        given_as_flag = {*flag.on, *flag.off} & set(ignored)
+        if not flag.variable or given_as_flag:
+            continue
+        value = os.environ.get(flag.variable) if flag.values else is_on(flag.variable, negatable=bool(flag.off))
+        if value is not None:
+            _check_supported(flag, flag.variable, turns_on=bool(value))
+            ignored.append(flag.variable)
+
+
+def _check_unknown_variables() -> None:
+    known = {flag.variable for flag in llama_flags()}
+    for own in OWN_FLAGS.values():
+        known.update(own.env.split())
+    for name in sorted(os.environ):
+        if not name.startswith("LLAMA_ARG_") or name in known or name.replace("_NO_", "_", 1) in known:
+            continue
+        if _PROTECTIVE.search(name):
+            raise EchodraftError(f"{name} is no variable that this server knows, so it would protect nothing.")
+        logger.warning(f"{name} is no variable of llama-server or echodraft, so it is not used.")
 
 
 def _preset(name: str, takes_value: Mapping[str, bool]) -> list[Argument]:
-    line, arguments = Line(PRESETS[name].split(), takes_value), []
+    line = CommandLine(PRESETS[name].split(), takes_value)
+    arguments = []
     while line.words:
         arguments.append(with_value(line.next_argument(), line))
     return arguments
@@ -102,7 +121,7 @@ def _spelling_of(key: str, on: list[str], off: list[str], variables: list[str]) 
 
 
 def _our_flag(key: str) -> tuple[str, Flag, str] | None:
-    for setting, flags in SERVED.items():
+    for setting, flags in SERVE_FLAGS.items():
         for flag in flags:
             if spelling := _spelling_of(key, flag.on, flag.off, flag.env.split()):
                 return setting, flag, spelling
@@ -111,7 +130,7 @@ def _our_flag(key: str) -> tuple[str, Flag, str] | None:
 
 def _is_set(setting: str, given: set[str]) -> bool:
     """Tell whether a flag or a variable sets it, since both take precedence over config.ini."""
-    for flag in SERVED[setting]:
+    for flag in SERVE_FLAGS[setting]:
         if given & set(flag.spellings):
             return True
         for variable in flag.env.split():
@@ -125,7 +144,8 @@ def _as_arguments(entry: ConfigEntry, flag: Flag, spelling: str, takes_value: Ma
     if takes_value[spelling]:
         return [Argument(spelling, entry.value)]
     turns_on = switch_value(entry.value, entry.place) == (spelling in flag.on)
-    return [Argument(name) for name in (flag.on if turns_on else flag.off)[:1]]
+    spellings = flag.on if turns_on else flag.off
+    return [Argument(spellings[0])] if spellings else []
 
 
 def _check_foreign_entry(entry: ConfigEntry, given: set[str]) -> bool:

@@ -16,7 +16,8 @@ from typer import Option
 from echodraft.config.settings import Flag, Settings
 from echodraft.util.errors import EchodraftError
 
-_TRUE, _FALSE = ("1", "true", "on", "enabled", "yes"), ("0", "false", "off", "disabled", "no")
+_TRUE = ("1", "true", "on", "enabled", "yes")
+_FALSE = ("0", "false", "off", "disabled", "no")
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,13 @@ def _form(kind: type[Settings], name: str) -> type:
 
 def _parameter(key: str, kind: type[Settings], name: str, flag: Flag, flags: Flags) -> inspect.Parameter:
     default = {**flags.shown_defaults, **flags.defaults}.get(name, kind.model_fields[name].default)
-    shows = isinstance(default, str | int | float) and default != "" and not isinstance(default, bool)
+    shows_default = isinstance(default, str | int | float) and default != "" and not isinstance(default, bool)
     form = _form(kind, name)
+    value_name = "N" if isinstance(default, int | float) else "VALUE"
     option = Option(
         *flag.names.split(),
-        help=flag.help + (f" Default: {default}." if shows else ""),
-        metavar=None if form is bool else "N" if isinstance(default, int | float) else "VALUE",
+        help=flag.help + (f" Default: {default}." if shows_default else ""),
+        metavar=None if form is bool else value_name,
         hidden=not flag.usual,
         show_default=False,
     )
@@ -96,22 +98,30 @@ def _parameter(key: str, kind: type[Settings], name: str, flag: Flag, flags: Fla
 
 
 def _settings(kind: type[Settings], flags: Flags, arguments: dict[str, Any]) -> Settings:
-    """Take the flags' values out of `arguments`. A setting that has a flag is not read from the environment."""
+    """Take the flags' values out of `arguments`. A setting whose flag is given is not read from the environment."""
     given: dict[str, Any] = {}
-    from_environment: dict[str, Any] = {}
     for name, flag in flags.of(kind):
         value = arguments.pop(_key(flag))
-        if value not in (None, []) and (value is not False or flag.off):
+        is_absent = value in (None, []) or (value is False and not flag.off)
+        if not is_absent:
             _add(given, kind, name, flag, value, flag.spellings[0])
-    for name, flag in flags.of(kind) if flags.environment else ():
-        for variable in flag.env.split() if name not in given else ():
-            is_switch = _form(kind, name) is bool
+    from_environment = _from_environment(kind, flags, given) if flags.environment else {}
+    return kind.checked(**{**flags.defaults, **from_environment, **given})
+
+
+def _from_environment(kind: type[Settings], flags: Flags, given: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, flag in flags.of(kind):
+        if name in given:
+            continue
+        is_switch = _form(kind, name) is bool
+        for variable in flag.env.split():
             value = is_on(variable, negatable=bool(flag.off)) if is_switch else os.environ.get(variable)
             # An empty variable is as good as none, unless leaving it out would let anyone in.
             if value is not None and (value != "" or name == "api_keys"):
-                _add(from_environment, kind, name, flag, value, variable)
+                _add(values, kind, name, flag, value, variable)
                 break
-    return kind.checked(**{**flags.defaults, **from_environment, **given})
+    return values
 
 
 def _add(values: dict[str, Any], kind: type[Settings], name: str, flag: Flag, given: Any, source: str) -> None:

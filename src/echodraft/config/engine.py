@@ -15,7 +15,9 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MOST_CELLS = 2**23  # of context, in all slots together
 LONGEST_DRAFT = 64
 CACHE_RAM_MIB = 2048
-_MOST_SLOTS, _MOST_BATCH_SLOTS = 4, 8  # unless a number is given
+# The most slots that are chosen automatically.
+_MOST_SLOTS = 4
+_MOST_BATCH_SLOTS = 8
 
 KvType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
 KV_TYPE: KvType = "f16"
@@ -44,7 +46,11 @@ class _Engine(Settings):
             env="LLAMA_ARG_CTX_SIZE",
             usual=True,
         ),
-        Flag("--kv-unified-per-slot", "The same, and it goes before -c.", env="LLAMA_ARG_KV_UNIFIED_PER_SLOT"),
+        Flag(
+            "--kv-unified-per-slot",
+            "The context length of each request. It overrides -c.",
+            env="LLAMA_ARG_KV_UNIFIED_PER_SLOT",
+        ),
     ] = Field(default=None, kw_only=False)
     slots: Annotated[
         Annotated[int, Field(ge=1, le=64)] | None,
@@ -69,7 +75,7 @@ class _Engine(Settings):
         ),
     ] = None
     batch_threads: Annotated[
-        Threads, Flag("-tb --threads-batch", "Threads for prefill. Default: the same.", parse=_count_or_automatic)
+        Threads, Flag("-tb --threads-batch", "Threads for prefill. Default: as for -t.", parse=_count_or_automatic)
     ] = None
     backend: Annotated[Literal["llama.cpp", "transformers"], Flag("--backend", "llama.cpp or transformers.")] = (
         "llama.cpp"
@@ -88,18 +94,21 @@ class _Engine(Settings):
     cache_type_k: Annotated[
         KvType | None,
         Flag(
-            "-ctk --cache-type-k", "Of the KV cache's keys, such as q8_0. Default: f16.", env="LLAMA_ARG_CACHE_TYPE_K"
+            "-ctk --cache-type-k",
+            "The type of the KV cache's keys, such as q8_0. Default: f16.",
+            env="LLAMA_ARG_CACHE_TYPE_K",
         ),
     ] = None
     cache_type_v: Annotated[
-        KvType | None, Flag("-ctv --cache-type-v", "The same for its values.", env="LLAMA_ARG_CACHE_TYPE_V")
+        KvType | None,
+        Flag("-ctv --cache-type-v", "The type of the KV cache's values. Default: f16.", env="LLAMA_ARG_CACHE_TYPE_V"),
     ] = None
     head: Annotated[bool, Flag("--head/--no-head", "Draft with the model's own head, if it has one.")] = True
     draft_model: Annotated[
         str | Path | None,
         Flag(
             "-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf",
-            "A draft head's file, or a small model with the same vocabulary, in place of that.",
+            "A draft head's file, or a small model with the same vocabulary, in place of the model's own head.",
             env="LLAMA_ARG_SPEC_DRAFT_HF_REPO LLAMA_ARG_SPEC_DRAFT_MODEL",
         ),
     ] = None
@@ -129,9 +138,9 @@ class _Engine(Settings):
         ),
     ] = None
     cache_dir: Annotated[Path | None, Flag("--cache-dir", "A folder that keeps the prompt cache across runs.")] = None
-    cache_dir_size: Annotated[int, Field(ge=1, le=INT32), Flag("--cache-dir-size", "The most MiB to keep there.")] = (
-        8192
-    )
+    cache_dir_size: Annotated[
+        int, Field(ge=1, le=INT32), Flag("--cache-dir-size", "The most MiB to keep in --cache-dir.")
+    ] = 8192
     chat_template: Annotated[
         Annotated[str, Field(min_length=1)] | None,
         Flag(
@@ -145,7 +154,7 @@ class _Engine(Settings):
         Path | None,
         Flag(
             "--chat-template-file",
-            "The same from a file, or tokenizer_config.json.",
+            "A file with a chat template, or a tokenizer_config.json.",
             env="LLAMA_ARG_CHAT_TEMPLATE_FILE",
         ),
     ] = None
@@ -162,13 +171,16 @@ class EngineConfig(Fitting, Placement, ModelChanges, _Engine):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.n_ctx == 1 or (self.n_ctx or 0) * (self.slots or 1) > MOST_CELLS:
-            raise ValueError(f"The context length (-c, n_ctx) must be from 2 to {MOST_CELLS // (self.slots or 1):,}.")
-        for_llama = ("cache_type_k", "cache_type_v", *ModelChanges.model_fields)
-        if self.backend != "llama.cpp" and (names := [name for name in for_llama if getattr(self, name)]):
-            raise ValueError(f"{self.label(names[0])} is for the llama.cpp back end only.")
-        if self.backend != "llama.cpp" and self.flash_attn == "off":
-            raise ValueError(f"{self.label('flash_attn')} is for the llama.cpp back end only.")
+        slots = self.slots or 1
+        if self.n_ctx == 1 or (self.n_ctx or 0) * slots > MOST_CELLS:
+            raise ValueError(f"The context length (-c, n_ctx) must be from 2 to {MOST_CELLS // slots:,}.")
+        if self.backend != "llama.cpp":
+            for_llama = ("cache_type_k", "cache_type_v", *ModelChanges.model_fields)
+            unsupported = [name for name in for_llama if getattr(self, name)]
+            if self.flash_attn == "off":
+                unsupported.append("flash_attn")
+            if unsupported:
+                raise ValueError(f"{self.label(unsupported[0])} is for the llama.cpp back end only.")
         if self.draft_model is not None and self.rule != "mixer":
             raise ValueError("A draft model (-md) votes in the mixer, so it cannot go with the classic rule.")
         return self
@@ -176,9 +188,9 @@ class EngineConfig(Fitting, Placement, ModelChanges, _Engine):
     def for_drafter(self) -> Self:
         """Return the settings of a draft model or a head's file. Its rounding cannot change the output."""
         on_cpu = self.gpu_layers == 0 and self.draft_gpu_layers is None
-        whole = Placement().model_dump(include={"override_tensor", "cpu_moe", "n_cpu_moe", "n_cpu_ffn"})
+        no_overrides = Placement().model_dump(include={"override_tensor", "cpu_moe", "n_cpu_moe", "n_cpu_ffn"})
         layers = 0 if on_cpu else self.draft_gpu_layers
-        return self.replace(exact=False, fit="off", gpu_layers=layers, **whole, **dict(ModelChanges()))
+        return self.replace(exact=False, fit="off", gpu_layers=layers, **no_overrides, **dict(ModelChanges()))
 
     @property
     def kv_types(self) -> tuple[str, str]:
@@ -198,6 +210,6 @@ class EngineConfig(Fitting, Placement, ModelChanges, _Engine):
 
 
 class BatchConfig(EngineConfig):
-    """A file has rows enough to fill more slots, and only the time of the whole counts."""
+    """A batch may use more slots, since it has rows to fill them and only its total time matters."""
 
     most_slots = _MOST_BATCH_SLOTS

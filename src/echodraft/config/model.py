@@ -1,6 +1,7 @@
 """The settings that llama.cpp takes as it loads a model: where the weights go, and what is changed about the model."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -69,7 +70,11 @@ def _check_override(text: str) -> str:
 
 
 def _scaled_adapters(text: str) -> list[tuple[str, float]]:
-    return [(name, float(scale)) for name, _, scale in (each.rpartition(":") for each in commas(text))]
+    adapters = []
+    for entry in commas(text):
+        name, _, scale = entry.rpartition(":")
+        adapters.append((name, float(scale)))
+    return adapters
 
 
 def _with_scale(adapter: Any) -> Any:
@@ -77,16 +82,21 @@ def _with_scale(adapter: Any) -> Any:
 
 
 def _metadata(text: str) -> list[tuple[str, Any]]:
-    try:
-        parts = (re.fullmatch(r"([^=]+)=(\w+):(.*)", each) or "" for each in commas(text))
-        return [(part[1], _METADATA_TYPES[part[2]](part[3])) for part in parts]
-    except LookupError:
-        raise ValueError("it must be KEY=TYPE:VALUE, with a type of int, float, bool or str.") from None
+    return [_metadata_entry(entry) for entry in commas(text)]
+
+
+def _metadata_entry(entry: str) -> tuple[str, Any]:
+    if found := re.fullmatch(r"([^=]+)=(\w+):(.*)", entry):
+        key, type_name, value = found.groups()
+        with suppress(KeyError):  # an unknown type, or a bool that is neither true nor false
+            return key, _METADATA_TYPES[type_name](value)
+    raise ValueError("it must be KEY=TYPE:VALUE, with a type of int, float, bool or str.")
 
 
 def _check_metadata(values: dict[str, Any]) -> dict[str, Any]:
-    if any(not 0 < len(str(part).encode()) <= _MOST_METADATA_BYTES for pair in values.items() for part in pair):
-        raise ValueError(f"a key or a value must have 1 to {_MOST_METADATA_BYTES} bytes.")
+    for part in (*values.keys(), *values.values()):
+        if not 0 < len(str(part).encode()) <= _MOST_METADATA_BYTES:
+            raise ValueError(f"a key or a value must have 1 to {_MOST_METADATA_BYTES} bytes.")
     return values
 
 
@@ -132,17 +142,22 @@ class Placement(Settings):
         ONE_OR_MORE,
         Flag(
             "-ot --override-tensor",
-            "PATTERN=BUFFER puts the tensors that match there, as in exps=CPU.",
+            "PATTERN=BUFFER puts the matching tensors in that buffer, as in exps=CPU.",
             env="LLAMA_ARG_OVERRIDE_TENSOR",
             parse=commas,
         ),
     ] = []
     cpu_moe: Annotated[bool, Flag("-cmoe --cpu-moe", "Keep all experts on the CPU.", env="LLAMA_ARG_CPU_MOE")] = False
     n_cpu_moe: Annotated[
-        Count, Flag("-ncmoe --n-cpu-moe", "Keep the experts of so many layers there.", env="LLAMA_ARG_N_CPU_MOE")
+        Count, Flag("-ncmoe --n-cpu-moe", "Keep the experts of this many layers on the CPU.", env="LLAMA_ARG_N_CPU_MOE")
     ] = 0
     n_cpu_ffn: Annotated[
-        Count, Flag("-ncffn --n-cpu-ffn", "The same for dense feed-forward weights.", env="LLAMA_ARG_N_CPU_FFN")
+        Count,
+        Flag(
+            "-ncffn --n-cpu-ffn",
+            "Keep the dense feed-forward weights of this many layers on the CPU.",
+            env="LLAMA_ARG_N_CPU_FFN",
+        ),
     ] = 0
     kv_offload: Annotated[
         bool,
@@ -165,7 +180,7 @@ class Placement(Settings):
 
 
 class Fitting(Settings):
-    """How what is left open is fitted to a GPU's free memory."""
+    """How the settings that the user left unset are fitted to a GPU's free memory."""
 
     fit: Annotated[
         Literal["on", "off"],
@@ -203,7 +218,12 @@ class Rope(Settings):
         Frequency | None,
         AfterValidator(_none_for_zero),
         Flag("--rope-freq-scale", "The factor for RoPE's frequencies.", env="LLAMA_ARG_ROPE_FREQ_SCALE"),
-        Flag("--rope-scale", "Its inverse.", env="LLAMA_ARG_ROPE_SCALE", parse=lambda text: 1 / float(text)),
+        Flag(
+            "--rope-scale",
+            "The inverse of --rope-freq-scale.",
+            env="LLAMA_ARG_ROPE_SCALE",
+            parse=lambda text: 1 / float(text),
+        ),
     ] = None
     yarn_orig_ctx: Annotated[
         Count | None, Flag("--yarn-orig-ctx", "The context before YaRN.", env="LLAMA_ARG_YARN_ORIG_CTX")

@@ -18,7 +18,7 @@ class RequestParams(SamplingParams):
         Annotated[int, Field(ge=0, le=INT32)] | None,
         Flag(
             "-n --n-predict --predict --max-tokens",
-            "The most tokens to generate; -1 or None runs to the end of the context, and 0 only reads the prompt.",
+            "The most tokens to generate; -1 or None runs to the end of the context, and 0 only prefills.",
             env="LLAMA_ARG_N_PREDICT",
             parse=lambda text: None if text in ("-1", "-2") else text,
             usual=True,
@@ -129,7 +129,7 @@ class GenerateOptions(RequestParams):
         Flag("--prediction", "Your guess at the output. As a flag, it names a file.", parse=read_text),
     ] = None
     logprobs: int | None = Field(
-        default=None, ge=0, le=100, description="Keep each token's log probability, and those of so many best ones."
+        default=None, ge=0, le=100, description="Keep each token's log probability, and those of this many best ones."
     )
 
 

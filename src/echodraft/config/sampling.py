@@ -70,18 +70,22 @@ def _biases(given: Any) -> Any:
     """Take a mapping, or llama-server's pairs. A key is a token id or a text, and a bias of false bans."""
     if isinstance(given, Mapping):
         given = [(int(key) if re.fullmatch(r"-?\d{1,20}", str(key)) else key, bias) for key, bias in given.items()]
-    if not isinstance(given, list | tuple) or not all(
-        isinstance(pair, list | tuple) and len(pair) == 2 and type(pair[0]) in (int, str) for pair in given
-    ):
+    if not isinstance(given, list | tuple) or not all(map(_is_bias_pair, given)):
         raise ValueError("each item must be a token id or a text, and its bias.")
-    check_text("it", texts := "".join(key for key, _ in given if isinstance(key, str)))
+    texts = "".join(key for key, _ in given if isinstance(key, str))
+    check_text("it", texts)
     if len(texts) > MAX_BIASED_CHARACTERS:
         raise ValueError(f"it has more than {MAX_BIASED_CHARACTERS:,} characters.")
     return {key: _BAN if bias is False else bias for key, bias in given}
 
 
+def _is_bias_pair(pair: Any) -> bool:
+    return isinstance(pair, list | tuple) and len(pair) == 2 and type(pair[0]) in (int, str)
+
+
 def _bias_flag(text: str) -> list[tuple[int, float]]:
-    if not (found := re.fullmatch(r"(\d+)([-+].+)", text)):
+    found = re.fullmatch(r"(\d+)([-+].+)", text)
+    if not found:
         raise ValueError("it must be a token id, a sign and a bias, as in 15043+1.")
     return [(int(found[1]), min(max(float(found[2]), _BAN), -_BAN))]
 
@@ -102,7 +106,7 @@ def _within_limits(name: str) -> Callable[[str], Any]:
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-100, le=100)]
-Count = Annotated[int, Field(ge=-1, le=INT32)]
+CountOrMinusOne = Annotated[int, Field(ge=-1, le=INT32)]
 
 
 class SamplingParams(Settings):
@@ -127,7 +131,7 @@ class SamplingParams(Settings):
         ),
     ] = None
     top_k: Annotated[
-        Count,
+        CountOrMinusOne,
         Flag(
             "--top-k",
             "Keep this many tokens; 0 is off.",
@@ -170,7 +174,9 @@ class SamplingParams(Settings):
         Share,
         Flag("--xtc-threshold", "The probability that makes a top choice.", parse=_within_limits("xtc_threshold")),
     ] = 0.1
-    min_keep: Annotated[Count, Flag("--min-keep", "The fewest tokens that top-p, min-p, typical and XTC leave.")] = 0
+    min_keep: Annotated[
+        CountOrMinusOne, Flag("--min-keep", "The fewest tokens that top-p, min-p, typical and XTC leave.")
+    ] = 0
     dynatemp_range: Annotated[
         float,
         Field(ge=0, le=100),
@@ -181,17 +187,23 @@ class SamplingParams(Settings):
         ),
     ] = 0.0
     dynatemp_exponent: Annotated[
-        float, Field(ge=0, le=100), Flag("--dynatemp-exp", "The power of the entropy in that.")
+        float, Field(ge=0, le=100), Flag("--dynatemp-exp", "The power of the entropy in the dynamic temperature.")
     ] = 1.0
     repeat_penalty: Annotated[
         float,
         Field(ge=0.01, le=100),
-        Flag("--repeat-penalty", "On the last tokens of prompt and output; 1 is off.", env="LLAMA_ARG_REPEAT_PENALTY"),
+        Flag(
+            "--repeat-penalty",
+            "A penalty on the last tokens of prompt and output; 1 is off.",
+            env="LLAMA_ARG_REPEAT_PENALTY",
+        ),
     ] = 1.0
-    repeat_last_n: Annotated[Count, Flag("--repeat-last-n", "How many tokens that is; -1 for all.")] = 64
+    repeat_last_n: Annotated[
+        CountOrMinusOne, Flag("--repeat-last-n", "How many tokens --repeat-penalty covers; -1 for all.")
+    ] = 64
     repetition_penalty: Annotated[
         Annotated[float, Field(ge=0.01, le=100)] | None,
-        Flag("--repetition-penalty", "The same on all the text, as in vLLM. It replaces repeat_penalty."),
+        Flag("--repetition-penalty", "A repeat penalty on all the text, as in vLLM. It replaces repeat_penalty."),
     ] = None
     frequency_penalty: Annotated[
         Penalty,
@@ -204,12 +216,16 @@ class SamplingParams(Settings):
         Penalty, Flag("--dry-multiplier", "DRY's penalty for a token that would extend a repeat; 0 is off.")
     ] = 0.0
     dry_base: Annotated[
-        float, Field(ge=0, le=100), Flag("--dry-base", "Its growth with each further token.", parse=_dry_base_flag)
+        float,
+        Field(ge=0, le=100),
+        Flag("--dry-base", "The growth of DRY's penalty with each further token.", parse=_dry_base_flag),
     ] = DRY_BASE
     dry_allowed_length: Annotated[
-        int, Field(ge=0, le=INT32), Flag("--dry-allowed-length", "The length of repeat at which it starts.")
+        int, Field(ge=0, le=INT32), Flag("--dry-allowed-length", "The length of repeat at which DRY starts.")
     ] = 2
-    dry_penalty_last_n: Annotated[Count, Flag("--dry-penalty-last-n", "How far it looks back; -1 for all.")] = 64
+    dry_penalty_last_n: Annotated[
+        CountOrMinusOne, Flag("--dry-penalty-last-n", "How far DRY looks back; -1 for all.")
+    ] = 64
     dry_sequence_breakers: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=40)]],
         Field(max_length=32, fail_fast=True),
@@ -223,8 +239,8 @@ class SamplingParams(Settings):
     mirostat: Annotated[
         int, Field(ge=0, le=2), Flag("--mirostat", "Mirostat 1 or 2, in place of every sampler but the temperature.")
     ] = 0
-    mirostat_tau: Annotated[Penalty, Flag("--mirostat-ent", "The surprise that it aims for, in bits.")] = 5.0
-    mirostat_eta: Annotated[Penalty, Flag("--mirostat-lr", "Its learning rate.")] = 0.1
+    mirostat_tau: Annotated[Penalty, Flag("--mirostat-ent", "The surprise that Mirostat aims for, in bits.")] = 5.0
+    mirostat_eta: Annotated[Penalty, Flag("--mirostat-lr", "Mirostat's learning rate.")] = 0.1
     adaptive_target: Annotated[
         float,
         Field(le=1),
@@ -251,7 +267,7 @@ class SamplingParams(Settings):
 
 
 def from_model_file(values: Mapping[str, str]) -> SamplingParams:
-    """Return the defaults that a GGUF file advises, given its values by their keys. A bad one is only named."""
+    """Return the defaults that a GGUF file advises, given its values by their keys. A bad one gets a warning."""
     given: dict[str, Any] = {}
     for key, value in values.items():
         try:

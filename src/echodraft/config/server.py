@@ -30,7 +30,8 @@ def _listed_keys(text: str) -> list[str]:
 
 
 def _file_keys(file: str) -> list[str]:
-    return _checked_keys([line for line in (read_text(file) if file else "").splitlines() if not line.startswith("#")])
+    text = read_text(file) if file else ""
+    return _checked_keys([line for line in text.splitlines() if not line.startswith("#")])
 
 
 def _spec_types(text: str) -> list[str]:
@@ -69,18 +70,18 @@ class ServerConfig(Settings):
     ] = []
     tags: Annotated[list[str], Flag("--tags", "Labels for /v1/models.", env="LLAMA_ARG_TAGS", parse=commas)] = []
     verbose: Annotated[
-        bool, Flag("-v --verbose --log-verbose", "Add each prompt, as the model read it, to OpenAI's whole replies.")
+        bool, Flag("-v --verbose --log-verbose", "Add each prompt, after its chat template, to OpenAI's whole replies.")
     ] = False
     api_keys: Annotated[
         list[str],
         Flag("--api-key", "Accepted keys.", env="ECHODRAFT_API_KEY LLAMA_API_KEY", parse=_listed_keys, usual=True),
-        Flag("--api-key-file", "A file of them, one a line.", env="LLAMA_ARG_API_KEY_FILE", parse=_file_keys),
+        Flag("--api-key-file", "A file of accepted keys, one a line.", env="LLAMA_ARG_API_KEY_FILE", parse=_file_keys),
     ] = []
     ssl_key_file: Annotated[
         Path | None, Flag("--ssl-key-file", "Serve HTTPS with this PEM key.", env="LLAMA_ARG_SSL_KEY_FILE")
     ] = None
     ssl_cert_file: Annotated[
-        Path | None, Flag("--ssl-cert-file", "And with this PEM certificate.", env="LLAMA_ARG_SSL_CERT_FILE")
+        Path | None, Flag("--ssl-cert-file", "Serve HTTPS with this PEM certificate.", env="LLAMA_ARG_SSL_CERT_FILE")
     ] = None
     api_prefix: Annotated[
         str,
@@ -97,15 +98,21 @@ class ServerConfig(Settings):
         ),
     ] = []
     cors_methods: Annotated[
-        list[str], Flag("--cors-methods", "The methods that they may use.", env="LLAMA_ARG_CORS_METHODS", parse=commas)
+        list[str],
+        Flag("--cors-methods", "The methods that allowed origins may use.", env="LLAMA_ARG_CORS_METHODS", parse=commas),
     ] = ["GET", "POST"]
     cors_headers: Annotated[
-        list[str], Flag("--cors-headers", "The headers that they may send.", env="LLAMA_ARG_CORS_HEADERS", parse=commas)
+        list[str],
+        Flag(
+            "--cors-headers", "The headers that allowed origins may send.", env="LLAMA_ARG_CORS_HEADERS", parse=commas
+        ),
     ] = ["*"]
     cors_credentials: Annotated[
         bool,
         Flag(
-            "--cors-credentials/--no-cors-credentials", "Let them send credentials.", env="LLAMA_ARG_CORS_CREDENTIALS"
+            "--cors-credentials/--no-cors-credentials",
+            "Let allowed origins send credentials.",
+            env="LLAMA_ARG_CORS_CREDENTIALS",
         ),
     ] = True
     queue: Annotated[int, Field(ge=0), Flag("--queue", "Requests that may wait; more are answered 429.")] = 64
@@ -118,7 +125,7 @@ class ServerConfig(Settings):
     ] = None
     pace_rate: Annotated[
         Annotated[float, Field(gt=0)] | Literal["strict"] | None,
-        Flag("--pace-rate", "Pace, and end no sooner than at so many tokens a second, or strict for a safe rate."),
+        Flag("--pace-rate", "Pace, and end no sooner than at this many tokens a second, or strict for a safe rate."),
     ] = None
     reasoning_format: Annotated[
         ReasoningFormat,
@@ -184,7 +191,7 @@ class HubConfig(Settings):
     """llama-server's flags for Hugging Face. In Python, use name:quant, HF_TOKEN and HF_HUB_OFFLINE."""
 
     hf_file: Annotated[
-        str | None, Flag("-hff --hf-file", "The GGUF file to take from that repository.", env="LLAMA_ARG_HF_FILE")
+        str | None, Flag("-hff --hf-file", "The GGUF file to take from the -hf repository.", env="LLAMA_ARG_HF_FILE")
     ] = None
     hf_token: Annotated[str | None, Flag("-hft --hf-token", "A Hugging Face token. Default: HF_TOKEN.")] = None
     offline: Annotated[bool, Flag("--offline", "Use only models that are on disk.", env="LLAMA_ARG_OFFLINE")] = False

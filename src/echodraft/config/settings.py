@@ -81,6 +81,7 @@ class Settings(BaseModel):
         return next((f"{name} ({flag.spellings[0]})" for field, flag in cls.flags() if field == name), name)
 
     def given(self) -> dict[str, Any]:
+        """Return the fields that were set, even to their defaults."""
         return {name: value for name, value in self if name in self.model_fields_set}
 
     def changed(self) -> dict[str, Any]:
@@ -88,14 +89,18 @@ class Settings(BaseModel):
         return {name: value for name, value in self if value != type(self).model_fields[name].default}
 
     def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields set. The new values are not validated."""
         return self.model_copy(update=changes)
 
     def with_defaults(self, defaults: Self) -> Self:
+        """Fill the fields that are unset here with those that are set in `defaults`."""
         return self.replace(**defaults.given() | self.given())
 
 
 def _listed(value: Any) -> Any:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _automatic(value: Any) -> Any:
