@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib import metadata
+from itertools import takewhile
 from typing import TypeVar
 
 from packaging.version import Version
@@ -46,4 +47,4 @@ def require(engine: str, version: str | None, lowest: str, below: str | None = N
 
 def known_prefix(tokens: list[int], limit: int) -> list[int]:
     """Cut a draft at the first id that the model lacks, as one from another tokenizer's cache might be."""
-    return tokens[: next((at for at, token in enumerate(tokens) if token >= limit), len(tokens))]
+    return list(takewhile(lambda token: token < limit, tokens))

@@ -28,7 +28,8 @@ class Drafters:
         self._learns = bool(options.get("learn") or options.get("dynamic"))
         # Only the last stage of a pipeline drafts, and all its ranks see the same outputs.
         parallel = vllm_config.parallel_config
-        writes = parallel.rank == parallel.world_size - parallel.world_size // parallel.pipeline_parallel_size
+        stage_size = parallel.world_size // parallel.pipeline_parallel_size
+        writes = parallel.rank == parallel.world_size - stage_size
         self._shared = guard.run(
             lambda: host_lookup(
                 host_tokenizer(self._model_config.tokenizer, "transformers"),
@@ -41,7 +42,7 @@ class Drafters:
         self._batch_size = 0
 
     def set_batch_size(self, size: int) -> None:
-        """In a full batch, each request's share of a pass is small and a row is dear beside it."""
+        """In a full batch, each request's share of a pass is small and a row is costly beside it."""
         if size and size != self._batch_size:
             self._batch_size = size
             self._set_row_cost(self._row_cost * size / (1 + self._row_cost * (size - 1)))
@@ -51,7 +52,8 @@ class Drafters:
 
     def start(self, prompt: list[int]) -> LookupRequest:
         assert self._shared, "the guard runs nothing after a failure"
-        return (self._shared if self._learns else self._shared.fork(dynamic=False)).start(prompt)
+        lookup = self._shared if self._learns else self._shared.fork(dynamic=False)
+        return lookup.start(prompt)
 
     def draft(self, request: LookupRequest, length: int) -> list[int]:
         limit = max(0, min(self.longest, self._model_config.max_model_len - length - 1))

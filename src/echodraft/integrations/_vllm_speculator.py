@@ -73,7 +73,8 @@ class Speculator(BaseSpeculator):  # type: ignore[misc]
         **more_unused: object,
     ) -> Any:
         """Return a full [requests, K] tensor. Every place must hold a real id, so the last token fills the rest."""
-        slots, longest = input_batch.idx_mapping[: input_batch.num_reqs].long(), self._drafters.longest
+        slots = input_batch.idx_mapping[: input_batch.num_reqs].long()
+        longest = self._drafters.longest
         fillers = last_sampled.view(-1)[slots]
         drafts = None if dummy_run else self._guard.run(lambda: self._propose(slots, num_sampled))
         if drafts is None:
@@ -84,25 +85,27 @@ class Speculator(BaseSpeculator):  # type: ignore[misc]
         return torch.tensor(rows, dtype=torch.int64, device=self._device).view(-1, longest)
 
     def _propose(self, slots: Any, num_sampled: Any) -> list[list[int]]:
-        tokens, lengths = self._states.all_token_ids.gpu, self._states.total_len.gpu[slots].long()
+        tokens = self._states.all_token_ids.gpu
+        lengths = self._states.total_len.gpu[slots].long()
         # One copy brings every request's newest tokens; only a new request needs another.
         places = lengths[:, None] + torch.arange(-self._drafters.longest - 1, 0, device=lengths.device)
-        facts = [
+        columns = [
             slots[:, None],
             lengths[:, None],
             num_sampled[: len(slots), None],
             tokens[slots[:, None], places.clamp(0)],
         ]
         drafts: list[list[int]] = []
-        for slot, length, sampled, *newest in torch.cat([fact.long() for fact in facts], 1).tolist():
-            if not sampled:  # still reading its prompt
+        for slot, length, sampled, *newest in torch.cat([column.long() for column in columns], 1).tolist():
+            if not sampled:  # still in prefill
                 drafts.append([])
                 continue
             request, known = self._requests.get(slot, (None, 0))
             if request is None or not 0 < length - known <= len(newest):
                 history = tokens[slot, :length].tolist()
                 known = min(int(self._states.prompt_len.np[slot]), length)
-                request, newest = self._drafters.start(history[:known]), history
+                request = self._drafters.start(history[:known])
+                newest = history
             request.extend(newest[len(newest) - (length - known) :])
             self._requests[slot] = (request, length)
             drafts.append(self._drafters.draft(request, length))

@@ -64,12 +64,13 @@ def generate(
         prompts = [(row[mask[i].bool()] if padded else row).tolist() for i, row in enumerate(input_ids)]
         return Lockstep(state.lookup, planner, prompts, model.config.get_text_config().vocab_size)
 
-    passed = model._prefill(input_ids, generation_config, model_kwargs)
-    cache, draft = passed.cache, input_ids[:, :0]
-    output.add(passed.logits[:, -1])
-    drafting, accepted = state.guard.run(start), 0
+    last_pass = model._prefill(input_ids, generation_config, model_kwargs)
+    cache = last_pass.cache
+    output.add(last_pass.logits[:, -1])
+    drafting = state.guard.run(start)
+    accepted = 0
     while True:
-        model_kwargs = model._update_model_kwargs_for_generation(passed, model_kwargs, num_new_tokens=accepted + 1)
+        model_kwargs = model._update_model_kwargs_for_generation(last_pass, model_kwargs, num_new_tokens=accepted + 1)
         if drafting:
             state.guard.run(lambda: drafting.extend(output.take_steps()))
         if not output.unfinished.any():
@@ -79,21 +80,22 @@ def generate(
         rows = state.guard.run(lambda: drafting.draft(limit, length)) if drafting else None  # noqa: B023
         draft = input_ids.new_tensor(rows) if rows else input_ids[:, :0]
         started = time.perf_counter()
-        passed = _check(model, passed, model_kwargs, output.ids, draft)
-        passed.logits[0, 0, 0].item()  # waits for a GPU
+        last_pass = _verification_pass(model, last_pass, model_kwargs, output.ids, draft)
+        last_pass.logits[0, 0, 0].item()  # waits for a GPU
         planner.costs.observe(1 + draft.shape[1], length, time.perf_counter() - started)
-        accepted = output.verify(passed.logits[:, -1 - draft.shape[1] :], draft)
+        accepted = output.verify(last_pass.logits[:, -1 - draft.shape[1] :], draft)
         if cache.is_croppable:
             cache.crop(accepted - draft.shape[1])
 
 
-def _check(model: Any, last_pass: Any, model_kwargs: dict[str, Any], ids: Any, draft: Any) -> Any:
+def _verification_pass(model: Any, last_pass: Any, model_kwargs: dict[str, Any], ids: Any, draft: Any) -> Any:
     drafted = draft.shape[1]
     if last_pass.cache.is_croppable:
         last_pass.cache.activate_past_recording(recurrent_states_to_keep=drafted)
     if drafted:
         model_kwargs = model._update_model_kwargs_for_generation(last_pass, dict(model_kwargs), num_new_tokens=drafted)
-        model_kwargs |= {"logits_to_keep": 1 + drafted} if "logits_to_keep" in model_kwargs else {}
+        if "logits_to_keep" in model_kwargs:
+            model_kwargs["logits_to_keep"] = 1 + drafted
     inputs = model.prepare_inputs_for_generation(
         torch.cat([ids, draft], 1), next_sequence_length=1 + drafted, **model_kwargs
     )
@@ -106,7 +108,10 @@ class _Output:
     def __init__(self, ids: Any, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
         self.ids = ids
         self.unfinished = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
-        self._processors, self._criteria, self._config, self._streamer = processors, criteria, config, streamer
+        self._processors = processors
+        self._criteria = criteria
+        self._config = config
+        self._streamer = streamer
         self._pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         detailed = config.return_dict_in_generate
         self._scores: tuple[Any, ...] | None = () if detailed and config.output_scores else None
@@ -114,7 +119,7 @@ class _Output:
         self._steps: list[tuple[list[int], list[bool]]] = []
 
     def verify(self, logits: Any, draft: Any) -> int:
-        """Add tokens while every unfinished row agrees with its draft, and return how many drafted ones stand."""
+        """Add tokens while every unfinished row agrees with its draft, and return how many were accepted."""
         for at in range(draft.shape[1] + 1):
             tokens = self.add(logits[:, at])
             # Without an end token, rows that have stopped go on being decoded, so their drafts must hold too.
@@ -126,8 +131,10 @@ class _Output:
     def add(self, logits: Any) -> Any:
         logits = logits.to(copy=True, dtype=torch.float32, device=self.ids.device)
         scores = self._processors(self.ids, logits)
-        self._scores = None if self._scores is None else (*self._scores, scores)
-        self._logits = None if self._logits is None else (*self._logits, logits)
+        if self._scores is not None:
+            self._scores += (scores,)
+        if self._logits is not None:
+            self._logits += (logits,)
         tokens = torch.multinomial(scores.softmax(-1), 1).squeeze(1) if self._config.do_sample else scores.argmax(-1)
         if self._pads:
             tokens = torch.where(self.unfinished, tokens, self._config._pad_token_tensor.to(tokens.device))

@@ -54,17 +54,18 @@ class Proposer:
         return drafts or [[] for _ in rows]
 
     def _propose(self, histories: list[NDArray[np.int32]], sampled: Sequence[Sequence[int]]) -> list[list[int]]:
-        self._drafters.set_batch_size(sum(map(bool, sampled)))
+        self._drafters.set_batch_size(len([new for new in sampled if new]))
         earlier, self._known = self._known, {}
         drafts = []
         for tokens, new in zip(histories, sampled, strict=True):
             before = tokens[: len(tokens) - len(new)]
             request = _claim(earlier, before.tobytes())
-            if new:  # otherwise the row is still reading its prompt
+            if new:  # otherwise the row is still in prefill
                 request = request or self._drafters.start(before.tolist())
                 request.extend(tokens[len(before) :].tolist())
             if request:
-                self._known.setdefault(_key(history := tokens.tobytes()), []).append((history, request))
+                history = tokens.tobytes()
+                self._known.setdefault(_key(history), []).append((history, request))
             drafts.append(self._drafters.draft(request, len(tokens)) if request and new else [])
         # The rest have ended or been preempted. One that resumes is indexed afresh from its tokens.
         for entries in earlier.values():

@@ -23,7 +23,7 @@ class Candidates(NamedTuple):
         return Candidates(self.logits[places], self.size, places if self.tokens is None else self.tokens[places])
 
     def best(self, count: int) -> "Candidates":
-        """Keep the best so many, the best first. Of equal ones, the earlier goes first."""
+        """Keep the `count` best, the best first. Of equal ones, the earlier goes first."""
         floor = np.finfo(np.float32).min
         if count * BLOCK < len(self.logits):  # each block's best is a token, so these bound the last of the best
             highest = np.maximum.reduceat(self.logits, np.arange(0, len(self.logits), BLOCK))
@@ -46,7 +46,7 @@ class Candidates(NamedTuple):
         logits[self.tokens] = self.logits
         return logits
 
-    def changed(self, tokens: Tokens, logits: NDArray[np.floating], dense: Logits) -> "Candidates":
+    def with_logits(self, tokens: Tokens, logits: NDArray[np.floating], dense: Logits) -> "Candidates":
         """Give some tokens new logits. `dense` is from `dense()`, and is used up."""
         dense[tokens] = logits
         return self._replace(logits=dense if self.tokens is None else dense[self.tokens])
@@ -56,17 +56,21 @@ class History:
     """The prompt and the output so far, and what else a step may know of its request."""
 
     def __init__(self, prompt: Sequence[int], noise: GumbelNoise, breakers: Breakers) -> None:
-        self.noise, self.breakers = noise, breakers
+        self.noise = noise
+        self.breakers = breakers
         self.produced = 0
-        self._tokens, self._prompt_length = np.array([*prompt, 0], np.intp), len(prompt)
+        self._tokens = np.array([*prompt, 0], np.intp)  # never empty, so that doubling it makes room
+        self._prompt_length = len(prompt)
 
     def append(self, token: int) -> None:
-        if (length := self._prompt_length + self.produced) == len(self._tokens):
+        length = self._prompt_length + self.produced
+        if length == len(self._tokens):
             self._tokens = np.resize(self._tokens, 2 * length)
         self._tokens[length] = token
         self.produced += 1
 
     def last(self, count: int) -> Tokens:
-        """-1 asks for all."""
+        """Return the last `count` tokens, or all of them for -1."""
         length = self._prompt_length + self.produced
-        return self._tokens[max(length - count, 0) if count >= 0 else 0 : length]
+        start = max(length - count, 0) if count >= 0 else 0
+        return self._tokens[start:length]

@@ -35,7 +35,9 @@ class Mirostat:
     """Cuts the tail at a limit of surprise, which it moves so that the mean surprise comes to the target."""
 
     def __init__(self, version: int, target: float, rate: float) -> None:
-        self._version, self._target, self._rate = version, target, rate
+        self._version = version
+        self._target = target
+        self._rate = rate
         self._limit = 2 * target  # in bits
         self._probabilities = np.ones(1, np.float32)
 
@@ -65,10 +67,11 @@ class Mirostat:
 
 
 class AdaptiveP:
-    """Prefers tokens whose probability is near a target, and aims off to make up for its recent choices."""
+    """Prefers tokens whose probability is near a target, which it shifts to make up for its recent choices."""
 
     def __init__(self, target: float, decay: float) -> None:
-        self._target, self._decay = target, decay
+        self._target = target
+        self._decay = decay
         self._recent = target  # a moving mean of the chosen tokens' probabilities
         self._probabilities = np.ones(1, np.float32)
 

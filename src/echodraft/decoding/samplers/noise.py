@@ -1,6 +1,6 @@
 """The noise of Gumbel-max sampling, in which the token with the highest logit plus noise is chosen.
 
-Unlike a cumulative sum, that changes its mind over rounding only at a near tie. Gumbel noise is minus the logarithm of
+Unlike with a cumulative sum, rounding changes the choice only at a near tie. Gumbel noise is minus the logarithm of
 an exponential variate, so a token's noise is drawn as its "arrival time", and early arrivals win.
 
 Of 256 exponential variates, the earliest is exponential with 256 times the rate, and is equally likely to be any of
@@ -15,8 +15,8 @@ from echodraft.backends.base import Logits
 
 Tokens = NDArray[np.intp]
 BLOCK = 256  # tokens
-_FOR_A_BLOCK = 1 << 31  # added to its first token, to hash apart from that
-_FOR_A_COIN = _FOR_A_BLOCK + 1
+_BLOCK_SALT = 1 << 31  # added to a block's first token, so that the block and the token hash differently
+_UNIFORM_SALT = _BLOCK_SALT + 1
 
 
 class GumbelNoise:
@@ -26,25 +26,28 @@ class GumbelNoise:
         self.key = int(np.random.default_rng(None if seed is None else seed % 2**64).bit_generator.random_raw())
 
     def at(self, position: int, tokens: Tokens) -> NDArray[np.float64]:
-        own, of_blocks = self._hashes(position, np.stack([tokens, tokens // BLOCK * BLOCK + _FOR_A_BLOCK]))
+        own, of_blocks = self._hashes(position, np.stack([tokens, tokens // BLOCK * BLOCK + _BLOCK_SALT]))
         is_first = (of_blocks % BLOCK).astype(np.intp) == tokens % BLOCK
-        noise: NDArray[np.float64] = -np.log(_exponential(of_blocks) / BLOCK + _exponential(own) * ~is_first)
+        delays = np.where(is_first, 0.0, _exponential(own))
+        noise: NDArray[np.float64] = -np.log(_exponential(of_blocks) / BLOCK + delays)
         return noise
 
     def uniform(self, position: int) -> float:
-        return float(self._hashes(position, np.array([_FOR_A_COIN]))[0]) / 2**64
+        return float(self._hashes(position, np.array([_UNIFORM_SALT]))[0]) / 2**64
 
     def winner(self, position: int, logits: Logits, tokens: Tokens | None = None) -> int:
         """Return the place of the highest logit plus noise. Without `tokens`, the logits are the vocabulary's."""
         places = self._contenders(position, logits) if tokens is None else np.arange(len(logits))
         if len(places) <= 1:
             return int(places[0] if len(places) else logits.argmax())
-        return int(places[(logits[places] + self.at(position, places if tokens is None else tokens)).argmax()])
+        noise = self.at(position, places if tokens is None else tokens)
+        return int(places[(logits[places] + noise).argmax()])
 
     def _contenders(self, position: int, logits: Logits) -> Tokens:
-        starts, best = np.arange(0, len(logits), BLOCK), logits.argmax(0, keepdims=True)
+        starts = np.arange(0, len(logits), BLOCK)
+        best = logits.argmax(0, keepdims=True)
         to_beat = (logits[best] + self.at(position, best))[0]
-        earliest = _exponential(self._hashes(position, starts + _FOR_A_BLOCK)) / BLOCK
+        earliest = _exponential(self._hashes(position, starts + _BLOCK_SALT)) / BLOCK
         # The margin is for rounding: a token that is let in needlessly changes nothing.
         needed = to_beat + np.log(earliest) - 1e-5 * (1 + abs(to_beat))
         blocks = np.flatnonzero(np.maximum.reduceat(logits, starts) >= needed)

@@ -17,7 +17,8 @@ def repeat_lengths(tokens: Tokens, shortest: int, breakers: Breakers) -> dict[in
         return {}
     lengths = dict.fromkeys(backwards[:-1], 0) if shortest == 0 else {}
     # The Z algorithm: what is known of the furthest match so far spares comparing its tokens again.
-    matched, left, right = dict[int, int](), 0, 0
+    matched: dict[int, int] = {}
+    left = right = 0
     for back in np.flatnonzero(tokens[::-1] == tokens[-1])[1:].tolist():
         length = min(matched.get(back - left, 0), right - back) if back < right else 0
         while length < limit and back + length < len(backwards) and backwards[length] == backwards[back + length]:
@@ -27,7 +28,11 @@ def repeat_lengths(tokens: Tokens, shortest: int, breakers: Breakers) -> dict[in
             left, right = back, back + length
         if length >= shortest:
             lengths[backwards[back - 1]] = max(length, lengths.get(backwards[back - 1], 0))
-    return {token: length for token, length in lengths.items() if all(breakers.get(token, ()))}
+    return {token: length for token, length in lengths.items() if not _is_whole_breaker(token, breakers)}
+
+
+def _is_whole_breaker(token: int, breakers: Breakers) -> bool:
+    return any(len(tail) == 0 for tail in breakers.get(token, ()))
 
 
 def _since_breaker(backwards: list[int], breakers: Breakers) -> int:

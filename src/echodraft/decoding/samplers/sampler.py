@@ -15,7 +15,7 @@ from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.samplers.candidates import Breakers, Candidates, History
 from echodraft.decoding.samplers.feedback import feedback_for
 from echodraft.decoding.samplers.noise import GumbelNoise
-from echodraft.decoding.samplers.steps import GREEDY_BELOW, STEPS, Step
+from echodraft.decoding.samplers.steps import GREEDY_BELOW, STEPS, SamplerStep
 from echodraft.drafting.rules import KnownNoise
 from echodraft.util.errors import EchodraftError
 
@@ -43,8 +43,10 @@ class Sampler:
         """`biases` is `params.logit_bias` by token, with minus infinity for tokens that must never be chosen."""
         if params.mirostat:
             params = params.replace(samplers=["temperature"], dynatemp_range=0)
-        self._params, self._history = params, History(prompt, GumbelNoise(params.seed), breakers or {})
-        self._biased, self._biases = np.array(list(biases), np.intp), np.array(list(biases.values()), np.float32)
+        self._params = params
+        self._history = History(prompt, GumbelNoise(params.seed), breakers or {})
+        self._biased = np.array(list(biases), np.intp)
+        self._biases = np.array(list(biases.values()), np.float32)
         self._greedy = params.temperature < GREEDY_BELOW and not params.dynatemp_range
         self._steps = [STEPS[name] for name in params.samplers if name in STEPS and STEPS[name].is_on(params)]
         self._feedback = None if self._greedy else feedback_for(params)
@@ -55,23 +57,26 @@ class Sampler:
                 self._steps.pop()
 
     def known_noise(self) -> KnownNoise | None:
-        history, temperature = self._history, self._params.temperature
-        return None if temperature < GREEDY_BELOW else KnownNoise(history.noise.key, temperature, history.produced)
+        temperature = self._params.temperature
+        if temperature < GREEDY_BELOW:
+            return None
+        return KnownNoise(self._history.noise.key, temperature, self._history.produced)
 
     def choose(self, logits: Logits, allowed: Mask | None = None) -> Draw:
-        left, history = self._run(self._steps, logits, allowed), self._history
+        history = self._history
+        remaining = self._run(self._steps, logits, allowed)
         if self._feedback:
-            left = self._feedback.shape(left)
+            remaining = self._feedback.shape(remaining)
         if self._greedy:
-            place = int(left.logits.argmax())
+            place = int(remaining.logits.argmax())
         else:
-            place = history.noise.winner(history.produced, left.logits, left.tokens)
-        _check(left.logits[place])
+            place = history.noise.winner(history.produced, remaining.logits, remaining.tokens)
+        _check_finite(remaining.logits[place])
         if self._feedback:
             self._feedback.observe(place)
-        token = int(place if left.tokens is None else left.tokens[place])
+        token = int(place if remaining.tokens is None else remaining.tokens[place])
         history.append(token)
-        return Draw(token, left.only(np.array([place])) if self._greedy else left)
+        return Draw(token, remaining.only(np.array([place])) if self._greedy else remaining)
 
     def scores(self, logits: Logits, allowed: Mask | None = None) -> Logits:
         """Return how every token stands in the next choice, noise included and nothing cut, in units of logits."""
@@ -81,7 +86,7 @@ class Sampler:
             scores *= self._params.temperature or 1
         return scores
 
-    def _run(self, steps: Sequence[Step], logits: Logits, allowed: Mask | None) -> Candidates:
+    def _run(self, steps: Sequence[SamplerStep], logits: Logits, allowed: Mask | None) -> Candidates:
         if len(self._biased):
             logits = logits.copy()
             logits[self._biased] += self._biases
@@ -89,13 +94,13 @@ class Sampler:
         if allowed is not None:
             candidates = candidates._replace(logits=np.where(allowed, logits, np.float32(-np.inf)))
         if steps or not self._greedy:
-            _check(candidates.logits.max())
+            _check_finite(candidates.logits.max())
         for step in steps:
             candidates = step.apply(candidates, self._params, self._history)
         return candidates
 
 
-def _check(best_logit: float) -> None:
+def _check_finite(best_logit: float) -> None:
     if not np.isfinite(best_logit):
         raise EchodraftError("The model gave no usable logits for the next token; its file may be damaged.")
 
@@ -105,4 +110,5 @@ def logprobs_of(logits: Logits, token: int, count: int) -> Logprobs:
     shifted -= np.log(np.exp(shifted).sum())
     count = min(count, len(shifted))
     top = np.argpartition(shifted, -count)[-count:].tolist() if count else []
-    return Logprobs(float(shifted[token]), sorted(((t, float(shifted[t])) for t in top), key=lambda pair: -pair[1]))
+    pairs = [(each, float(shifted[each])) for each in top]
+    return Logprobs(float(shifted[token]), sorted(pairs, key=lambda pair: -pair[1]))

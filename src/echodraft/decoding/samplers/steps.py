@@ -18,18 +18,18 @@ Function = Callable[[Candidates, SamplingParams, History], Candidates]
 Effect = Literal["changes logits", "cuts the tail", "may cut the best"]
 
 
-class Step(NamedTuple):
+class SamplerStep(NamedTuple):
     apply: Function
     is_on: Callable[[SamplingParams], object]
     effect: Effect
 
 
-STEPS: dict[str, Step] = {}
+STEPS: dict[str, SamplerStep] = {}
 
 
 def _step(effect: Effect, is_on: Callable[[SamplingParams], object]) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        STEPS[function.__name__] = Step(function, is_on, effect)
+        STEPS[function.__name__] = SamplerStep(function, is_on, effect)
         return function
 
     return register
@@ -44,25 +44,28 @@ def _repeat_penalty(params: SamplingParams) -> tuple[float, int]:
 @_step("changes logits", lambda p: _repeat_penalty(p)[0] != 1 or p.frequency_penalty or p.presence_penalty)
 def penalties(candidates: Candidates, params: SamplingParams, history: History) -> Candidates:
     """Unlike llama.cpp's, the frequency and presence penalties count the whole output and no prompt, as OpenAI's do."""
-    (penalty, window), logits = _repeat_penalty(params), candidates.dense()
+    penalty, window = _repeat_penalty(params)
+    logits = candidates.dense()
     if penalty != 1:
         seen = history.last(window)
         logits[seen] = logits[seen] * np.where(logits[seen] > 0, 1 / penalty, penalty)
     tokens, counts = np.unique(history.last(history.produced), return_counts=True)
     lowered = logits[tokens] - (params.frequency_penalty * counts + params.presence_penalty)
-    return candidates.changed(tokens, lowered, logits)
+    return candidates.with_logits(tokens, lowered, logits)
 
 
 @_step("changes logits", lambda p: p.dry_multiplier and p.dry_base >= 1 and p.dry_penalty_last_n)
 def dry(candidates: Candidates, params: SamplingParams, history: History) -> Candidates:
     """Lower each token that would extend a repeat, by more the longer the repeat is."""
     recent = history.last(params.dry_penalty_last_n)
-    if not (lengths := repeat_lengths(recent, params.dry_allowed_length, history.breakers)):
+    lengths = repeat_lengths(recent, params.dry_allowed_length, history.breakers)
+    if not lengths:
         return candidates
-    tokens, logits = np.array(list(lengths)), candidates.dense()
+    tokens = np.array(list(lengths))
+    logits = candidates.dense()
     excess = np.array(list(lengths.values())) - params.dry_allowed_length
     penalty = params.dry_multiplier * np.exp(np.minimum(excess * math.log(params.dry_base), _LARGEST_LOG))
-    return candidates.changed(tokens, logits[tokens] - penalty, logits)
+    return candidates.with_logits(tokens, logits[tokens] - penalty, logits)
 
 
 @_step("cuts the tail", lambda p: p.top_n_sigma > 0)
@@ -90,7 +93,8 @@ def typ_p(candidates: Candidates, params: SamplingParams, history: History) -> C
 @_step("cuts the tail", lambda p: p.top_p < 1)
 def top_p(candidates: Candidates, params: SamplingParams, history: History) -> Candidates:
     """A few tokens nearly always reach the share, so more are sorted only when they do not."""
-    highest, count = candidates.logits.max(), max(_FIRST_SORTED, params.min_keep)
+    highest = candidates.logits.max()
+    count = max(_FIRST_SORTED, params.min_keep)
     wanted = params.top_p * np.exp(candidates.logits - highest).sum()
     while True:
         best = candidates.best(count)
@@ -125,7 +129,8 @@ def temperature(candidates: Candidates, params: SamplingParams, history: History
     if params.dynatemp_range and len(candidates.logits) > 1:
         probabilities = candidates.probabilities()
         entropy = -float((probabilities * np.log(probabilities.clip(np.finfo(np.float32).tiny))).sum())
-        lowest, share = max(value - params.dynatemp_range, 0), max(entropy, 0) / math.log(len(probabilities))
+        lowest = max(value - params.dynatemp_range, 0)
+        share = max(entropy, 0) / math.log(len(probabilities))
         value = lowest + (value + params.dynatemp_range - lowest) * share**params.dynatemp_exponent
     if value < GREEDY_BELOW:
         return candidates.only(candidates.logits.argmax(0, keepdims=True))

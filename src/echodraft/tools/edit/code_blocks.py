@@ -1,7 +1,7 @@
 """Finding the file in an answer.
 
 A fence with no language may close the file's block or open one within it, and an answer may have other blocks before
-and after the file. So every reading is tried, and the one most like the original is taken.
+and after the file. So every possible end of a block is tried, and the block most like the original is taken.
 """
 
 import re
@@ -26,8 +26,10 @@ def file_in(answer: str, fence: str, original: str) -> Block | None:
     if len(re.findall(f"^{fence}", answer, re.MULTILINE)) < 2:
         fence = _SHORTEST_FENCE  # models often close a long fence with the usual one
     blocks: list[Block] = []
-    while readings := list(_readings(answer, fence, blocks[-1].end if blocks else 0)):
-        blocks.append(_most_like(original, readings))
+    start = 0
+    while candidates := list(_candidate_blocks(answer, fence, start)):
+        blocks.append(_most_like(original, candidates))
+        start = blocks[-1].end
     if not blocks:
         return None
     # What follows a whole file only explains it, however much of the original it quotes.
@@ -46,13 +48,14 @@ def is_past_file(answer: str, fence: str, original: str) -> bool:
     return block.text.rstrip().endswith(original.rstrip().rpartition("\n")[2])
 
 
-def _readings(answer: str, fence: str, start: int) -> Iterator[Block]:
+def _candidate_blocks(answer: str, fence: str, start: int) -> Iterator[Block]:
     """Yield the next block once for each place at which it may end."""
     fences = list(re.compile(rf"^{fence}`*(.*)\n", re.MULTILINE).finditer(answer, start))
     if not fences:
         return
     opening, *rest = fences
-    depth, nested = 0, False  # of blocks within the file
+    depth = 0  # of blocks within the file
+    nested = False
     guessed = None  # the fence that opened the inner block, if it may instead have closed the file
     for index, found in enumerate(rest):
         if found[1].strip():  # it names a language, so it opens a block
@@ -62,12 +65,15 @@ def _readings(answer: str, fence: str, start: int) -> Iterator[Block]:
         elif depth:
             if guessed and _introduces(answer[guessed.end() : found.start()]):
                 return
-            depth, guessed = depth - 1, None
+            depth -= 1
+            guessed = None
         else:
             text = answer[opening.end() : found.start()]
             if not _opens_a_block(text, rest[index + 1 :]):
                 yield Block(text, True, found.end(), nested)
-            depth, guessed, nested = 1, found, True
+            depth = 1
+            guessed = found
+            nested = True
     if not guessed:
         yield Block(answer[opening.end() :], False, len(answer))
 
@@ -76,9 +82,10 @@ def _opens_a_block(before: str, later: list[re.Match[str]]) -> bool:
     """Tell a fence that begins an example at the file's end, where likeness to the original says nothing."""
     if len(later) < 2 or later[0][1].strip():
         return False
-    closes_twice = not later[0].string[later[0].end() : later[1].start()].strip() and not later[1][1].strip()
-    between = later[0].string[: later[0].start()]
-    return closes_twice or (_introduces(before) and not _introduces(between))
+    first, second = later[:2]
+    answer = first.string
+    closes_twice = not answer[first.end() : second.start()].strip() and not second[1].strip()
+    return closes_twice or (_introduces(before) and not _introduces(answer[: first.start()]))
 
 
 def _introduces(text: str) -> bool:

@@ -27,7 +27,7 @@ _PLACEHOLDER = re.compile("|".join(_PLACEHOLDER_FORMS), re.IGNORECASE)
 def loss_in(old: Sequence[str], new: Sequence[str]) -> str | None:
     """Describe the first place at which `new` seems to have lost lines of `old`, if there is one."""
     changes = changes_between(old, new)
-    for place in [*_places(changes, old), *changes]:
+    for place in [*_joined_changes(changes, old), *changes]:
         removed, added = old[place.old_start : place.old_end], new[place.new_start : place.new_end]
         where = f"lines {place.old_start + 1:,} to {place.old_end:,}" if len(removed) > 1 else f"line {place.old_end:,}"
         known = {line.strip() for line in removed}
@@ -39,8 +39,8 @@ def loss_in(old: Sequence[str], new: Sequence[str]) -> str | None:
     return None
 
 
-def _places(changes: list[Change], old: Sequence[str]) -> Iterator[Change]:
-    """Join changes that only blank lines and brackets part, since those match by chance."""
+def _joined_changes(changes: list[Change], old: Sequence[str]) -> Iterator[Change]:
+    """Join changes that are separated only by blank lines and brackets, since those match by chance."""
     if not changes:
         return
     place = changes[0]

@@ -43,7 +43,8 @@ def _replace(target: Path, data: bytes) -> bool:
         return False
     with file:
         _write_to_disk(file, data)
-        nameless, scratch = Path(f"/proc/self/fd/{file.fileno()}"), scratch_name(target)
+        nameless = Path(f"/proc/self/fd/{file.fileno()}")
+        scratch = scratch_name(target)
         try:
             os.fchown(file.fileno(), status.st_uid, status.st_gid)
             os.fchmod(file.fileno(), stat.S_IMODE(status.st_mode))

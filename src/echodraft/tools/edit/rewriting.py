@@ -36,10 +36,10 @@ class Rewrite:
         task = f"{file.path.name}:\n{opening}{file.text}{self._fence}\n\nRewrite this whole file. {instruction}"
         self.size = len(runtime.tokenizer.encode(file.text))
         self._longest = 2 * self.size + _ROOM_TO_GROW
-        self._asked_limit = options.max_tokens
+        self._user_limit = options.max_tokens
         self._thinks = options.reasoning in (True, "on")
         # Unless it is to think first, the model finds the fence open, and so cannot talk in place of editing.
-        self._begun = "" if self._thinks else opening
+        self._answer_prefix = "" if self._thinks else opening
         messages = [{"role": "user", "content": task}]
         if not self._thinks:
             messages.append({"role": "assistant", "content": opening})
@@ -55,7 +55,8 @@ class Rewrite:
 
     def text_in(self, passes: Iterable[list[Event]]) -> str:
         """Read the answer as far as is needed, and return the file that it holds."""
-        answer, outcome = self._begun, None
+        answer = self._answer_prefix
+        outcome = None
         for events in passes:
             if events and isinstance(events[-1], Finish):
                 outcome = events[-1].outcome
@@ -82,7 +83,7 @@ class Rewrite:
                 f"the model ran on for {count:,} tokens without ending the file, which has {self.size:,}. "
                 "Try another instruction or a larger model. If the file should grow that much, -n allows it."
             )
-        limit = "-n" if count == self._asked_limit else "-c"
+        limit = "-n" if count == self._user_limit else "-c"
         raise EchodraftError(f"the answer was cut off at {count:,} tokens. Raise {limit}.")
 
 
