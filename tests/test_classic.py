@@ -1,4 +1,4 @@
-"""The classic rule against its plain twin, and against llama.cpp's own tools."""
+"""The classic rule against its plain reference, and against llama.cpp's own tools."""
 
 import os
 import re
@@ -32,7 +32,7 @@ def count(text):
     return cache
 
 
-def twin_next(text, context, dynamic, static):
+def reference_next(text, context, dynamic, static):
     corpus = static.get(tuple(text[-2:]), {})
     for cache, thresholds in ((context, LAX), (dynamic, STRICT)):
         for order in range(min(len(text), 4), 0, -1):
@@ -48,10 +48,10 @@ def twin_next(text, context, dynamic, static):
     return best if sum(corpus.values()) >= 2 and 2 * corpus[best] >= sum(corpus.values()) else None
 
 
-def twin_draft(text, dynamic, static, limit):
+def reference_draft(text, dynamic, static, limit):
     context, draft = count(text), []
     while len(text) >= 2 and len(draft) < limit:
-        if (token := twin_next(text + draft, context, dynamic, static)) is None:
+        if (token := reference_next(text + draft, context, dynamic, static)) is None:
             break
         draft.append(token)
     return draft
@@ -62,7 +62,7 @@ texts = st.lists(st.integers(0, 3), max_size=60)
 
 @settings(max_examples=250, deadline=None, derandomize=True)
 @given(texts, texts, texts, st.sampled_from([0, 70_000]))
-def test_drafts_agree_with_the_twin(text, earlier, corpus, offset):
+def test_drafts_agree_with_the_reference(text, earlier, corpus, offset):
     text, earlier, corpus = ([token + offset for token in each] for each in (text, earlier, corpus))
     static = Cache.of(by_order(count_texts([StoredOutput(np.array(corpus, np.int32), 0)], [2])), [], None, {})
     drafter = Drafter([1.0] * 9, rule="classic")
@@ -70,7 +70,7 @@ def test_drafts_agree_with_the_twin(text, earlier, corpus, offset):
     request = drafter.start([])
     for length, token in enumerate(text, 1):
         request.extend([token])
-        assert request.draft(8) == twin_draft(text[:length], count(earlier), count(corpus), 8)
+        assert request.draft(8) == reference_draft(text[:length], count(earlier), count(corpus), 8)
 
 
 @pytest.mark.parametrize(("rival", "draft"), [(2**29, [3]), (2**31 - 1, [])])

@@ -1,4 +1,4 @@
-"""The drafter's native parts, each beside a plain twin that says the same slowly."""
+"""The drafter's native parts, each beside a plain reference that says the same slowly."""
 
 import math
 import random
@@ -14,8 +14,8 @@ from echodraft import Drafter, _core
 from echodraft.drafting.lookup import Lookup
 
 
-def twin_contexts(text):
-    """The index's plain twin: the two longest contexts that have occurred, with the followers of each."""
+def reference_contexts(text):
+    """The index's plain reference: the two longest contexts that have occurred, with the followers of each."""
     found = []
     for order in (16, 8, 5, 3, 2, 1):
         padded = [-1] * 16 + text
@@ -31,11 +31,11 @@ def test_the_index_agrees_with_its_reference(unit, times, split):
     text = unit * times
     request = Drafter().start(text[:split])
     request.extend(text[split:])
-    assert request._request._state.contexts() == twin_contexts(text)
+    assert request._request._state.contexts() == reference_contexts(text)
 
 
-def twin_lengths(offers, times, rewinds, lead):
-    """The length choice's twin: score each number of rows from scratch."""
+def reference_lengths(offers, times, rewinds, passes_ahead):
+    """The length choice's reference: score each number of rows from scratch."""
     likeliest = sorted(
         ((owner, each) for owner, (survival, _) in enumerate(offers) for each in survival), key=lambda pair: -pair[1]
     )
@@ -54,15 +54,15 @@ def twin_lengths(offers, times, rewinds, lead):
                 if not rewinds and kept < length:
                     total -= probability * (times[kept + 1] - times[0])
                 if kept < length:
-                    total -= 0.5 * probability * max(0, min(price - max(lead, 0), length) - kept)
+                    total -= 0.5 * probability * max(0, min(price - max(passes_ahead, 0), length) - kept)
         return total
 
     return lengths(max(range(min(len(likeliest), len(times) - 1) + 1), key=gain))
 
 
 @pytest.mark.parametrize("rewinds", [True, False])
-@pytest.mark.parametrize(("requests", "lead"), [(1, 0), (1, 0.7), (1, math.inf), (4, math.inf)])
-def test_the_length_choice_agrees_with_its_reference(rewinds, requests, lead):
+@pytest.mark.parametrize(("requests", "passes_ahead"), [(1, 0), (1, 0.7), (1, math.inf), (4, math.inf)])
+def test_the_length_choice_agrees_with_its_reference(rewinds, requests, passes_ahead):
     choose, totals = random.Random(0), set()
     for _ in range(300):
         survivals = [
@@ -70,14 +70,14 @@ def test_the_length_choice_agrees_with_its_reference(rewinds, requests, lead):
         ]
         offers = [(survival, [each * choose.uniform(0.3, 1) for each in survival]) for survival in survivals]
         times = list(accumulate([1, *(choose.uniform(0.01, 0.4) for _ in range(choose.randrange(14)))]))
-        lengths = _core.choose_lengths(offers, _core.CostCurve(times), rewinds, lead)
-        assert lengths == twin_lengths(offers, times, rewinds, lead)
+        lengths = _core.choose_lengths(offers, _core.CostCurve(times), rewinds, passes_ahead)
+        assert lengths == reference_lengths(offers, times, rewinds, passes_ahead)
         totals.add(sum(lengths))
     assert totals >= {0, 1, 2, 3, 4}
 
 
-class TwinMixer:
-    """The mixer's twin: a softmax over named features, trained by AdaGrad. It has no tokenizer, so no token kinds."""
+class ReferenceMixer:
+    """The mixer's reference: a softmax over named features, trained by AdaGrad. With no tokenizer, it has no kinds."""
 
     FAMILIES = ({0, 1, 2}, {3, 4, 5}, {6}, {7})  # of predictors: context, history, and the cursor in each
 
@@ -130,18 +130,18 @@ class TwinMixer:
 
 
 def test_the_mixer_agrees_with_its_reference():
-    choose, lookup, twin, gaps = random.Random(1), Lookup(), TwinMixer(), []
+    choose, lookup, reference, gaps = random.Random(1), Lookup(), ReferenceMixer(), []
     for _ in range(3):
         source = choose.choices(range(12), k=150)
         request, previous = lookup.start(source), source[-1]
-        twin.request_bias.clear()
+        reference.request_bias.clear()
         for token in source:
             actual = token if choose.random() < 0.85 else choose.randrange(12)
             votes, candidates, state = request._state.candidates()
             assert {token for token, *_ in candidates} == {token for _, token, _, _ in votes}
-            expected = twin.weigh(votes, candidates, previous, *state)
+            expected = reference.weigh(votes, candidates, previous, *state)
             gaps += [abs(probability - expected[candidate]) for candidate, probability, *_ in candidates]
-            twin.learn(votes, expected, actual)
+            reference.learn(votes, expected, actual)
             request.extend([previous := actual])
         request.finish()
     # The native logarithm and exponential are good to 1%, and its features share a hash table.

@@ -3,7 +3,9 @@
 // Puts the eighth signs, which make the count of negative weights even, in place of the word's top nibble.
 INLINE Words with_parity(Words word) {
     Words parity = word << 4;
-    parity ^= parity << 16, parity ^= parity << 8, parity ^= parity << 4;
+    parity ^= parity << 16;
+    parity ^= parity << 8;
+    parity ^= parity << 4;
     return (word & 0x0FFFFFFF) | (parity & 0xF0000000);
 }
 

@@ -27,7 +27,8 @@ INLINE constexpr uint32_t each_byte(uint32_t value) { return value * 0x01010101u
 
 // Gives each of the four lowest nibbles a byte.
 INLINE Words four_nibbles(Words word) {
-    word &= 0xFFFF, word = (word | word << 8) & 0x00FF00FF;
+    word &= 0xFFFF;
+    word = (word | word << 8) & 0x00FF00FF;
     return (word | word << 4) & each_byte(15);
 }
 
