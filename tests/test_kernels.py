@@ -106,7 +106,7 @@ def test_logits_are_near_stocks_and_the_same_in_any_batch(opened, name):
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "qwen3moe", "gemma2", "gpt-oss"])
-def test_every_instruction_set_and_thread_count_gives_the_twins_bits(opened, name):
+def test_every_instruction_set_and_thread_count_gives_the_reference_bits(opened, name):
     expected = read(opened(MODELS[name], "scalar"), TOKENS[:45])
     for isa, threads in zip(_kernels.instruction_sets()[1:], (1, 7, 64, 5), strict=False):
         assert np.array_equal(read(opened(MODELS[name], isa, threads), TOKENS[:45], 9), expected)

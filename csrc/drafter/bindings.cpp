@@ -108,7 +108,7 @@ void bind_default_rule(nb::module_& module) {
         .def_prop_ro("times", &CostCurve::times);
     module.def("choose_lengths", lengths);
 
-    nb::class_<GeneralCorpus>(module, "General", nb::is_weak_referenceable());
+    nb::class_<GeneralCorpus>(module, "GeneralCorpus", nb::is_weak_referenceable());
     module.def("build_general", [](nb::list pairs, nb::bytes kinds, std::size_t practice_every) {
         std::vector<Answer> answers;
         for (const nb::handle pair : pairs) answers.push_back({token_list(pair[0]), token_list(pair[1])});
@@ -128,7 +128,7 @@ void bind_default_rule(nb::module_& module) {
         .def("remember", remember<Memory>)
         .def("history_bytes", &Memory::history_bytes);
 
-    nb::class_<DraftSequence>(module, "Request")
+    nb::class_<DraftSequence>(module, "DraftSequence")
         .def("__init__",
              [](DraftSequence* self, std::shared_ptr<Memory> memory, nb::handle prompt, nb::handle prediction,
                 nb::list others) {
@@ -173,7 +173,7 @@ void bind_classic_rule(nb::module_& module) {
             memory.add_counts(order, view(grams), view(counts));
         });
 
-    nb::class_<classic::Sequence>(module, "ClassicRequest")
+    nb::class_<classic::Sequence>(module, "ClassicSequence")
         .def(nb::init<std::shared_ptr<classic::Memory>>())
         .def("draft",
              [](classic::Sequence& sequence, std::int64_t limit) { return sequence.draft(length_limit(limit)); })

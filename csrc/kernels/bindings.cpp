@@ -100,14 +100,14 @@ NB_MODULE(_kernels, module) {
     module.def("passes_self_test", [](const std::string& name) { return passes_self_test(kernels_named(name)); });
     module.def("install", [](uintptr_t library) { install(reinterpret_cast<void*>(library)); });
     module.def(
-        "ask", [](const ControlHandle* handle) { enable_for_thread(handle ? handle->control : nullptr); },
+        "enable_for_thread", [](const ControlHandle* handle) { enable_for_thread(handle ? handle->control : nullptr); },
         nb::arg().none());
     module.def("guard_mapping", guard_mapping);
     module.def("release_mapping", release_mapping);
     nb::class_<WeightsHandle>(module, "PackedWeights").def(nb::init<>());
-    nb::class_<ControlHandle>(module, "Request")
-        .def(nb::init<const std::string&, bool, const WeightsHandle*>(), nb::arg("instruction_set"), nb::arg("packs"),
-             nb::arg("weights").none())
+    nb::class_<ControlHandle>(module, "KernelControl")
+        .def(nb::init<const std::string&, bool, const WeightsHandle*>(), nb::arg("instruction_set"),
+             nb::arg("keeps_packed"), nb::arg("weights").none())
         .def("describe_pass", describe_pass, nb::arg("entries") = nb::tuple(), nb::arg("output_slots") = nb::tuple(),
              nb::arg("fills_cache_only") = false, nb::arg("unwanted_outputs") = 0)
         .def_prop_rw(

@@ -14,10 +14,10 @@ from echodraft.util.disk_cache import cache_get, cache_put
 FILE_NAME = "general.jsonl.xz"
 _KIND = "general-1"
 _PRACTICE_EVERY = 4  # answers
-_BUILT: WeakValueDictionary[str, _core.General] = WeakValueDictionary()
+_BUILT: WeakValueDictionary[str, _core.GeneralCorpus] = WeakValueDictionary()
 
 
-def general_corpus(tokenizer: Tokenizer) -> _core.General:
+def general_corpus(tokenizer: Tokenizer) -> _core.GeneralCorpus:
     """Index the corpus for a tokenizer. Tokenising is most of that work, so its tokens are remembered."""
     if (built := _BUILT.get(tokenizer.fingerprint)) is not None:
         return built

@@ -70,7 +70,7 @@ class MixerRule:
         static: Cache,
         dynamic: Cache,
         kinds: bytes = b"",
-        general: _core.General | None = None,
+        general: _core.GeneralCorpus | None = None,
         without: Sequence[str] = (),
     ) -> None:
         tables = [table.native(static.token_limit) for table in static.tables]
@@ -81,13 +81,13 @@ class MixerRule:
             self.remember(text)
 
     def start(self, prompt: list[int], prediction: Iterable[int], references: Sequence[Sequence[int]]) -> RuleRequest:
-        return _core.Request(self._memory, prompt, prediction, list(references))
+        return _core.DraftSequence(self._memory, prompt, prediction, list(references))
 
     def remember(self, text: StoredOutput) -> None:
         self._memory.remember(text.tokens, text.lead)
 
     def replay(self, cost: _core.CostCurve, chunk: StoredOutput) -> _core.ReplayResult:
-        result = _core.Request(self._memory, (), (), []).replay(cost, chunk.tokens)
+        result = _core.DraftSequence(self._memory, (), (), []).replay(cost, chunk.tokens)
         self.remember(chunk)
         return result
 
@@ -98,7 +98,7 @@ class ClassicRule:
     def __init__(self, static: Cache, dynamic: Cache) -> None:
         pairs = [table.native(static.token_limit) for table in static.tables if table.order == 2]
         self._memory = _core.ClassicMemory(pairs[0] if pairs else None)
-        self._replayer = _core.ClassicRequest(self._memory)
+        self._replayer = _core.ClassicSequence(self._memory)
         for part in dynamic.counts():
             if part.order in CLASSIC_ORDERS:
                 self._memory.add_counts(part.order, part.grams(), part.counts)
@@ -106,7 +106,7 @@ class ClassicRule:
             self._memory.remember(text.tokens, text.lead)
 
     def start(self, prompt: list[int], prediction: Iterable[int], references: Sequence[Sequence[int]]) -> RuleRequest:
-        request = _ClassicRequest(_core.ClassicRequest(self._memory))
+        request = _ClassicRequest(_core.ClassicSequence(self._memory))
         request.extend(prediction)
         request.extend(prompt)
         return request
@@ -124,7 +124,7 @@ class ClassicRule:
 class _ClassicRequest:
     """The classic rule counts tokens, and has no use for logits or noise."""
 
-    def __init__(self, native: _core.ClassicRequest) -> None:
+    def __init__(self, native: _core.ClassicSequence) -> None:
         self._native = native
 
     def draft(self, cost: _core.CostCurve, limit: int, /) -> list[int]:

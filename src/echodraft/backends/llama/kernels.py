@@ -14,7 +14,7 @@ from echodraft.util.machine import free_memory
 from echodraft.util.progress import warn_once
 
 if TYPE_CHECKING:
-    from echodraft._kernels import PackedWeights, Request
+    from echodraft._kernels import KernelControl, PackedWeights
 
 ARITHMETIC = 4  # raised whenever our kernels round differently, for saved prompts and verify's references
 _SWITCH = "ECHODRAFT_ISA"
@@ -85,13 +85,13 @@ def packed_weights(model_bytes: int) -> "PackedWeights | None":
 
 
 @contextmanager
-def asking(chosen: str, *, packs: bool, weights: "PackedWeights | None" = None) -> Iterator["Request"]:
+def asking(chosen: str, *, packs: bool, weights: "PackedWeights | None" = None) -> Iterator["KernelControl"]:
     """Give our kernels to the contexts that this thread makes meanwhile, and to no others."""
     from echodraft import _kernels
 
-    request = _kernels.Request(chosen, packs, weights)
-    _kernels.ask(request)
+    request = _kernels.KernelControl(chosen, packs, weights)
+    _kernels.enable_for_thread(request)
     try:
         yield request
     finally:
-        _kernels.ask(None)
+        _kernels.enable_for_thread(None)

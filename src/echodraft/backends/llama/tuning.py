@@ -18,7 +18,7 @@ from echodraft.util.disk_cache import cache_get, cache_put
 from echodraft.util.machine import processor_name
 
 if TYPE_CHECKING:
-    from echodraft._kernels import Request
+    from echodraft._kernels import KernelControl
 
 # A smaller model may stay in the processor's cache, and then says nothing about reading from memory.
 LEAST_MODEL_BYTES = 200 << 20
@@ -80,7 +80,9 @@ def remembered_tuning(instruction_set: str, threads: int) -> Tuning | None:
     return None
 
 
-def tune(request: "Request", instruction_set: str, threads: int, run_pass: Callable[[int], None]) -> Tuning | None:
+def tune(
+    request: "KernelControl", instruction_set: str, threads: int, run_pass: Callable[[int], None]
+) -> Tuning | None:
     """Return the best choices, and remember them. Returns None if the machine is too busy, for a later load to try.
 
     `run_pass` takes a number of rows.
@@ -97,7 +99,7 @@ def tune(request: "Request", instruction_set: str, threads: int, run_pass: Calla
 
 
 class _Tuner:
-    def __init__(self, request: "Request", threads: int, run_pass: Callable[[int], None]) -> None:
+    def __init__(self, request: "KernelControl", threads: int, run_pass: Callable[[int], None]) -> None:
         self._request, self._threads, self._run_pass = request, threads, run_pass
         self.started: Usage = usage()
         self._seconds_a_row = 0.0  # in the last pass; the next has as many rows or more, and so takes no more for each
