@@ -34,14 +34,14 @@ with helpers.serving("-m", {SMALL_MODEL!r}, "-c", 512) as server:
 # Loading an engine would time hundreds of passes, which takes an emulator minutes.
 ONE_PASS = f"""
 from echodraft.backends.llama.kernels import Kernels, instruction_set
-from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.llama.opening import open_llama
 from echodraft.config.engine import EngineConfig
-from echodraft.backends.base import BatchEntry
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.models.finding import find_gguf
 assert instruction_set() == "avx2"
 config = EngineConfig(model=find_gguf({SMALL_MODEL!r}), n_ctx=64, slots=1)
-backends = [LlamaBackend(config, kernels=Kernels(instruction_set=each)) for each in ("avx2", None)]
-ours, stock = (each.forward([BatchEntry(0, [504, 3575], 1)])[0] for each in backends)
+backends = [open_llama(config, kernels=Kernels(instruction_set=each)) for each in ("avx2", None)]
+ours, stock = (each.forward(Batch([BatchEntry(0, [504, 3575], 1)])).logits[0] for each in backends)
 assert ours.argmax() == stock.argmax()
 """
 

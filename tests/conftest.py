@@ -104,7 +104,7 @@ def actor(monkeypatch):
     )
     backend = ScriptedBackend(actor, n_ctx=16384, max_rows=16384)
     monkeypatch.setattr(
-        "echodraft.engine.runtime.Runtime.open", lambda config, saves: runtime_on(backend, chat_template=template)
+        "echodraft.engine.loading.load_runtime", lambda config, saves: runtime_on(backend, chat_template=template)
     )
     monkeypatch.setattr("echodraft.engine.runtime.save_costs", lambda *_: None)
     monkeypatch.setattr("echodraft.tools.batch.runner.run_identity", lambda *_: "scripted")

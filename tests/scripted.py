@@ -1,17 +1,17 @@
 """A scripted model whose logits depend on all the history that it holds, so that a bad rollback shows."""
 
 import zlib
-from unittest.mock import patch
 
 import numpy as np
 
-from echodraft.backends.base import NoRoom, State, StateIdentity
+from echodraft.backends.base import Backend, NoRoom, Output, State, StateIdentity
 from echodraft.backends.choosing import Opened
 from echodraft.chat.completion import text_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.results import result_of
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.cost import CostModel
+from echodraft.drafting.draft_model import DraftModel
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.rules import Draft
 from echodraft.engine.handle import Delivery
@@ -60,14 +60,14 @@ def repeats(history):
     return row
 
 
-class ScriptedBackend:
+class ScriptedBackend(Backend):
     vocabulary_size = SIZE
-    identity, max_draft, tile, exact = "scripted", 255, 1, False
-    head, fallback_ops = None, ()
+    identity, max_draft = "scripted", 255
     state_identity = StateIdentity({"content": "scripted"}, {"release": 1}, format_1_texts=["scripted"])
     threads = 1
 
     def __init__(self, logits, *, n_ctx=4096, max_rows=512, slots=1, rewinds=True, room=None):
+        super().__init__()
         self.logits, self.n_ctx, self.max_rows, self.slots, self.rewinds = logits, n_ctx, max_rows, slots, rewinds
         self.max_outputs = max_rows
         self.room = room or (lambda rows: True)
@@ -76,10 +76,12 @@ class ScriptedBackend:
         self.window = n_ctx if rewinds else 0
         self.passes = []
 
-    def forward(self, entries):
-        rows = sum(len(entry.tokens) for entry in entries)
-        assert 0 < rows <= self.max_rows
-        if not self.room(rows):
+    def length(self, slot):
+        return len(self.held[slot])
+
+    def _run(self, batch):
+        entries = batch.entries
+        if not self.room(batch.rows):
             raise NoRoom
         self.passes.append(entries)
         results = []
@@ -92,7 +94,7 @@ class ScriptedBackend:
             assert len(held) <= self.n_ctx
             assert all(0 <= token < SIZE for token in entry.tokens)
             results.append(np.array([self.logits(held[: len(held) - back]) for back in reversed(range(entry.outputs))]))
-        return results
+        return Output(results, [{} for _ in entries])
 
     def cache_edge(self, slot, length):
         return min(-(-length // 32) * 32, self.n_ctx)
@@ -173,8 +175,9 @@ def runtime_on(backend, *, slope=0.02, end_tokens=(END,), exact_rows=None, paddi
     opened = Opened(backend, "scripted", exact_rows, own_kernels=False, exact=True, padding=padding)
     config = EngineConfig(**settings)
     lookup = Lookup(config.static, config.dynamic, rule=config.rule)
-    with patch("echodraft.engine.runtime.load_costs", lambda each, *_: FixedCosts(slope, getattr(each, "pass_s", 1.0))):
-        return Runtime(config, opened, ByteTokenizer(end_tokens), lookup, draft_model)
+    sources = [DraftModel(draft_model, FixedCosts(slope, getattr(draft_model, "pass_s", 1.0)))] if draft_model else []
+    costs = FixedCosts(slope, getattr(backend, "pass_s", 1.0))
+    return Runtime(config, opened, ByteTokenizer(end_tokens), lookup, costs, sources)
 
 
 class Rig:
@@ -209,4 +212,5 @@ class Rig:
     def step(self):
         if running := [generation for generation in self.admitted if not generation.done]:
             self.runtime.decoder.step(running)
+            self.runtime.decoder.prompts.check_integrity()
         return bool(running)

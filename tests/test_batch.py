@@ -261,7 +261,9 @@ def test_each_row_gets_what_it_gets_alone_and_shares_its_start(command, tiny):
 @pytest.mark.parametrize(("flags", "slots"), [((), 8), (("-np", 3), 3)])
 def test_eight_rows_run_at_once_unless_told_otherwise(command, tiny, monkeypatch, flags, slots):
     passes, forward = [], LlamaBackend.forward
-    monkeypatch.setattr(LlamaBackend, "forward", lambda self, entries: passes.append(entries) or forward(self, entries))
+    monkeypatch.setattr(
+        LlamaBackend, "forward", lambda self, batch: passes.append(batch.entries) or forward(self, batch)
+    )
     Path("in.csv").write_text("text\n" + "".join(f"row {number}\n" for number in range(24)))
     assert command(*TABLE, "{text}", *tiny, "-n", 60, *flags).exit_code == 0
     assert max(map(len, passes)) == slots

@@ -80,9 +80,9 @@ def test_one_starved_mode_takes_every_ratio_from_the_report(missing):
 def test_every_contender_keeps_the_same_threads_and_the_page_is_private(command, inputs, tmp_path, monkeypatch):
     seen, forward = set(), LlamaBackend.forward
 
-    def recording(backend, entries):
-        seen.add((backend._context.config.engine.threads, backend._context.config.kernels.instruction_set is None))
-        return forward(backend, entries)
+    def recording(backend, batch):
+        seen.add((backend.context.config.engine.threads, backend.context.config.kernels.instruction_set is None))
+        return forward(backend, batch)
 
     monkeypatch.setattr(LlamaBackend, "forward", recording)
     monkeypatch.setattr(cores, "threads_for_timing", lambda: 1)

@@ -40,7 +40,7 @@ def test_the_kv_cache_and_the_prompt_cache_share_one_budget(tmp_path, monkeypatc
     monkeypatch.setattr("echodraft.backends.sizing.free_memory", lambda: free_mib << 20)
     path = tiny.llama(tmp_path / "model.gguf", LONG)
     with echodraft.load(path, threads=1, general_corpus=False, **settings) as engine:
-        backend, for_prompts = engine._runtime.opened.backend, engine._runtime.decoder.prompts._ram
+        backend, for_prompts = engine._runtime.decoder.backend, engine._runtime.decoder.prompts._ram
         assert for_prompts > 0
         assert backend.n_ctx * backend.slots * TOKEN_BYTES + for_prompts <= 0.9 * (free_mib << 20)
 

@@ -11,7 +11,7 @@ from helpers import ROOT
 from llama_sources import llama_sources
 from test_schedules import open_model
 
-from echodraft.backends.base import BatchEntry
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama.rollback import Replay
 
 DRAFTS = 9  # more than llama.cpp can take back
@@ -35,7 +35,9 @@ def converted(request, folder):
     with np.load(folder / f"{request.param}.npz") as saved:
         tokens, logits = saved["tokens"].tolist(), saved["logits"]
     with open_model(folder / f"{request.param}.gguf", "own") as backend:
-        plain = np.concatenate([backend.forward([BatchEntry(0, [token], 1)])[0].copy() for token in tokens])
+        plain = np.concatenate(
+            [backend.forward(Batch([BatchEntry(0, [token], 1)])).logits[0].copy() for token in tokens]
+        )
         yield backend, tokens, plain, logits
 
 
@@ -56,9 +58,9 @@ def test_drafted_rows_equal_plain_ones_with_a_rejection_at_every_position(conver
     for accepted in range(DRAFTS + 1):
         end = start + 1 + accepted
         wrong = [token - 1 for token in tokens[end : start + 1 + DRAFTS]]
-        (logits,) = backend.forward([BatchEntry(0, tokens[start:end] + wrong, 1 + DRAFTS)])
+        (logits,) = backend.forward(Batch([BatchEntry(0, tokens[start:end] + wrong, 1 + DRAFTS)])).logits
         assert np.array_equal(logits[: 1 + accepted], plain[start:end])
         assert backend.truncate(0, end) == end
         start = end
-    (logits,) = backend.forward([BatchEntry(0, tokens[start:], 1)])
+    (logits,) = backend.forward(Batch([BatchEntry(0, tokens[start:], 1)])).logits
     assert np.array_equal(logits[0], plain[-1])

@@ -9,8 +9,8 @@ from helpers import refusal, run
 from tiny_models import write_gguf
 
 from echodraft.backends.llama.trial import run_apart
-from echodraft.backends.llama.trial_load import try_model
 from echodraft.config.engine import EngineConfig
+from echodraft.engine.trial_load import try_model
 
 pytestmark = pytest.mark.usefixtures("own_cache_folder")
 GENERATE = ("generate", "-p", "Hi", "-n", 2, "-c", 64, "-t", 1, "--no-general-corpus")

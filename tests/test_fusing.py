@@ -9,9 +9,9 @@ import same_logits
 import tiny_families as tiny
 
 from echodraft import _kernels
-from echodraft.backends.base import BatchEntry
-from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama.kernels import Kernels, instruction_set
+from echodraft.backends.llama.opening import open_llama
 from echodraft.config.engine import EngineConfig
 from random_models.shapes import Shape, write_model
 
@@ -20,19 +20,19 @@ DENSE = Shape("llama", 2, 256, 512, 8, 4, 64, 301)
 
 def opened(path, kernels="best", threads=2, **settings):
     chosen = Kernels(instruction_set=instruction_set() if kernels == "best" else kernels)
-    return closing(LlamaBackend(EngineConfig(model=path, n_ctx=512, threads=threads, slots=1, **settings), chosen))
+    return closing(open_llama(EngineConfig(model=path, n_ctx=512, threads=threads, slots=1, **settings), chosen))
 
 
 def logits_of(backend, tokens):
     backend.truncate(0, 0)
-    return backend.forward([BatchEntry(0, tokens, len(tokens))])[0].copy()
+    return backend.forward(Batch([BatchEntry(0, tokens, len(tokens))])).logits[0].copy()
 
 
 def steps_of(path, rows):
     with opened(path) as backend:
-        backend._context.request.start_timing()
+        backend.context.hook.start_timing()
         logits_of(backend, [5] * rows)
-        return backend._context.request.stop_timing()
+        return backend.context.hook.stop_timing()
 
 
 @pytest.mark.parametrize("rows", [1, 4])
@@ -94,7 +94,7 @@ def test_no_tuning_changes_a_bit(tmp_path):
     with opened(write_model(tmp_path / "model.gguf", shape), threads=3) as backend:
         tokens = same_logits.TOKENS * 2
         expected = logits_of(backend, tokens)
-        backend._context.request.start_timing(trials)
+        backend.context.hook.start_timing(trials)
         for rows in (1, 2, 5, 80) * 5:
             assert np.array_equal(logits_of(backend, tokens[:rows]), expected[:rows])
-        assert {step[2] for step in backend._context.request.stop_timing()} == {None, *range(len(trials))}
+        assert {step[2] for step in backend.context.hook.stop_timing()} == {None, *range(len(trials))}

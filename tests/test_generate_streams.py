@@ -15,7 +15,7 @@ THINKING = (
 def thinker(actor, monkeypatch):
     backend = ScriptedBackend(actor)
     monkeypatch.setattr(
-        "echodraft.engine.runtime.Runtime.open", lambda config, saves: runtime_on(backend, chat_template=THINKING)
+        "echodraft.engine.loading.load_runtime", lambda config, saves: runtime_on(backend, chat_template=THINKING)
     )
     actor.answers = ["<think>\nIt is on the Seine.\n</think>\n\nParis."]
     return actor

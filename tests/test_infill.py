@@ -43,7 +43,7 @@ def test_what_is_cut_off_is_drafted_from_and_nearby_files_fill_the_rest():
     infill = Infill("far = 1\n" + "a" * 9000, "b" * 600, [("near", "near = 1")])
     generation = generation_for(infill, 4096)
     assert bytes(generation.tokens).startswith(b"near = 1\n\n\x01aaa")
-    assert any(bytes(reference).startswith(b"far = 1") for reference in generation.sources.references)
+    assert any(bytes(reference).startswith(b"far = 1") for reference in generation.draft_inputs.references)
 
 
 def test_a_text_that_may_not_be_trimmed_is_refused():

@@ -18,16 +18,16 @@ from helpers import COPY_PROMPT, EDIT_CHAT, refusal, report, run
 
 import echodraft
 from echodraft import _kernels
-from echodraft.backends.base import BatchEntry
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama import kernels
-from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.llama.kernels import Kernels
+from echodraft.backends.llama.opening import open_llama
 from echodraft.backends.opening import open_backend
 from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
-from echodraft.engine.runtime import Runtime
+from echodraft.engine.loading import load_runtime
 from random_models.shapes import Shape, requantise, write_model
 
 BEST = _kernels.instruction_sets()[-1]
@@ -54,9 +54,7 @@ def opened(tmp_path):
         path = write_model(tmp_path / f"{len(backends)}.gguf", model) if isinstance(model, Shape) else model
         chosen = Kernels(instruction_set=isa, **settings)
         backends.append(
-            LlamaBackend(
-                EngineConfig(model=path, n_ctx=n_ctx, threads=threads, slots=slots), kernels=chosen, max_rows=96
-            )
+            open_llama(EngineConfig(model=path, n_ctx=n_ctx, threads=threads, slots=slots), kernels=chosen, max_rows=96)
         )
         return backends[-1]
 
@@ -69,7 +67,9 @@ def opened(tmp_path):
 def read(backend, tokens=TOKENS, step=96):
     backend.truncate(0, 0)
     pieces = (tokens[at : at + step] for at in range(0, len(tokens), step))
-    return np.concatenate([backend.forward([BatchEntry(0, piece, len(piece))])[0].copy() for piece in pieces])
+    return np.concatenate(
+        [backend.forward(Batch([BatchEntry(0, piece, len(piece))])).logits[0].copy() for piece in pieces]
+    )
 
 
 def read_among_others(backend, seed):
@@ -83,7 +83,7 @@ def read_among_others(backend, seed):
             BatchEntry(0, own, len(own)),
             *(BatchEntry(slot, choose.sample(TOKENS, n), 1) for slot, n in sizes.items()),
         ]
-        rows += list(backend.forward(entries)[0][: len(right)].copy())
+        rows += list(backend.forward(Batch(entries)).logits[0][: len(right)].copy())
         assert backend.truncate(0, len(rows)) == len(rows)
         for slot, size in sizes.items():
             held[slot] = backend.truncate(slot, held[slot] + size if choose.random() < 0.9 else 0)
@@ -184,7 +184,7 @@ def test_the_smallest_context_and_damaged_scales(opened, tmp_path):
 def test_a_real_model_gives_the_same_logprobs_alone_and_drafted_among_four(model, tmp_path, file_type):
     path = model if file_type == "Q8_0" else requantise(model, tmp_path / "model.gguf", file_type)
     prompts = [COPY_PROMPT, EDIT_CHAT, "1, 2, 3, 4, 1, 2, 3, 4,", "The capital of France"]
-    with closing(Runtime.open(EngineConfig(model=path, n_ctx=256, slots=4))) as runtime:
+    with closing(load_runtime(EngineConfig(model=path, n_ctx=256, slots=4))) as runtime:
 
         def decode(prompt, draft):
             request = ChatRequest(
@@ -195,7 +195,7 @@ def test_a_real_model_gives_the_same_logprobs_alone_and_drafted_among_four(model
         forward = runtime.decoder.backend.forward = Mock(wraps=runtime.decoder.backend.forward)
         with ThreadPoolExecutor(4) as pool:
             together = list(pool.map(decode, prompts, [True] * 4))
-        assert max(len(call.args[0]) for call in forward.call_args_list) >= 3
+        assert max(len(call.args[0].entries) for call in forward.call_args_list) >= 3
         for prompt, steps in zip(prompts, together, strict=True):
             assert [step._replace(source="model") for step in steps] == decode(prompt, False)
         assert sum(step.source != "model" for steps in together for step in steps) > 10
@@ -240,7 +240,7 @@ from echodraft import _kernels
 {spoil}
 for _ in range(2):
     with echodraft.load({str(path)!r}, n_ctx=64) as engine:
-        print(engine._runtime.opened.own_kernels, len(engine.generate([5, 6], max_tokens=2).tokens))
+        print(engine._runtime.info.own_kernels, len(engine.generate([5, 6], max_tokens=2).tokens))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.split() == ["False", "2"] * 2, done.stderr

@@ -14,7 +14,7 @@ from echodraft import EchodraftError
 from echodraft.chat.completion import steps_of
 from echodraft.chat.text_stream import StopRules
 from echodraft.config.sampling import SAMPLERS, SamplingParams
-from echodraft.drafting.proposer import LookupProposer
+from echodraft.drafting.proposer import Proposer
 
 A, B, C, D = b"ABCD"
 TEXT = bytes(random.Random(0).choices(range(33, 127), k=300))
@@ -281,7 +281,7 @@ def test_a_request_goes_on_drafting_while_another_is_prefilled():
 
 
 def test_a_proposer_hears_of_the_prefill_each_result_and_the_release():
-    class Listener(LookupProposer):
+    class Listener(Proposer):
         def prefilled(self, slot, tokens, *rest):
             heard.append(("prefilled", list(tokens)))
             super().prefilled(slot, tokens, *rest)
@@ -294,7 +294,7 @@ def test_a_proposer_hears_of_the_prefill_each_result_and_the_release():
             heard.append(("released", finished))
 
     rig, heard = Rig(says([A], [B, C, END])), []
-    rig.runtime.decoder.proposer = Listener()
+    rig.runtime.decoder.proposer = Listener([], None)
     rig.run([A], Insisting(lambda _: [C, D]))
     assert heard == [("prefilled", [A]), ("verified", [B]), ("verified", [C, END]), ("released", True)]
 

@@ -304,11 +304,11 @@ def test_the_probe_finds_where_kernels_switch(rounds_otherwise, rows):
     backend = ScriptedBackend(lambda history: noise(history[-3:]), slots=2)
     forward = backend.forward
 
-    def rounding(entries):
-        total = sum(len(entry.tokens) for entry in entries)
-        return [
-            logits + np.float32(1e-6) * rounds_otherwise(total, len(backend.held[0])) for logits in forward(entries)
-        ]
+    def rounding(batch):
+        output = forward(batch)
+        if rounds_otherwise(batch.rows, len(backend.held[0])):
+            return output._replace(logits=[logits + np.float32(1e-6) for logits in output.logits])
+        return output
 
     backend.forward = rounding
     assert exact_rows(backend, SIZE) == rows

@@ -46,7 +46,7 @@ def test_a_type_that_only_llama_cpp_knows_is_no_obstacle(tmp_path, logged):
         writer.add_tensor("output.weight", np.zeros((VOCABULARY, 18), np.int8), (VOCABULARY, 64), q2_0)
 
     with echodraft.load(path := write_gguf(tmp_path / "tiny.gguf", "attention", add_output), 2100) as engine:
-        assert engine._runtime.opened.exact
+        assert engine._runtime.info.exact
     assert "trained for 2,048" in logged()
     assert BulkTokenizer(open_tokenizer(path), 1 << 40).encode("Hi").size
 
@@ -105,8 +105,8 @@ from echodraft.backends.exactness import exact_rows
 logging.basicConfig(level="INFO")
 if sys.argv[2] == "late":
     echodraft.load(sys.argv[1], 256, kernels="stock").generate([5] * 40, 2)
-opened = echodraft.load(sys.argv[1], 256, kernels="stock", exact=True)._runtime.opened
-assert exact_rows(opened.backend, 512) == opened.exact_rows
+decoder = echodraft.load(sys.argv[1], 256, kernels="stock", exact=True)._runtime.decoder
+assert exact_rows(decoder.backend, 512) == decoder._batcher.exact_rows
 """
     environment = os.environ | {"ECHODRAFT_CACHE": str(tmp_path)}
     runs = [

@@ -16,8 +16,8 @@ from helpers import CODE, EDIT_CHAT, SMALL_MODEL, refusal, run
 from huggingface_hub import hf_hub_download
 
 from echodraft import EchodraftError
-from echodraft.backends.base import BatchEntry
-from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.base import Batch, BatchEntry
+from echodraft.backends.llama.opening import open_llama
 from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.engine import EngineConfig
@@ -26,10 +26,10 @@ from echodraft.models.tokenizer import PROBE_TEXT
 
 
 def logits_of(path, reference, tokens):
-    ours = LlamaBackend(EngineConfig(model=path, n_ctx=512, threads=1))
+    ours = open_llama(EngineConfig(model=path, n_ctx=512, threads=1))
     with torch.inference_mode():
         theirs = reference(torch.tensor([tokens])).logits[0].numpy()
-    return ours.forward([BatchEntry(0, tokens, len(tokens))])[0].copy(), theirs
+    return ours.forward(Batch([BatchEntry(0, tokens, len(tokens))])).logits[0].copy(), theirs
 
 
 def test_the_conversion_matches_transformers(model, tokenizer):

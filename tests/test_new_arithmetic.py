@@ -47,7 +47,7 @@ def test_a_released_prompt_file_is_read_again(tmp_path, monkeypatch, clock, logg
         assert "1 saved prompts" in logged()
         engine._runtime.scheduler.close()
         engine._runtime.decoder.backend.restore = None
-        idle(engine._runtime.decoder.prompts, clock, 100)
+        idle(engine._runtime.scheduler.housekeeper, clock, 100)
     (after,) = headers(folder)
     assert after["tokens"] == before["tokens"]
     assert after["identity"] != before["identity"]

@@ -163,9 +163,9 @@ def test_the_time_that_drafts_saved_is_known(monkeypatch, draft):
     rig, now = Rig(says(PROMPT.encode(), [*ANSWER.encode(), END])), [0.0]
     forward = rig.backend.forward
 
-    def timed(entries):
-        now[0] += 1 + 0.02 * entries[0].drafted
-        return forward(entries)
+    def timed(batch):
+        now[0] += 1 + 0.02 * batch.entries[0].drafted
+        return forward(batch)
 
     rig.backend.forward = timed
     monkeypatch.setattr("time.perf_counter", lambda: now[0])

@@ -22,16 +22,16 @@ class RoundsByShape(ScriptedBackend):
         super().__init__(repeats, **options)
         self.roundings = [[] for _ in range(self.slots)]
 
-    def forward(self, entries):
-        results, rows = super().forward(entries), sum(len(entry.tokens) for entry in entries)
-        for entry, logits in zip(entries, results, strict=True):
+    def forward(self, batch):
+        output = super().forward(batch)
+        for entry, logits in zip(batch.entries, output.logits, strict=True):
             roundings = self.roundings[entry.slot]
-            shape = rows, self.cache_edge(entry.slot, len(self.held[entry.slot]))
+            shape = batch.rows, self.cache_edge(entry.slot, len(self.held[entry.slot]))
             for _ in entry.tokens:
                 roundings.append(zlib.crc32(repr((roundings[-1:], shape)).encode()))
             for row, rounding in zip(logits[::-1], roundings[::-1], strict=False):
                 row *= np.float32(1 + rounding / 2**42)
-        return results
+        return output
 
     def truncate(self, slot, length):
         del self.roundings[slot][(kept := super().truncate(slot, length)) :]
@@ -113,10 +113,10 @@ def test_neighbouring_slots_share_passes_unless_they_must_take_turns(shares):
 
 def test_the_probe_tells_a_rounding_that_follows_a_rows_place():
     class ByPlace(RoundsByShape):
-        def forward(self, entries):
-            (logits,) = super().forward(entries)
-            logits[4:] *= np.float32(1.001)
-            return [logits]
+        def forward(self, batch):
+            output = super().forward(batch)
+            output.logits[0][4:] *= np.float32(1.001)
+            return output
 
     assert is_bit_equal(RoundsByShape(n_ctx=150), 8, 100)
     assert [is_bit_equal(ByPlace(n_ctx=150), width, 100) for width in (4, 8)] == [True, False]

@@ -17,7 +17,7 @@ from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
 from echodraft.decoding.batching import SHARED_PASS
-from echodraft.engine.runtime import Runtime
+from echodraft.engine.loading import load_runtime
 
 TURN = 1  # a control token, as between messages
 
@@ -30,7 +30,7 @@ SYSTEM, DOCUMENT = [TURN, *words(0, 600)], [TURN, *words(1, 900)]
 
 
 def opened(path, slots=1, **cache):
-    runtime = Runtime.open(EngineConfig(model=path, n_ctx=2048, threads=1, slots=slots, general_corpus=False, **cache))
+    runtime = load_runtime(EngineConfig(model=path, n_ctx=2048, threads=1, slots=slots, general_corpus=False, **cache))
     runtime.decoder.planner.costs.seconds = lambda rows, context: 0.01 * rows  # or reading would beat copying
     return closing(runtime)
 
@@ -42,6 +42,7 @@ def ask(runtime, prompt, owner=None, *, cold=False):
     )
     events = runtime.submit(runtime.prompter.prepare(request, runtime.lookup, owner)).result()
     steps = steps_of(events)
+    runtime.decoder.prompts.check_integrity()
     return outcome_of(events).stats.cached_tokens, [step.token for step in steps], [s.scores.tobytes() for s in steps]
 
 
@@ -155,7 +156,7 @@ def test_ram_stays_within_its_limit_and_the_longest_unused_goes_first(rewinds):
     prompts = [words(seed, 300, 128) for seed in range(8)]
     for prompt in prompts:
         rig.run(prompt, max_tokens=2)
-        assert rig.runtime.decoder.prompts.used_bytes() <= 1 << 20
+        assert rig.runtime.decoder.prompts.ram.used_bytes() <= 1 << 20
     assert rig.run(prompts[-2], max_tokens=2).stats.cached_tokens > 285
     assert rig.run(prompts[0], max_tokens=2).stats.cached_tokens == 0
 

@@ -26,8 +26,7 @@ FIRST, SECOND = words(1, 100, 128), words(2, 120, 128)
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    for module in ("prompt_cache", "rereading"):
-        monkeypatch.setattr(f"echodraft.decoding.{module}.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("echodraft.decoding.housekeeping.time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
 
@@ -38,7 +37,7 @@ def folder(tmp_path):
 
 def rig_on(folder, **options):
     rig = Rig(repeats, cache_dir=folder, **options)
-    rig.cache = rig.runtime.decoder.prompts
+    rig.cache, rig.housekeeper = rig.runtime.decoder.prompts, rig.runtime.scheduler.housekeeper
     return rig
 
 
@@ -51,13 +50,13 @@ def answer(rig, prompt, **options):
     return generation
 
 
-def idle(cache, clock, seconds):
+def idle(housekeeper, clock, seconds):
     """Do what the scheduler does with that much idle time."""
     end = clock.now + seconds
-    while (wait := cache.seconds_until_store()) is not None and clock.now + wait <= end:
+    while (wait := housekeeper.seconds_until_work()) is not None and clock.now + wait <= end:
         clock.now += wait + 1e-9
-        cache.store_one()
-        cache._files.wait()
+        housekeeper.work()
+        housekeeper._files.wait()
     clock.now = end
 
 
@@ -78,12 +77,12 @@ def upgrade(monkeypatch):
 def test_every_later_turn_is_saved_within_a_minute(folder, clock):
     rig = rig_on(folder, slots=3)
     chats = [answer(rig, words(seed, 100, 128)).tokens for seed in range(3)]
-    idle(rig.cache, clock, 1)
+    idle(rig.housekeeper, clock, 1)
     assert saved(folder) == sorted(chat[:-1] for chat in chats)
-    assert rig.cache.seconds_until_store() is None
+    assert rig.housekeeper.seconds_until_work() is None
     chats = [answer(rig, chat + SECOND).tokens for chat in chats]
-    assert rig.cache.seconds_until_store() == pytest.approx(59)
-    idle(rig.cache, clock, 61)
+    assert rig.housekeeper.seconds_until_work() == pytest.approx(59)
+    idle(rig.housekeeper, clock, 61)
     assert saved(folder) == sorted(chat[:-1] for chat in chats)
 
 
@@ -91,7 +90,7 @@ def test_an_answer_that_was_saved_while_it_waited_for_its_reader_is_saved_whole(
     rig = rig_on(folder)
     generation = rig.admit(FIRST, None, max_tokens=9)
     rig.step()
-    idle(rig.cache, clock, 1)
+    idle(rig.housekeeper, clock, 1)
     while rig.step():
         pass
     rig.cache.close()
@@ -111,12 +110,12 @@ def test_a_save_that_went_wrong_is_made_again(folder, clock, monkeypatch, fault,
             patch.setattr("os.fsync" if fault == "disk" else "scripted.ScriptedBackend.save", fail)
         elif fault == "folder before":
             folder.rmdir()
-        idle(rig.cache, clock, 1)
+        idle(rig.housekeeper, clock, 1)
     if fault == "folder after":
         shutil.rmtree(folder)
     elif fault == "files":
         next(folder.iterdir()).unlink()
-    idle(rig.cache, clock, 61) if then == "idle" else rig.cache.close()
+    idle(rig.housekeeper, clock, 61) if then == "idle" else rig.cache.close()
     assert saved(folder) == [tokens]
     assert folder.stat().st_mode & 0o777 == 0o700
 
@@ -130,13 +129,13 @@ def test_a_cold_request_neither_reads_the_cache_nor_stays_in_it(folder, clock, r
     rig.step()
     if cancelled:
         cold.finish_reason = "length"
-        idle(rig.cache, clock, 0.1)
+        idle(rig.housekeeper, clock, 0.1)
     while rig.step():
         pass
     rig.runtime.decoder.release(cold, finished=not cancelled)
     assert cold.stats.cached_tokens == 0
-    assert rig.backend.held == [[]] == [each.tokens for each in rig.cache.slots]
-    assert [each.tokens for each in rig.cache._offloaded] == [warm]
+    assert rig.backend.held == [[]] == [each.tokens for each in rig.runtime.decoder.sequences.slots]
+    assert [each.tokens for each in rig.cache.ram.entries] == [warm]
     rig.cache.close()
     assert saved(folder) == [warm]
 
@@ -171,11 +170,11 @@ def test_a_former_file_is_read_again_when_idle_and_replaced(folder, former, cloc
     (before,) = headers(folder)
     rig = rig_on(folder, rewinds=False, slope=0.1)
     rig.backend.restore = None
-    idle(rig.cache, clock, 5)
+    idle(rig.housekeeper, clock, 5)
     assert max(len(entry.tokens) for (entry,) in rig.backend.passes) == 11  # the time of two tokens
     (after,) = headers(folder)
     assert after["identity"] != before["identity"] and after == before | {"version": 2, "identity": after["identity"]}
-    assert rig.cache.seconds_until_store() is None
+    assert rig.housekeeper.seconds_until_work() is None
     assert answer(rig_on(folder, rewinds=False), [*former[:190], 1, 2]).stats.cached_tokens == 152
     assert "Ignoring" not in logged()
 
@@ -201,7 +200,7 @@ def test_a_file_that_release_0_1_wrote_is_read_again(tmp_path, monkeypatch, cloc
     with load(cache_dir=folder) as engine:
         engine._runtime.scheduler.close()
         engine._runtime.decoder.backend.restore = None
-        idle(engine._runtime.decoder.prompts, clock, 100)
+        idle(engine._runtime.scheduler.housekeeper, clock, 100)
     (after,) = headers(folder)
     assert after["tokens"] == before["tokens"] and after["identity"] != before["identity"]
     with load(cache_dir=folder) as warm, load() as cold:
@@ -219,16 +218,16 @@ def test_a_request_never_gets_a_former_files_state_and_replaces_the_file(folder,
 
 def test_reading_again_gives_way_to_requests_and_keeps_their_conversations(folder, former, clock):
     rig = rig_on(folder, slope=0.1)
-    idle(rig.cache, clock, 1.05)
+    idle(rig.housekeeper, clock, 1.05)
     assert 32 < len(rig.backend.held[0]) < len(former)
     waiting = rig.admit(FIRST, None, max_tokens=3)
     rig.step()
-    idle(rig.cache, clock, 100)  # as for a stream whose reader is slow
-    assert rig.backend.held == [FIRST] and not rig.cache._offloaded
+    idle(rig.housekeeper, clock, 100)  # as for a stream whose reader is slow
+    assert rig.backend.held == [FIRST] and not rig.cache.ram.entries
     while rig.step():
         pass
     rig.runtime.decoder.release(waiting, finished=True)
-    idle(rig.cache, clock, 100)
+    idle(rig.housekeeper, clock, 100)
     assert rig.backend.held == [former]
     assert answer(rig, waiting.tokens).stats.cached_tokens == len(waiting.tokens) - 1
     assert saved(folder) == sorted([former, waiting.tokens[:-1]])
@@ -242,8 +241,8 @@ def test_a_former_file_that_cannot_be_read_now_is_left_as_it_is(folder, former, 
         monkeypatch.setattr(ScriptedBackend, "state_identity", StateIdentity({}, {}))
     rig = rig_on(folder, n_ctx=100 if case == "context" else 4096, room=lambda rows: case != "failure")
     rig.backend.vocabulary_size = max(former) if case == "vocabulary" else SIZE
-    idle(rig.cache, clock, 100)
-    assert (rig.backend.passes, rig.cache.seconds_until_store(), path.read_bytes()) == ([], None, before)
+    idle(rig.housekeeper, clock, 100)
+    assert (rig.backend.passes, rig.housekeeper.seconds_until_work(), path.read_bytes()) == ([], None, before)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -256,12 +255,12 @@ def test_prompts_that_were_read_again_keep_their_owners_and_give_the_bits_of_a_c
         cold = {}
         for owner, prompt in prompts.items():
             cold[owner] = ask(runtime, prompt, owner)[1:]
-            files.write(cache._detached(cache.slots[0]))
+            files.write(cache._detached(runtime.decoder.sequences.slots[0]))
     for file in files.stored:
         files.drop_state(file)
     with opened(model, cache_dir=folder) as runtime:
         runtime.scheduler.close()
-        idle(runtime.decoder.prompts, clock, 100)
+        idle(runtime.scheduler.housekeeper, clock, 100)
     with opened(model, cache_dir=folder) as runtime:
         assert ask(runtime, prompts["ann"], "bob")[0] == 0
         for owner, prompt in prompts.items():
@@ -280,5 +279,5 @@ def test_a_state_that_is_refused_is_offered_only_once_and_its_tokens_are_kept(fo
         rig.backend.restore = lambda *given: tries.append(given) or refusal(*given)
         assert answer(rig, [*FIRST, 1, 2]).stats.cached_tokens == 0
     assert len(tries) == 1
-    idle(rig_on(folder).cache, clock, 100)
+    idle(rig_on(folder).housekeeper, clock, 100)
     assert answer(rig_on(folder), [*tokens, 1]).stats.cached_tokens == len(tokens)

@@ -15,7 +15,7 @@ from stage import HELLO, Stage, staged
 from test_context import write_adapter
 
 from echodraft.config.engine import EngineConfig
-from echodraft.engine.runtime import Runtime
+from echodraft.engine.loading import load_runtime
 from echodraft.protocols.llama_server import NativeChatBody, NativeCompletionBody
 from echodraft.protocols.openai_chat import ChatBody
 from echodraft.protocols.openai_completions import CompletionBody
@@ -131,7 +131,7 @@ def test_each_request_gets_the_adapter_scales_that_it_asks_for_even_beside_other
 
     def answers(scales, asked):
         adapters = list(zip((first, second), scales, strict=True))
-        runtime = Runtime.open(EngineConfig(model=path, lora=adapters, n_ctx=256, slots=3, general_corpus=False))
+        runtime = load_runtime(EngineConfig(model=path, lora=adapters, n_ctx=256, slots=3, general_corpus=False))
         with closing(runtime), serving_in_process(runtime) as url, ThreadPoolExecutor(3) as pool:
 
             def answer(lora):

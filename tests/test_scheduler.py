@@ -120,17 +120,17 @@ def test_another_processs_lock_on_the_dynamic_cache_holds_up_no_request(backend,
     assert len(open_cache(tmp_path / "d.edc").texts) == 2
 
 
-@pytest.mark.parametrize("method", ["seconds_until_store", "store_one"])
+@pytest.mark.parametrize("method", ["seconds_until_work", "work"])
 def test_a_failure_in_idle_work_leaves_no_request_waiting(backend, tmp_path, own_cache_folder, monkeypatch, method):
     with Engine(runtime := runtime_on(backend, cache_dir=tmp_path)) as engine:
-        monkeypatch.setattr(runtime.decoder.prompts, method, lambda: 1 / 0)
+        monkeypatch.setattr(runtime.scheduler.housekeeper, method, lambda: 1 / 0)
         for prompt in PROMPTS:
             assert len(engine.generate(prompt, 5).tokens) == 5
             wait_until(lambda: runtime.scheduler._thread is None)
 
 
 def test_an_idle_scheduler_wakes_for_a_save_that_is_due(backend, tmp_path, own_cache_folder, monkeypatch):
-    monkeypatch.setattr("echodraft.decoding.prompt_cache.cache._STORE_EVERY_S", 0.5)
+    monkeypatch.setattr("echodraft.decoding.housekeeping._SAVE_EVERY_S", 0.5)
     with Engine(runtime_on(backend, cache_dir=tmp_path / "kept")) as engine:
         for count, prompt in enumerate(PROMPTS, 1):
             engine.generate(prompt, 5)
@@ -142,8 +142,10 @@ def test_an_idle_scheduler_wakes_for_a_save_that_is_due(backend, tmp_path, own_c
 @pytest.mark.parametrize("saves", [False, True])
 def test_a_fork_just_after_an_answer_works(backend, tmp_path, own_cache_folder, monkeypatch, saves):
     with Engine(runtime := runtime_on(backend, cache_dir=tmp_path if saves else None)) as engine:
-        ask = runtime.decoder.prompts.seconds_until_store  # the scheduler's thread calls this after the last update
-        monkeypatch.setattr(runtime.decoder.prompts, "seconds_until_store", lambda: time.sleep(0.02) or ask())
+        ask = (
+            runtime.scheduler.housekeeper.seconds_until_work
+        )  # the scheduler's thread calls this after the last update
+        monkeypatch.setattr(runtime.scheduler.housekeeper, "seconds_until_work", lambda: time.sleep(0.02) or ask())
         for prompt in PROMPTS:
             tokens = engine.generate(prompt, 5).tokens
             if not (child := os.fork()):

@@ -15,10 +15,13 @@ import pytest
 import tiny_families as tiny
 from tiny_models import write_gguf
 
-from echodraft.backends.base import BatchEntry, NoRoom
-from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.base import Batch, BatchEntry, NoRoom
 from echodraft.backends.llama.kernels import Kernels, instruction_set
+from echodraft.backends.llama.opening import open_llama
+from echodraft.chat.completion import steps_of
+from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
+from echodraft.engine.loading import load_runtime
 
 MODELS = {
     "attention": tiny.llama,
@@ -38,7 +41,7 @@ LAST_SEEDS = {"convolution and window": 8}  # that one loses a window's oldest c
 def open_model(path, kernels, slots=1, max_rows=256, threads=1, **settings):
     chosen = Kernels(instruction_set=instruction_set() if kernels == "own" else None, **settings)
     return closing(
-        LlamaBackend(
+        open_llama(
             EngineConfig(model=path, n_ctx=N_CTX, threads=threads, slots=slots), kernels=chosen, max_rows=max_rows
         )
     )
@@ -52,19 +55,23 @@ class Checked:
         self.held = [[] for _ in range(backend.slots)]
 
     def forward(self, entries):
-        for entry, found in zip(entries, self.backend.forward(entries), strict=True):
+        for entry, found in zip(entries, self.backend.forward(Batch(entries)).logits, strict=True):
             tokens = self.held[entry.slot] = [*self.held[entry.slot], *entry.tokens]
             if entry.outputs:
                 self.cold.truncate(0, 0)
                 for start in range(0, known := len(tokens) - entry.outputs, 256):
-                    self.cold.forward([BatchEntry(0, tokens[start : min(start + 256, known)], 0)])
-                (expected,) = self.cold.forward([BatchEntry(0, tokens[known:], entry.outputs, 0)])
+                    self.cold.forward(Batch([BatchEntry(0, tokens[start : min(start + 256, known)], 0)]))
+                (expected,) = self.cold.forward(Batch([BatchEntry(0, tokens[known:], entry.outputs, 0)])).logits
                 assert np.abs(found - expected).max() <= (0 if self.backend.exact else 0.03 * expected.std())
                 self.rows += entry.outputs
 
     def truncate(self, slot, length):
         del self.held[slot][self.backend.truncate(slot, length) :]
         assert len(self.held[slot]) <= length
+        return len(self.held[slot])
+
+    def accept(self, slot, rows):
+        del self.held[slot][self.backend.accept(slot, rows) :]
         return len(self.held[slot])
 
     def restore(self, slot, tokens, state):
@@ -102,12 +109,12 @@ class Schedule:
             return
         for entry in entries:
             length = len(self.model.held[entry.slot]) - choose.randint(0, entry.drafted)
-            kept = self.model.truncate(entry.slot, length)
+            kept = self.model.accept(entry.slot, range(length - before[entry.slot]))
             if backend.exact and backend.rewinds and not self._may_lose_its_window(entries):
                 assert kept == length
 
     def _may_lose_its_window(self, entries):
-        return self.model.backend._context.model.window and len(entries) > 1
+        return self.model.backend.context.model.window and len(entries) > 1
 
     def cut(self, slot):
         self.model.truncate(slot, self.choose.randint(0, len(self.model.held[slot])))
@@ -170,3 +177,37 @@ def test_another_slots_prompt_does_not_take_the_window_that_a_rejection_needs(tm
         model.forward([BatchEntry(0, tokens[60:68], 8), BatchEntry(1, tokens[400:600], 0)])
         assert model.truncate(0, 61) == 61 or kernels == "stock"
         model.forward([BatchEntry(0, [9], 1)])
+
+
+@pytest.mark.parametrize("name", ["attention", "sliding", "delta rule"])
+def test_random_requests_leave_the_prompt_cache_whole(tmp_path, name):
+    """Requests of two owners and every policy start, are cancelled and displace each other, in little RAM."""
+    path, choose = MODELS[name](tmp_path / "model.gguf"), random.Random(0)
+    config = EngineConfig(model=path, n_ctx=N_CTX, threads=1, slots=2, general_corpus=False, cache_ram=1)
+    texts, running, finished = [choose.choices(range(3, 259), k=120)], [], []
+    with closing(load_runtime(config.replace(cache_dir=tmp_path / "kept"))) as runtime:
+        decoder = runtime.decoder
+        decoder.planner.costs.seconds = lambda rows, context: 0.01 * rows  # or prefill would beat copying
+        for _ in range(300):
+            if len(running) < 2 and choose.random() < 0.5:
+                start = choose.choice(texts[-5:])[: choose.choice([50, 110, 400])]
+                policy = choose.choice([{}, {}, {}, {"cold": True}, {"one_off": True}])
+                request = ChatRequest([*start, *choose.choices(range(3, 259), k=40)], 5, ignores_end=True, **policy)
+                running.append(runtime.prompter.prepare(request, runtime.lookup, choose.choice("aab")).generation)
+                decoder.admit(running[-1])
+            if running:
+                decoder.step(running)
+            else:
+                runtime.scheduler.housekeeper.work()
+            for generation in [each for each in running if each.done or choose.random() < 0.05]:
+                running.remove(generation)
+                decoder.release(generation, finished=generation.done)
+                if generation.done:
+                    finished.append(generation)
+                    texts.append(generation.tokens)
+            decoder.prompts.check_integrity()
+    assert len([each for each in finished if each.stats.cached_tokens]) > 10
+    with closing(load_runtime(config)) as runtime:
+        for generation in finished:
+            request = ChatRequest(generation.tokens[:-5], 5, ignores_end=True, draft=False, cold=True)
+            assert [step.token for step in steps_of(runtime.submit(request).result())] == generation.tokens[-5:]

@@ -114,7 +114,7 @@ def test_a_signal_saves_and_exits_quietly_while_a_body_is_half_sent(tmp_path, mo
 
 
 def test_a_server_reads_an_old_prompt_file_again_before_any_request(tmp_path, monkeypatch):
-    monkeypatch.setattr("echodraft.decoding.prompt_cache.rereading._QUIET_S", 0.1)
+    monkeypatch.setattr("echodraft.decoding.housekeeping._QUIET_S", 0.1)
     backend = ScriptedBackend(repeats)
     shutil.copy(ROOT / "tests/fixtures/prompt-1.prompt", old := tmp_path / f"{'0' * 24}.prompt")
     with serving_in_process(runtime_on(backend, cache_dir=tmp_path)):

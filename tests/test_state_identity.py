@@ -12,7 +12,7 @@ import pytest
 import tiny_families as tiny
 
 import echodraft
-from echodraft.backends.base import BatchEntry
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama import kernels
 from echodraft.backends.opening import open_backend
 from echodraft.config.engine import EngineConfig
@@ -69,19 +69,19 @@ def opened(path, **settings):
 
 def cold_logits(backend):
     backend.truncate(0, 0)
-    backend.forward([BatchEntry(0, TOKENS[:-1], 0)])
-    return backend.forward([BatchEntry(0, TOKENS[-1:], 1)])[0].copy()
+    backend.forward(Batch([BatchEntry(0, TOKENS[:-1], 0)]))
+    return backend.forward(Batch([BatchEntry(0, TOKENS[-1:], 1)])).logits[0].copy()
 
 
 def is_shared(writer, reader):
     """Tell whether the reader would use the writer's state, and check the logits if so."""
     if writer.state_identity != reader.state_identity:
         return False
-    writer.forward([BatchEntry(0, TOKENS[:-1], 0)])
+    writer.forward(Batch([BatchEntry(0, TOKENS[:-1], 0)]))
     expected = cold_logits(reader)
     if not reader.restore(0, writer.save(0)):
         return False
-    assert np.array_equal(reader.forward([BatchEntry(0, TOKENS[-1:], 1)])[0], expected)
+    assert np.array_equal(reader.forward(Batch([BatchEntry(0, TOKENS[-1:], 1)])).logits[0], expected)
     return True
 
 

@@ -5,9 +5,9 @@ from contextlib import closing
 import numpy as np
 import tiny_families as tiny
 
-from echodraft.backends.base import BatchEntry
-from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama.kernels import Kernels, instruction_set
+from echodraft.backends.llama.opening import open_llama
 from echodraft.backends.threads import ThreadCount, Usage, idle_seconds
 from echodraft.config.engine import EngineConfig
 
@@ -54,10 +54,10 @@ def test_a_change_of_threads_changes_no_bit(tmp_path, monkeypatch):
     monkeypatch.setattr("echodraft.backends.llama.context_opening.default_threads", lambda: 3)
     kernels, entry = Kernels(instruction_set=instruction_set()), BatchEntry(0, range(3, 40), 5)
     path = tiny.qwen35(tmp_path / "model.gguf")
-    with closing(LlamaBackend(EngineConfig(model=path, n_ctx=64), kernels=kernels, head=True)) as backend:
-        expected = backend.forward([entry])[0].copy()
+    with closing(open_llama(EngineConfig(model=path, n_ctx=64), kernels=kernels)) as backend:
+        expected = backend.forward(Batch([entry])).logits[0].copy()
         backend.truncate(0, 0)
         backend._thread_count.threads = 1
-        assert np.array_equal(backend.forward([entry])[0], expected)
+        assert np.array_equal(backend.forward(Batch([entry])).logits[0], expected)
         assert backend.threads == 1
     assert idle_seconds() > 0

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from echodraft.backends.llama import tuning
-from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.llama.kernels import Kernels, instruction_set
+from echodraft.backends.llama.opening import open_llama
 from echodraft.backends.llama.tuning import Prefetch, Tuning
 from echodraft.backends.threads import Usage
 from echodraft.config.engine import EngineConfig
@@ -82,7 +82,7 @@ def test_a_real_model_is_tuned_at_its_first_load_alone(model, monkeypatch, logge
     monkeypatch.setattr(tuning, "_LEAST_SHARE_OF_CORES", 0)  # other tests run beside this one
     for is_first in (True, False):
         config = EngineConfig(model=model, n_ctx=128, threads=1, slots=1)
-        with closing(LlamaBackend(config, Kernels(instruction_set=instruction_set()))) as backend:
+        with closing(open_llama(config, Kernels(instruction_set=instruction_set()))) as backend:
             assert ("Tuning" in logged()) == is_first
-            assert backend._context.request.tuning == tuning.remembered_tuning(instruction_set(), 1)
-            assert backend._context.lengths == [0]
+            assert backend.context.hook.tuning == tuning.remembered_tuning(instruction_set(), 1)
+            assert backend.context.lengths == [0]

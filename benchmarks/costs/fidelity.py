@@ -12,14 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness.tables import print_table
-from echodraft.backends.base import BatchEntry
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.opening import open_backend
 from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.completion import steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.engine import EngineConfig
-from echodraft.engine.runtime import Runtime
+from echodraft.engine.loading import load_runtime
 from random_models.shapes import requantise
 
 WINDOW = 256  # tokens of text that are scored together
@@ -34,7 +34,7 @@ def losses(model: Path, kernels: str, tokens: list[int], vocabulary_size: int) -
     ) as backend:
         for window in np.reshape(tokens, (-1, WINDOW)):
             backend.truncate(0, 0)
-            (logits,) = backend.forward([BatchEntry(0, window[:-1].tolist(), WINDOW - 1)])
+            (logits,) = backend.forward(Batch([BatchEntry(0, window[:-1].tolist(), WINDOW - 1)])).logits
             shifted = logits - logits.max(axis=1, keepdims=True)
             found.append(np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(WINDOW - 1), window[1:]])
     return np.concatenate(found).astype(float)
@@ -42,7 +42,7 @@ def losses(model: Path, kernels: str, tokens: list[int], vocabulary_size: int) -
 
 def sameness(model: Path, prompts: list[list[int]], length: int) -> tuple[int, int]:
     """Count the prompts whose tokens and logprobs are bit-equal, plain and alone or drafted in a full batch."""
-    with closing(Runtime.open(EngineConfig(model=model, n_ctx=LONGEST_PROMPT + length, slots=BATCH))) as runtime:
+    with closing(load_runtime(EngineConfig(model=model, n_ctx=LONGEST_PROMPT + length, slots=BATCH))) as runtime:
 
         def decode(prompt: list[int], draft: bool) -> list:
             return steps_of(

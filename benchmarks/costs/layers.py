@@ -10,9 +10,10 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.harness.tables import machine, print_table
-from echodraft.backends.base import BatchEntry
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.llama.kernels import Kernels, instruction_set
+from echodraft.backends.llama.opening import open_llama
 from echodraft.config.engine import EngineConfig
 
 LONGEST_DRAFT = 64  # larger passes are prompts, which want logits for their last row alone
@@ -23,13 +24,13 @@ def without_layer(ops: str) -> str:
 
 
 def profile(backend: LlamaBackend, rows: int, context: int, passes: int) -> list[list[str]]:
-    request, choose = backend._context.request, random.Random(0)
+    request, choose = backend.context.hook, random.Random(0)
     seconds, whole = defaultdict(list), []
     for _ in range(passes):
         tokens = choose.choices(range(backend.vocabulary_size), k=rows)
         request.start_timing()
         started = time.perf_counter()
-        backend.forward([BatchEntry(0, tokens, rows if rows <= LONGEST_DRAFT else 1)])
+        backend.forward(Batch([BatchEntry(0, tokens, rows if rows <= LONGEST_DRAFT else 1)]))
         whole.append(time.perf_counter() - started)
         steps = defaultdict(list)
         for ops, barriers, _, taken in request.stop_timing():
@@ -57,10 +58,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     config = EngineConfig(model=args.model, n_ctx=args.context + max(args.rows), threads=args.threads, slots=1)
-    with closing(LlamaBackend(config, Kernels(instruction_set=instruction_set()))) as backend:
+    with closing(open_llama(config, Kernels(instruction_set=instruction_set()))) as backend:
         prompt = random.Random(1).choices(range(backend.vocabulary_size), k=args.context)
         for start in range(0, len(prompt), backend.max_rows):
-            backend.forward([BatchEntry(0, prompt[start : start + backend.max_rows], 1)])
+            backend.forward(Batch([BatchEntry(0, prompt[start : start + backend.max_rows], 1)]))
         for rows in args.rows:
             header = ["Step", "Times a pass", "Barriers each", "Microseconds each", "Share of the pass"]
             table = profile(backend, rows, args.context, args.passes)

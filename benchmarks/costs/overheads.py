@@ -19,7 +19,7 @@ from echodraft.chat.completion import outcome_of
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
-from echodraft.engine.runtime import Runtime
+from echodraft.engine.loading import load_runtime
 
 SAMPLINGS = {
     "greedy": SamplingParams(),
@@ -51,7 +51,7 @@ def outside(args: argparse.Namespace) -> Iterator[list[str]]:
 
     asked = questions("Fresh", args.tokens, 500)
     config = EngineConfig(model=args.model, n_ctx=N_CTX, slots=1)
-    with timing("llama_decode"), timing("llama_process"), closing(Runtime.open(config)) as runtime:
+    with timing("llama_decode"), timing("llama_process"), closing(load_runtime(config)) as runtime:
         for title, sampling in SAMPLINGS.items():
             shares = []
             for prompt, answer in islice(asked, args.rounds):

@@ -13,9 +13,10 @@ import httpx
 from benchmarks.harness.contenders import copy_kv
 from benchmarks.harness.servers import IK_FLAGS, serving
 from benchmarks.harness.tables import machine, print_table, spread
-from echodraft.backends.base import BatchEntry
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.llama.kernels import Kernels, instruction_set
+from echodraft.backends.llama.opening import open_llama
 from echodraft.config.engine import EngineConfig
 from echodraft.util.machine import default_threads
 
@@ -29,7 +30,7 @@ Timer = Callable[[list[int]], float]
 def local(backend: LlamaBackend, context: int) -> Timer:
     def time_pass(tokens: list[int]) -> float:
         started = time.perf_counter()
-        backend.forward([BatchEntry(0, tokens, len(tokens) if len(tokens) <= LONGEST_DRAFT else 1)])
+        backend.forward(Batch([BatchEntry(0, tokens, len(tokens) if len(tokens) <= LONGEST_DRAFT else 1)]))
         seconds = time.perf_counter() - started
         if backend.truncate(0, context) != context:
             raise RuntimeError("The context was lost.")
@@ -72,7 +73,7 @@ def report(model: Path, args: argparse.Namespace, stack: ExitStack) -> Iterator[
     ours, stock = (
         stack.enter_context(
             closing(
-                LlamaBackend(
+                open_llama(
                     EngineConfig(model=model, n_ctx=n_ctx, threads=threads, slots=1),
                     kernels=Kernels(instruction_set=isa),
                     max_rows=LONGEST_PASS,
@@ -95,11 +96,11 @@ def report(model: Path, args: argparse.Namespace, stack: ExitStack) -> Iterator[
     for context in sorted(args.contexts):
         while len(prompt) < context:
             prompt += (piece := draw(min(LONGEST_PASS, context - len(prompt))))
-            ours.forward([BatchEntry(0, piece, 1)])
-        copy_kv(ours._context.handle, stock._context.handle)
-        stock._context.lengths[0] = context
+            ours.forward(Batch([BatchEntry(0, piece, 1)]))
+        copy_kv(ours.context.handle, stock.context.handle)
+        stock.context.lengths[0] = context
         probe = [BatchEntry(0, draw(8), 8)]
-        found, expected = (backend.forward(probe)[0] for backend in (ours, stock))
+        found, expected = (backend.forward(Batch(probe)).logits[0] for backend in (ours, stock))
         gap = abs(found - expected).mean() / expected.std()
         timers = {"ours": local(ours, context), "stock": local(stock, context)}
         for backend in (ours, stock):

@@ -10,9 +10,9 @@ from itertools import islice
 from pathlib import Path
 
 from benchmarks.harness.tables import print_table
-from echodraft.backends.llama.heads.short_list import COMMON_TOKENS
 from echodraft.backends.tokenizers import open_tokenizer
-from echodraft.drafting.likely_tokens import LikelyTokens
+from echodraft.drafting.heads.likely_tokens import LikelyTokens
+from echodraft.drafting.heads.short_list import COMMON_TOKENS
 
 PROMPT, ANSWER, MOST_CHARACTERS = 200, 800, 300_000
 SIZES = (8192, 16_384, 32_768, 65_536)

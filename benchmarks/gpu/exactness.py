@@ -9,7 +9,7 @@ from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
-from echodraft.engine.runtime import Runtime
+from echodraft.engine.loading import load_runtime
 
 TITLE = "Drafted answers whose tokens and logprobs all equal plain decoding's"
 PLACEMENTS = {"": {}, ", experts on the CPU": {"cpu_moe": True}}
@@ -22,7 +22,7 @@ WRONG_SHARE = 0.1  # of the predicted tokens
 def equal_answers(config: EngineConfig, lengths: tuple[int, ...], tokens: int) -> dict:
     """The plain answer, with some tokens changed, is the prediction, so that drafts are both accepted and rejected."""
     equal = accepted = 0
-    with closing(Runtime.open(config)) as runtime:
+    with closing(load_runtime(config)) as runtime:
         for length in lengths:
             choose = random.Random(length)
             sampling = SamplingParams(temperature=1.0, seed=length)
@@ -37,7 +37,7 @@ def equal_answers(config: EngineConfig, lengths: tuple[int, ...], tokens: int) -
                 (each.token, each.logprobs) for each in drafted
             ]
             accepted += outcome_of(events).stats.accepted
-        return {"equal": equal, "of": len(lengths), "accepted": accepted, "line": runtime.opened.summary()}
+        return {"equal": equal, "of": len(lengths), "accepted": accepted, "line": runtime.info.summary()}
 
 
 def measure(bench: Bench, model: str) -> dict:

@@ -6,7 +6,7 @@ import time
 from contextlib import ExitStack, closing
 
 from benchmarks.gpu.bench import Bench
-from echodraft.backends.base import BatchEntry
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.opening import open_backend
 from echodraft.config.engine import EngineConfig
 from echodraft.util.machine import usable_cores
@@ -31,7 +31,7 @@ def measure(bench: Bench, model: str) -> dict:
                 for _ in range(1 + _REPEATS):  # the first builds the graph
                     for name, backend in backends.items():
                         backend.threads, started = threads, time.perf_counter()
-                        backend.forward([BatchEntry(0, random.choices(range(3, 256), k=rows), rows, drafted=0)])
+                        backend.forward(Batch([BatchEntry(0, random.choices(range(3, 256), k=rows), rows, drafted=0)]))
                         times.setdefault(f"{name} {rows}", []).append(time.perf_counter() - started)
             results[str(threads)] = {name: statistics.median(each[1:]) for name, each in times.items()}
     return results

@@ -12,6 +12,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.decoding.generation import Generation
+from echodraft.engine.loading import load_runtime
 from echodraft.engine.runtime import Runtime
 
 N_CTX = 4096
@@ -47,8 +48,8 @@ def by_pass(runtime: Runtime, generation: Generation, at_least: int = 1) -> Iter
 
 class Ours:
     def __init__(self, model: Path, draft: bool, kernels: str = "stock") -> None:
-        self.runtime = Runtime.open(EngineConfig(model=model, n_ctx=N_CTX, slots=1, kernels=kernels))
-        self.context = self.runtime.decoder.backend._context.handle
+        self.runtime = load_runtime(EngineConfig(model=model, n_ctx=N_CTX, slots=1, kernels=kernels))
+        self.context = self.runtime.decoder.backend.context.handle
         self.draft = draft
 
     def read(self, prompt: list[int]) -> float:

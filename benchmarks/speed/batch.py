@@ -26,7 +26,7 @@ from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.engine import BatchConfig
 from echodraft.config.request import RequestParams
-from echodraft.engine.runtime import Runtime
+from echodraft.engine.loading import load_runtime
 from echodraft.tools.batch.openai_work import OpenAiWork
 from echodraft.tools.batch.output_file import writing
 from echodraft.tools.batch.runner import run_batch
@@ -63,7 +63,7 @@ def in_batch(args: argparse.Namespace) -> Iterator[Answer]:
             lines = answers.read_text("utf-8").splitlines()
         return sum(json.loads(line)["response"]["body"]["usage"]["completion_tokens"] for line in lines)
 
-    with closing(Runtime.open(BatchConfig(model=args.model))) as runtime:
+    with closing(load_runtime(BatchConfig(model=args.model))) as runtime:
         yield answer
 
 

@@ -25,7 +25,7 @@ from benchmarks.speed.standings import OURS
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.rules import SOURCES
-from echodraft.engine.runtime import Runtime
+from echodraft.engine.loading import load_runtime
 from random_models import standin
 
 KINDS = {"Fresh": (0, 8), "Mixed": (0.5, 8), "Edit": (0.9, 31)}  # the share of the answer in the prompt, and its runs
@@ -123,7 +123,7 @@ def reading(args: argparse.Namespace) -> dict[str, list[float]]:
 def alone(args: argparse.Namespace) -> Timings:
     """Time plain decoding, lookup, the head and both. Each has a slot of one engine, and they take short turns."""
     speeds: Timings = {kind: {} for kind in KINDS}
-    with closing(Runtime.open(EngineConfig(model=args.model, n_ctx=N_CTX, slots=4, cache_ram=0))) as runtime:
+    with closing(load_runtime(EngineConfig(model=args.model, n_ctx=N_CTX, slots=4, cache_ram=0))) as runtime:
         modes = {  # each learns apart
             "drafted": (runtime.lookup, {}),
             "lookup-only": (runtime.lookup.fork(), {"draft_model": False}),

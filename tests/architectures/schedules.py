@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from echodraft.backends.base import BatchEntry
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama.backend import LlamaBackend
 
 LENGTH = 290  # past the first 256 cells of a cache, where llama.cpp's graphs grow and a sliding window wraps
@@ -28,12 +28,14 @@ class Text:
 def whole(backend: LlamaBackend, tokens: list[int]) -> np.ndarray:
     backend.truncate(0, 0)
     pieces = [tokens[start : start + backend.max_rows] for start in range(0, len(tokens), backend.max_rows)]
-    return np.concatenate([backend.forward([BatchEntry(0, piece, len(piece), 0)])[0].copy() for piece in pieces])
+    return np.concatenate(
+        [backend.forward(Batch([BatchEntry(0, piece, len(piece), 0)])).logits[0].copy() for piece in pieces]
+    )
 
 
 def _run(backend: LlamaBackend, *parts: tuple[Text, int, int, int, int]) -> Rows:
     """Run one pass, and reject its wrong drafts. A part is a text, a slot, a start, an end and how many are wrong."""
-    results = backend.forward([text.feed(*rest) for text, *rest in parts])
+    results = backend.forward(Batch([text.feed(*rest) for text, *rest in parts])).logits
     for (text, _, _, end, wrong), logits in zip(parts, results, strict=True):
         right = len(logits) - wrong
         yield logits[:right].copy(), text.logits[end - right : end]
@@ -46,7 +48,7 @@ def _run(backend: LlamaBackend, *parts: tuple[Text, int, int, int, int]) -> Rows
 
 def _read(backend: LlamaBackend, text: Text, slot: int, start: int, end: int) -> None:
     for first in range(start, end, backend.max_rows):
-        backend.forward([BatchEntry(slot, text.tokens[first : min(first + backend.max_rows, end)], 0)])
+        backend.forward(Batch([BatchEntry(slot, text.tokens[first : min(first + backend.max_rows, end)], 0)]))
 
 
 def unsplit(backend: LlamaBackend, texts: Sequence[Text]) -> Rows:

@@ -31,6 +31,7 @@ from architectures.files import text_architectures, write_architecture
 from architectures.schedules import LENGTH, SCHEDULES, SLOTS, Schedule, Text, shared, whole
 from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.llama.kernels import Kernels, instruction_set
+from echodraft.backends.llama.opening import open_llama
 from echodraft.config.engine import EngineConfig
 from echodraft.util.errors import EchodraftError
 
@@ -102,7 +103,7 @@ def examine(name: str, path: Path, result: Result) -> Iterator[str]:
 
     def opened(kernels: str, slots: int = 1, threads: int = 1, shared_kv: bool = True) -> closing[LlamaBackend]:
         chosen = Kernels(instruction_set=instruction_set() if kernels == "own" else None, shared_kv=shared_kv)
-        return closing(LlamaBackend(EngineConfig(model=path, n_ctx=512, threads=threads, slots=slots), kernels=chosen))
+        return closing(open_llama(EngineConfig(model=path, n_ctx=512, threads=threads, slots=slots), kernels=chosen))
 
     write_architecture(path, name)
     texts = {}
@@ -130,7 +131,7 @@ def examine(name: str, path: Path, result: Result) -> Iterator[str]:
                 result.one_slot, backend.slots = True, slots
                 if not _follow(shared, backend, texts[kernels]):
                     result.fail("they are right, so it gave up its slots for nothing")
-            if backend.exact and (late := backend._context.request.fallback_ops):
+            if backend.exact and (late := backend.context.hook.fallback_ops):
                 result.fail(f"called exact, but ran {', '.join(sorted(late))}")
 
 

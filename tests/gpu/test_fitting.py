@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import tiny_families as tiny
@@ -13,12 +14,13 @@ from on_device import EXPERTS, FLOATS, answer, device, load, tokens  # noqa: F40
 from echodraft import EchodraftError
 from echodraft.backends.llama import context as llama_context
 from echodraft.backends.llama import model as llama_model
-from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.llama.devices import Device
 from echodraft.backends.llama.dry_run import DryRun
-from echodraft.backends.llama.kernels import Kernels
+from echodraft.backends.llama.kernels import gpu_kernels
 from echodraft.backends.llama.library import load_model, logged_errors
+from echodraft.backends.llama.opening import open_llama
 from echodraft.config.engine import EngineConfig
+from echodraft.drafting.heads.opening import head_companion, open_head, uses_mtp_layers
 from random_models import shapes, standin
 
 MIB = 1 << 20
@@ -54,7 +56,7 @@ def allocated(monkeypatch):
 
 
 def placement(engine):
-    return engine._runtime.opened.backend._context.config.engine
+    return engine._runtime.decoder.backend.context.config.engine
 
 
 @pytest.mark.parametrize(
@@ -70,9 +72,11 @@ def placement(engine):
 )
 def test_a_dry_run_counts_what_a_load_allocates(tmp_path, allocated, write, settings):
     config = EngineConfig(model=write(tmp_path / "model.gguf"), n_ctx=2048, threads=1, **settings)
-    with closing(DryRun(config, Kernels(), config.head, None)) as dry:
+    mtp = uses_mtp_layers(config.model, config.head)
+    with closing(DryRun(config, mtp, [partial(head_companion, config.head)])) as dry:
         counted = dry.bytes_needed(2048, snapshots=3)[dry.model.devices[0].name] / MIB
-    LlamaBackend(config, Kernels(), config.head, snapshots=3).close()
+    with closing(open_llama(config, gpu_kernels(config), mtp=mtp, snapshots=3)) as backend:
+        open_head(backend, config.head)
     assert counted == pytest.approx(allocated(), rel=0.02)
 
 
@@ -124,10 +128,10 @@ def test_what_the_user_has_set_is_left_alone(tmp_path, free, allocated, settings
 def test_experts_on_the_cpu_run_on_our_kernels_from_one_copy(tmp_path, op_offload):
     path = shapes.write_model(tmp_path / "model.gguf", EXPERTS)
     with load(path, cpu_moe=True, op_offload=op_offload) as engine:
-        context = engine._runtime.opened.backend._context
-        context.request.start_timing()
+        context = engine._runtime.decoder.backend.context
+        context.hook.start_timing()
         answer(engine, tokens(2), 2)
-        assert any("ffn_down_exps" in ops and not ops.startswith("ggml") for ops, *_ in context.request.stop_timing())
+        assert any("ffn_down_exps" in ops and not ops.startswith("ggml") for ops, *_ in context.hook.stop_timing())
         assert (context.config.weights is None) == op_offload
 
 

@@ -1,22 +1,17 @@
-from contextlib import closing
-
 import numpy as np
 import pytest
 import tiny_families as tiny
 from on_device import answer, bits, device, load, tokens  # noqa: F401
+from test_heads import open_model, source_of
 
-from echodraft.backends.base import BatchEntry
-from echodraft.backends.llama.backend import LlamaBackend
-from echodraft.backends.llama.kernels import Kernels, instruction_set
-from echodraft.config.engine import EngineConfig
+from echodraft.backends.base import Batch, BatchEntry
 
 
 def guesses(model, head, own, **placement):
     """The prompt is long enough for the head to fill its cache in passes that give no logits."""
-    config = EngineConfig(model=model, n_ctx=256, threads=1, **placement)
-    with closing(LlamaBackend(config, Kernels(instruction_set=instruction_set() if own else None), head)) as backend:
-        backend.forward([BatchEntry(0, tokens(100), 1)])
-        return np.array([backend.head.step({0: (place, 9)})[0].logits.copy() for place in range(3)])
+    with open_model(model, head, own=own, **placement) as sequences:
+        sequences.forward(Batch([BatchEntry(0, tokens(100), 1)]))
+        return np.array([sequences.head.step({0: (place, 9)})[0].logits.copy() for place in range(3)])
 
 
 @pytest.mark.parametrize("placement", [{}, {"gpu_layers": 2}, {"draft_gpu_layers": 0}], ids=str)
@@ -29,11 +24,11 @@ def test_a_head_guesses_as_it_does_on_the_cpu_under_stock_kernels(tmp_path, kind
 
 @pytest.mark.parametrize("kind", tiny.HEADS)
 def test_a_head_changes_no_bit(tmp_path, kind, monkeypatch):
-    monkeypatch.setattr("echodraft.backends.llama.heads.base.LlamaHead.step_seconds", 0.0)
+    monkeypatch.setattr("echodraft.drafting.heads.base.Head.step_seconds", lambda *_: 0.0)
     model, head = tiny.with_head(tmp_path, kind)
     with load(model, draft_model=None if head is True else head) as engine:
         plain, drafted = (answer(engine, tokens(90), draft=on) for on in (False, True))
-        assert engine._runtime.opened.backend.head
+        assert engine._runtime.info.head
     assert bits(drafted) == bits(plain)
     assert drafted.stats.drafted
 
@@ -42,6 +37,6 @@ def test_a_head_changes_no_bit(tmp_path, kind, monkeypatch):
 def test_a_draft_model_runs_where_it_is_told_to(tmp_path, layers):
     path = tiny.llama(tmp_path / "model.gguf")
     with load(path, draft_model=path, draft_gpu_layers=layers) as engine:
-        assert bool(engine._runtime.draft_model.backend.gpus) == (layers is None)
+        assert source_of(engine._runtime).backend.context.model.on_gpu == (layers is None)
         prompt = tokens(20)
         assert bits(answer(engine, prompt)) == bits(answer(engine, prompt, draft=False))

@@ -25,7 +25,7 @@ PLACEMENTS = [
 @pytest.mark.parametrize(("name", "placement"), PLACEMENTS, ids=str)
 def test_drafting_changes_no_bit_as_the_cache_grows_past_a_step_and_to_its_end(tmp_path, name, placement):
     with load(MODELS[name](tmp_path / "model.gguf"), n_ctx=300, **placement) as engine:
-        assert engine._runtime.opened.width == WIDTH
+        assert engine._runtime.info.width == WIDTH
         for length, limit in ((5, 16), (236, 64)):
             plain = answer(engine, tokens(length), limit, draft=False)
             drafted = answer(engine, tokens(length), limit, prediction=spoiled(plain))
@@ -48,7 +48,7 @@ def test_without_padding_drafts_change_the_logprobs(tmp_path):
     with load(MODELS["experts"](tmp_path / "model.gguf"), exact=False) as engine:
         plain = answer(engine, tokens(20), draft=False)
         assert bits(answer(engine, tokens(20), prediction=plain.tokens)) != bits(plain)
-        assert "not exact" in engine._runtime.opened.summary()
+        assert "not exact" in engine._runtime.info.summary()
 
 
 @pytest.mark.parametrize("name", ["attention", "sliding", "delta rule"])
@@ -78,7 +78,7 @@ def test_with_exact_neither_company_nor_the_prompt_cache_changes_a_bit(tmp_path,
             expected.append(answer(cold, prompt, 12, draft=False))
     with load(path, exact=True, ubatch_size=64, slots=3) as engine, ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda p, e: answer(engine, p, 12, prediction=spoiled(e)), prompts * 2, expected * 2))
-        assert "Output is exact" in engine._runtime.opened.summary()
+        assert "Output is exact" in engine._runtime.info.summary()
     assert list(map(bits, found)) == list(map(bits, expected * 2))
     assert any(each.stats.cached_tokens for each in found) == (name != "sliding")
 
@@ -90,13 +90,15 @@ def test_where_prefill_is_cheap_the_prompt_cache_changes_no_bit_by_default(tmp_p
         second = [*tokens(100), *answer(engine, tokens(100), 40).tokens, 9]
         found = answer(engine, second)
         assert (bits(found), found.stats.cached_tokens) == (bits(answer(cold, second)), 64)
-        assert "Output is exact" in engine._runtime.opened.summary()
+        assert "Output is exact" in engine._runtime.info.summary()
 
 
 @pytest.mark.parametrize("name", ["attention", "sliding", "delta rule", "Mamba"])
 def test_requests_share_passes_and_keep_their_own_text(tmp_path, name, monkeypatch):
     prompts, passes, forward = [tokens(10 + 30 * each, each) for each in range(5)], [], LlamaBackend.forward
-    monkeypatch.setattr(LlamaBackend, "forward", lambda self, entries: passes.append(entries) or forward(self, entries))
+    monkeypatch.setattr(
+        LlamaBackend, "forward", lambda self, batch: passes.append(batch.entries) or forward(self, batch)
+    )
     options = {"max_tokens": 6, "logprobs": 1, "ignore_eos": True}
     with load(MODELS[name](tmp_path / "model.gguf"), slots=3) as engine:
         passes.clear()
@@ -107,7 +109,7 @@ def test_requests_share_passes_and_keep_their_own_text(tmp_path, name, monkeypat
             assert [each.logprob for each in found.logprobs[:3]] == pytest.approx(
                 [each.logprob for each in alone.logprobs[:3]], abs=0.05
             )
-        assert "the prompt cache and other requests can" in engine._runtime.opened.summary()
+        assert "the prompt cache and other requests can" in engine._runtime.info.summary()
 
 
 def test_a_saved_prompt_is_restored_and_drafting_still_changes_nothing(tmp_path):
@@ -132,21 +134,21 @@ def test_a_model_that_cannot_take_padding_back_does_not_draft_and_says_why(tmp_p
         plain = answer(engine, tokens(9), draft=False)
         drafted = answer(engine, tokens(9), prediction=plain.tokens)
         assert (bits(drafted), drafted.stats.drafted) == (bits(plain), 0)
-        assert "cannot take padding back. --no-exact would be up to 3.7 times" in engine._runtime.opened.summary()
+        assert "cannot take padding back. --no-exact would be up to 3.7 times" in engine._runtime.info.summary()
 
 
 def test_where_the_probe_fails_the_widest_pass_that_holds_is_taken(tmp_path, monkeypatch):
     forward = LlamaBackend.forward
 
-    def rounding_by_place(self, entries):
-        results = forward(self, entries)
-        results[0][2:] *= 1.0001
-        return results
+    def rounding_by_place(self, batch):
+        output = forward(self, batch)
+        output.logits[0][2:] *= 1.0001
+        return output
 
     monkeypatch.setattr(LlamaBackend, "forward", rounding_by_place)
     with load(MODELS["attention"](tmp_path / "model.gguf")) as engine:
-        assert engine._runtime.opened.width == 2
-        assert "not bit-equal here. --no-exact would be up to 1.9 times" in engine._runtime.opened.summary()
+        assert engine._runtime.info.width == 2
+        assert "not bit-equal here. --no-exact would be up to 1.9 times" in engine._runtime.info.summary()
 
 
 def test_a_second_load_repeats_no_probe(tmp_path, monkeypatch):
@@ -155,7 +157,7 @@ def test_a_second_load_repeats_no_probe(tmp_path, monkeypatch):
     for name in ("measure_widths", "is_bit_equal", "measure_prefill"):
         monkeypatch.delattr(pass_width, name)
     with load(path) as engine:
-        assert engine._runtime.opened.width == WIDTH
+        assert engine._runtime.info.width == WIDTH
 
 
 def test_a_real_model_copies_with_the_logprobs_of_plain_decoding(model):

@@ -15,10 +15,12 @@ import pytest
 from helpers import wait_until
 from tiny_families import HEADS, with_head
 
-from echodraft.backends.base import BatchEntry
-from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama.kernels import Kernels, instruction_set
+from echodraft.backends.llama.opening import open_llama
 from echodraft.config.engine import EngineConfig
+from echodraft.decoding.sequences import Sequences
+from echodraft.drafting.heads.opening import open_head, uses_mtp_layers
 
 DEPTH = 3
 TOKENS = 200
@@ -74,13 +76,13 @@ def their_drafts(server: Path, kind: str, model: Path, head: Path | bool, prompt
     return text, drafts
 
 
-def count_agreement(backend: LlamaBackend, text: list[int], drafts: dict[int, list[int]]) -> tuple[int, int]:
+def count_agreement(sequences: Sequences, text: list[int], drafts: dict[int, list[int]]) -> tuple[int, int]:
     same, held = [], 0
     for position, draft in drafts.items():
-        backend.forward([BatchEntry(0, text[held:position], 1)])
+        sequences.forward(Batch([BatchEntry(0, text[held:position], 1)]))
         held = position
         for place, (before, theirs) in enumerate(zip([text[position], *draft], draft, strict=False)):
-            same.append(backend.head.step({0: (place, before)})[0].logits.argmax() == theirs)
+            same.append(sequences.sources[0].step({0: (place, before)})[0].logits.argmax() == theirs)
     return sum(same), len(same)
 
 
@@ -91,7 +93,7 @@ def test_a_head_drafts_what_llama_server_drafts(kind, llama_server, tmp_path):
     text, drafts = their_drafts(llama_server, kind, model, head, prompt)
     config = EngineConfig(model=model, n_ctx=512, threads=1)
     kernels = Kernels(instruction_set=instruction_set())
-    with closing(LlamaBackend(config, kernels=kernels, head=head)) as backend:
-        same, compared = count_agreement(backend, text, drafts)
+    with closing(open_llama(config, kernels, mtp=uses_mtp_layers(model, head))) as backend:
+        same, compared = count_agreement(Sequences(backend, [open_head(backend, head)]), text, drafts)
     assert compared > TOKENS
     assert same >= LEAST_AGREEMENT * compared

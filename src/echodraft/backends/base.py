@@ -1,8 +1,9 @@
-"""What the decoding loop needs from an engine."""
+"""What a back end is: something that runs passes, and holds a sequence of tokens in each of its slots."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,21 +11,60 @@ from numpy.typing import NDArray
 from echodraft.util.errors import EchodraftError
 
 Logits = NDArray[np.float32]
+HiddenStates = Mapping[int, NDArray[np.float32]]  # by layer, a row for each token
 STOCK_TILE = 4  # llama.cpp's own kernels take rows four at a time, and the rest one by one
 
 
 @dataclass(frozen=True)
 class BatchEntry:
-    """Tokens to append to the sequence in one slot."""
+    """Rows that continue the sequence in one slot."""
 
     slot: int
     tokens: Sequence[int]
-    outputs: int  # logits are wanted for this many of the last tokens
-    drafted: int = -1  # this many of the last may be taken back; by default, all the outputs but the first
+    outputs: int  # logits are wanted for this many of the last rows
+    drafted: int = -1  # this many of the last may be rejected; by default, all the outputs but the first
+    # For each row, the earlier row that it follows, or -1 for the end of the sequence. None stands for a chain.
+    parents: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if self.drafted < 0:
             object.__setattr__(self, "drafted", max(self.outputs - 1, 0))
+
+    @property
+    def is_chain(self) -> bool:
+        return self.parents is None or all(parent == row - 1 for row, parent in enumerate(self.parents))
+
+    def positions(self, start: int) -> Sequence[int]:
+        """Return each row's position, in a sequence that has `start` tokens."""
+        if self.parents is None:
+            return range(start, start + len(self.tokens))
+        positions: list[int] = []
+        for parent in self.parents:
+            positions.append(start if parent < 0 else positions[parent] + 1)
+        return positions
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All that one pass is given."""
+
+    entries: Sequence[BatchEntry]
+    adapter_scales: tuple[float, ...] | None = None  # of the LoRA adapters, if not those that they were loaded with
+
+    @property
+    def rows(self) -> int:
+        return sum(len(entry.tokens) for entry in self.entries)
+
+    @property
+    def outputs(self) -> int:
+        return sum(entry.outputs for entry in self.entries)
+
+
+class Output(NamedTuple):
+    """What a pass gives for each entry of its batch."""
+
+    logits: list[Logits]  # valid until the next pass
+    hidden: list[HiddenStates]  # of the layers that the back end was asked to expose
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,42 +88,18 @@ class StateIdentity:
 
 
 class NoRoom(Exception):
-    """The engine could not fit the pass. Its slots must be truncated to their earlier lengths before the next."""
+    """The back end could not fit the pass. Its slots must be truncated to their earlier lengths before the next."""
 
 
 class PassFailed(EchodraftError):
-    """The engine failed, through no fault of the requests in the pass."""
+    """The back end failed, through no fault of the requests in the pass."""
 
 
-class DraftLogits(NamedTuple):
-    logits: Logits
-    tokens: NDArray[np.int32] | None  # those that were scored; None for the whole vocabulary
+class Backend(ABC):
+    """It alone decides how long each slot's sequence is. It may keep less than it is asked to, so every method that
+    cuts a sequence returns the length that is left.
+    """
 
-
-class Head(Protocol):
-    """A draft head. Its back end keeps it in step with each slot, through passes, truncations and saved states."""
-
-    name: str
-    depth: int  # the most tokens that it guesses for one pass
-
-    @property
-    def step_seconds(self) -> float: ...
-
-    def forget_timings(self) -> None: ...
-
-    def set_common_tokens(self, ranked: Iterable[int]) -> None:
-        """Give it tokens, the commonest first. It may score only the first so many, and those that are noted."""
-
-    def note_tokens(self, slot: int, tokens: Iterable[int], *, forget: bool = False) -> None: ...
-
-    def step(self, steps: Mapping[int, tuple[int, int]]) -> dict[int, DraftLogits]:
-        """Score a place of each slot's draft, given its number and the token before it. Places come in order, from 0.
-
-        The logits are valid until the next call.
-        """
-
-
-class Backend(Protocol):
     vocabulary_size: int
     slots: int  # sequences held at once
     n_ctx: int  # tokens a slot
@@ -92,40 +108,68 @@ class Backend(Protocol):
     rewinds: bool  # whether a slot can drop just its last tokens; if not, a rejection means feeding some again
     window: int  # a longer sequence can go far back only to a checkpoint
     max_draft: int  # drafted tokens a sequence
-    tile: int  # its kernels take this many rows at a time, so that a pass with some left over costs extra
-    exact: bool  # whether a row's logits are known not to depend on the rest of its pass, or on earlier passes' sizes
-    fallback_ops: Sequence[str]  # what our own kernels, if they run, leave to others that are not
-    identity: str  # names the model, settings and machine, for remembering measurements
-    threads: int  # of the last pass
+    identity: str  # names the model, settings and machine, for caching measurements
+    threads: int  # of the last pass, or 0 if the back end chooses
+    tile = 1  # its kernels take this many rows at a time, so that a pass with some left over costs extra
+    exact = False  # whether it is batch-invariant: no row's logits depend on the rest of its pass or on earlier passes
+    fallback_ops: Sequence[
+        str
+    ] = ()  # ops that our kernels, if they run, leave to ggml and that are not batch-invariant
+
+    def __init__(self) -> None:
+        self._starts: dict[int, int] = {}  # the length of each slot before its last pass
+
+    def forward(self, batch: Batch) -> Output:
+        """Run one pass. Each sequence then has all its rows, until `accept` says which to keep."""
+        if not 0 < batch.rows <= self.max_rows:  # llama.cpp would abort the process
+            raise EchodraftError(f"A pass takes 1 to {self.max_rows} tokens, not {batch.rows}.")
+        if batch.outputs > self.max_outputs:
+            raise EchodraftError(f"A pass gives at most {self.max_outputs} rows of logits, not {batch.outputs}.")
+        for entry in batch.entries:
+            if not entry.is_chain:
+                raise ValueError("This back end runs only chains of tokens.")
+            self._starts[entry.slot] = self.length(entry.slot)
+        return self._run(batch)
+
+    def accept(self, slot: int, rows: Sequence[int]) -> int:
+        """Keep these rows of the slot's last pass, which must be a path from its first, and drop the others."""
+        if list(rows) != list(range(len(rows))):
+            raise ValueError("A path through a chain is its first rows.")
+        return self.truncate(slot, self._starts[slot] + len(rows))
+
+    def expose_hidden_states(self, layers: Collection[int]) -> None:
+        """Have every later pass give the inputs of these layers. The number of layers stands for the final state."""
+        if layers:
+            raise ValueError("This back end gives no hidden states.")
+
+    def cache_edge(self, slot: int, length: int) -> int:
+        """Return the longest that a slot's sequence can be with attention reading as many cells as at `length`."""
+        return length
 
     @property
     def state_identity(self) -> StateIdentity | None:
         """None if states cannot be written to a file."""
+        return None
 
-    @property
-    def head(self) -> Head | None: ...
+    @abstractmethod
+    def length(self, slot: int) -> int: ...
 
-    def forward(self, entries: Sequence[BatchEntry]) -> list[Logits]:
-        """Run one pass. Each result has `outputs` rows, and is valid until the next call."""
-
-    def cache_edge(self, slot: int, length: int) -> int:
-        """Return the longest that a slot's sequence can be with attention reading as many cells as at `length`."""
-
+    @abstractmethod
     def truncate(self, slot: int, length: int) -> int:
-        """Keep at most the first `length` tokens of a slot, and return how many it now holds."""
+        """Keep at most the first `length` tokens of a slot."""
 
+    @abstractmethod
     def state_bytes(self, slot: int, *, checkpoint: bool = False) -> int: ...
 
+    @abstractmethod
     def save(self, slot: int, *, checkpoint: bool = False) -> State: ...
 
+    @abstractmethod
     def restore(self, slot: int, state: State) -> int:
-        """Return how many tokens the slot now holds: none, if it failed. A checkpoint needs them there already."""
+        """If it fails, the slot is left empty. A checkpoint needs its tokens to be in the slot already."""
 
+    @abstractmethod
     def close(self) -> None: ...
 
-
-class WithAdapters(Protocol):
-    """A back end that was loaded with LoRA adapters."""
-
-    def set_adapter_scales(self, scales: Sequence[float] | None) -> None:
-        """Give one for each adapter, for all later passes. None is for the scales that it was loaded with."""
+    @abstractmethod
+    def _run(self, batch: Batch) -> Output: ...

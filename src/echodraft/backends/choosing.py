@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from echodraft.backends.base import Backend, BatchEntry
+from echodraft.backends.base import Backend, Batch, BatchEntry
 from echodraft.backends.exactness import exact_rows
 from echodraft.backends.padding import Padding
 from echodraft.util.disk_cache import cache_get, cache_put
@@ -28,16 +28,13 @@ class Opened(NamedTuple):
     def width(self) -> int:
         return self.padding.width if self.padding else 0
 
-    def report(self) -> dict[str, object]:
-        return {"kernels": self.kernels, "exact": self.exact, "head": self.backend.head and self.backend.head.name}
-
-    def summary(self) -> str:
-        """Say in one line which kernels run, whether drafting can change the output, and which head is in use."""
-        gaps = f" (left to llama.cpp: {', '.join(self.backend.fallback_ops)})" if self.backend.fallback_ops else ""
-        verdict = "exact" if self.exact else "not exact: at a near tie, drafting can change it. --exact prevents that"
-        promise = self.promise or f"Output is {verdict}."
-        head = f" Draft head: {self.backend.head.name}." if self.backend.head else ""
-        return f"Kernels: {self.kernels}{gaps}. {promise}{head}"
+    @property
+    def stated_promise(self) -> str:
+        if self.promise:
+            return self.promise
+        if self.exact:
+            return "Output is exact."
+        return "Output is not exact: at a near tie, drafting can change it. --exact prevents that."
 
 
 class Candidate(NamedTuple):
@@ -68,7 +65,7 @@ def first_exact(candidates: Sequence[Candidate], identity: str, vocabulary_size:
 def checksum(backend: Backend, vocabulary_size: int, rows: int = 16) -> int:
     """Sum up the bits of one pass."""
     tokens = random.Random(0).choices(range(vocabulary_size), k=min(rows, backend.n_ctx))
-    result = zlib.crc32(backend.forward([BatchEntry(0, tokens, len(tokens))])[0].tobytes())
+    result = zlib.crc32(backend.forward(Batch([BatchEntry(0, tokens, len(tokens))])).logits[0].tobytes())
     backend.truncate(0, 0)
     return result
 

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from echodraft.backends.base import Backend, BatchEntry, Logits
+from echodraft.backends.base import Backend, Batch, BatchEntry, Logits
 
 # Kernels switch at small counts, at each tile size, and between one row and several.
 _SIZES = (2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 17, 32, 33, 64, 65)
@@ -63,7 +63,7 @@ class _Probe:
                     BatchEntry(0, self._tokens[self._start :][:own], own),
                     BatchEntry(1, self._tokens[:other], other),
                 ]
-                if not np.array_equal(self._backend.forward(entries)[0], self._alone[:own]):
+                if not np.array_equal(self._backend.forward(Batch(entries)).logits[0], self._alone[:own]):
                     return False
         return True
 
@@ -73,7 +73,7 @@ class _Probe:
         self._backend.truncate(0, 0)
         self._entry(0, 1)
         self._read(1, end - 1, step=self._backend.max_rows * 3 // 4 + 1)
-        last = self._backend.forward([BatchEntry(0, self._tokens[end - 1 : end], 1)])[0]
+        last = self._backend.forward(Batch([BatchEntry(0, self._tokens[end - 1 : end], 1)])).logits[0]
         return np.array_equal(last, self._alone[-1:])
 
     def _rewind(self, length: int, singly_from: int | None = None) -> None:
@@ -85,7 +85,7 @@ class _Probe:
 
     def _read(self, start: int, end: int, step: int) -> None:
         for at in range(start, end, step):
-            self._backend.forward([BatchEntry(0, self._tokens[at : min(at + step, end)], 1)])
+            self._backend.forward(Batch([BatchEntry(0, self._tokens[at : min(at + step, end)], 1)]))
 
     def _entry(self, start: int, rows: int) -> Logits:
-        return self._backend.forward([BatchEntry(0, self._tokens[start : start + rows], rows)])[0].copy()
+        return self._backend.forward(Batch([BatchEntry(0, self._tokens[start : start + rows], rows)])).logits[0].copy()

@@ -14,6 +14,7 @@ class Padding:
     width: int
     shares_passes: bool = True  # if not, sequences take turns, so that none changes another's rounding
     aligns_prefill: bool = False  # whether prompts are prefilled in the same passes, whatever the prompt cache has
+    bypasses_cache: bool = False
 
 
 def steady_rows(backend: Backend, slot: int, length: int, width: int) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from echodraft.backends.base import Backend, BatchEntry, Logits
+from echodraft.backends.base import Backend, Batch, BatchEntry, Logits
 from echodraft.backends.padding import steady_rows
 
 Costs = Mapping[int, float]  # the seconds of a pass, by its rows
@@ -71,7 +71,7 @@ def _seconds(backend: Backend, entry: BatchEntry) -> float:
     times: list[float] = []
     while len(times) < _WARM_UPS + _TIMED and sum(times[1:]) < _WIDTH_S:
         started = time.perf_counter()
-        backend.forward([entry])
+        backend.forward(Batch([entry]))
         times.append(time.perf_counter() - started)
         backend.truncate(0, 0)
     return min(times)
@@ -116,13 +116,13 @@ class _Probe:
         while self._length < max(depth, 1) and time.perf_counter() < deadline:
             rows = min(self._backend.max_rows, max(self._length, _FIRST_PREFILL_ROWS), max(depth, 1) - self._length)
             tokens = self._next(rows)
-            self._backend.forward([BatchEntry(0, tokens, 1)])
+            self._backend.forward(Batch([BatchEntry(0, tokens, 1)]))
             self._length += len(tokens)
 
     def _decode(self, count: int) -> Logits:
         tokens = self._next(count)
         padded = [*tokens, *[tokens[-1]] * (self._width - count)]
-        logits = self._backend.forward([BatchEntry(0, padded, self._width)])[0][:count].copy()
+        logits = self._backend.forward(Batch([BatchEntry(0, padded, self._width)])).logits[0][:count].copy()
         self._length = self._backend.truncate(0, self._length + count)
         return logits
 

@@ -30,10 +30,10 @@ from echodraft.chat.templates.presets import preset_variables
 from echodraft.chat.templates.reasoning_spacing import ReasoningSpacing, reasoning_spacing
 from echodraft.chat.text_stream import StopDetector, TextStream
 from echodraft.config.request import thinking_variables
-from echodraft.decoding.generation import Cold, Constraint, Generation
+from echodraft.decoding.generation import CachePolicy, Constraint, Generation
 from echodraft.decoding.samplers.sampler import Sampler
 from echodraft.drafting.lookup import Lookup
-from echodraft.drafting.proposer import Sources
+from echodraft.drafting.source import DraftInputs
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError, check_integer, check_text
 
@@ -67,7 +67,6 @@ class Prompter:
 
     def prepare(self, request: ChatRequest, lookup: Lookup, owner: Hashable = None) -> Completion:
         """A prompt that is in the KV cache is reused only for the `owner` that put it there."""
-        owner = Cold() if request.cold else owner
         encoded = self.encode(request)
         tokens = encoded.tokens
         self._limits.check_count(len(tokens))
@@ -85,16 +84,18 @@ class Prompter:
         max_tokens = self.n_ctx - len(tokens)
         if request.max_tokens is not None:
             max_tokens = min(max_tokens, request.max_tokens)
-        sources = None
+        draft_inputs = None
         if request.draft and max_tokens > 0:
             references = [*encoded.references, *self._respellings(request, encoded.texts)]
-            sources = Sources(lookup, prediction, references, request.draft_model, owner)
+            # A cold request's drafts must not draw on what a draft source has kept of others, either.
+            draft_owner = object() if request.cold else owner
+            draft_inputs = DraftInputs(lookup, prediction, references, request.draft_model, draft_owner)
         generation = Generation(
             list(tokens),
             max_tokens,
             self._sampler(request, tokens),
             self.tokenizer.end_tokens,
-            sources=sources,
+            draft_inputs=draft_inputs,
             stops=stops,
             constraint=self._constraint(request, format, tail),
             check=self._check(request, format, tail),
@@ -102,7 +103,7 @@ class Prompter:
             after_sampling=request.after_sampling,
             keeps_scores=request.keeps_scores,
             owner=owner,
-            one_off=request.one_off,
+            cache=_cache_policy(request),
             keeps_history=request.keeps_history,
             boundaries=[at for at, token in enumerate(tokens) if not self.tokenizer.pieces[token]],
         )
@@ -301,3 +302,9 @@ def _holds_ids(prompt: object) -> bool:
     if isinstance(prompt, np.ndarray):
         return prompt.ndim == 1
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Integral)
+
+
+def _cache_policy(request: ChatRequest) -> CachePolicy:
+    if request.cold:
+        return CachePolicy.BYPASS
+    return CachePolicy.TRANSIENT if request.one_off else CachePolicy.KEEP

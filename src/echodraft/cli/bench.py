@@ -110,7 +110,7 @@ def bench(
             "complete": not stopped,
         }
         if not url:
-            report |= runtime.opened.report() | {"machine": describe_machine(engine.threads)}
+            report |= runtime.info.report() | {"machine": describe_machine(engine.threads)}
         report |= timing.summarise(rows)
         if shares and shares.keys() <= report["workloads"].keys():
             report["capacity"] = capacity(report["workloads"], shares, price)
@@ -135,7 +135,7 @@ def _stock_beside(runtime: "Runtime", stack: ExitStack) -> "Runtime | None":
     from echodraft.models.splits import parts_of
     from echodraft.util.machine import free_memory
 
-    if not runtime.opened.own_kernels:
+    if not runtime.info.own_kernels:
         return None
     if sum(part.stat().st_size for part in parts_of(find_gguf(runtime.config.model))) > free_memory():
         logger.warning("A second copy of the model does not fit. For the baseline, run again with --kernels stock.")

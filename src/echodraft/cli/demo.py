@@ -67,7 +67,7 @@ def demo(
 
     with o.running(engine) as runtime:
         runs = {"plain": edit(runtime, "Plain"), "drafted": edit(runtime, "Drafted (accepted guesses in green)", True)}
-        opened = runtime.opened
+        opened = runtime.info
     if opened.own_kernels:
         with o.running(engine.replace(kernels="stock", exact=False), saves=False) as runtime:
             runs = {"stock": edit(runtime, "Plain, on llama.cpp's kernels")} | runs

@@ -66,7 +66,7 @@ def generate(
         result = result_of(events, runtime.tokenizer, options.json_schema)
         stats = result.stats
         if as_json:
-            print_json(asdict(result) | {"tokens_per_second": stats.tokens_per_second} | runtime.opened.report())
+            print_json(asdict(result) | {"tokens_per_second": stats.tokens_per_second} | runtime.info.report())
         else:
             printer.finish(result.text)
         at_limit = result.finish_reason == "length"

@@ -48,12 +48,12 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object on standard 
 @contextmanager
 def running(config: EngineConfig, *, saves: bool = True) -> Iterator["Runtime"]:
     """Load the model, and say how it runs."""
-    from echodraft.engine.runtime import Runtime
+    from echodraft.engine.loading import load_runtime
 
     if config.exact:  # llama.cpp's tiled products round one way for few rows, and another for many
         os.environ.setdefault("GGML_CPU_TILED_MM", "0")
-    with closing(Runtime.open(config, saves=saves)) as runtime:
-        logger.info(runtime.opened.summary())
+    with closing(load_runtime(config, saves=saves)) as runtime:
+        logger.info(runtime.info.summary())
         yield runtime
 
 

@@ -79,12 +79,13 @@ def _describe(responder: "Responder", engine: EngineConfig) -> None:
     from echodraft.util.machine import free_memory
 
     runtime = responder.runtime
-    backend, prompts = runtime.opened.backend, runtime.decoder.prompts
+    info, prompts = runtime.info, runtime.decoder.prompts
     logger.info(f"echodraft {__version__}. Model: {responder.model}. Chat format: {runtime.prompter.format.name}.")
     logger.info(
-        f"Context: {backend.n_ctx:,} tokens. Slots: {backend.slots}. Threads: {backend.threads or 'automatic'}. "
+        f"Context: {info.n_ctx:,} tokens. Slots: {info.slots}. Threads: {info.threads or 'automatic'}. "
         f"Memory: {psutil.Process().memory_info().rss / 1e9:.1f} GB in use, and {free_memory() / 1e9:.1f} GB free."
     )
+    logger.info(info.load_summary())
     keys = len(set(responder.config.api_keys))
     logger.info(f"API key: required, {keys} accepted." if keys else "API key: not required.")
     sources = ["the prompt"]

@@ -50,7 +50,7 @@ def verify(
         if reference and reference.tokenizer != runtime.tokenizer.fingerprint:
             raise EchodraftError(f"{check} was saved with another tokenizer. Give the same model with -m.")
         check_prompts(runtime, base_request, samples)
-        verifier = Verifier(runtime, base_request, runtime.opened.exact)
+        verifier = Verifier(runtime, base_request, runtime.info.exact)
         results = []
         with progress(f"Verifying {len(samples)} prompts", len(samples)) as advance:
             for index, sample in enumerate(samples):
@@ -61,7 +61,7 @@ def verify(
                     result["excuse"] = reference.excuse(case, engine) if result["change"] else None
                 results.append(result)
                 advance(1)
-        opened = runtime.opened
+        opened = runtime.info
         fingerprint = runtime.tokenizer.fingerprint
 
     changed = sum(bool(result.get("change")) for result in results)

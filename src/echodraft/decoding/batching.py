@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from echodraft.backends.base import BatchEntry, Logits
-from echodraft.decoding.generation import Generation
+from echodraft.decoding.generation import CachePolicy, Generation
 from echodraft.decoding.prompt_cache.entry import CacheEntry
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.rules import NO_DRAFT, Draft
@@ -38,20 +38,23 @@ class Part:
     slot: Slot
     generation: Generation
     tokens: list[int]  # known tokens that the back end lacks
-    yields: bool  # whether they reach the end of what is known
+    samples: bool  # whether they reach the end of what is known, so that the pass gives it a token
     draft: Draft = NO_DRAFT
     width: int = 0  # the rows that it is padded to, if it is
     draft_room: int | None = None  # in a padded part
 
+    def __post_init__(self) -> None:
+        self.start = len(self.slot.cached)
+
     @property
     def decoding(self) -> bool:
-        return self.yields and len(self.tokens) == 1 and self.generation.stats.output_tokens > 0
+        return self.samples and len(self.tokens) == 1 and self.generation.stats.output_tokens > 0
 
     def entry(self) -> BatchEntry:
         """Padding passes for drafted tokens that are never accepted. It repeats a token, and so needs few experts."""
         tokens = self.tokens + self.draft.tokens
         if not self.width:
-            return BatchEntry(self.slot.index, tokens, self.yields + len(self.draft.tokens))
+            return BatchEntry(self.slot.index, tokens, 1 + len(self.draft.tokens) if self.samples else 0)
         tokens += [tokens[-1]] * (self.width - len(tokens))
         return BatchEntry(self.slot.index, tokens, self.width, drafted=self.width - len(self.tokens))
 
@@ -61,6 +64,15 @@ class Part:
 
 
 Active = list[tuple[Slot, Generation]]
+
+
+def prefill_end(slot: Slot, generation: Generation, furthest: int) -> int:
+    """Return where a slot's next pass ends: at its next checkpoint, or where the generation or the pass is limited."""
+    cached = len(slot.cached)
+    limits = [furthest, *(place for place in slot.checkpoints if place > cached)]
+    if generation.most_prefill_rows:
+        limits.append(cached + generation.most_prefill_rows)
+    return min(limits)
 
 
 @dataclass(frozen=True)
@@ -78,29 +90,32 @@ class Batcher:
         return min(self.max_rows, self.exact_rows or self.max_rows)
 
     def schedule(self, active: Active, *, has_free_slot: bool) -> list[Part]:
-        def next_part(slot: Slot, generation: Generation, room: int) -> Part:
-            known, cached = generation.tokens, len(slot.cached)
-            in_prefill = self.exact_rows and cached < generation.stats.prompt_tokens
-            end = min(cached + room, generation.stats.prompt_tokens if in_prefill else len(known))
-            end = min([end, *(place for place in slot.checkpoints if place > cached)])
-            return Part(slot, generation, known[cached:end], end == len(known))
-
-        prompts = [(slot, each) for slot, each in active if len(slot.cached) < each.stats.prompt_tokens]
+        prompts, decoding = Active(), Active()
+        for slot, generation in active:
+            in_prefill = len(slot.cached) < generation.stats.prompt_tokens
+            (prompts if in_prefill else decoding).append((slot, generation))
         if prompts and self.exact_rows:
-            return [next_part(*prompts[0], self.max_rows)]
+            return [self._next_part(*prompts[0], self.max_rows)]
         # Those that have waited longest go first, and prompts in the order of how little they have left.
-        decoding = sorted((pair for pair in active if pair not in prompts), key=lambda pair: pair[0].last_pass)
+        decoding.sort(key=lambda pair: pair[0].last_pass)
         prompts.sort(key=lambda pair: len(pair[1].tokens) - len(pair[0].cached))
         room = self.row_limit
-        is_watched = not all(each.one_off for _, each in active)
+        # Nobody watches a batch's rows, and a rebuild limits its own passes.
+        is_watched = any(generation.cache in (CachePolicy.KEEP, CachePolicy.BYPASS) for _, generation in active)
         if prompts and is_watched and (decoding or has_free_slot):
             room = min(room, self._prefill_limit(len(decoding), len(prompts[0][0].cached)))
         parts = []
         for slot, generation in decoding + prompts:
             if room > 0:
-                parts.append(next_part(slot, generation, room))
+                parts.append(self._next_part(slot, generation, room))
                 room -= len(parts[-1].tokens)
         return sorted(parts, key=lambda part: part.slot.index)
+
+    def _next_part(self, slot: Slot, generation: Generation, room: int) -> Part:
+        cached, prompt_end = len(slot.cached), generation.stats.prompt_tokens
+        end = prompt_end if self.exact_rows and cached < prompt_end else len(generation.tokens)
+        end = prefill_end(slot, generation, min(end, cached + room))
+        return Part(slot, generation, generation.tokens[cached:end], samples=end == len(generation.tokens))
 
     def _prefill_limit(self, decoding: int, context: int) -> int:
         seconds = partial(self.costs.seconds, context=context)

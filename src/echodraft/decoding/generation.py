@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Collection, Hashable, Sequence
 from copy import copy
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -11,8 +12,8 @@ from numpy.typing import NDArray
 
 from echodraft.backends.base import Logits
 from echodraft.decoding.samplers.sampler import Logprobs, Sampler, logprobs_of
-from echodraft.drafting.proposer import DraftRequest, Sources
 from echodraft.drafting.rules import SOURCES, Draft
+from echodraft.drafting.source import DraftInputs, DraftRequest
 
 FinishReason = Literal["stop", "length"]
 _PREDICTION = SOURCES.index("prediction")
@@ -61,8 +62,15 @@ class Update(NamedTuple):
     prefilled: int  # how many of its tokens the model has
 
 
-class Cold:
-    """An owner that never returns: its prompt is read whole, and nothing is kept for it."""
+class CachePolicy(Enum):
+    """What the prompt cache does for a request, and with what the request leaves."""
+
+    KEEP = auto()
+    TRANSIENT = (
+        auto()
+    )  # a batch's row: only the rows after it can reuse its start, and it is not copied out of its slot
+    BYPASS = auto()  # its whole prompt is prefilled, and nothing of it stays
+    REBUILD = auto()  # the prefill of an old file's tokens, which are not kept until they are whole
 
 
 class Constraint(Protocol):
@@ -82,10 +90,10 @@ class Generation:
     """Once it is submitted, only the scheduler's thread touches it."""
 
     tokens: list[int]  # the prompt, then the output
-    max_tokens: int  # with 0, the prompt is only read into the cache
+    max_tokens: int  # with 0, the prompt is only prefilled
     sampler: Sampler
     end_tokens: Collection[int]
-    sources: Sources | None = None  # None for plain decoding
+    draft_inputs: DraftInputs | None = None  # None for plain decoding
     stops: Stops | None = None
     constraint: Constraint | None = None
     check: Callable[[list[int]], None] | None = None  # is given an output that the model has ended, and may raise
@@ -93,7 +101,9 @@ class Generation:
     after_sampling: bool = False  # whether they are of the distribution that is sampled from
     keeps_scores: bool = False
     owner: Hashable = None  # the KV cache is reused only between generations of one owner
-    one_off: bool = False  # a batch's row: nobody watches it, and it leaves the prompt cache with its slot
+    cache: CachePolicy = CachePolicy.KEEP
+    checkpoints: Collection[int] | None = None  # where to take them, if that is not left to the prompt cache
+    most_prefill_rows: int | None = None  # in one pass
     keeps_history: bool = True  # whether later requests' drafts may draw on its output
     boundaries: Sequence[int] = ()  # where messages meet in the prompt
     adapter_scales: tuple[float, ...] | None = None  # of the LoRA adapters, if not those that they were loaded with
@@ -113,14 +123,12 @@ class Generation:
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
-    @property
-    def ended_by_model(self) -> bool:
-        return self._end is not None
-
     def draft_request(self, slot: int, longest: int) -> DraftRequest | None:
         """Ask for a draft, unless the one certain token is all that is still wanted."""
         limit = min(self.max_tokens - self.stats.output_tokens - 1, longest)
-        return DraftRequest(slot, limit, self.constraint.forced() if self.constraint else ()) if limit > 0 else None
+        if limit <= 0:
+            return None
+        return DraftRequest(slot, len(self.tokens), limit, self.constraint.forced() if self.constraint else ())
 
     def usable(self, draft: Draft, vocabulary_size: int) -> Draft:
         """Cut a draft before its first token that need not, or must not, reach the model."""
@@ -153,7 +161,8 @@ class Generation:
             if self.top_logprobs is not None:
                 logprobs = logprobs_of(candidates.dense() if self.after_sampling else row, token, self.top_logprobs)
             self._keep(Step(token, SOURCES[draft.sources[accepted]] if agreed else "model", logprobs, scores))
-            accepted += agreed
+            if agreed:
+                accepted += 1
             if self.done or not agreed:
                 break
         self._count_pass(draft, accepted)

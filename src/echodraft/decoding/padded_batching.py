@@ -2,7 +2,7 @@
 
 from echodraft.backends.base import Backend
 from echodraft.backends.padding import Padding, steady_rows
-from echodraft.decoding.batching import Active, Part, Slot
+from echodraft.decoding.batching import Active, Part, Slot, prefill_end
 from echodraft.decoding.generation import Generation
 
 _SHARED_WIDTHS = 2  # the sequences of a shared pass divide this many widths among them
@@ -42,17 +42,16 @@ class PaddedBatcher:
 
     def _prefill(self, slot: Slot, generation: Generation) -> Part:
         cached = len(slot.cached)
-        end = min(cached + self._backend.max_rows, generation.stats.prompt_tokens - 1)
-        end = min([end, *(place for place in slot.checkpoints if place > cached)])
-        return Part(slot, generation, generation.tokens[cached:end], yields=False)
+        end = prefill_end(slot, generation, min(cached + self._backend.max_rows, generation.stats.prompt_tokens - 1))
+        return Part(slot, generation, generation.tokens[cached:end], samples=False)
 
     def _decode(self, slot: Slot, generation: Generation, width: int, *, alone: bool) -> Part:
         """More than one token is known only if the sequence has lost part of its output from the cache."""
         cached = len(slot.cached)
         usable = steady_rows(self._backend, slot.index, cached, width) if alone else width
         tokens = generation.tokens[cached : cached + usable]
-        yields = cached + len(tokens) == len(generation.tokens)
-        return Part(slot, generation, tokens, yields, width=width, draft_room=usable - len(tokens))
+        samples = cached + len(tokens) == len(generation.tokens)
+        return Part(slot, generation, tokens, samples, width=width, draft_room=usable - len(tokens))
 
 
 def _in_prefill(slot: Slot, generation: Generation) -> bool:

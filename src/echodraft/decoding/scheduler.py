@@ -15,11 +15,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import cast
 from weakref import WeakSet
 
-from echodraft.backends.base import PassFailed, WithAdapters
+from echodraft.backends.base import PassFailed
 from echodraft.decoding.generation import Generation, Update
+from echodraft.decoding.housekeeping import Housekeeper
 from echodraft.decoding.loop import Decoder
 from echodraft.decoding.saved_time import SavedTime
 from echodraft.util.errors import Closed, EchodraftError
@@ -27,7 +27,7 @@ from echodraft.util.progress import warn_once
 
 # A stream that is this far ahead of its reader pauses. If another job then takes its slot, it waits until all is read.
 UNREAD_TOKENS = 256
-_STORE_RETRY_S = 60.0  # after the prompt cache has raised an exception
+_HOUSEKEEPING_RETRY_S = 60.0  # after the prompt cache has raised an exception
 
 
 @dataclass(eq=False)
@@ -50,6 +50,7 @@ class Job:
 class Scheduler:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
+        self.housekeeper = Housekeeper(decoder)
         self.slots = decoder.backend.slots
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
@@ -59,9 +60,8 @@ class Scheduler:
         self._deadline = math.inf  # for running jobs, once no more are accepted
         self._lock = threading.Condition()  # notified when a job arrives, and when the thread ends
         self._thread: threading.Thread | None = None
-        self._store_timer: threading.Timer | None = None
-        self._store_retry_at = -math.inf
-        self._adapter_scales: tuple[float, ...] | None = None  # those that the back end has now
+        self._housekeeping_timer: threading.Timer | None = None
+        self._housekeeping_retry_at = -math.inf
         self._process = os.getpid()
         with _forking:
             _schedulers.add(self)
@@ -95,8 +95,8 @@ class Scheduler:
                 _thread.start_new_thread(self._wake, ())
 
     def start_idle_work(self) -> None:
-        """Let the prompt cache use the back end before the first job, to read old prompt files again."""
-        self._wake(to_store=True)
+        """Let the prompt cache use the back end before the first job, to prefill old prompt files again."""
+        self._wake(for_housekeeping=True)
 
     def load(self) -> int:
         """Count the jobs that are waiting or running, and still wanted."""
@@ -107,7 +107,7 @@ class Scheduler:
         """Refuse new and waiting jobs, and give the running ones this long to finish. Any that do not will fail."""
         with self._lock:
             self.accepting = False
-            self._cancel_store_timer()
+            self._cancel_housekeeping_timer()
             self._deadline = min(self._deadline, time.monotonic() + grace_s)
             self._wake()
 
@@ -117,43 +117,43 @@ class Scheduler:
             return
         with self._lock:
             for job in self.running:
-                job.cancelled |= job.live
+                if job.live:
+                    job.cancelled = True
             self.drain(grace_s)
             thread = self._thread
         if thread:
             thread.join()
 
-    def _wake(self, *, to_store: bool = False) -> None:
+    def _wake(self, *, for_housekeeping: bool = False) -> None:
         with self._lock:
-            if (self.waiting or self.running or (to_store and self.accepting)) and not self._thread:
-                self._cancel_store_timer()
+            if (self.waiting or self.running or (for_housekeeping and self.accepting)) and not self._thread:
+                self._cancel_housekeeping_timer()
                 self._process = os.getpid()
                 self._thread = threading.Thread(target=self._work, name="echodraft-scheduler", daemon=True)
                 self._thread.start()
 
-    def _cancel_store_timer(self) -> None:
-        if self._store_timer and self._process == os.getpid():  # a forked child has no such thread
-            self._store_timer.cancel()
-        self._store_timer = None
+    def _cancel_housekeeping_timer(self) -> None:
+        if self._housekeeping_timer and self._process == os.getpid():  # a forked child has no such thread
+            self._housekeeping_timer.cancel()
+        self._housekeeping_timer = None
 
     def _work(self) -> None:
         while (jobs := self._schedule()) is not None:
             if jobs:
                 self._run_pass(jobs)
             else:
-                with self._storing():
-                    self._use_adapter_scales(None)
-                    self._decoder.prompts.store_one()
+                with self._housekeeping():
+                    self.housekeeper.work()
 
     def _run_pass(self, jobs: list[Job]) -> None:
         started = time.perf_counter()
         decoding = [job for job in jobs if job.generation.stats.output_tokens]
         drafted_before = _drafted(decoding)
         with _failing(*jobs):
-            self._use_adapter_scales(jobs[0].generation.adapter_scales)
             self._decoder.step([job.generation for job in jobs])
             self._note_time(decoding, _drafted(decoding) - drafted_before, time.perf_counter() - started)
         self._check_backend(jobs)
+        self.housekeeper.note_request()
         for job in jobs:
             if job.live and not job.generation.done:
                 update = job.generation.take_update()
@@ -168,11 +168,6 @@ class Scheduler:
             is_broken = isinstance(error, PassFailed) and not self._decoder.can_run()
             self.failure = str(error) if is_broken else None
 
-    def _use_adapter_scales(self, scales: tuple[float, ...] | None) -> None:
-        if scales != self._adapter_scales:
-            cast(WithAdapters, self._decoder.backend).set_adapter_scales(scales)
-            self._adapter_scales = scales
-
     def _note_time(self, decoding: list[Job], drafted: int, seconds: float) -> None:
         slowdown = 1.0
         if drafted:
@@ -183,19 +178,19 @@ class Scheduler:
             job.saved.note_pass(seconds, slowdown)
 
     @contextmanager
-    def _storing(self) -> Iterator[None]:
+    def _housekeeping(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # if this thread died, every later job would wait for ever
-            self._store_retry_at = time.monotonic() + _STORE_RETRY_S
+            self._housekeeping_retry_at = time.monotonic() + _HOUSEKEEPING_RETRY_S
             warn_once(f"A prompt could not be saved: {type(error).__name__}.")
 
-    def _seconds_until_store(self) -> float | None:
-        if (pause_s := self._store_retry_at - time.monotonic()) > 0:
+    def _seconds_until_housekeeping(self) -> float | None:
+        if (pause_s := self._housekeeping_retry_at - time.monotonic()) > 0:
             return pause_s
-        with self._storing():
-            return self._decoder.prompts.seconds_until_store()
-        return _STORE_RETRY_S
+        with self._housekeeping():
+            return self.housekeeper.seconds_until_work()
+        return _HOUSEKEEPING_RETRY_S
 
     def _schedule(self) -> list[Job] | None:
         """End what is done or unwanted, fill the free slots, and return the next pass's jobs, or None to stop."""
@@ -208,13 +203,13 @@ class Scheduler:
             jobs = [job for job in self.running if job.unread <= UNREAD_TOKENS]
             # A pass has one scale for each adapter, so a job that wants others waits until it is the oldest.
             jobs = [job for job in jobs if job.generation.adapter_scales == jobs[0].generation.adapter_scales]
-            store_in_s = self._seconds_until_store() if self.accepting and not jobs else None
-            if jobs or store_in_s == 0:
+            idle_s = self._seconds_until_housekeeping() if self.accepting and not jobs else None
+            if jobs or idle_s == 0:
                 return jobs
-            if store_in_s is not None:
-                self._store_timer = threading.Timer(store_in_s, self.start_idle_work)
-                self._store_timer.daemon = True
-                self._store_timer.start()
+            if idle_s is not None:
+                self._housekeeping_timer = threading.Timer(idle_s, self.start_idle_work)
+                self._housekeeping_timer.daemon = True
+                self._housekeeping_timer.start()
             self._thread = None
             self._lock.notify_all()
             return None
@@ -261,7 +256,8 @@ class Scheduler:
         self._lock.acquire()
         if self._process == os.getpid():
             self._lock.wait_for(lambda: self._thread in (None, threading.current_thread()) or self.load())
-            self._decoder.prompts.wait_for_writer()  # a lock that its thread held would stay locked in the child
+            if self._decoder.prompts.files:  # a lock that the writer's thread held would stay locked in the child
+                self._decoder.prompts.files.wait()
 
 
 def _drafted(jobs: list[Job]) -> int:

@@ -3,7 +3,7 @@
 import random
 import time
 
-from echodraft.backends.base import Backend, BatchEntry
+from echodraft.backends.base import Backend, Batch, BatchEntry
 from echodraft.drafting.cost import CostModel
 from echodraft.util.disk_cache import cache_get, cache_put
 
@@ -11,30 +11,18 @@ from echodraft.util.disk_cache import cache_get, cache_put
 _SIZES = (1, 4, 1, 8, 2, 1, 16, 4, 3, 1, 8, 5, 4, 1, 12, 1, 32, 1, 6, 7, 2, 16, 3, 1, 9, 24, 1, 64, 1, 32, 1)
 _ALWAYS = 5  # sizes measured however slow the model is
 _BUDGET_S = 6.0
-_HEAD_STEPS = 3
 _KIND = "cost-2"
 
 
 def load_costs(backend: Backend, vocabulary_size: int, width: int = 0) -> CostModel:
     """Warm the model up, and return its remembered costs or else new ones. Smaller passes are padded to `width`."""
     costs = CostModel.restore(cache_get(_KIND, _identity(backend, width)), backend.tile)
-    backend.forward([BatchEntry(0, [0], 1)])
+    backend.forward(Batch([BatchEntry(0, [0], 1)]))
     if not costs.observed:
         _calibrate(costs, backend, vocabulary_size, width)
         save_costs(costs, backend, width)
     backend.truncate(0, 0)
     return costs
-
-
-def warm_up(backend: Backend) -> None:
-    """Have the draft head take a few steps, so that its short list is packed and its time is known."""
-    if (head := backend.head) and backend.n_ctx > _HEAD_STEPS + 1:
-        backend.forward([BatchEntry(0, [0], 1)])
-        head.step({0: (0, 0)})
-        head.forget_timings()
-        for place in range(min(_HEAD_STEPS, head.depth)):
-            head.step({0: (place, 0)})
-        backend.truncate(0, 0)
 
 
 def save_costs(costs: CostModel, backend: Backend, width: int = 0) -> None:
@@ -59,6 +47,6 @@ def _calibrate(costs: CostModel, backend: Backend, vocabulary_size: int, width: 
             cached = backend.truncate(0, 0)
         entry = BatchEntry(0, tokens, len(tokens))
         started = time.perf_counter()
-        backend.forward([entry])
+        backend.forward(Batch([entry]))
         costs.observe(rows, cached, time.perf_counter() - started)
         cached += len(tokens)

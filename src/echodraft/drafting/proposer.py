@@ -1,74 +1,56 @@
-"""What the decoding loop needs from anything that guesses tokens, and prompt lookup in that role."""
+"""Making each pass's guesses: prompt lookup's first, and then with the votes of every draft source."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from echodraft import _core
-from echodraft.drafting.lookup import Lookup, LookupRequest
+from echodraft.drafting.cost import CostModel
+from echodraft.drafting.lookup import LookupRequest
 from echodraft.drafting.rules import Draft, KnownNoise
-
-
-@dataclass(frozen=True)
-class Sources:
-    """What one request's guesses may draw on, beside its prompt."""
-
-    lookup: Lookup
-    prediction: Sequence[int] | None = None
-    references: Sequence[Sequence[int]] = ()
-    draft_model: bool = True  # whether to use a draft model or head, if one is loaded
-    owner: Hashable = None  # its KV cache is reused only between requests of one owner
-
-
-class DraftRequest(NamedTuple):
-    """One sequence's wish for a draft."""
-
-    slot: int
-    limit: int
-    forced: Sequence[int] = ()  # tokens that a grammar leaves no choice about
+from echodraft.drafting.source import DraftInputs, DraftRequest, DraftSource, Guess
 
 
 class Proposal(NamedTuple):
-    drafts: list[Draft]  # one for each ask
-    cost: float  # the time that making them took, in plain passes
+    drafts: list[Draft]  # one for each request
+    cost: float  # the time that the sources took, in plain passes
 
 
-class Proposer(Protocol):
+class Proposer:
     """A sequence is known by its slot. `prefilled` starts it, `verified` follows each pass, and `release` ends it."""
 
-    def prefilled(self, slot: int, tokens: list[int], sources: Sources, noise: KnownNoise | None) -> None:
-        """The model has read `tokens`. They are lent only for the call."""
+    def __init__(self, sources: Sequence[DraftSource], target_costs: CostModel) -> None:
+        self._sources, self._target_costs = sources, target_costs
+        self._mixers: dict[int, LookupRequest] = {}
 
-    def propose(self, draft_requests: Sequence[DraftRequest], curve: _core.CostCurve) -> Proposal:
+    def prefilled(self, slot: int, tokens: list[int], inputs: DraftInputs, noise: KnownNoise | None) -> None:
+        """`tokens` are lent only for the call."""
+        self._mixers[slot] = inputs.lookup.start(tokens, inputs.prediction, inputs.references)
+        if noise:
+            self._mixers[slot].set_noise(noise)
+        for source in self._sources:
+            source.start(slot, tokens, inputs)
+
+    def propose(self, requests: Sequence[DraftRequest], curve: _core.CostCurve) -> Proposal:
         """Guess as far as could pay under `curve`. The planner cuts the guesses."""
+        guesses = [Guess(request, self._mixers[request.slot], curve) for request in requests]
+        cost = 0.0  # lookup takes microseconds, to a pass's milliseconds
+        if self._sources:
+            pass_seconds = self._target_costs.seconds(len(requests), max(request.length for request in requests))
+            started = time.perf_counter()
+            for source in self._sources:
+                source.vote(guesses, pass_seconds)
+            cost = (time.perf_counter() - started) / pass_seconds
+        return Proposal([guess.draft for guess in guesses], cost)
 
     def verified(self, slot: int, tokens: list[int]) -> None:
         """A pass has added `tokens`."""
+        self._mixers[slot].extend(tokens)
+        for source in self._sources:
+            source.extend(slot, tokens)
 
     def release(self, slot: int, *, finished: bool) -> None:
         """The slot is free. Only a `finished` output may be drawn on later."""
-
-
-class LookupProposer:
-    def __init__(self) -> None:
-        self.requests: dict[int, LookupRequest] = {}
-
-    def prefilled(self, slot: int, tokens: list[int], sources: Sources, noise: KnownNoise | None) -> None:
-        self.requests[slot] = sources.lookup.start(tokens, sources.prediction, sources.references)
-        if noise:
-            self.requests[slot].set_noise(noise)
-
-    def propose(self, draft_requests: Sequence[DraftRequest], curve: _core.CostCurve) -> Proposal:
-        drafts = [
-            self.requests[draft_request.slot].propose(curve, draft_request.limit, draft_request.forced)
-            for draft_request in draft_requests
-        ]
-        return Proposal(drafts, 0.0)  # microseconds, to a pass's milliseconds
-
-    def verified(self, slot: int, tokens: list[int]) -> None:
-        self.requests[slot].extend(tokens)
-
-    def release(self, slot: int, *, finished: bool) -> None:
-        request = self.requests.pop(slot)
+        mixer = self._mixers.pop(slot)
         if finished:
-            request.finish()
+            mixer.finish()

@@ -64,9 +64,11 @@ def load(model: PathLike = MODEL, n_ctx: int | None = None, **settings: Any) -> 
 
     >>> engine = echodraft.load("HuggingFaceTB/SmolLM2-360M-Instruct", n_ctx=2048, slots=4)
     """
-    runtime = Runtime.open(EngineConfig.checked(model=model, n_ctx=n_ctx, **settings))
-    if runtime.opened.backend.fallback_ops:
-        warn_once(runtime.opened.summary())
+    from echodraft.engine.loading import load_runtime  # which loads llama.cpp
+
+    runtime = load_runtime(EngineConfig.checked(model=model, n_ctx=n_ctx, **settings))
+    if runtime.info.fallback_ops:
+        warn_once(runtime.info.summary())
     return Engine(runtime)
 
 

@@ -3,21 +3,15 @@
 import codecs
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from typing import TypeVar
 
-from echodraft.backends.base import Backend
 from echodraft.backends.choosing import Opened
-from echodraft.backends.opening import open_backend
 from echodraft.backends.sizing import prompt_cache_bytes
-from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.completion import Completion
-from echodraft.chat.formats import format_of
 from echodraft.chat.prompter import Prompter
 from echodraft.chat.request import ChatRequest
-from echodraft.chat.templates.template_files import given_template
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import GenerateOptions
 from echodraft.config.sampling import from_model_file
@@ -26,86 +20,53 @@ from echodraft.decoding.loop import Decoder
 from echodraft.decoding.prompt_cache.cache import PromptCache
 from echodraft.decoding.prompt_cache.files import PromptFiles
 from echodraft.decoding.scheduler import Scheduler
-from echodraft.drafting.calibration import load_costs, save_costs, warm_up
+from echodraft.decoding.sequences import Sequences
+from echodraft.drafting.calibration import save_costs
 from echodraft.drafting.cost import CostModel
-from echodraft.drafting.draft_head import DraftHead
-from echodraft.drafting.draft_model import DraftModel
-from echodraft.drafting.draft_network import DraftNetwork, NetworkProposer
-from echodraft.drafting.likely_tokens import LikelyTokens
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner
-from echodraft.drafting.proposer import LookupProposer, Proposer
+from echodraft.drafting.source import DraftSource
 from echodraft.engine.handle import Delivery, Handle
-from echodraft.models.finding import find_gguf
+from echodraft.engine.info import EngineInfo
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError
 from echodraft.util.machine import dismiss_workers
-from echodraft.util.paths import PathLike
 
 T = TypeVar("T")
 _MOST_AHEAD = 256  # answers that may wait for an earlier one to end
 
 
 class Runtime:
+    """Get one from `load_runtime`."""
+
     def __init__(
         self,
         config: EngineConfig,
         opened: Opened,
         tokenizer: Tokenizer,
         lookup: Lookup,
-        draft_model: Backend | None = None,
+        costs: CostModel,
+        sources: Sequence[DraftSource] = (),
+        load_seconds: Mapping[str, float] = {},
     ) -> None:
         backend = opened.backend
-        costs = load_costs(backend, tokenizer.size, opened.width)
-        planner = Planner(costs, config.longest_draft, rewinds=backend.rewinds)
-        self.config, self.opened, self.tokenizer, self.lookup = config, opened, tokenizer, lookup
+        self.config, self.tokenizer, self.lookup = config, tokenizer, lookup
+        self.info = _info(opened, sources, load_seconds)
         self.model_sampling = from_model_file(tokenizer.advised_sampling)
         self.prompter = Prompter(tokenizer, backend.n_ctx, config.chat_template, config.chat_format)
-        self.draft_model = (
-            DraftModel(draft_model, load_costs(draft_model, draft_model.vocabulary_size)) if draft_model else None
+        sequences = Sequences(backend, sources)
+        self.decoder = Decoder(
+            sequences,
+            Planner(costs, config.longest_draft, rewinds=backend.rewinds),
+            tokenizer.size,
+            _prompt_cache(sequences, opened, costs, config),
+            exact_rows=opened.exact_rows,
+            padding=opened.padding,
         )
-        prompts = _prompt_cache(opened, planner.costs, config, prompt_cache_bytes(config, [backend, draft_model]))
-        self.network: DraftNetwork | None = self.draft_model
-        if backend.head:
-            self.network = DraftHead(backend.head, LikelyTokens(tokenizer))
-            warm_up(backend)
-        proposer: Proposer = (
-            NetworkProposer(LookupProposer(), self.network, planner.costs) if self.network else LookupProposer()
-        )
-        self.decoder = Decoder(backend, proposer, planner, tokenizer.size, opened.exact_rows, prompts, opened.padding)
         self.scheduler = Scheduler(self.decoder)
         self._closing = threading.Lock()
         self._closed = False
         dismiss_workers()  # from here on, the scheduler's thread runs the model
-
-    @classmethod
-    def open(cls, config: EngineConfig, *, saves: bool = True) -> "Runtime":
-        """Unless it `saves`, the history file is only read."""
-        config = config.replace(chat_template=given_template(config.chat_template, config.chat_template_file))
-        format_of("", config.chat_format)
-        small_model = config.draft_model
-        head = _head_file(small_model, config) if small_model else None
-        if head:
-            small_model = None
-        if config.draft_model is not None or config.rule != "mixer" or config.max_draft == 0:
-            config = config.replace(head=False)
-        _try_model(config, head)
-        if small_model:
-            _try_model(config.for_drafter().replace(model=small_model), None)
-        tokenizer = open_tokenizer(config.model, config.backend, alone=False, override_kv=config.override_kv)
-        small_size = _check_draft_model(small_model, config, tokenizer) if small_model else 0
-        with ThreadPoolExecutor(1) as beside:  # indexing takes seconds with a large vocabulary, and so do the weights
-            files, general = (config.static, config.dynamic), config.general_corpus
-            lookup = beside.submit(Lookup, *files, rule=config.rule, tokenizer=tokenizer, general=general, saves=saves)
-            if files != (None, None):
-                lookup.result()  # a file that cannot be used is refused before the weights are read
-            beside.submit(lambda: (tokenizer.added_tokens, tokenizer.control_tokens))  # the prompter will ask
-            small_file = find_gguf(small_model) if small_model and config.backend == "llama.cpp" else None
-            opened, small = open_backend(config, tokenizer.size, head, small_file), None
-        if small_model:
-            size = {"n_ctx": opened.backend.n_ctx, "slots": opened.backend.slots}
-            small = open_backend(config.for_drafter().replace(model=small_model, **size), small_size)
-        return cls(config, opened, tokenizer, lookup.result(), small.backend if small else None)
 
     def with_model_sampling(self, options: GenerateOptions) -> GenerateOptions:
         """Fill in what the model's file advises, except its temperature: only the server samples unasked."""
@@ -147,50 +108,41 @@ class Runtime:
             if not self._closed:
                 self.scheduler.close()
                 self._closed = True
-                save_costs(self.decoder.planner.costs, self.decoder.backend, self.opened.width)
+                save_costs(self.decoder.planner.costs, self.decoder.backend, self.info.width)
                 self.decoder.prompts.close()
+                for source in self.decoder.sequences.sources:
+                    source.close()
                 self.decoder.backend.close()
-                if self.draft_model:
-                    save_costs(self.draft_model.costs, self.draft_model.backend)
-                    self.draft_model.backend.close()
                 self.lookup.save()
 
 
-def _prompt_cache(opened: Opened, costs: CostModel, config: EngineConfig, ram: float) -> PromptCache:
-    files, aligned = None, bool(opened.padding and opened.padding.aligns_prefill)
+def _info(opened: Opened, sources: Sequence[DraftSource], load_seconds: Mapping[str, float]) -> EngineInfo:
+    heads = [source.name for source in sources if source.is_head]
+    return EngineInfo(
+        n_ctx=opened.backend.n_ctx,
+        slots=opened.backend.slots,
+        threads=opened.backend.threads,
+        kernels=opened.kernels,
+        own_kernels=opened.own_kernels,
+        fallback_ops=opened.backend.fallback_ops,
+        exact=opened.exact,
+        promise=opened.stated_promise,
+        width=opened.width,
+        head=heads[0] if heads else None,
+        draft_sources=[source.name for source in sources],
+        load_seconds=load_seconds,
+    )
+
+
+def _prompt_cache(sequences: Sequences, opened: Opened, costs: CostModel, config: EngineConfig) -> PromptCache:
+    aligned = bool(opened.padding and opened.padding.aligns_prefill)
+    files = None
     if config.cache_dir is not None:
-        may_round_differently = opened.exact_rows or aligned
-        if not opened.backend.state_identity or may_round_differently:
-            cause = "--exact here cannot trust saved roundings" if may_round_differently else "it is for llama.cpp only"
-            raise EchodraftError(f"A folder for the prompt cache (--cache-dir) cannot be used: {cause}.")
+        refusal = "A folder for the prompt cache (--cache-dir) cannot be used"
+        if opened.exact_rows or aligned:
+            raise EchodraftError(f"{refusal}: --exact here cannot trust saved roundings.")
+        if not opened.backend.state_identity:
+            raise EchodraftError(f"{refusal}: it is for llama.cpp only.")
         files = PromptFiles(config.cache_dir, config.cache_dir_size << 20, opened.backend.state_identity)
-    return PromptCache(opened.backend, costs, ram, files, aligned=aligned)
-
-
-def _try_model(config: EngineConfig, head: Path | None) -> None:
-    if config.backend == "llama.cpp":
-        from echodraft.backends.llama.trial_load import try_model
-
-        try_model(find_gguf(config.model, head=config.head), config, head or config.head)
-
-
-def _head_file(draft_model: PathLike, target: EngineConfig) -> Path | None:
-    """Return the file that -md names, if it is a draft head's."""
-    if target.backend != "llama.cpp":
-        return None
-    from echodraft.backends.llama.header import read_header
-    from echodraft.backends.llama.heads.opening import is_head
-
-    path = find_gguf(draft_model)
-    return path if is_head(read_header(path)) else None
-
-
-def _check_draft_model(model: PathLike, target: EngineConfig, tokenizer: Tokenizer) -> int:
-    """Return the size of its vocabulary."""
-    own = open_tokenizer(model, target.backend, alone=False)
-    if own.fingerprint != tokenizer.fingerprint:
-        raise EchodraftError(
-            f"The draft model {model} has another vocabulary than {target.model} ({own.size:,} tokens and "
-            f"{tokenizer.size:,}). Choose a smaller model of the same family."
-        )
-    return own.size
+    ram = prompt_cache_bytes(config, [opened.backend, *sequences.sources])
+    return PromptCache(sequences, costs, ram, files, aligned=aligned)

@@ -12,7 +12,7 @@ from types import FrameType
 
 import uvicorn
 
-from echodraft.backends.base import Backend, BatchEntry
+from echodraft.backends.base import Backend, Batch, BatchEntry
 from echodraft.protocols.responder import Responder
 from echodraft.server.connections import Connection
 from echodraft.server.metrics import Metrics
@@ -115,7 +115,7 @@ def _strict_rate(backend: Backend) -> float:
     times = []
     for _ in range(min(9, backend.n_ctx)):
         started = time.perf_counter()
-        backend.forward([BatchEntry(slot, [0], 1) for slot in range(backend.slots)])
+        backend.forward(Batch([BatchEntry(slot, [0], 1) for slot in range(backend.slots)]))
         times.append(time.perf_counter() - started)
     for slot in range(backend.slots):
         backend.truncate(slot, 0)

@@ -1,15 +1,15 @@
 """One llama.cpp context: its passes, and the sequences in its memory."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.backends.base import BatchEntry, NoRoom, PassFailed
+from echodraft.backends.base import BatchEntry, HiddenStates, NoRoom, PassFailed
 from echodraft.backends.llama import quirks
 from echodraft.backends.llama.kernels import Kernels, asking
 from echodraft.backends.llama.library import api, first_cause, logged_errors
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 KV_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2, "q4_1": 3, "iq4_nl": 20, "q5_0": 6, "q5_1": 7}
 _ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}
 CELL_STEP = 256  # llama.cpp rounds a KV cache up to a multiple of this
+_NO_ROOM = 1  # of llama_decode
 _PARTIAL_STATE = 1  # only the part of a sequence that cannot be rewound
 # llama.cpp's classes for a memory in two parts, as the linker names them.
 _HYBRID_MEMORIES = ("19llama_memory_hybrid", "24llama_memory_hybrid_iswa")
@@ -41,6 +42,16 @@ class ContextConfig:
     kernels: Kernels
     weights: "PackedWeights | None"  # the store that our kernels pack into; None if they read the file's own rows
     adapters: Sequence[tuple[Any, float]] = ()  # with their scales
+
+
+class RecurrentRows(NamedTuple):
+    """One sequence's rows in a pass, for our recurrent kernels."""
+
+    slot: int
+    rows: int  # without padding
+    drafted: int
+    pending: int  # drafted rows of earlier passes that were accepted, and are not yet in the state
+    fresh: bool  # whether the sequence starts here
 
 
 class NoContext(EchodraftError):
@@ -77,7 +88,7 @@ class Context:
                 setattr(params, name, _ROPE_SCALINGS.get(value, value))
         own, packs = kernels.instruction_set, config.weights is not None
         ours = asking(own, packs=packs, weights=config.weights) if own else nullcontext()
-        with ours as self.request, logged_errors(model.log) as errors:
+        with ours as self.hook, logged_errors(model.log) as errors:
             self.handle: Any = api.llama_init_from_model(model.handle, params)
         if not self.handle:
             advice = "a smaller -c" if set(kernels.kv_types) == {KV_TYPE} else "a smaller -c, or another -ctk and -ctv"
@@ -87,8 +98,11 @@ class Context:
                 f"Cannot set up a context of {config.n_ctx * config.slots:,} tokens for {model.path} "
                 f"({first_cause(errors)}). Try {advice}."
             )
-        if config.adapters and not target:
-            self.set_adapter_scales([scale for _, scale in config.adapters])
+        self.threads = config.threads
+        self._adapter_scales: tuple[float, ...] = ()
+        self.exposed_layers: set[int] = set()
+        if not target:
+            self.set_adapter_scales(None)
         self.memory = api.llama_get_memory(self.handle)
         self.max_rows: int = min(config.max_rows, api.llama_n_batch(self.handle))
         self.max_outputs = min(config.max_outputs, self.max_rows)
@@ -103,28 +117,16 @@ class Context:
     def uses_long_rope(self) -> bool:
         return cells_for(self.config.n_ctx) > self.model.short_rope_limit
 
-    def decode(self, entries: Sequence[BatchEntry], padded: int = 0) -> None:
-        """Run one batch. A sequence with fewer than `padded` tokens repeats its last, which the caller must remove."""
-        batch, row = self._batch, 0
-        tokens, positions, counts, sequences, wanted = (
-            batch.token,
-            batch.pos,
-            batch.n_seq_id,
-            batch.seq_id,
-            batch.logits,
-        )
-        for entry in entries:
-            count, start = len(entry.tokens), self.lengths[entry.slot]
-            for offset, token in enumerate([*entry.tokens, *[entry.tokens[-1]] * (padded - count)]):
-                tokens[row], positions[row], counts[row], sequences[row][0] = token, start + offset, 1, entry.slot
-                wanted[row] = count - entry.outputs <= offset < count
-                row += 1
-        batch.n_tokens = row
-        if self._needs_every_row:
-            self._wanted = [bool(flag) for flag in wanted[:row]]
-            ctypes.memset(wanted, True, row)
+    def decode(self, entries: Sequence[BatchEntry], padded: int = 0, recurrent: Sequence[RecurrentRows] = ()) -> None:
+        """Run one batch. A sequence with fewer than `padded` tokens repeats its last, which the caller must remove.
+
+        `recurrent` describes each entry, if our kernels hold the recurrent state.
+        """
+        self._fill_batch(entries, padded)
         self.model.watch.check()
-        if (status := api.llama_decode(self.handle, batch)) == 1:
+        with self._describing(recurrent) if recurrent else nullcontext():
+            status = api.llama_decode(self.handle, self._batch)
+        if status == _NO_ROOM:
             raise NoRoom
         for entry in entries:
             self.lengths[entry.slot] += max(len(entry.tokens), padded)
@@ -134,13 +136,39 @@ class Context:
             raise PassFailed(f"llama.cpp failed a pass (status {status}); it may be out of memory.")
         self.model.watch.check()
 
-    def set_adapter_scales(self, scales: Sequence[float]) -> None:
-        count = len(scales)
-        handles = (api.llama_adapter_lora_p_ctypes * count)(*(handle for handle, _ in self.config.adapters))
-        api.llama_set_adapters_lora(self.handle, handles, count, (ctypes.c_float * count)(*scales))
+    def expose_hidden_states(self, layers: Collection[int]) -> None:
+        for layer in self.exposed_layers ^ set(layers):
+            if layer < self.model.layers:
+                api.llama_set_embeddings_layer_inp(self.handle, layer, layer in layers)
+            else:
+                api.llama_set_embeddings_nextn(self.handle, layer in layers, False)
+        self.exposed_layers = set(layers)
+
+    def hidden_states(self, rows: int) -> HiddenStates:
+        """Return copies of the last batch's, for the layers that are exposed."""
+        states = {}
+        for layer in self.exposed_layers:
+            if layer < self.model.layers:
+                view = matrix_at(api.llama_get_embeddings_layer_inp(self.handle, layer), rows, self.model.width)
+            else:
+                view = matrix_at(api.llama_get_embeddings_nextn(self.handle), rows, self.model.output_width)
+            states[layer] = view.copy()
+        return states
+
+    def set_adapter_scales(self, scales: tuple[float, ...] | None) -> None:
+        """None stands for the scales that the adapters were loaded with."""
+        adapters = self.config.adapters
+        if scales is None:
+            scales = tuple(scale for _, scale in adapters)
+        if scales != self._adapter_scales:
+            handles = (api.llama_adapter_lora_p_ctypes * len(adapters))(*(handle for handle, _ in adapters))
+            api.llama_set_adapters_lora(self.handle, handles, len(adapters), (ctypes.c_float * len(scales))(*scales))
+            self._adapter_scales = scales
 
     def set_threads(self, threads: int) -> None:
-        api.llama_set_n_threads(self.handle, threads, threads)
+        if threads != self.threads:
+            api.llama_set_n_threads(self.handle, threads, threads)
+            self.threads = threads
 
     def logits(self, rows: int) -> NDArray[np.float32]:
         """Return the last batch's, in its order. They are valid until the next."""
@@ -181,8 +209,8 @@ class Context:
             if not api.llama_state_seq_get_data_ext(self.handle, _pointer(data), len(data), slot, flags):
                 raise PassFailed("llama.cpp could not copy a sequence's state.")
 
-        if self.request:
-            return {"data": data, "ages": self.request.save_sequence(slot, copy)}
+        if self.hook:
+            return {"data": data, "ages": self.hook.save_sequence(slot, copy)}
         copy()
         return {"data": data, "ages": b""}
 
@@ -198,8 +226,8 @@ class Context:
             self.keep(slot, 0)
         elif self.config.kernels.padded and not self.model.recurrent and self._has_window(slot, length):
             return self.keep(slot, length)  # restoring would move the window to other cells, and change the rounding
-        if self.request:
-            ordered = self.request.restore_sequence(slot, buffers.get("ages", b""), copy)
+        if self.hook:
+            ordered = self.hook.restore_sequence(slot, buffers.get("ages", b""), copy)
         else:
             ordered = True
             copy()
@@ -208,6 +236,46 @@ class Context:
     def close(self) -> None:
         api.llama_batch_free(self._batch)
         api.llama_free(self.handle)
+
+    def _fill_batch(self, entries: Sequence[BatchEntry], padded: int) -> None:
+        batch, row = self._batch, 0
+        # Each look at a field of a ctypes structure makes a new object, so they are taken once.
+        tokens, positions, wants_logits = batch.token, batch.pos, batch.logits
+        sequence_counts, sequences = batch.n_seq_id, batch.seq_id
+        for entry in entries:
+            count = len(entry.tokens)
+            own_positions = entry.positions(self.lengths[entry.slot])
+            for offset in range(max(count, padded)):
+                own = min(offset, count - 1)  # padding repeats the last token, at the positions after it
+                tokens[row] = entry.tokens[own]
+                positions[row] = own_positions[own] + offset - own
+                sequence_counts[row] = 1
+                sequences[row][0] = entry.slot
+                wants_logits[row] = count - entry.outputs <= offset < count
+                row += 1
+        batch.n_tokens = row
+        if self._needs_every_row:
+            self._wanted = [bool(flag) for flag in wants_logits[:row]]
+            ctypes.memset(wants_logits, True, row)
+
+    @contextmanager
+    def _describing(
+        self,
+        recurrent: Sequence[RecurrentRows] = (),
+        output_slots: Sequence[int] = (),
+        *,
+        fills_cache_only: bool = False,
+        unwanted_outputs: int = 0,
+    ) -> Iterator[None]:
+        """Tell our kernels what ggml's graph does not say, for the one pass inside the block. See pass.h."""
+        if not self.hook:
+            yield
+            return
+        self.hook.describe_pass(recurrent, output_slots, fills_cache_only, unwanted_outputs)
+        try:
+            yield
+        finally:
+            self.hook.describe_pass()
 
     def _has_window(self, slot: int, length: int) -> bool:
         """With a sliding window, removal succeeds even when the cells that the next token needs are gone."""

@@ -89,7 +89,7 @@ def _footprint(model: LlamaModel, config: ContextConfig) -> Footprint:
     rollback = _with_rollback(model, config)
     with closing(rollback.context) as context:
         size = token_bytes(rollback)
-        return Footprint(size, bool(context.request and not context.request.fallback_ops))
+        return Footprint(size, bool(context.hook and not context.hook.fallback_ops))
 
 
 def check_causal(model: LlamaModel) -> None:
@@ -105,10 +105,10 @@ def _with_rollback(model: LlamaModel, config: ContextConfig, snapshots: int = SN
         with ExitStack() as resources:
             context = _causal_context(model, config)
             resources.callback(context.close)
-            if context.request and context.recurrent_memory:
+            if context.hook and context.recurrent_memory:
                 (replay := Replay(context)).run([BatchEntry(0, [0], 1)])
                 replay.rewind(0, 0)
-                if context.request.holds_recurrent_state:
+                if context.hook.holds_recurrent_state:
                     resources.pop_all()
                     return replay
     if not model.recurrent:

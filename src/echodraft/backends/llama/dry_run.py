@@ -5,14 +5,16 @@ llama.cpp's C interface has no call for this, so the figures come from its log.
 
 import re
 from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from echodraft.backends.llama.context import Context
 from echodraft.backends.llama.context_opening import check_causal, context_config, longest_context
-from echodraft.backends.llama.heads.opening import HeadChoice, find_head_model, head_context, load_target
-from echodraft.backends.llama.kernels import Kernels
+from echodraft.backends.llama.header import read_header
+from echodraft.backends.llama.kernels import gpu_kernels
 from echodraft.backends.llama.model import LlamaModel
 from echodraft.config.engine import EngineConfig
 from echodraft.util.errors import EchodraftError
@@ -26,42 +28,47 @@ _COMPUTE = re.compile(r"(\S+) compute buffer size = +([\d.]+) MiB")
 _INPUT = re.compile(r"(\w+_)?(token|position)_(embd|types)\.")
 
 
-class DryRun:
-    """A model in one placement, with its draft head or draft model."""
+class Companion(NamedTuple):
+    """A model that will run beside the target, loaded dry. It may be the target itself."""
 
-    def __init__(self, config: EngineConfig, kernels: Kernels, head: HeadChoice, draft_model: Path | None) -> None:
-        self._config, self._kernels = config, replace(kernels, instruction_set=None)
+    model: LlamaModel
+    make_context: Callable[[Context], Context]  # given the target's
+
+
+CompanionLoader = Callable[[LlamaModel, EngineConfig, ExitStack], Companion | None]  # given the target and its settings
+
+
+class DryRun:
+    """A model in one placement, with its companions."""
+
+    def __init__(self, config: EngineConfig, mtp: bool = False, companions: Sequence[CompanionLoader] = ()) -> None:
+        self._config, self._kernels = config, replace(gpu_kernels(config), instruction_set=None)
         with ExitStack() as resources:
-            self.model = load_target(Path(config.model), head, config, repack=False, dry=True)
+            path = Path(config.model)
+            self.model = LlamaModel(path, read_header(path), config, repack=False, mtp=mtp, dry=True)
             resources.callback(self.model.close)
             check_causal(self.model)
             self.longest = longest_context(self.model, config)
-            self._head = self._draft_model = None
-            with suppress(EchodraftError):  # the real load will say what is wrong with the head
-                self._head = find_head_model(self.model, config, head, resources, repack=False)
-            if draft_model:
-                self._draft_model = load_target(draft_model, False, config.for_drafter(), repack=False, dry=True)
-                resources.callback(self._draft_model.close)
-            self._models = {self.model, self._head, self._draft_model} - {None}
-            self._weights = sum((_weight_bytes(model) for model in self._models if model), Counter[str]())
+            loaded = [load(self.model, config, resources) for load in companions]
+            self._companions = [companion for companion in loaded if companion]
+            self._models = {self.model, *(companion.model for companion in self._companions)}
+            self._weights = sum(map(_weight_bytes, self._models), Counter[str]())
             self._resources = resources.pop_all()
 
     def bytes_needed(self, n_ctx: int, snapshots: int) -> Counter[str]:
         """Count by the name of each device. Of the host's memory, only the caches are counted."""
-        logs = [model.log for model in self._models if model and model.log is not None]
+        logs = [model.log for model in self._models if model.log is not None]
         for log in logs:
             log.clear()
-        chosen = context_config(self.model, self._config, self._kernels)
-        chosen = replace(chosen, n_ctx=n_ctx, slots=self._config.slots or 1)
+        smallest = context_config(self.model, self._config, self._kernels)
         with ExitStack() as resources:
-            context = Context(self.model, chosen, snapshots=snapshots)
+            context = Context(
+                self.model, replace(smallest, n_ctx=n_ctx, slots=self._config.slots or 1), snapshots=snapshots
+            )
             resources.callback(context.close)
-            if self._head:
-                with suppress(EchodraftError):
-                    resources.callback(head_context(self._head, context).close)
-            if self._draft_model:
-                unpadded = replace(chosen, kernels=replace(self._kernels, padded=False))
-                resources.callback(Context(self._draft_model, unpadded, snapshots=snapshots).close)
+            for companion in self._companions:
+                with suppress(EchodraftError):  # the real load will say what is wrong with it
+                    resources.callback(companion.make_context(context).close)
             return sum((_context_bytes("".join(log)) for log in logs), self._weights)
 
     def close(self) -> None:

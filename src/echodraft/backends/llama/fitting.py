@@ -7,14 +7,10 @@ is left alone.
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from echodraft.backends.llama.context import CELL_STEP
-from echodraft.backends.llama.dry_run import HOST, DryRun
-from echodraft.backends.llama.heads.opening import HeadChoice
-from echodraft.backends.llama.kernels import Kernels
-from echodraft.backends.llama.rollback import SNAPSHOTS
+from echodraft.backends.llama.dry_run import HOST, CompanionLoader, DryRun
 from echodraft.backends.sizing import AMPLE_CONTEXT, kv_cache_bytes
 from echodraft.config.engine import EngineConfig
 from echodraft.util.progress import logger, warn_once
@@ -27,13 +23,13 @@ _SNAPSHOTS = (31, 15, 7, 3)
 
 class Fit(NamedTuple):
     config: EngineConfig
-    snapshots: int = SNAPSHOTS
+    snapshots: int | None = None
 
 
-def fit(config: EngineConfig, kernels: Kernels, head: HeadChoice, draft_model: Path | None) -> Fit:
+def fit(config: EngineConfig, mtp: bool, companions: Sequence[CompanionLoader]) -> Fit:
     if config.fit == "off" or config.split_mode == "tensor":  # there one device stands for several
         return Fit(config)
-    with closing(DryRun(config, kernels, head, draft_model)) as dry:
+    with closing(DryRun(config, mtp, companions)) as dry:
         budgets = _budgets(dry, config)
         with_host = budgets | {HOST: kv_cache_bytes(config)}
         ample = dry.longest if config.n_ctx is not None else min(dry.longest, AMPLE_CONTEXT)
@@ -50,7 +46,7 @@ def fit(config: EngineConfig, kernels: Kernels, head: HeadChoice, draft_model: P
         return Fit(config.replace(n_ctx=least), snapshots)
 
     def placement_fits(placed: EngineConfig) -> bool:
-        with closing(DryRun(placed, kernels, head, draft_model)) as other:
+        with closing(DryRun(placed, mtp, companions)) as other:
             return _fits(other, budgets, least, snapshots)
 
     small = config.replace(n_ctx=least)

@@ -1,10 +1,10 @@
 """Deciding how a GPU's passes are padded, and saying what that promises. Measurements are remembered."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from echodraft.backends import pass_width
-from echodraft.backends.choosing import checksum
+from echodraft.backends.choosing import Opened, checksum
 from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.padding import Padding
 from echodraft.config.engine import EngineConfig
@@ -16,19 +16,20 @@ CHEAP_PREFILL_S = 0.15
 _WORTH_SAYING = 1.5
 
 
-class Verdict(NamedTuple):
-    padding: Padding
-    promise: str
+def with_padding(opened: Opened, vocabulary_size: int) -> Opened:
+    """Make a GPU's output exact, unless the user has declined. Call this once the passes have their final graph."""
+    backend = opened.backend
+    if not isinstance(backend, LlamaBackend) or not backend.context.config.kernels.padded:
+        return opened
+    config = backend.context.config.engine
 
-
-def choose_padding(backend: LlamaBackend, config: EngineConfig, vocabulary_size: int) -> Verdict:
     def measure_widths() -> list[tuple[int, float]]:
         logger.info("Timing passes on the GPU (once for each model and machine)...")
         return list(pass_width.measure_widths(backend).items())
 
     def is_bit_equal(width: int) -> bool:
         # A new driver may bring new kernels, which the checksum shows.
-        key = width, backend.n_ctx, backend.head and backend.head.name, checksum(backend, vocabulary_size, width)
+        key = width, backend.n_ctx, sorted(backend.context.exposed_layers), checksum(backend, vocabulary_size, width)
         return bool(_once(backend, key, lambda: pass_width.is_bit_equal(backend, width, vocabulary_size)))
 
     def prefill_is_cheap() -> bool:
@@ -41,8 +42,11 @@ def choose_padding(backend: LlamaBackend, config: EngineConfig, vocabulary_size:
     wanted = pass_width.best_width(costs, pass_width.widest_pass(backend))
     width = next(each for each in sorted(costs, reverse=True) if each == 1 or (each <= wanted and is_bit_equal(each)))
     aligns = bool(config.exact) or (_can_align(backend, config) and prefill_is_cheap())
-    padding = Padding(width, shares_passes=not config.exact, aligns_prefill=aligns)
-    return Verdict(padding, _promise(backend, padding) + _price(backend, costs, wanted, width))
+    # A window that is restored lies in other cells, so only a prompt that is prefilled afresh is sure of its bits.
+    bypasses_cache = aligns and bool(backend.context.model.window)
+    padding = Padding(width, shares_passes=not config.exact, aligns_prefill=aligns, bypasses_cache=bypasses_cache)
+    promise = _promise(backend, padding) + _price(backend, costs, wanted, width)
+    return opened._replace(exact=True, padding=padding, promise=promise)
 
 
 def _once(backend: LlamaBackend, key: object, measure: Callable[[], Any]) -> Any:
@@ -57,7 +61,7 @@ def _can_align(backend: LlamaBackend, config: EngineConfig) -> bool:
     checkpoints, a recurrent model would have to prefill a whole conversation for each turn.
     """
     lacks_checkpoints = backend.window < backend.n_ctx and config.cache_ram == 0
-    return not (backend.slots > 1 or config.cache_dir or backend.slides or lacks_checkpoints)
+    return not (backend.slots > 1 or config.cache_dir or backend.context.model.window or lacks_checkpoints)
 
 
 def _promise(backend: LlamaBackend, padding: Padding) -> str:
@@ -78,6 +82,6 @@ def _price(backend: LlamaBackend, costs: pass_width.Costs, wanted: int, width: i
     elif not backend.rewinds:
         cause = " This model cannot take padding back."
     gains = [f"be up to {gain:.1f} times as fast on edits"] if cause or gain >= _WORTH_SAYING else []
-    if backend.slides:
+    if backend.context.model.window:
         gains.append("need less memory for sliding windows")
     return f"{cause} --no-exact would {', and '.join(gains)}." if gains else ""

@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from echodraft.backends.llama.library import LLAMA_CPP_VERSION, api
-from echodraft.config.engine import KV_TYPE
+from echodraft.config.engine import KV_TYPE, EngineConfig
 from echodraft.util.errors import EchodraftError
 from echodraft.util.machine import free_memory
 from echodraft.util.progress import warn_once
@@ -32,12 +32,26 @@ class Kernels:
     instruction_set: str | None = None  # of our own kernels; None for llama.cpp's
     padded: bool = False  # whether a GPU's passes will have one width. See backends/padding.py
 
+    @property
+    def repacks_in_llama(self) -> bool:
+        """Our kernels pack the weights themselves, from the file's own rows."""
+        return self.repack and not self.instruction_set
+
     def __str__(self) -> str:
         cache = f"{' and '.join(dict.fromkeys(self.kv_types))} KV cache"
         if self.instruction_set:
             return f"echodraft's for {self.instruction_set}, {cache}"
         flash = {None: "auto", True: "on", False: "off"}[self.flash]
         return f"stock, flash attention {flash}, {cache}, {'repacked' if self.repack else 'plain'} weights"
+
+
+def gpu_kernels(config: EngineConfig) -> Kernels:
+    """Ours run what stays on the CPU."""
+    own = instruction_set() if config.kernels == "auto" else None
+    padded = config.exact is not False
+    flash = {"auto": None, "on": True, "off": False}[config.flash_attn]
+    # In a cache that slots share, the order of cells, and so of sums, depends on other requests.
+    return Kernels(flash, config.kv_types, shared_kv=not padded, instruction_set=own, padded=padded)
 
 
 def instruction_set() -> str | None:

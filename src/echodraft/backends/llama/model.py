@@ -21,7 +21,8 @@ class LlamaModel:
         self, path: Path, header: Header, config: EngineConfig, *, repack: bool, mtp: bool = False, dry: bool = False
     ) -> None:
         """`mtp` loads the layers of the draft head too. A `dry` model allocates nothing, and cannot run."""
-        self.path, self.header, self.on_gpu, self.has_mtp_layers = path, header, uses_gpu(config), mtp
+        self.path, self.header, self.on_gpu = path, header, uses_gpu(config)
+        self.has_mtp_layers, self.repacked, self.dry = mtp, repack, dry
         self._params, self._overrides = load_params(config, repack=repack, mtp=mtp, dry=dry), config.override_kv
         self.watch = ModelWatch(path)
         earlier, log = self.watch.mappings(), list[str]()
@@ -49,6 +50,9 @@ class LlamaModel:
         self.window: int = api.llama_model_n_swa(self.handle)
         self.hybrid: bool = api.llama_model_is_hybrid(self.handle)
         self.recurrent: bool = self.hybrid or api.llama_model_is_recurrent(self.handle)
+        count = api.llama_model_target_layer_ids_n(self.handle)
+        # A draft head's file names the layers of its target whose inputs it takes.
+        self.target_layers: list[int] = api.llama_model_target_layer_ids(self.handle)[:count] if count else []
 
     def setting(self, key: str) -> str | None:
         """Return a value of the file's metadata. The key leaves out the architecture's prefix."""

@@ -1,11 +1,11 @@
-"""How each kind of memory takes rejected drafts back, and which sequences may therefore share a batch."""
+"""How each kind of memory takes rejected drafts back, and which sequences may therefore share a group."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 from echodraft.backends.base import BatchEntry
-from echodraft.backends.llama.context import Context
+from echodraft.backends.llama.context import Context, RecurrentRows
 from echodraft.backends.llama.library import api
 
 # How far llama.cpp rolls back the models for which it keeps past states. Each costs one more state for each slot.
@@ -23,18 +23,21 @@ class Rollback:
         self.window = 0 if context.model.recurrent else context.model.window or context.config.n_ctx
         self.max_draft = context.max_rows
 
-    def batches(self, entries: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
-        batches: list[list[BatchEntry]] = []
+    def groups(self, entries: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
+        """Divide a pass's entries into those that llama.cpp can run together."""
+        groups: list[list[BatchEntry]] = []
         for entry in sorted(entries, key=lambda entry: entry.slot):
-            if (batch := next((batch for batch in batches if self._fits([*batch, entry])), None)) is None:
-                batches.append(batch := [])
-            batch.append(entry)
-        # Drafts go last, or a later batch could take the cells of a sliding window that a rejection needs again.
-        return sorted(batches, key=lambda batch: any(entry.drafted for entry in batch))
+            with_room = [group for group in groups if self._fits([*group, entry])]
+            if with_room:
+                with_room[0].append(entry)
+            else:
+                groups.append([entry])
+        # Drafts go last, or a later group could take the cells of a sliding window that a rejection needs again.
+        return sorted(groups, key=lambda group: any(entry.drafted for entry in group))
 
-    def run(self, batch: Sequence[BatchEntry]) -> int:
-        """Return the length to which the batch's sequences were padded, or 0."""
-        self.context.decode(batch)
+    def run(self, group: Sequence[BatchEntry]) -> int:
+        """Return the length to which the group's sequences were padded, or 0."""
+        self.context.decode(group)
         return 0
 
     def rewind(self, slot: int, length: int) -> int:
@@ -47,14 +50,14 @@ class Rollback:
     def restore(self, slot: int, buffers: Mapping[str, Any], length: int, *, checkpoint: bool) -> int:
         return self.context.restore(slot, buffers, length, checkpoint=checkpoint)
 
-    def _fits(self, batch: Sequence[BatchEntry]) -> bool:
-        """Say whether these sequences, in the order of their slots, may share a batch."""
+    def _fits(self, group: Sequence[BatchEntry]) -> bool:
+        """Say whether these sequences, in the order of their slots, may share a group."""
         return True
 
-    def _is_one_run(self, batch: Sequence[BatchEntry]) -> bool:
-        """Unless a KV cache is shared by all slots, llama.cpp splits a batch wherever it skips a slot."""
+    def _is_one_run(self, group: Sequence[BatchEntry]) -> bool:
+        """Unless a KV cache is shared by all slots, llama.cpp splits a group wherever it skips a slot."""
         shared = self.context.model.hybrid and self.context.config.kernels.shared_kv
-        return shared or all(second.slot == first.slot + 1 for first, second in pairwise(batch))
+        return shared or all(second.slot == first.slot + 1 for first, second in pairwise(group))
 
 
 class Replay(Rollback):
@@ -68,28 +71,20 @@ class Replay(Rollback):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        assert context.request
-        self._request = context.request
+        assert context.hook
+        self._hook = context.hook
         self._pending = [0] * context.config.slots
 
-    def run(self, batch: Sequence[BatchEntry]) -> int:
+    def run(self, group: Sequence[BatchEntry]) -> int:
         lengths, pending = self.context.lengths, self._pending
-        padded = max(len(entry.tokens) for entry in batch)
-        self._request.describe_pass(
-            [
-                (
-                    each.slot,
-                    len(each.tokens),
-                    each.drafted,
-                    pending[each.slot] if lengths[each.slot] else 0,
-                    not lengths[each.slot],
-                )
-                for each in batch
-            ]
-        )
-        starts = [lengths[entry.slot] for entry in batch]
-        self.context.decode(batch, padded)
-        for entry, start in zip(batch, starts, strict=True):
+        padded = max(len(entry.tokens) for entry in group)
+        starts = [lengths[entry.slot] for entry in group]
+        described = [
+            RecurrentRows(entry.slot, len(entry.tokens), entry.drafted, pending[entry.slot] if start else 0, not start)
+            for entry, start in zip(group, starts, strict=True)
+        ]
+        self.context.decode(group, padded, described)
+        for entry, start in zip(group, starts, strict=True):
             adds_to_log = start and entry.drafted == len(entry.tokens)
             pending[entry.slot] = entry.drafted + (pending[entry.slot] if adds_to_log else 0)
             if len(entry.tokens) < padded:
@@ -102,7 +97,7 @@ class Replay(Rollback):
 
     def save(self, slot: int, *, checkpoint: bool) -> dict[str, Any]:
         if self.context.lengths[slot]:
-            self._request.commit(slot, self._pending[slot])
+            self._hook.commit(slot, self._pending[slot])
         self._pending[slot] = 0
         return super().save(slot, checkpoint=checkpoint)
 
@@ -110,10 +105,10 @@ class Replay(Rollback):
         self._pending[slot] = 0
         return super().restore(slot, buffers, length, checkpoint=checkpoint)
 
-    def _fits(self, batch: Sequence[BatchEntry]) -> bool:
-        context, padded = self.context, max(len(entry.tokens) for entry in batch)
-        has_cells = all(context.lengths[entry.slot] + padded <= context.config.n_ctx for entry in batch)
-        return has_cells and padded * len(batch) <= context.max_rows and self._is_one_run(batch)
+    def _fits(self, group: Sequence[BatchEntry]) -> bool:
+        context, padded = self.context, max(len(entry.tokens) for entry in group)
+        has_cells = all(context.lengths[entry.slot] + padded <= context.config.n_ctx for entry in group)
+        return has_cells and padded * len(group) <= context.max_rows and self._is_one_run(group)
 
     def _move_back(self, slot: int, length: int) -> int:
         """llama.cpp refuses to cut a recurrent sequence, unless its position is first moved back."""
@@ -126,7 +121,7 @@ class Snapshots(Rollback):
     """llama.cpp holds the recurrent state.
 
     For some models it keeps the state after each row, but those snapshots are lost or mixed up once it runs another
-    batch, as it does within a pass whose sequences differ in length. There the state is copied before the pass, and
+    group, as it does within a pass whose sequences differ in length. There the state is copied before the pass, and
     after a rejection the caller feeds the kept tokens again.
     """
 
@@ -139,24 +134,24 @@ class Snapshots(Rollback):
         self.max_draft = self._snapshots or context.max_rows
         self._has_snapshots: set[int] = set()  # slots
         self._copies: dict[int, tuple[int, dict[str, Any]]] = {}  # a length and its state, by slot
-        self._early: set[int] = set()  # slots whose batch is not the last of its pass
+        self._early: set[int] = set()  # slots whose group is not the last of its pass
 
-    def batches(self, entries: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
-        batches = super().batches(entries)
-        self._early = {entry.slot for batch in batches[:-1] for entry in batch}
-        return batches
+    def groups(self, entries: Sequence[BatchEntry]) -> list[list[BatchEntry]]:
+        groups = super().groups(entries)
+        self._early = {entry.slot for group in groups[:-1] for entry in group}
+        return groups
 
-    def run(self, batch: Sequence[BatchEntry]) -> int:
-        rows = len(batch[0].tokens)
-        whole = rows <= self._snapshots + 1 and self._is_even(batch)
-        native = {entry.slot for entry in batch if whole and entry.drafted < rows} - self._early
-        for entry in batch:
+    def run(self, group: Sequence[BatchEntry]) -> int:
+        rows = len(group[0].tokens)
+        whole = rows <= self._snapshots + 1 and self._is_even(group)
+        native = {entry.slot for entry in group if whole and entry.drafted < rows} - self._early
+        for entry in group:
             if entry.drafted < len(entry.tokens):
                 self._copies.pop(entry.slot, None)
             if entry.drafted and entry.slot not in native and entry.slot not in self._copies:
                 self._copies[entry.slot] = self.context.lengths[entry.slot], self.save(entry.slot, checkpoint=True)
         self._has_snapshots = set()
-        self.context.decode(batch)
+        self.context.decode(group)
         self._has_snapshots = native
         return 0
 
@@ -174,12 +169,12 @@ class Snapshots(Rollback):
         self._has_snapshots.discard(slot)
         return super().restore(slot, buffers, length, checkpoint=checkpoint)
 
-    def _fits(self, batch: Sequence[BatchEntry]) -> bool:
-        """With a sliding window, a batch must be one that llama.cpp does not split.
+    def _fits(self, group: Sequence[BatchEntry]) -> bool:
+        """With a sliding window, a group must be one that llama.cpp does not split.
 
         It plans all the parts first, and in planning a later one it frees cells that the first still needs.
         """
-        return not self.context.model.window or self._is_even(batch)
+        return not self.context.model.window or self._is_even(group)
 
-    def _is_even(self, batch: Sequence[BatchEntry]) -> bool:
-        return len({len(entry.tokens) for entry in batch}) == 1 and self._is_one_run(batch)
+    def _is_even(self, group: Sequence[BatchEntry]) -> bool:
+        return len({len(entry.tokens) for entry in group}) == 1 and self._is_one_run(group)

@@ -13,7 +13,7 @@ from echodraft.models.identity import file_stamp
 from echodraft.util.machine import default_threads, processor_name
 
 
-def describe(config: EngineConfig, *more: object) -> str:
+def describe_setup(config: EngineConfig, *more: object) -> str:
     """Name everything that could change a pass's speed or its rounding."""
     installed = Path(api.__file__).stat().st_mtime_ns  # one version can be compiled in many ways
     gpu = has_gpu()

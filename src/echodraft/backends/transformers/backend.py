@@ -2,14 +2,13 @@
 
 import copy
 import platform
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from echodraft.backends.base import BatchEntry, Logits, State
+from echodraft.backends.base import Backend, Batch, BatchEntry, Logits, Output, State
 from echodraft.backends.sizing import asked_length
 from echodraft.config.engine import EngineConfig
 from echodraft.models.pretrained import from_pretrained
@@ -69,16 +68,15 @@ class _Slot:
     snapshot: "_Slot | None" = None
 
 
-class TransformersBackend:
+class TransformersBackend(Backend):
     """Each slot has a cache of its own, and the sequences of a pass run one after another."""
 
-    tile, exact, head = 1, False, None
-    fallback_ops: Sequence[str] = ()
-    state_identity = None
     threads = 0  # PyTorch chooses
 
     def __init__(self, model: Any, config: EngineConfig, max_rows: int = 512) -> None:
-        self._model, n_ctx, slots = model, config.n_ctx, config.slots or 1
+        super().__init__()
+        self._model = model
+        n_ctx, slots = config.n_ctx, config.slots or 1
         self._slots = [_Slot() for _ in range(slots)]
         self.vocabulary_size: int = model.config.get_text_config().vocab_size
         self.slots = slots
@@ -93,12 +91,8 @@ class TransformersBackend:
         self.rewinds = self._support.rewinds
         self.window: int = self.n_ctx if self._support.keeps_all else 0
 
-    def forward(self, entries: Sequence[BatchEntry]) -> list[Logits]:
-        with torch.inference_mode():
-            return [self._run(self._slots[entry.slot], entry) for entry in entries]
-
-    def cache_edge(self, slot: int, length: int) -> int:
-        return length
+    def length(self, slot: int) -> int:
+        return self._slots[slot].length
 
     def truncate(self, slot: int, length: int) -> int:
         state = self._slots[slot]
@@ -135,7 +129,12 @@ class TransformersBackend:
     def close(self) -> None:
         self._slots = [_Slot() for _ in self._slots]
 
-    def _run(self, state: _Slot, entry: BatchEntry) -> Logits:
+    def _run(self, batch: Batch) -> Output:
+        with torch.inference_mode():
+            logits = [self._run_sequence(self._slots[entry.slot], entry) for entry in batch.entries]
+        return Output(logits, [{} for _ in batch.entries])
+
+    def _run_sequence(self, state: _Slot, entry: BatchEntry) -> Logits:
         drafted = max(entry.outputs - 1, 0)
         cache, state.cache = state.cache, None  # if the pass is interrupted, some layers hold more than others
         if cache is not None and self.rewinds:

@@ -1,12 +1,12 @@
-"""A sequence that the model has read, and how much of it a new prompt can use."""
+"""A sequence that the model has run, and how much of it a new prompt can use."""
 
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from echodraft.backends.base import State
-from echodraft.decoding.generation import Cold, Generation
+from echodraft.decoding.generation import CachePolicy, Generation
 
-WORTH_KEEPING = 32  # tokens; fewer are read again
+WORTH_KEEPING = 32  # tokens; fewer are prefilled again
 _REWRITTEN = 4  # of a prompt's last tokens, by templates that open the model's thinking there
 # The next turn parts from a prompt at its last few tokens, and a new question on one document some way before.
 _BEFORE_THE_END = (_REWRITTEN + 2, 48, 128, 384)
@@ -21,10 +21,9 @@ class CacheEntry:
     prompt_length: int = 0  # of its last request
     checkpoints: dict[int, State] = field(default_factory=dict)  # by length
     state: State | None = None  # if it is not in a slot
-    stored: int = 0  # its length when it last went to a file
-    prompted: bool = True  # False if its tokens came from a file, and no request has used it since
-    one_off: bool = False
-    unfinished: bool = False  # whether more of that file's tokens are still to be read
+    saved_length: int = 0  # when it last went to a file
+    policy: CachePolicy = CachePolicy.KEEP  # of its last request
+    requested: bool = True  # False if its tokens came from an old file, and no request has used them since
 
     @property
     def places(self) -> Collection[int]:
@@ -33,12 +32,28 @@ class CacheEntry:
 
     @property
     def worth_keeping(self) -> bool:
-        return len(self.tokens) >= WORTH_KEEPING and not (
-            self.unfinished or self.one_off or isinstance(self.owner, Cold)
-        )
+        return len(self.tokens) >= WORTH_KEEPING and self.policy is CachePolicy.KEEP
 
-    def shared_with(self, tokens: list[int], owner: Hashable) -> int:
-        return common_prefix(self.tokens, tokens) if owner == self.owner else 0
+    def assign_to(self, generation: Generation) -> None:
+        self.owner, self.policy = generation.owner, generation.cache
+        self.prompt_length = generation.stats.prompt_tokens
+        self.saved_length = 0
+        self.requested = generation.cache is not CachePolicy.REBUILD
+
+    def cut(self, length: int) -> None:
+        del self.tokens[length:]
+        if self.checkpoints and max(self.checkpoints) > length:
+            self.checkpoints = {place: state for place, state in self.checkpoints.items() if place <= length}
+
+    def may_serve(self, generation: Generation) -> bool:
+        return self.owner == generation.owner and CachePolicy.BYPASS not in (self.policy, generation.cache)
+
+    def shared_with(self, generation: Generation) -> int:
+        """Count the first tokens that it has in common with a generation, if it may serve that."""
+        return common_prefix(self.tokens, generation.tokens) if self.may_serve(generation) else 0
+
+    def is_obsoleted_by(self, later: "CacheEntry") -> bool:
+        return self.owner == later.owner and self.is_continued(common_prefix(self.tokens, later.tokens))
 
     def is_continued(self, shared: int) -> bool:
         """Tell whether what shares this much is its next turn, and so makes it obsolete."""
@@ -73,6 +88,8 @@ def plan_checkpoints(generation: Generation, cached: CacheEntry, divergence: int
 
     Each place is a multiple of `step`.
     """
+    if generation.checkpoints is not None:
+        return {place for place in generation.checkpoints if place > len(cached.tokens)}
     end = generation.stats.prompt_tokens
     boundaries: list[int] = []
     for place in generation.boundaries:
@@ -80,7 +97,9 @@ def plan_checkpoints(generation: Generation, cached: CacheEntry, divergence: int
             boundaries.append(place)
     wanted = [divergence, *boundaries[:1], *(end - back for back in _BEFORE_THE_END), *boundaries[-_LAST_BOUNDARIES:]]
     chosen: set[int] = set()
-    for place in (each // step * step for each in (wanted[:2] if generation.one_off else wanted)):
+    if generation.cache is CachePolicy.TRANSIENT:  # only its start can serve another
+        wanted = wanted[:2]
+    for place in (each - each % step for each in wanted):
         served = any(0 <= place - other < _LEAST_GAP for other in (0, *cached.places, *chosen))
         if len(cached.tokens) <= place < end and not served:
             chosen.add(place)

@@ -140,8 +140,7 @@ class PromptFiles:
         if size > self._limit:
             warn_once("A prompt was too large for the cache's folder. Raise --cache-dir-size to keep such ones.")
             return
-        tokens, owner, files = cache_entry.tokens, cache_entry.owner, (*self.stored, *self.stateless)
-        obsolete = [each.path for each in files if each.is_continued(each.shared_with(tokens, owner))]
+        obsolete = [each.path for each in (*self.stored, *self.stateless) if each.is_obsoleted_by(cache_entry)]
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)  # it may have been removed
             self._make_room(size, first=obsolete)
@@ -151,7 +150,7 @@ class PromptFiles:
         except (OSError, EchodraftError, MemoryError) as error:
             warn_once(f"Cannot save prompts in {self._folder}, and will keep trying: {_cause(error)}")
             with self._lock:
-                self._failed.append(CacheEntry(tokens, owner))
+                self._failed.append(CacheEntry(cache_entry.tokens, cache_entry.owner))
 
     def drop_state(self, stored: Stored) -> None:
         """Keep only the tokens of a file whose state was refused, so that no later run tries it either."""

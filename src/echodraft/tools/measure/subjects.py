@@ -55,7 +55,7 @@ class LocalModel:
         self._stock = stock
         self._lookups = {"stock": stock.lookup} if stock else {}
         self._lookups["plain"] = runtime.lookup
-        if runtime.network:
+        if runtime.info.draft_sources:
             self._lookups |= {"lookup-only": runtime.lookup.fork(), "model-only": runtime.lookup.fork(without=SOURCES)}
         self._lookups["drafted"] = runtime.lookup
         self.modes: Sequence[str] = tuple(self._lookups)

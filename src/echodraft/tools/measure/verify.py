@@ -1,6 +1,6 @@
 """Checking that drafting leaves the output alone, and telling rounding from a fault when it does not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import cycle
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.backends.base import BatchEntry, Logits
+from echodraft.backends.base import Batch, BatchEntry, Logits
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.events import Finish
 from echodraft.chat.request import ChatRequest
@@ -106,28 +106,33 @@ class Verifier:
 
     def _measure_rounding(self, sample: Sample, plain: PlainRun) -> float:
         """Run the plain output in batches, with nothing ever rolled back: what moves then is rounding alone."""
-        backend = self._runtime.decoder.backend
-        self._runtime.decoder.prompts.truncate(0, 0)
-        generation, drifts = self._runtime.prepare(self._request(sample)).generation, [0.0]
-        prompt, sampler, constraint = generation.tokens, generation.sampler, generation.constraint
+        generation = self._runtime.prepare(self._request(sample)).generation
+        sampler, constraint = generation.sampler, generation.constraint
+        self._runtime.decoder.sequences.truncate(0, 0)
+        drift = 0.0
         try:
-            for at in range(0, len(prompt), backend.max_rows):
-                (logits,) = backend.forward([BatchEntry(0, prompt[at : at + backend.max_rows], 1)])
-            rest, sizes = plain.tokens[:-1], cycle(_REGROUPED_ROWS)
-            while True:
-                for row in logits:
-                    scores = sampler.scores(row, allowed := constraint.allowed() if constraint else None)
-                    sampler.choose(row, allowed)
-                    if constraint and len(drifts) < len(plain.tokens):
-                        constraint.accept(plain.tokens[len(drifts) - 1])
-                    drifts.append(plain.drift(len(drifts) - 1, scores))
-                if not rest:
-                    return max(drifts)
-                size = min(next(sizes), len(rest), backend.max_rows)
-                (logits,), rest = backend.forward([BatchEntry(0, rest[:size], size)]), rest[size:]
+            for position, row in enumerate(self._regrouped_logits(generation.tokens, plain.tokens[:-1])):
+                allowed = constraint.allowed() if constraint else None
+                drift = max(drift, plain.drift(position, sampler.scores(row, allowed)))
+                sampler.choose(row, allowed)
+                if constraint and position + 1 < len(plain.tokens):
+                    constraint.accept(plain.tokens[position])
+            return drift
         finally:
-            backend.truncate(0, 0)
+            self._runtime.decoder.backend.truncate(0, 0)
             dismiss_workers()
+
+    def _regrouped_logits(self, prompt: list[int], output: list[int]) -> Iterator[Logits]:
+        """Yield the row of logits after the prompt, and after each token of the output."""
+        backend = self._runtime.decoder.backend
+        for at in range(0, len(prompt), backend.max_rows):
+            last = backend.forward(Batch([BatchEntry(0, prompt[at : at + backend.max_rows], 1)]))
+        yield last.logits[0][0]
+        sizes = cycle(_REGROUPED_ROWS)
+        while output:
+            size = min(next(sizes), len(output), backend.max_outputs)
+            yield from backend.forward(Batch([BatchEntry(0, output[:size], size)])).logits[0]
+            output = output[size:]
 
 
 def describe_difference(runtime: Runtime, expected: Sequence[int], found: Sequence[int]) -> dict[str, Any] | None:

@@ -4,14 +4,15 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from echodraft.backends.base import BatchEntry
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama import trial
-from echodraft.backends.llama.backend import LlamaBackend
-from echodraft.backends.llama.heads.opening import HeadChoice
 from echodraft.backends.llama.kernels import Kernels
-from echodraft.backends.llama.setup import describe
+from echodraft.backends.llama.opening import open_llama
+from echodraft.backends.llama.setup import describe_setup
 from echodraft.config.engine import EngineConfig
 from echodraft.config.model import ModelChanges
+from echodraft.drafting.heads.opening import open_head, uses_mtp_layers
+from echodraft.drafting.source import HeadChoice
 from echodraft.models.finding import find_head
 from echodraft.models.identity import file_stamp
 
@@ -26,14 +27,15 @@ def try_model(path: Path, config: EngineConfig, head: HeadChoice) -> None:
     kernels = Kernels(False if config.flash_attn == "off" else None, config.kv_types, repack=False)
     files = [find_head(path) if head is True else head, *(adapter for adapter, _ in config.adapters)]
     stamps = [file_stamp(file) for file in files if isinstance(file, Path) and file.is_file()]
-    identity = describe(small, kernels, head, stamps)
+    identity = describe_setup(small, kernels, head, stamps)
     trial.check(path, partial(_run, small, kernels, head), identity, partial(_advice, small, kernels, head))
 
 
 def _run(config: EngineConfig, kernels: Kernels, head: HeadChoice) -> None:
     trial.use_vocabulary(Path(config.model), config.override_kv)
-    with closing(LlamaBackend(config, kernels, head)) as backend:
-        backend.forward([BatchEntry(0, [0, 0], 2)])
+    with closing(open_llama(config, kernels, mtp=uses_mtp_layers(Path(config.model), head))) as backend:
+        open_head(backend, head)
+        backend.forward(Batch([BatchEntry(0, [0, 0], 2)]))
 
 
 def _advice(config: EngineConfig, kernels: Kernels, head: HeadChoice) -> str:
