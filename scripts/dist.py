@@ -28,53 +28,56 @@ BUILD_TAG = ("--build-number", "1avx2") if X86 else ()
 GCC_LICENCES = ("doc/libgomp1/copyright", "common-licenses/GPL-3", "licenses/libgcc/COPYING*")
 
 
-def tool(*arguments: object) -> None:
+def run_tool(*arguments: object) -> None:
     subprocess.run([sys.executable, "-m", *map(str, arguments)], check=True)
 
 
-def only(folder: Path, pattern: str) -> Path:
+def only_match(folder: Path, pattern: str) -> Path:
     (found,) = folder.glob(pattern)
     return found
 
 
 def licences(source: Path) -> Iterator[tuple[str, bytes]]:
-    """Yield those of what llama-cpp-python's wheel bundles, which has only its own."""
+    """Yield the licences of the libraries that llama-cpp-python's wheel bundles. The wheel comes with only its own."""
     with tarfile.open(source) as archive:
         for member in archive:
             inside = member.name.partition("/vendor/llama.cpp/")[2]
             if member.isfile() and (inside == "LICENSE" or inside.startswith("licenses/")):
                 yield f"llama.cpp-{Path(inside).name}", archive.extractfile(member).read()
     if sys.platform == "linux":
-        if not (found := [path for pattern in GCC_LICENCES for path in Path("/usr/share").glob(pattern)]):
+        found = []
+        for pattern in GCC_LICENCES:
+            found += Path("/usr/share").glob(pattern)
+        if not found:
             sys.exit(f"libgomp's licence is in none of these places under /usr/share: {', '.join(GCC_LICENCES)}.")
         yield from ((f"libgomp-{path.name}", path.read_bytes()) for path in found)
 
 
 def llama_wheel(scratch: Path) -> Path:
     run_pip("Fetching llama.cpp", "download", "--no-deps", "--no-binary=llama-cpp-python", "-d", str(scratch), LLAMA)
-    source = only(scratch, "*.tar.gz")
-    tool("wheel", "unpack", "--dest", scratch / "tree", build_llama(str(source), scratch / "built", *PORTABLE))
-    tree = only(scratch / "tree", "*")
-    notes = only(tree, "*.dist-info")
-    for unused in set(tree.iterdir()) - {tree / "llama_cpp", notes}:  # headers, and the libraries once more
+    source = only_match(scratch, "*.tar.gz")
+    run_tool("wheel", "unpack", "--dest", scratch / "tree", build_llama(str(source), scratch / "built", *PORTABLE))
+    tree = only_match(scratch / "tree", "*")
+    dist_info = only_match(tree, "*.dist-info")
+    for unused in set(tree.iterdir()) - {tree / "llama_cpp", dist_info}:  # headers, and the libraries once more
         shutil.rmtree(unused)
     for name, text in licences(source):
-        (notes / "licenses" / name).write_bytes(text)
-    tool("wheel", "pack", *BUILD_TAG, "--dest-dir", scratch, tree)
-    return only(scratch, "*.whl")
+        (dist_info / "licenses" / name).write_bytes(text)
+    run_tool("wheel", "pack", *BUILD_TAG, "--dest-dir", scratch, tree)
+    return only_match(scratch, "*.whl")
 
 
 def own_wheel(scratch: Path) -> Path:
     run_pip("Compiling echodraft", "wheel", "--no-deps", "--wheel-dir", str(scratch), *sys.argv[1:], str(ROOT))
-    tool("abi3audit", "--strict", only(scratch, "*.whl"))
-    return only(scratch, "*.whl")
+    run_tool("abi3audit", "--strict", only_match(scratch, "*.whl"))
+    return only_match(scratch, "*.whl")
 
 
 def publish(wheel: Path) -> None:
     if sys.platform == "linux":
-        tool("auditwheel", "repair", "--strip", "--wheel-dir", DIST, wheel)
+        run_tool("auditwheel", "repair", "--strip", "--wheel-dir", DIST, wheel)
     elif sys.platform == "win32":  # llama.cpp's libraries need Visual C++'s OpenMP, which Windows does not have
-        tool("delvewheel", "repair", "--analyze-existing", "--ignore-existing", "--wheel-dir", DIST, wheel)
+        run_tool("delvewheel", "repair", "--analyze-existing", "--ignore-existing", "--wheel-dir", DIST, wheel)
     else:
         shutil.copy(wheel, DIST)
 

@@ -31,7 +31,8 @@ def main() -> None:
     cache = parser.parse_args().work / "general.edc"
     generate = [sys.executable, "-m", "echodraft", "cache", "generate", "-m", MODEL, "-o", cache, *SETTINGS.split()]
     subprocess.run(generate, check=True)
-    if len(packed := pack(Path(f"{cache}.answers.jsonl"))) > MOST_BYTES:
+    packed = pack(Path(f"{cache}.answers.jsonl"))
+    if len(packed) > MOST_BYTES:
         sys.exit(f"The corpus takes {len(packed):,} bytes, and at most {MOST_BYTES:,} are shipped.")
     TARGET.write_bytes(packed)
 

@@ -45,7 +45,8 @@ def unpacked(source: Path | None, folder: Path) -> Path:
 
 def quick_options(folder: Path) -> list[str]:
     """Leave out the optional shaders and most optimisation. That suits tests, and no benchmark."""
-    if not (glslc := shutil.which("glslc")):
+    glslc = shutil.which("glslc")
+    if not glslc:
         sys.exit(f"glslc is not on the PATH. It comes with {GPUS['vulkan'].toolkit}.")
     wrapper = folder / "glslc"
     wrapper.write_text(PLAIN_GLSLC.format(extensions=OPTIONAL_EXTENSIONS, glslc=shlex.quote(glslc)))
@@ -59,9 +60,12 @@ def build(gpu: str, folder: Path, source: Path | None, *, server: bool, quick: b
     options = [GPUS[gpu].option, "-DCMAKE_BUILD_TYPE=Release", "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON"]
     options += ["-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF", *(f"-DLLAMA_BUILD_{each}=OFF" for each in UNUSED)]
     options += [f"-DLLAMA_BUILD_{each}={server}" for each in ("COMMON", "TOOLS", "SERVER")]
-    options += quick_options(folder) if quick else []
+    if quick:
+        options += quick_options(folder)
     options += shlex.split(os.environ.get("CMAKE_ARGS", ""))
-    tree, built, log = unpacked(source, folder / "source"), folder / "build", folder / "build.log"
+    tree = unpacked(source, folder / "source")
+    built = folder / "build"
+    log = folder / "build.log"
     configure = ["cmake", "-S", tree, "-B", built, *options]
     compile_ = ["cmake", "--build", built, "--target", "llama-server" if server else "ggml", "-j", os.cpu_count()]
     print(f"Compiling llama.cpp for {gpu}, which takes minutes...", flush=True)

@@ -34,14 +34,18 @@ GPUS = {
 
 def run_pip(title: str, *arguments: str, **variables: str) -> None:
     print(f"{title}...", flush=True)
-    last_lines, shown = deque[str](maxlen=60), 0
+    last_lines = deque[str](maxlen=60)
+    tenths_shown = 0
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     with subprocess.Popen([*PIP, *arguments, "--verbose"], env=os.environ | variables, **options) as pip:
         for line in pip.stdout:
             last_lines.append(line)
-            if (step := re.match(r"\s*\[(\d+)/(\d+)\] ", line)) and 10 * int(step[1]) // int(step[2]) > shown:
-                shown = 10 * int(step[1]) // int(step[2])
-                print(f"  compiled {step[1]} of {step[2]} files", flush=True)
+            if step := re.match(r"\s*\[(\d+)/(\d+)\] ", line):
+                done, total = map(int, step.groups())
+                tenths = 10 * done // total
+                if tenths > tenths_shown:
+                    tenths_shown = tenths
+                    print(f"  compiled {done} of {total} files", flush=True)
     if pip.returncode:
         sys.exit(f"{''.join(last_lines)}\nThe install failed. It needs the network and a C++20 compiler.")
 
@@ -63,7 +67,8 @@ def install_llama(gpu: str | None) -> None:
     if gpu and not shutil.which(GPUS[gpu].compiler):
         sys.exit(f"A build for {gpu} needs {GPUS[gpu].compiler} on the PATH. It comes with {GPUS[gpu].toolkit}.")
     with tempfile.TemporaryDirectory() as scratch:
-        wheel = str(build_llama(LLAMA, Path(scratch), *([GPUS[gpu].option] if gpu else [])))
+        options = [GPUS[gpu].option] if gpu else []
+        wheel = str(build_llama(LLAMA, Path(scratch), *options))
         run_pip("Installing llama.cpp", "install", "--force-reinstall", "--no-deps", wheel)
 
 

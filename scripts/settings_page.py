@@ -24,17 +24,20 @@ def code(*words: str) -> str:
 
 def rows(kind: type[Settings], *, in_python: bool) -> Iterator[str]:
     for name, field in kind.model_fields.items():
-        plain = isinstance(field.default, str | int | float) and field.default != ""
-        default = f" Default: {code(str(field.default))}." if plain else ""
-        keyword = f" {code(field.alias or name)} |" * in_python
-        if not (flags := [each for each in field.metadata if isinstance(each, Flag)]):
+        has_plain_default = isinstance(field.default, str | int | float) and field.default != ""
+        default = f" Default: {code(str(field.default))}." if has_plain_default else ""
+        keyword = f" {code(field.alias or name)} |" if in_python else ""
+        flags = [each for each in field.metadata if isinstance(each, Flag)]
+        if not flags:
             yield f"| |{keyword} {field.description}{default} |"
         for flag in flags:
-            help_text = flag.help.replace("<", "&lt;") + default * (flag is flags[0] and "Default" not in flag.help)
+            help_text = flag.help.replace("<", "&lt;")
+            if flag is flags[0] and "Default" not in flag.help:
+                help_text += default
             yield f"| {code(flag.names, *flag.env.split())} |{keyword} {help_text} |"
 
 
-def others(*, refused: bool) -> Iterator[str]:
+def other_flag_rows(*, refused: bool) -> Iterator[str]:
     listed = [flag for flag in llama_flags() if bool(flag.refused) == refused]
     for reason, flags in groupby(listed, lambda flag: flag.reason):
         names = [max(flag.off if flag.refused == "off" else flag.on, key=len) for flag in flags]
@@ -56,8 +59,8 @@ def page() -> str:
             "## llama-server's other flags\n",
             f"Their other spellings and their variables are treated alike. These presets work: {code(*PRESETS)}.",
         ],
-        ["| Accepted and ignored, since | |\n|---|---|", *others(refused=False)],
-        ["| Refused | |\n|---|---|", *others(refused=True)],
+        ["| Accepted and ignored, since | |\n|---|---|", *other_flag_rows(refused=False)],
+        ["| Refused | |\n|---|---|", *other_flag_rows(refused=True)],
     ]
     return "\n\n".join(map("\n".join, parts)) + "\n"
 

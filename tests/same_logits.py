@@ -17,20 +17,20 @@ import tiny_families
 from gguf import GGMLQuantizationType as Type
 from llama_sources import llama_sources
 
-from random_models.shapes import Shape, write_model
+from random_models.shapes import TransformerShape, write_model
 
 # It changes only together with ARITHMETIC, in backends/llama/kernels.py.
 HASH = "7e05ff5c9c0581e2328e0d365b0b9a14"
 TOKENS = [3 + 37 * index % 256 for index in range(40)]
 
-_LLAMA = Shape("llama", 2, 256, 512, 4, 2, 64, 301)
+_LLAMA = TransformerShape("llama", 2, 256, 512, 4, 2, 64, 301)
 _SHAPES = [
     _LLAMA,
     replace(_LLAMA, architecture="qwen3", head_size=128, kv_heads=1, tied=True),
     replace(_LLAMA, architecture="gemma2", tied=True, window=17, types=(Type.Q8_0, Type.Q8_0)),
     replace(_LLAMA, architecture="gemma3", tied=True, window=17, types=(Type.Q4_0, Type.Q8_0)),
     replace(_LLAMA, architecture="qwen3moe", feed_forward=256, experts=6, experts_used=3),
-    Shape("gpt-oss", 2, 96, 96, 8, 1, 64, 301, False, 20, 6, 2, (Type.Q8_0, Type.Q8_0), Type.MXFP4),
+    TransformerShape("gpt-oss", 2, 96, 96, 8, 1, 64, 301, False, 20, 6, 2, (Type.Q8_0, Type.Q8_0), Type.MXFP4),
 ]
 # Where a block has its scales, and values for them that keep the weights near those of a real model.
 _SCALES = {

@@ -13,9 +13,9 @@ from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.backends.llama.opening import open_llama
 from echodraft.config.engine import EngineConfig
-from random_models.shapes import Shape, write_model
+from random_models.shapes import TransformerShape, write_model
 
-DENSE = Shape("llama", 2, 256, 512, 8, 4, 64, 301)
+DENSE = TransformerShape("llama", 2, 256, 512, 8, 4, 64, 301)
 
 
 def opened(path, kernels="best", threads=2, **settings):

@@ -28,10 +28,10 @@ from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import SamplingParams
 from echodraft.engine.loading import load_runtime
-from random_models.shapes import Shape, requantise, write_model
+from random_models.shapes import TransformerShape, requantise, write_model
 
 BEST = _kernels.instruction_sets()[-1]
-SMALL = Shape("llama", 2, 256, 512, 4, 2, 64, 301, types=(Type.Q8_0, Type.Q8_0))
+SMALL = TransformerShape("llama", 2, 256, 512, 4, 2, 64, 301, types=(Type.Q8_0, Type.Q8_0))
 K_MIX = (Type.Q4_K, Type.Q6_K)
 TYPES = "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 IQ4_NL MXFP4 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_XS NVFP4"
 TYPES += " IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 Q1_0"
@@ -40,8 +40,8 @@ MODELS = {name: replace(SMALL, types=(Type[name],) * 2) for name in TYPES.split(
     "gemma2": replace(SMALL, architecture="gemma2", tied=True, window=37, kv_heads=4),
     "gemma3": replace(SMALL, architecture="gemma3", layers=6, heads=2, head_size=256, tied=True, window=37),
     "qwen3moe": replace(SMALL, architecture="qwen3moe", feed_forward=256, experts=12, experts_used=3, types=K_MIX),
-    "gpt-oss": Shape("gpt-oss", 2, 96, 96, 8, 1, 64, 301, False, 20, 6, 2, SMALL.types, Type.MXFP4),
-    "odd widths": Shape("llama", 2, 50, 77, 1, 1, 80, 301, types=(Type.F16, Type.F32)),
+    "gpt-oss": TransformerShape("gpt-oss", 2, 96, 96, 8, 1, 64, 301, False, 20, 6, 2, SMALL.types, Type.MXFP4),
+    "odd widths": TransformerShape("llama", 2, 50, 77, 1, 1, 80, 301, types=(Type.F16, Type.F32)),
 }
 TOKENS = random.Random(0).choices(range(3, 259), k=330)
 
@@ -51,7 +51,7 @@ def opened(tmp_path):
     backends = []
 
     def open_one(model, isa=BEST, threads=2, slots=1, n_ctx=512, **settings):
-        path = write_model(tmp_path / f"{len(backends)}.gguf", model) if isinstance(model, Shape) else model
+        path = write_model(tmp_path / f"{len(backends)}.gguf", model) if isinstance(model, TransformerShape) else model
         chosen = Kernels(instruction_set=isa, **settings)
         backends.append(
             open_llama(EngineConfig(model=path, n_ctx=n_ctx, threads=threads, slots=slots), kernels=chosen, max_rows=96)

@@ -5,7 +5,9 @@ import numpy as np
 
 from random_models.shapes import add_vocabulary, finish
 
-WIDTH, HEAD, VOCABULARY = 64, 32, 300
+WIDTH = 64
+HEAD = 32  # the size of an attention head
+VOCABULARY = 300
 MASK = 299
 _COMMON = {
     "context_length": 8192,
@@ -27,15 +29,18 @@ _NORMS = {"attn_norm": WIDTH, "ffn_norm": WIDTH}
 
 
 def write(path, architecture, settings, tensors, layers, vocabulary=VOCABULARY, seed=0):
-    """A tensor is given by its numbers, or by its shape. Names without a dot at their end get ".weight"."""
-    writer, random = gguf.GGUFWriter(path, architecture), np.random.default_rng(seed)
+    """A tensor is given by its numbers, its shape, or a norm's size. Names without a dot at their end get ".weight"."""
+    writer = gguf.GGUFWriter(path, architecture)
+    random = np.random.default_rng(seed)
     for key, value in (_COMMON | {"block_count": len(layers)} | settings).items():
         add = {list: writer.add_array, float: writer.add_float32, int: writer.add_uint32}[type(value)]
         add(f"{architecture}.{key}", value)
     add_vocabulary(writer, vocabulary)
     writer.add_mask_token_id(MASK)
-    named = {f"blk.{index}.{name}": shape for index, layer in enumerate(layers) for name, shape in layer.items()}
-    for name, given in (tensors | named).items():
+    tensors = dict(tensors)
+    for index, layer in enumerate(layers):
+        tensors |= {f"blk.{index}.{name}": given for name, given in layer.items()}
+    for name, given in tensors.items():
         if isinstance(given, int):
             given = 1 + random.standard_normal(given) / 8
         elif isinstance(given, tuple):
@@ -59,7 +64,8 @@ def qwen35(path, vocabulary=VOCABULARY, *, model=True, mtp=True, spoil=None):
     head = full | {"nextn.eh_proj": (WIDTH, 2 * WIDTH), "nextn.enorm": WIDTH, "nextn.hnorm": WIDTH} | (spoil or {})
     settings = _STATE | {"full_attention_interval": 2, "rope.dimension_count": 16, "nextn_predict_layers": int(mtp)}
     settings["rope.dimension_sections"] = [3, 3, 2, 0]
-    layers = [*([linear, full] * 2 if model else [{}] * 4), *[head] * mtp]
+    layers = [linear, full] * 2 if model else [{}] * 4
+    layers += [head] * int(mtp)
     return write(path, "qwen35", settings, _ends(vocabulary) | {"output": (vocabulary, WIDTH)}, layers, vocabulary)
 
 
@@ -111,13 +117,18 @@ def gemma4(path):
     return write(path, "gemma4", settings, _ends() | _FREQUENCIES | {"output": (VOCABULARY, WIDTH)}, [layer] * 2)
 
 
-def assistant(path, own=32):
-    layer = dict.fromkeys(["attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"], own)
-    layer |= {"attn_q": (WIDTH, own), "attn_output": (own, WIDTH), "attn_q_norm": HEAD, "layer_output_scale": 1}
-    layer |= {"ffn_gate": (WIDTH, own), "ffn_up": (WIDTH, own), "ffn_down": (own, WIDTH)}
-    tensors = _FREQUENCIES | {"token_embd": (VOCABULARY, own), "output_norm": own}
-    tensors |= {"nextn.pre_projection": (own, 2 * WIDTH), "nextn.post_projection": (WIDTH, own)}
-    settings = _GEMMA | {"embedding_length": own, "embedding_length_out": WIDTH, "nextn_predict_layers": 2}
+def assistant(path, own_width=32):
+    layer = dict.fromkeys(["attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"], own_width)
+    layer |= {
+        "attn_q": (WIDTH, own_width),
+        "attn_output": (own_width, WIDTH),
+        "attn_q_norm": HEAD,
+        "layer_output_scale": 1,
+    }
+    layer |= {"ffn_gate": (WIDTH, own_width), "ffn_up": (WIDTH, own_width), "ffn_down": (own_width, WIDTH)}
+    tensors = _FREQUENCIES | {"token_embd": (VOCABULARY, own_width), "output_norm": own_width}
+    tensors |= {"nextn.pre_projection": (own_width, 2 * WIDTH), "nextn.post_projection": (WIDTH, own_width)}
+    settings = _GEMMA | {"embedding_length": own_width, "embedding_length_out": WIDTH, "nextn_predict_layers": 2}
     return write(path, "gemma4-assistant", settings, tensors, [layer] * 2)
 
 

@@ -3,13 +3,18 @@
 import gguf
 import numpy as np
 
-WIDTH, VOCABULARY, WINDOW, LAYERS = 64, 259, 8, 2
+WIDTH = 64
+VOCABULARY = 259
+WINDOW = 8
+LAYERS = 2
 KINDS = ("attention", "sliding", "recurrent", "hybrid")
 ARCHITECTURES = {"attention": "llama", "sliding": "gemma2", "recurrent": "mamba", "hybrid": "lfm2", "positions": "gpt2"}
 
 
 def write_gguf(path, kind, more=lambda writer: None, added=()):
-    writer, random = gguf.GGUFWriter(path, ARCHITECTURES[kind]), np.random.default_rng(0)
+    """`more` adds metadata through the writer, and `added` are tokens to follow the bytes in the vocabulary."""
+    writer = gguf.GGUFWriter(path, ARCHITECTURES[kind])
+    random = np.random.default_rng(0)
 
     def matrix(name, *shape):
         writer.add_tensor(name, (random.standard_normal(shape) / np.sqrt(shape[-1])).astype(np.float32))
@@ -48,12 +53,15 @@ def write_gguf(path, kind, more=lambda writer: None, added=()):
         else:
             for name in ("q", "k", "v", "output"):
                 matrix(f"{block}.attn_{name}.weight", WIDTH, WIDTH)
-            for name in ("attn_q_norm", "attn_k_norm") if kind == "hybrid" else ():
-                norm(f"{block}.{name}", WIDTH // 2)
+            if kind == "hybrid":
+                norm(f"{block}.attn_q_norm", WIDTH // 2)
+                norm(f"{block}.attn_k_norm", WIDTH // 2)
         for name in ("gate", "up", "down"):
             matrix(f"{block}.ffn_{name}.weight", WIDTH, WIDTH)
-        for name in ("ffn_norm", *(("post_attention_norm", "post_ffw_norm") if kind == "sliding" else ())):
-            norm(f"{block}.{name}")
+        norm(f"{block}.ffn_norm")
+        if kind == "sliding":
+            norm(f"{block}.post_attention_norm")
+            norm(f"{block}.post_ffw_norm")
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -15,7 +15,7 @@ from random_models import shapes
 WIDTH = 4
 # The software driver takes half a minute to compile the shaders of each quantised type.
 FLOATS = (Type.F32, Type.F32)
-EXPERTS = shapes.Shape("qwen3moe", 4, 64, 64, 2, 1, 32, 512, experts=8, experts_used=2, types=FLOATS)
+EXPERTS = shapes.TransformerShape("qwen3moe", 4, 64, 64, 2, 1, 32, 512, experts=8, experts_used=2, types=FLOATS)
 MODELS = {
     "attention": tiny.llama,
     "sliding": tiny.gemma4,

@@ -24,7 +24,7 @@ from echodraft.drafting.heads.opening import head_companion, open_head, uses_mtp
 from random_models import shapes, standin
 
 MIB = 1 << 20
-DENSE = shapes.Shape("llama", 8, 64, 4096, 32, 16, 32, 512, tied=True, types=FLOATS)
+DENSE = shapes.TransformerShape("llama", 8, 64, 4096, 32, 16, 32, 512, tied=True, types=FLOATS)
 MANY_EXPERTS = replace(EXPERTS, layers=6, feed_forward=128, experts=64)
 
 
