@@ -10,14 +10,14 @@ SANITIZE := $(CXX) -std=c++20 -O1 -g -pthread -D_GLIBCXX_ASSERTIONS -fno-sanitiz
 EXTENSION := --config-settings=build-dir=build/extension --config-settings=cmake.define.ECHODRAFT_WERROR=ON
 # Tests run side by side, so a thread that spins while it waits would take a core from another test.
 SHARING := OMP_WAIT_POLICY=passive
-# Each worker runs models on one thread, except in the tests that ask for more. joblib counts our cores, and reads LOKY_*.
-PYTEST := $(SHARING) LOKY_MAX_CPU_COUNT=1 OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile
+# Each worker runs models on one thread, except in the tests that ask for more.
+PYTEST := $(SHARING) OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile
 # The tests start Python hundreds of times, and without bytecode each start compiles our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 QUICK_TESTS := $(patsubst %,tests/test_%.py,cgroups drafter loop model_files pacing planner prompt_files requests threads)
 
 .PHONY: demo develop dist check test test-python lint fuzzers fuzz test-kernels test-arm test-install limits test-models test-vllm test-gpu \
-	test-slow
+	test-slow test-benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/echodraft demo
@@ -72,6 +72,10 @@ test-kernels: $(BIN)/cmake
 	build/kernels-address/test-kernels $(KERNEL_ROUNDS)
 	$(call kernels,kernels-thread,test-kernels,-O1 -g1 -fsanitize=thread)
 	build/kernels-thread/test-kernels $(KERNEL_ROUNDS)
+ifeq ($(shell uname -m),x86_64)  # a smoke run of the benchmark of limits, here because the kernels are compiled already
+	$(call kernels,kernels-thread,limits,-O1 -g1 -fsanitize=thread)
+	build/kernels-thread/limits --smoke 1 best q4_0 >/dev/null
+endif
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user. Of the emulated processors, the second lacks i8mm, and the third
 # the dot product too.
@@ -85,6 +89,10 @@ test-arm: $(VENV)/.developing
 test-install: DIST_OPTIONS = $(EXTENSION)
 test-install: dist $(VENV)/.developing
 	$(SHARING) $(BIN)/python tests/clean_install.py dist
+
+# Needs llama.cpp's programs on the path.
+test-benchmarks: $(VENV)/.developing
+	$(SHARING) OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.smoke
 
 # The comparison of draft heads needs LLAMA_SERVER, a llama-server built from the pinned llama.cpp.
 test-slow: $(VENV)/.developing

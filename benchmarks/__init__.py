@@ -1,1 +1,1 @@
-"""Each folder answers one question. Run a script from the repository's root: `python -m benchmarks.speed.race`."""
+"""Each folder answers one question. Run a program from the repository's root: `python -m benchmarks.speed.race`."""

@@ -1,4 +1,4 @@
-"""Where a pass's time goes: each step of a layer, the ops that are fused in it, and how often the threads meet."""
+"""Where a pass's time goes: each step of a layer, the ops that are fused in it, and its barriers."""
 
 import argparse
 import random
@@ -24,26 +24,30 @@ def without_layer(ops: str) -> str:
 
 
 def profile(backend: LlamaBackend, rows: int, context: int, passes: int) -> list[list[str]]:
-    request, choose = backend.context.hook, random.Random(0)
-    seconds, whole = defaultdict(list), []
+    request = backend.context.hook
+    choose = random.Random(0)
+    step_seconds = defaultdict(list)  # for each kind of step, its total in each pass
+    pass_seconds = []
     for _ in range(passes):
         tokens = choose.choices(range(backend.vocabulary_size), k=rows)
         request.start_timing()
         started = time.perf_counter()
         backend.forward(Batch([BatchEntry(0, tokens, rows if rows <= LONGEST_DRAFT else 1)]))
-        whole.append(time.perf_counter() - started)
+        pass_seconds.append(time.perf_counter() - started)
         steps = defaultdict(list)
         for ops, barriers, _, taken in request.stop_timing():
             steps[without_layer(ops), barriers].append(taken)
         for step, times in steps.items():
-            seconds[step].append(sum(times))
+            step_seconds[step].append(sum(times))
         backend.truncate(0, context)
 
-    total, table = statistics.median(whole), []
+    total = statistics.median(pass_seconds)
+    table = []
     for (ops, barriers), times in steps.items():
-        taken = statistics.median(seconds[ops, barriers])
+        taken = statistics.median(step_seconds[ops, barriers])
         table.append([ops, str(len(times)), str(barriers), f"{1e6 * taken / len(times):,.1f}", f"{taken / total:.1%}"])
-    outside = statistics.median(each - sum(parts) for each, *parts in zip(whole, *seconds.values(), strict=True))
+    by_pass = zip(pass_seconds, *step_seconds.values(), strict=True)
+    outside = statistics.median(whole - sum(parts) for whole, *parts in by_pass)
     table.append(["Outside the graph", "1", "", f"{1e6 * outside:,.1f}", f"{outside / total:.1%}"])
     all_barriers = sum(barriers * len(times) for (_, barriers), times in steps.items())
     return [*table, ["The pass", "1", str(all_barriers), f"{1e6 * total:,.1f}", "100%"]]

@@ -1,5 +1,6 @@
 // Each kernel as a share of the limit that binds it: the machine's memory bandwidth, or its bare arithmetic. x86 only.
-// Usage: limits THREADS [INSTRUCTION_SET [TYPE...]]
+// Usage: limits [--smoke] THREADS [INSTRUCTION_SET [TYPE...]]
+// With --smoke it uses too little memory to measure anything, or to hold a layer of attention.
 #include <chrono>
 #include <cstdio>
 #include <cstring>
@@ -13,9 +14,10 @@ using namespace echodraft::kernels;
 
 namespace {
 
-constexpr size_t kBytes = 512 << 20;  // far more than the processor's caches hold
 constexpr size_t kColumns = 2560, kRounds = 5;
 size_t threads;
+size_t memory_bytes = 512 << 20;  // far more than the processor's caches hold
+size_t peak_steps = 4'000'000;
 
 // The clock starts once all threads are running side by side, since a new one may first wait on its maker's core.
 double seconds(const std::function<void(Worker)>& work) {
@@ -61,7 +63,7 @@ struct Loop {
 
 double bytes_a_second(const Loop& loop, const uint8_t* memory) {
     // Streams that were a power of two apart would compete for the same sets of the cache, and banks of memory.
-    const size_t length = (kBytes / threads / loop.streams / 4096 - 3) * 4096 + 13 * kCacheLine;
+    const size_t length = (memory_bytes / threads / loop.streams / 4096 - 3) * 4096 + 13 * kCacheLine;
     const double taken = seconds([&](Worker worker) {
         loop.read(memory + worker.index * loop.streams * length, length, loop.streams, loop.distance);
     });
@@ -96,9 +98,9 @@ double bandwidth(const uint8_t* memory) {
 
 // Multiply-adds a second from twelve independent copies of `STEP`, with nothing read from memory.
 #define PEAK(STEP, PRODUCTS)                                                                                    \
-    (static_cast<double>(threads) * 12 * kSteps * (PRODUCTS) / seconds([](Worker) {                             \
+    (static_cast<double>(threads) * 12 * peak_steps * (PRODUCTS) / seconds([](Worker) {                         \
          asm volatile("vzeroall");                                                                              \
-         for (size_t step = 0; step < kSteps; ++step) {                                                         \
+         for (size_t step = 0, steps = peak_steps; step < steps; ++step) {                                      \
              asm volatile(".irp n,0,1,2,3,4,5,6,7,8,9,10,11\n" STEP "\n.endr" ::                                \
                               : "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", \
                                 "xmm10", "xmm11", "xmm13");                                                     \
@@ -114,7 +116,6 @@ double bandwidth(const uint8_t* memory) {
                 4 * LANES);
 
 double arithmetic(const std::string& name, Type type) {
-    constexpr size_t kSteps = 4'000'000;
     if (name.starts_with("avx512")) {
         PEAK_OF("zmm", 16, "")
     }
@@ -130,12 +131,15 @@ struct Work {
 void print_share(const Kernels& kernels, Type type, const uint8_t* memory, const Work& work) {
     std::vector<double> of_memory, of_arithmetic;
     for (size_t round = 0; round < kRounds; ++round) {
-        const double read = work.bytes / bandwidth(memory), taken = work.time();
+        const double read = work.bytes / bandwidth(memory);
+        const double taken = work.time();
         of_memory.push_back(read / taken);
         of_arithmetic.push_back(work.products / arithmetic(kernels.name, type) / taken);
     }
-    const double m = median(of_memory), a = median(of_arithmetic);
-    std::printf(" %.0f%% %s |", 100 * std::max(m, a), m > a ? "M" : "A");
+    const double memory_share = median(of_memory);
+    const double arithmetic_share = median(of_arithmetic);
+    const char* limit = memory_share > arithmetic_share ? "M" : "A";
+    std::printf(" %.0f%% %s |", 100 * std::max(memory_share, arithmetic_share), limit);
     std::fflush(stdout);
 }
 
@@ -151,13 +155,13 @@ void fill(Random& random, Type type, uint8_t* memory, bool packed) {
     }
     std::vector<uint8_t> panel = rows;
     if (packed) pack_panel(type, rows.data(), kPanel, kColumns, panel.data());
-    for (size_t at = 0; at + panel.size() <= kBytes; at += panel.size()) std::ranges::copy(panel, memory + at);
+    for (size_t at = 0; at + panel.size() <= memory_bytes; at += panel.size()) std::ranges::copy(panel, memory + at);
 }
 
 void print_matmul(const Kernels& kernels, Type type, const uint8_t* memory, size_t rows) {
     Random random(0);
     const size_t panel_bytes = format(type).row_bytes(kColumns) * kPanel;
-    const size_t panels = kBytes / panel_bytes / ceil_div(rows, 16);
+    const size_t panels = memory_bytes / panel_bytes / ceil_div(rows, 16);
     const std::vector<float> inputs = random_floats(random, rows * kColumns);
     std::vector<float> result(rows * panels * kPanel);
     const std::unique_ptr<Matmul> matmul =
@@ -185,7 +189,7 @@ void print_matmul(const Kernels& kernels, Type type, const uint8_t* memory, size
 void print_attention(const Kernels& kernels, const uint8_t* memory, size_t rows) {
     constexpr size_t kCells = 4096, kSize = 128, kHeads = 32, kCacheHeads = 8, kStride = 2 * kSize * kCacheHeads;
     Random random(0);
-    const size_t layers = kBytes / (2 * kCells * kStride) / ceil_div(rows, 8);
+    const size_t layers = memory_bytes / (2 * kCells * kStride) / ceil_div(rows, 8);
     const std::vector<float> queries = random_floats(random, rows * kHeads * kSize);
     std::vector<float> output(queries.size());
     Visibility visibility{{{0, rows, {}}}, std::vector<Visibility::Run>(rows, {0, kCells})};
@@ -222,6 +226,12 @@ void print_attention(const Kernels& kernels, const uint8_t* memory, size_t rows)
 }  // namespace
 
 int main(int count, char** arguments) {
+    if (count > 1 && !std::strcmp(arguments[1], "--smoke")) {
+        memory_bytes = 1 << 20;
+        peak_steps = 1000;
+        --count;
+        ++arguments;
+    }
     threads = std::stoul(count > 1 ? arguments[1] : "1");
     const Kernels* kernels = supported_kernels().back();
     for (const Kernels* other : supported_kernels().subspan(1)) {
@@ -230,8 +240,8 @@ int main(int count, char** arguments) {
     const auto wanted = [&](const std::string& name) {
         return count < 4 || std::count(arguments + 3, arguments + count, name);
     };
-    const Pages memory(kBytes);
-    std::memset(memory.data(), 1, kBytes);
+    const Pages memory(memory_bytes);
+    std::memset(memory.data(), 1, memory_bytes);
     std::printf(
         "%s, %zu threads: %.1f GB/s; billions of multiply-adds a second: %.0f of 8 bits, %.0f of fewer, %.0f of "
         "floats\n",
@@ -248,8 +258,11 @@ int main(int count, char** arguments) {
         fill(random, type, memory.data(), !attention);
         std::printf("| %s |", name);
         for (const size_t rows : {1u, 4u, 8u, 16u, 256u}) {
-            attention ? print_attention(*kernels, memory.data(), rows)
-                      : print_matmul(*kernels, type, memory.data(), rows);
+            if (attention) {
+                print_attention(*kernels, memory.data(), rows);
+            } else {
+                print_matmul(*kernels, type, memory.data(), rows);
+            }
         }
         std::printf("\n");
     }

@@ -6,14 +6,13 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.harness.servers import IK, command, serving
-from benchmarks.harness.tables import machine, print_table, spread
-from benchmarks.speed.heads import N_CTX, ask, questions
-from benchmarks.speed.standings import OURS
+from benchmarks.harness.questions import AFTER_SCREENING, N_CTX, Question, ask, questions
+from benchmarks.harness.servers import IK, OURS, server_command, serving
+from benchmarks.harness.tables import machine, print_table, ratios, spread
 from echodraft.backends.llama.library import api
 from echodraft.chat.completion import outcome_of
 from echodraft.chat.request import ChatRequest
@@ -32,24 +31,27 @@ def loading(args: argparse.Namespace) -> Iterator[list[str]]:
     seconds: dict[str, list[float]] = {OURS: [], IK: []}
     for program in [OURS, IK] * (args.rounds + 1):
         started = time.perf_counter()
-        with serving(command(args, program, "", n_ctx=N_CTX)):
+        with serving(server_command(args, program, "", n_ctx=N_CTX)):
             seconds[program].append(time.perf_counter() - started)
-    yield from ([f"Seconds until {program} serves", spread(each[1:], 1)] for program, each in seconds.items())
+    for program, starts in seconds.items():
+        yield [f"Seconds until {program} serves", spread(starts[1:], 1)]
 
 
-def outside(args: argparse.Namespace) -> Iterator[list[str]]:
-    calls: list[tuple[float, float]] = []
+def outside_llama_cpp(args: argparse.Namespace) -> Iterator[list[str]]:
+    calls: list[tuple[float, float]] = []  # when each began and ended
 
     def timing(name: str) -> object:
+        function = getattr(api, name)
+
         def timed(*arguments: object) -> int:
-            started, status = time.perf_counter(), function(*arguments)
+            started = time.perf_counter()
+            status = function(*arguments)
             calls.append((started, time.perf_counter()))
             return status
 
-        function = getattr(api, name)
         return patch.object(api, name, timed)
 
-    asked = questions("Fresh", args.tokens, 500)
+    asked = questions("Fresh", args.tokens, AFTER_SCREENING)
     config = EngineConfig(model=args.model, n_ctx=N_CTX, slots=1)
     with timing("llama_decode"), timing("llama_process"), closing(load_runtime(config)) as runtime:
         for title, sampling in SAMPLINGS.items():
@@ -63,28 +65,29 @@ def outside(args: argparse.Namespace) -> Iterator[list[str]]:
 
 
 def portability(args: argparse.Namespace) -> Iterator[list[str]]:
-    """llama-server's folder has the same llama.cpp as the wheel, compiled for this processor."""
+    command = server_command(args, OURS, "", n_ctx=N_CTX)
+    speeds = {"installed": [], "native": []}
     with ExitStack() as stack:
-        serve = command(args, OURS, "", n_ctx=N_CTX)
-        servers = [stack.enter_context(serving(serve))]
-        with patch.dict(os.environ, LLAMA_CPP_LIB_PATH=str(args.llama_server.absolute().parent)):
-            servers.append(stack.enter_context(serving(serve)))
-        ratios = []
-        for prompt, answer in islice(questions("Fresh", args.tokens, 500), args.rounds):
-            speeds = {server: ask(server, (prompt[-4:], answer))[0] for server in random.sample(servers, 2)}
-            ratios.append(speeds[servers[0]] / speeds[servers[1]])
-    yield ["Speed of the installed llama.cpp over a native build", spread(ratios)]
+        servers = {"installed": stack.enter_context(serving(command))}
+        with patch.dict(os.environ, LLAMA_CPP_LIB_PATH=str(args.native.absolute())):
+            servers["native"] = stack.enter_context(serving(command))
+        for prompt, answer in islice(questions("Fresh", args.tokens, AFTER_SCREENING), args.rounds):
+            for name in random.sample(list(servers), len(servers)):
+                speeds[name].append(ask(servers[name], Question(prompt[-4:], answer)).decode)
+    yield ["Speed of the installed llama.cpp over a native build", ratios(speeds["installed"], speeds["native"])]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a file that standin.py wrote")
+    parser.add_argument("model", type=Path, help="a stand-in that inputs/models.py wrote")
     parser.add_argument("--ik", type=Path, required=True, help="ik_llama.cpp's server")
-    parser.add_argument("--llama-server", type=Path, required=True, help="built with shared libraries beside it")
+    parser.add_argument(
+        "--native", type=Path, required=True, help="the pinned llama.cpp's libraries, built for this processor"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=160)
     args = parser.parse_args()
-    rows = (row for part in (loading, outside, portability) for row in part(args))
+    rows = chain(loading(args), outside_llama_cpp(args), portability(args))
     print_table(f"On {machine()}:", [args.model.stem, ""], rows)
 
 

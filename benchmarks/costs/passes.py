@@ -1,6 +1,7 @@
 """What a pass of several rows costs on our kernels, on llama.cpp's and on ik_llama.cpp, at given lengths of context."""
 
 import argparse
+import ctypes
 import random
 import statistics
 import time
@@ -9,10 +10,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import httpx
+import llama_cpp
 
-from benchmarks.harness.contenders import copy_kv
 from benchmarks.harness.servers import IK_FLAGS, serving
-from benchmarks.harness.tables import machine, print_table, spread
+from benchmarks.harness.tables import machine, print_table, ratios
 from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama.backend import LlamaBackend
 from echodraft.backends.llama.kernels import Kernels, instruction_set
@@ -21,13 +22,23 @@ from echodraft.config.engine import EngineConfig
 from echodraft.util.machine import default_threads
 
 LONGEST_PASS = 512
+SHORT_PASS = 16  # rows
 LONGEST_DRAFT = 64  # larger passes are prompts, which want logits for their last row alone
 SETTLE_S = 0.02  # for the last contender's threads to stop spinning
 
 Timer = Callable[[list[int]], float]
 
 
-def local(backend: LlamaBackend, context: int) -> Timer:
+def copy_kv(source: object, target: object) -> None:
+    """Prefill takes longer than the passes that are measured, so it runs once and its cache is copied."""
+    size = llama_cpp.llama_state_seq_get_size(source, 0)
+    state = (ctypes.c_uint8 * size)()
+    llama_cpp.llama_state_seq_get_data(source, state, size, 0)
+    if not llama_cpp.llama_state_seq_set_data(target, state, size, 0):
+        raise RuntimeError("The KV cache could not be copied.")
+
+
+def backend_timer(backend: LlamaBackend, context: int) -> Timer:
     def time_pass(tokens: list[int]) -> float:
         started = time.perf_counter()
         backend.forward(Batch([BatchEntry(0, tokens, len(tokens) if len(tokens) <= LONGEST_DRAFT else 1)]))
@@ -39,7 +50,7 @@ def local(backend: LlamaBackend, context: int) -> Timer:
     return time_pass
 
 
-def served(server: httpx.Client, prompt: list[int]) -> Timer:
+def server_timer(server: httpx.Client, prompt: list[int]) -> Timer:
     """The rows are the end of a prompt whose start is cached, so only the last of them gets logits."""
 
     def ask(tokens: list[int]) -> dict:
@@ -48,8 +59,9 @@ def served(server: httpx.Client, prompt: list[int]) -> Timer:
         return server.post("/completion", json=request).raise_for_status().json()["timings"]
 
     def time_pass(tokens: list[int]) -> float:
-        if (timings := ask(tokens))["prompt_n"] != len(tokens):
-            raise RuntimeError(f"The server read {timings['prompt_n']} tokens in place of {len(tokens)}.")
+        timings = ask(tokens)
+        if timings["prompt_n"] != len(tokens):
+            raise RuntimeError(f"The server ran {timings['prompt_n']} tokens in place of {len(tokens)}.")
         return timings["prompt_ms"] / 1000
 
     ask([])
@@ -61,57 +73,60 @@ def measure(
 ) -> dict[str, list[float]]:
     """Short passes run three times in a turn, since the first wakes the threads and builds the graph."""
     times = {name: [] for name in timers}
+    repeats = 3
+    if rows > SHORT_PASS:
+        repeats = 1
+        rounds = max(1, rounds // 3)
     for _ in range(rounds):
         for name in random.sample(list(timers), len(timers)):
             time.sleep(SETTLE_S)
-            times[name].append(statistics.median(timers[name](draw(rows)) for _ in range(3 if rows <= 16 else 1)))
+            times[name].append(statistics.median(timers[name](draw(rows)) for _ in range(repeats)))
     return times
 
 
 def report(model: Path, args: argparse.Namespace, stack: ExitStack) -> Iterator[list[str]]:
-    n_ctx, threads = max(args.contexts) + 2 * LONGEST_PASS, args.threads or default_threads()
-    ours, stock = (
-        stack.enter_context(
-            closing(
-                open_llama(
-                    EngineConfig(model=model, n_ctx=n_ctx, threads=threads, slots=1),
-                    kernels=Kernels(instruction_set=isa),
-                    max_rows=LONGEST_PASS,
-                )
-            )
-        )
-        for isa in (instruction_set(), None)
-    )
-    command = [args.ik, "-m", model, "-t", threads, "-c", n_ctx, *IK_FLAGS, "--cache-ram", 0, "--ctx-checkpoints", 0]
-    server = args.ik and stack.enter_context(serving(command))
-    words = list(range(3, ours.vocabulary_size))
-    random.Random(0).shuffle(words)
+    n_ctx = max(args.contexts) + 2 * LONGEST_PASS
+    threads = args.threads or default_threads()
+
+    def open_with(kernels: Kernels) -> LlamaBackend:
+        config = EngineConfig(model=model, n_ctx=n_ctx, threads=threads, slots=1)
+        return stack.enter_context(closing(open_llama(config, kernels=kernels, max_rows=LONGEST_PASS)))
+
+    ours = open_with(Kernels(instruction_set=instruction_set()))
+    stock = open_with(Kernels(instruction_set=None))
+    if args.ik:
+        no_caches = ["--cache-ram", 0, "--ctx-checkpoints", 0]
+        server = stack.enter_context(serving([args.ik, "-m", model, "-t", threads, "-c", n_ctx, *IK_FLAGS, *no_caches]))
+    vocabulary = list(range(3, ours.vocabulary_size))
+    random.Random(0).shuffle(vocabulary)
 
     def draw(count: int) -> list[int]:
         """Never the same first token twice running, or the server would find more of the prompt in its cache."""
-        words.insert(0, words.pop())
-        return [words[0], *random.choices(words, k=count - 1)]
+        vocabulary.insert(0, vocabulary.pop())
+        return [vocabulary[0], *random.choices(vocabulary, k=count - 1)]
 
     prompt = []
     for context in sorted(args.contexts):
         while len(prompt) < context:
-            prompt += (piece := draw(min(LONGEST_PASS, context - len(prompt))))
+            piece = draw(min(LONGEST_PASS, context - len(prompt)))
+            prompt += piece
             ours.forward(Batch([BatchEntry(0, piece, 1)]))
         copy_kv(ours.context.handle, stock.context.handle)
         stock.context.lengths[0] = context
         probe = [BatchEntry(0, draw(8), 8)]
         found, expected = (backend.forward(Batch(probe)).logits[0] for backend in (ours, stock))
         gap = abs(found - expected).mean() / expected.std()
-        timers = {"ours": local(ours, context), "stock": local(stock, context)}
+        timers = {"ours": backend_timer(ours, context), "stock": backend_timer(stock, context)}
         for backend in (ours, stock):
             backend.truncate(0, context)
-        timers |= {"ik_llama.cpp": served(server, prompt)} if server else {}
+        if args.ik:
+            timers["ik_llama.cpp"] = server_timer(server, prompt)
         cells = []
         for rows in args.rows:
-            times = measure(timers, rows, args.rounds if rows <= 16 else max(1, args.rounds // 3), draw)
+            times = measure(timers, rows, args.rounds, draw)
             own, *others = times.values()
-            ratios = (spread(theirs / ours for ours, theirs in zip(own, other, strict=True)) for other in others)
-            cells.append("; ".join([f"{1000 * statistics.median(own):,.1f} ms", *ratios]))
+            speedups = [ratios(other, own) for other in others]
+            cells.append("; ".join([f"{1000 * statistics.median(own):,.1f} ms", *speedups]))
         yield [f"{model.stem} at {context:,} tokens", *cells, f"{gap:.3f}"]
 
 
@@ -128,7 +143,7 @@ def main() -> None:
     for model in args.models:
         with ExitStack() as stack:
             rows += report(model, args, stack)
-    rival = "; over ik_llama.cpp's" * bool(args.ik)
+    rival = "; over ik_llama.cpp's" if args.ik else ""
     title = f"On {machine(args.threads)}. A cell has our time; our speed over stock's{rival}."
     print_table(title, ["Rows", *map(str, args.rows), "Logits' distance from stock's, in deviations"], rows)
 

@@ -8,128 +8,144 @@ import re
 import time
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import psutil
 
 from benchmarks.harness.processes import ECHODRAFT, run, run_once
-from benchmarks.harness.tables import print_table, spread
-from benchmarks.inputs.linux_corpus import SIZES_MB
+from benchmarks.harness.tables import machine, print_table, spread
+from benchmarks.inputs.linux_corpus import HELD_OUT, add_sizes_option, corpus_path
 from echodraft import Drafter
 from echodraft.backends.tokenizers import open_tokenizer
-from echodraft.models.finding import find_gguf
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SETTINGS = ("-c", 4096, "--spec-draft-n-max", 8)
-
-
-def upstream(tools: Path, model: Path, text: Path, cache: Path | None) -> dict[str, float]:
-    static = ("-lcs", cache) if cache else ()
-    done = run(tools / "llama-lookup-stats", "-m", model, "--no-escape", "-f", text, *SETTINGS, *static)
-    found = {name: float(value) for name, value in re.findall(r"([nt]_\w+) += ([\d.]+)", done.log)}
-    per_token = 1000 * found["t_draft"] / found["n_drafted"]
-    return found | {"draft_us_per_token": per_token, "load_ms": found["t_draft_flat"], "peak_mb": done.peak_mb}
+LONGEST_DRAFT = 8
+SETTINGS = ("-c", 4096, "--spec-draft-n-max", LONGEST_DRAFT)
+COLD_DRAFTS = 100
 
 
-def ours(model: Path, text: Path, cache: Path | None) -> dict[str, float]:
-    static = ("-lcs", cache) if cache else ()
-    return json.loads(
-        run(*ECHODRAFT, "replay", "-m", model, "--rule", "classic", "-f", text, *SETTINGS, *static, "--json").output
+class Case(NamedTuple):
+    name: str
+    text: Path
+    their_cache: Path | None = None
+    our_cache: Path | None = None
+
+
+class Replay(NamedTuple):
+    drafted: float
+    accepted: float
+    microseconds: float  # for each drafted token
+    load_ms: float
+    peak_mb: float
+
+
+def replay_arguments(model: Path, text: Path, cache: Path | None) -> list[object]:
+    arguments = ["-m", model, "-f", text, *SETTINGS]
+    if cache:
+        arguments += ["-lcs", cache]
+    return arguments
+
+
+def their_replay(tools: Path, model: Path, case: Case) -> Replay:
+    done = run(tools / "llama-lookup-stats", "--no-escape", *replay_arguments(model, case.text, case.their_cache))
+    logged = {name: float(value) for name, value in re.findall(r"([nt]_\w+) += ([\d.]+)", done.log)}
+    microseconds = 1000 * logged["t_draft"] / logged["n_drafted"]
+    return Replay(logged["n_drafted"], logged["n_accept"], microseconds, logged["t_draft_flat"], done.peak_mb)
+
+
+def our_replay(model: Path, case: Case) -> Replay:
+    done = run(*ECHODRAFT, "replay", "--rule", "classic", "--json", *replay_arguments(model, case.text, case.our_cache))
+    report = json.loads(done.output)
+    return Replay(
+        report["n_drafted"], report["n_accept"], report["draft_us_per_token"], report["load_ms"], done.peak_mb
     )
 
 
-def cold_and_touched(cache: Path, tokens: list[int]) -> str:
+def build_caches(args: argparse.Namespace) -> list[Case]:
+    """Build each corpus's cache with both programs, and print what that took."""
+    create = [args.tools[0] / "llama-lookup-create", "-m", args.model, "-c", 512, "--no-escape"]
+    cases = []
+    rows = []
+    for size in args.sizes:
+        corpus = corpus_path(args.corpora, size)
+        their_cache = corpus.with_suffix(".bin")
+        our_cache = corpus.with_suffix(".edc")
+        theirs = run_once(corpus.with_suffix(".json"), *create, "-f", corpus, "-lcs", their_cache)
+        ours = run(*ECHODRAFT, "cache", "build", "-m", args.model, "-o", our_cache, corpus)
+        costs = [f"{done.seconds:.1f} s, {done.peak_mb:,.0f} MB" for done in (theirs, ours)]
+        file_sizes = [f"{cache.stat().st_size / 1e6:.1f}" for cache in (their_cache, our_cache)]
+        rows.append([f"{size:g} MB", *costs, *file_sizes])
+        cases.append(Case(f"Linux, {size:g} MB", args.corpora / HELD_OUT, their_cache, our_cache))
+    header = ["Corpus", "b9222", "echodraft", "Its file, MB", "Our file, MB"]
+    print_table(f"Time and peak memory to build a cache, on {machine()}:", header, rows)
+    return cases
+
+
+def compare(args: argparse.Namespace, case: Case) -> dict[str, str]:
+    """Ours runs before, between and after the two releases of llama.cpp."""
+    ours = [our_replay(args.model, case)]
+    theirs = []
+    for tools in args.tools:
+        theirs.append(their_replay(tools, args.model, case))
+        ours.append(our_replay(args.model, case))
+    b9222, current = theirs
+    return {
+        "µs a drafted token: b9222": f"{b9222.microseconds:.1f}",
+        "µs a drafted token: current llama.cpp": f"{current.microseconds:.1f}",
+        "µs a drafted token: echodraft": spread((own.microseconds for own in ours), 3),
+        "b9222's time over ours": spread((b9222.microseconds / own.microseconds for own in ours), 0),
+        "Tokens drafted, against b9222": f"{ours[0].drafted / b9222.drafted - 1:+.2%}",
+        "Tokens accepted, against b9222": f"{ours[0].accepted / b9222.accepted - 1:+.2%}",
+        "ms to load: b9222": f"{b9222.load_ms:,.0f}",
+        "ms to load: echodraft": f"{median(own.load_ms for own in ours):.1f}",
+        "Peak MB: b9222": f"{b9222.peak_mb:,.0f}",
+        "Peak MB: echodraft": f"{median(own.peak_mb for own in ours):,.0f}",
+    }
+
+
+def cold_start(cache: Path, tokens: list[int]) -> str:
+    """Time the first drafts from a cache that the system has dropped from memory."""
     with cache.open("rb") as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        started = time.perf_counter()
-        request = Drafter([1.0] * 9, static=cache, rule="classic").start(tokens[:2])
-        marks = [time.perf_counter()]
-        for token in tokens[2:102]:
-            request.draft(8)
-            request.extend([token])
-            marks.append(time.perf_counter())
-        del request
-        before = psutil.Process().memory_info().rss
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            sum(mapped[:: mmap.PAGESIZE])
-            touched = psutil.Process().memory_info().rss - before
-    opened, first, hundredth = (1000 * (marks[at] - started) for at in (0, 1, -1))
+    started = time.perf_counter()
+    request = Drafter([1.0] * (LONGEST_DRAFT + 1), static=cache, rule="classic").start(tokens[:2])
+    opened_ms = 1000 * (time.perf_counter() - started)
+    drafted_ms = []
+    for token in tokens[2 : 2 + COLD_DRAFTS]:
+        request.draft(LONGEST_DRAFT)
+        request.extend([token])
+        drafted_ms.append(1000 * (time.perf_counter() - started))
     return (
-        f"Cold: open after {opened:.1f} ms, first draft after {first:.1f}, 100th after {hundredth:.0f}. "
-        f"Fully touched: {touched / 1e6:.0f} MB."
+        f"From disk, our largest cache is open after {opened_ms:.1f} ms, has drafted once after {drafted_ms[0]:.1f}, "
+        f"and {len(drafted_ms)} times after {drafted_ms[-1]:.0f}."
     )
 
 
-def plot(labels: list[str], times: dict[str, list[float]], path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    plt.rcParams.update({"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False})
-    figure, axis = plt.subplots(figsize=(7, 3), layout="constrained")
-    for (name, values), colour in zip(times.items(), ("#9aa5b1", "#52606d", "#0b7a75"), strict=True):
-        axis.semilogy(labels, values, "o-", label=name, color=colour)
-    axis.set_ylabel("µs a drafted token")
-    figure.legend(frameon=False, loc="outside right center")
-    figure.savefig(path, facecolor="white", metadata={"Date": None})
+def resident_megabytes(cache: Path) -> float:
+    """Measure the memory that a mapped cache takes once every page has been touched."""
+    before = psutil.Process().memory_info().rss
+    with cache.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+        sum(mapped[:: mmap.PAGESIZE])
+        return (psutil.Process().memory_info().rss - before) / 1e6
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with wikitext/wiki.test.raw")
-    parser.add_argument("work", type=Path, help="the folder that linux_corpus.py filled")
-    parser.add_argument("--b9222", type=Path, required=True, help="the folder of that release's tools")
-    parser.add_argument("--current", type=Path, required=True, help="the folder of a current llama.cpp's tools")
-    parser.add_argument("--plot", type=Path)
+    parser.add_argument("corpora", type=Path, help="the folder that linux_corpus.py made; the caches go there too")
+    parser.add_argument("-m", "--model", type=Path, required=True, help="a GGUF file, for its tokenizer")
+    parser.add_argument(
+        "--tools", type=Path, nargs=2, required=True, metavar=("B9222", "CURRENT"), help="llama.cpp's programs"
+    )
+    add_sizes_option(parser)
     args = parser.parse_args()
-    model, held_out = find_gguf(MODEL), args.work / "held-out.txt"
-    cases, builds = {"wiki, none": (args.data / "wikitext/wiki.test.raw", None, None)}, []
-    for size in SIZES_MB:
-        corpus, theirs, mine = (args.work / f"linux-{size}.{suffix}" for suffix in ("txt", "bin", "edc"))
-        create = (
-            args.b9222 / "llama-lookup-create",
-            "-m",
-            model,
-            "-c",
-            512,
-            "--no-escape",
-            "-f",
-            corpus,
-            "-lcs",
-            theirs,
-        )
-        runs = (
-            run_once(args.work / f"create-{size}.json", *create),
-            run(*ECHODRAFT, "cache", "build", "-m", model, "-o", mine, corpus),
-        )
-        facts = [f"{r.seconds:.1f} s, {r.peak_mb:,.0f} MB" for r in runs] + [
-            f"{p.stat().st_size / 1e6:.1f}" for p in (theirs, mine)
-        ]
-        builds.append([f"{size} MB", *facts])
-        cases[f"Linux, {size} MB"] = (held_out, theirs, mine)
-    print_table("Building", ["Corpus", "b9222", "echodraft", "Its file, MB", "Our file, MB"], builds)
-
-    rows, times, peaks = [], {"llama.cpp b9222": [], "llama.cpp now": [], "echodraft": []}, []
-    for label, (text, theirs, mine) in cases.items():
-        mine_runs, peers = [ours(model, text, mine)], []
-        for tools in (args.b9222, args.current):  # ours runs before, between and after
-            peers.append(upstream(tools, model, text, theirs))
-            mine_runs.append(ours(model, text, mine))
-        own = [each["draft_us_per_token"] for each in mine_runs]
-        for values, value in zip(
-            times.values(), [*(peer["draft_us_per_token"] for peer in peers), median(own)], strict=True
-        ):
-            values.append(value)
-        old, new = (peer["draft_us_per_token"] for peer in peers)
-        apart = " / ".join(f"{mine_runs[0][name] / peers[0][name] - 1:+.2%}" for name in ("n_drafted", "n_accept"))
-        loads = f"{peers[0]['load_ms']:,.0f} / {median(each['load_ms'] for each in mine_runs):.1f}"
-        rows.append(
-            [label, f"{old:.1f}", f"{new:.1f}", spread(own, 3), spread((old / t for t in own), 0), apart, loads]
-        )
-        peaks.append(peers[0]["peak_mb"])
-    header = ["Text, corpus", "b9222", "Now", "echodraft", "Times less", "Drafted / accepted", "Load ms, b9222 / ours"]
-    print_table("Microseconds a drafted token", header, rows)
-    print(f"\nThe largest cache adds {peaks[-1] - peaks[0]:,.0f} MB to b9222's peak memory.")
-    print(cold_and_touched(mine, open_tokenizer(model).encode(held_out.read_text("utf-8")[:2000])))
-    if args.plot:
-        plot(list(cases), times, args.plot)
+    cases = [Case("WikiText, no corpus", args.data / "wikitext/wiki.test.raw"), *build_caches(args)]
+    columns = [compare(args, case) for case in cases]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    print_table("Replaying a text:", ["Text and corpus", *(case.name for case in cases)], rows)
+    largest = cases[-1]
+    tokens = open_tokenizer(args.model).encode(largest.text.read_text("utf-8")[:2000])
+    print(f"\n{cold_start(largest.our_cache, tokens)}")
+    print(f"With every page touched, it takes {resident_megabytes(largest.our_cache):.0f} MB.")
 
 
 if __name__ == "__main__":

@@ -17,9 +17,9 @@ import httpx
 
 from benchmarks.gpu.bench import HYBRIDS, Bench
 from benchmarks.harness.processes import ECHODRAFT
+from benchmarks.harness.questions import KINDS, ask, questions
 from benchmarks.harness.servers import complete, serving
 from benchmarks.harness.tables import spread
-from benchmarks.speed.heads import KINDS, ask, questions
 from random_models import standin
 
 TITLE = "Our tokens a second over those of llama-server at its best"

@@ -29,7 +29,8 @@ def run(*command: object) -> Run:
         process.returncode = status
         output.seek(0)
         log.seek(0)
-        result = Run(output.read().decode(), log.read().decode(errors="replace"), seconds, usage.ru_maxrss / 976.5625)
+        peak_mb = usage.ru_maxrss * 1024 / 1e6
+        result = Run(output.read().decode(), log.read().decode(errors="replace"), seconds, peak_mb)
     if status:
         sys.exit(f"{command[0]} failed:\n{result.log[-2000:]}")
     return result

@@ -1,6 +1,5 @@
-"""A seeded sample of a workload's prompts, as tokens."""
+"""A workload's prompts as tokens, in a seeded random order."""
 
-import json
 import random
 import re
 from pathlib import Path
@@ -8,7 +7,6 @@ from pathlib import Path
 from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.tools.inputs.prompt_files import read_samples
 
-SPEC_BENCH = ("mt_bench", "translation", "summarization", "qa", "math_reasoning", "rag")
 LONGEST_PROMPT = 900  # tokens
 # The model that wrote these traces was fine-tuned, so their prompts do not say what is wanted.
 JSON_INSTRUCTION = (
@@ -18,19 +16,12 @@ JSON_INSTRUCTION = (
 REWRITING = "Rewrite this paragraph so that it is clearer."
 
 
-def prompts_for(data: Path, workload: str, count: int | None, template: ChatTemplate) -> list[list[int]]:
-    if workload.startswith("spec/"):
-        rows = [json.loads(line) for line in (data / "spec_bench.jsonl").read_text("utf-8").splitlines()]
-        rows = [
-            row for row in rows if (row["category"] if row["category"] in SPEC_BENCH else "mt_bench") == workload[5:]
-        ]
-        chats = [[{"role": "user", "content": row["turns"][0]}] for row in rows]
-    else:
-        chats = [sample.prompt for sample in read_samples([data / "traces" / f"{workload}.jsonl"])]
+def prompts_for(data: Path, workload: str, template: ChatTemplate) -> list[list[int]]:
+    chats = [sample.prompt for sample in read_samples([data / "traces" / f"{workload}.jsonl"])]
     if workload == "json_extract":
         chats = [[{"role": "user", "content": f"{chat[-1]['content']}{JSON_INSTRUCTION}"}] for chat in chats]
     prompts = [prompt for prompt in map(template.encode, chats) if len(prompt) <= LONGEST_PROMPT]
-    return random.Random(0).sample(prompts, count or len(prompts))
+    return random.Random(0).sample(prompts, len(prompts))
 
 
 def paragraphs_to_rewrite(data: Path, template: ChatTemplate) -> list[list[int]]:

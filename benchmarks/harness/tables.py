@@ -17,10 +17,16 @@ def spread(values: Iterable[float], digits: int = 2) -> str:
     ordered = sorted(values)
     if len(ordered) == 1:
         return f"{ordered[0]:,.{digits}f}"
-    low, _, high = (
-        statistics.quantiles(ordered, method="inclusive") if len(ordered) >= 8 else (ordered[0], 0, ordered[-1])
-    )
+    if len(ordered) >= 8:
+        low, _, high = statistics.quantiles(ordered, method="inclusive")
+    else:
+        low, high = ordered[0], ordered[-1]
     return f"{statistics.median(ordered):,.{digits}f} ({low:,.{digits}f}-{high:,.{digits}f})"
+
+
+def ratios(numerators: Iterable[float], denominators: Iterable[float]) -> str:
+    """Format the spread of ratios that are each taken within one turn."""
+    return spread(above / below for above, below in zip(numerators, denominators, strict=True))
 
 
 def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

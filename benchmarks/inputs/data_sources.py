@@ -75,9 +75,9 @@ def spec_bench(read: Reader) -> bytes:
     return read("data/spec_bench/question.jsonl")
 
 
-def wikitext(read: Reader) -> bytes:
-    """The test split of wikitext-2-raw-v1, with its original line ends."""
-    return read("data/wiki.test.raw").replace(b"\r\n", b"\n")
+def wikitext(split: str, read: Reader) -> bytes:
+    """A split of wikitext-2-raw-v1, with its original line ends."""
+    return read(f"data/wiki.{split}.raw").replace(b"\r\n", b"\n")
 
 
 @trace
@@ -102,12 +102,11 @@ def code_edit(read: Reader) -> Iterator[Row]:
 def rewrite(read: Reader) -> Iterator[Row]:
     """One revision of each paragraph: more would flatter a cache that spans requests."""
     pairs = records(read("parareval_second_annotation.jsonl"))
-    revised = {
-        pair["id_paragraph"]: (pair, pair[f"model_{side}_paragraph"])
-        for pair in reversed(pairs)
-        for side in "AB"
-        if pair[f"model_{side}"] == "gpt-4o"
-    }
+    revised = {}
+    for pair in reversed(pairs):  # so that the first pair of a paragraph is the one that stays
+        for side in "AB":
+            if pair[f"model_{side}"] == "gpt-4o":
+                revised[pair["id_paragraph"]] = (pair, pair[f"model_{side}_paragraph"])
     for name in dict.fromkeys(pair["id_paragraph"] for pair in pairs):
         if name in revised:
             pair, output = revised[name]

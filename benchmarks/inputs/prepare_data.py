@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,17 @@ class DataSet(NamedTuple):
     licence: str
 
 
+def wikitext_split(split: str, lines: int) -> DataSet:
+    return DataSet(
+        f"wikitext/wiki.{split}.raw",
+        lines,
+        partial(data_sources.wikitext, split),
+        [Source("DRAGNLabs/LLMHumanModeling", "379149361c70592030e47c6df842d43f547dfd43")],
+        "Wikipedia's contributors; collected by Merity, Xiong, Bradbury and Socher (Salesforce, 2016)",
+        "CC BY-SA, which this third-party copy does not change",
+    )
+
+
 DATA_SETS = {
     "spec_bench": DataSet(
         "spec_bench.jsonl",
@@ -39,14 +51,8 @@ DATA_SETS = {
         "Xia et al. (2024), from MT-Bench, WMT14, CNN/Daily Mail, Natural Questions, DPR and GSM8K",
         "Apache-2.0; the texts it was assembled from keep their own terms",
     ),
-    "wikitext": DataSet(
-        "wikitext/wiki.test.raw",
-        4358,
-        data_sources.wikitext,
-        [Source("DRAGNLabs/LLMHumanModeling", "379149361c70592030e47c6df842d43f547dfd43")],
-        "Wikipedia's contributors; collected by Merity, Xiong, Bradbury and Socher (Salesforce, 2016)",
-        "CC BY-SA, which this third-party copy does not change",
-    ),
+    "wikitext": wikitext_split("test", 4358),
+    "wikitext_valid": wikitext_split("valid", 3760),
     "code_edit": DataSet(
         "traces/code_edit.jsonl",
         105,
@@ -148,12 +154,12 @@ def prepare(data_set: DataSet, target: Path) -> None:
     lines = content.count(b"\n")
     if lines != data_set.lines:
         raise PreparationError(f"expected {data_set.lines} lines, got {lines}")
-    partial = target.with_name(f"{target.name}.partial")
+    unfinished = target.with_name(f"{target.name}.partial")
     try:
-        partial.write_bytes(content)
-        partial.replace(target)
+        unfinished.write_bytes(content)
+        unfinished.replace(target)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
 def main() -> None:

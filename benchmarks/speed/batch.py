@@ -10,18 +10,29 @@ import random
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.harness.contenders import Bindings
-from benchmarks.harness.grids import ik_simple, simple, suffix
+import llama_cpp
+
+from benchmarks.harness.grids import ik_simple, ik_suffix, llama_simple
 from benchmarks.harness.prompts import paragraphs_to_rewrite, prompts_for
-from benchmarks.harness.servers import IK, LLAMA_SERVER, SETTLE_S, add_programs, command, complete, serving
-from benchmarks.harness.tables import machine, markdown, print_table, spread
+from benchmarks.harness.servers import (
+    IK,
+    LLAMA_SERVER,
+    OURS,
+    SETTLE_S,
+    add_race_options,
+    complete,
+    server_command,
+    serving,
+)
+from benchmarks.harness.tables import machine, markdown, print_table, ratios, spread
 from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.engine import BatchConfig
@@ -35,10 +46,9 @@ from echodraft.util.machine import default_threads
 LONGEST_PROMPT = 350  # tokens
 N_CTX = 512
 BATCH = "`echodraft batch`"
-CLIENTS = (4, 8)
 
 Prompts = list[list[int]]
-Answer = Callable[[Prompts], int]  # returns the number of tokens written
+Answerer = Callable[[Prompts], int]  # returns the number of tokens written
 
 
 class Turn(NamedTuple):
@@ -47,14 +57,16 @@ class Turn(NamedTuple):
     tokens: int
 
 
+Contender = Callable[[argparse.Namespace], AbstractContextManager[Answerer]]
 Turns = dict[str, list[Turn]]  # by contender
 
 
 @contextmanager
-def in_batch(args: argparse.Namespace) -> Iterator[Answer]:
+def in_batch(args: argparse.Namespace) -> Iterator[Answerer]:
     def answer(prompts: Prompts) -> int:
         with tempfile.TemporaryDirectory() as folder:
-            source, answers = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+            source = Path(folder, "in.jsonl")
+            answers = Path(folder, "out.jsonl")
             bodies = ({"prompt": prompt, "max_tokens": args.tokens, "temperature": 0} for prompt in prompts)
             rows = ({"custom_id": str(at), "url": "/v1/completions", "body": body} for at, body in enumerate(bodies))
             source.write_text("\n".join(map(json.dumps, rows)))
@@ -68,48 +80,67 @@ def in_batch(args: argparse.Namespace) -> Iterator[Answer]:
 
 
 @contextmanager
-def served(program: str, flags: str, clients: int, args: argparse.Namespace) -> Iterator[Answer]:
-    with serving(command(args, program, flags, clients, N_CTX)) as server, ThreadPoolExecutor(clients) as pool:
+def served(program: str, flags: str, clients: int, args: argparse.Namespace) -> Iterator[Answerer]:
+    with serving(server_command(args, program, flags, clients, N_CTX)) as server, ThreadPoolExecutor(clients) as pool:
         complete(server, [100, 101, 102], 2)
         ask = partial(complete, server, limit=args.tokens)
-        yield lambda prompts: sum(each["tokens"] for each in pool.map(ask, prompts))
+        yield lambda prompts: sum(answer.tokens for answer in pool.map(ask, prompts))
 
 
 @contextmanager
-def in_loop(args: argparse.Namespace) -> Iterator[Answer]:
-    bindings = Bindings(args.model, default_threads())
-    with closing(bindings.llama):
-        yield lambda prompts: sum(1 for prompt in prompts for _ in bindings.passes(prompt, args.tokens))
+def in_loop(args: argparse.Namespace) -> Iterator[Answerer]:
+    """llama-cpp-python's Llama, through its leanest call."""
+
+    def answer(prompts: Prompts) -> int:
+        written = 0
+        for prompt in prompts:
+            for token in islice(llama.generate(prompt, temp=0, top_k=1), args.tokens):
+                if llama_cpp.llama_vocab_is_eog(llama._model.vocab, token):
+                    break
+                written += 1
+        return written
+
+    threads = default_threads()
+    llama = llama_cpp.Llama(
+        str(args.model), n_ctx=4096, n_threads=threads, n_threads_batch=threads, flash_attn=True, verbose=False
+    )
+    with closing(llama):
+        yield answer
 
 
-DRAFTING = {f"`serve -np {n}`": partial(served, "echodraft", "", n) for n in CLIENTS}
-PLAIN = {f"`serve -np {n} --no-draft`": partial(served, "echodraft", "--no-draft", n) for n in CLIENTS}
+def drafting_name(clients: int) -> str:
+    return f"`serve -np {clients}`"
+
+
+def plain_name(clients: int) -> str:
+    return f"`serve -np {clients} --no-draft`"
+
+
 # ik_llama.cpp refuses to draft with several slots.
-IK_LOOKUP = {"suffix 3, 3": suffix(3, 3), "suffix 7, 3": suffix(7, 3), "ngram-simple 3, 3": ik_simple(3, 3)}
+IK_LOOKUP = {"suffix 3, 3": ik_suffix(3, 3), "suffix 7, 3": ik_suffix(7, 3), "ngram-simple 3, 3": ik_simple(3, 3)}
 RIVALS = {
     **{f"{IK}, 1 slot, {name}": partial(served, IK, flags, 1) for name, flags in IK_LOOKUP.items()},
     **{f"{IK}, {n} slots": partial(served, IK, "", n) for n in (4, 8, 20)},
-    f"{LLAMA_SERVER}, 8 slots, lookup": partial(served, LLAMA_SERVER, f"{simple(4, 7)} --kv-unified", 8),
+    f"{LLAMA_SERVER}, 8 slots, lookup": partial(served, LLAMA_SERVER, f"{llama_simple(4, 7)} --kv-unified", 8),
     "A loop over llama-cpp-python": in_loop,
 }
-CONTENDERS = {BATCH: in_batch} | DRAFTING | PLAIN | RIVALS
 
 
-def work(args: argparse.Namespace) -> Prompts:
-    """Return rows of the two kinds by turns. There are too few real requests to rewrite, so paragraphs follow them."""
+def mixed_rows(args: argparse.Namespace) -> Prompts:
+    """Alternate the two kinds of row. There are too few real requests to rewrite, so paragraphs follow them."""
     template = ChatTemplate(open_tokenizer(args.model))
-    extraction, rewriting = (prompts_for(args.data, name, None, template) for name in ("json_extract", "rewrite"))
-    kinds = [
-        [prompt for prompt in kind if len(prompt) <= LONGEST_PROMPT][: args.rows]
-        for kind in (extraction, rewriting + paragraphs_to_rewrite(args.data, template))
-    ]
-    if (fewest := min(map(len, kinds))) < args.rows:
+    extraction = prompts_for(args.data, "json_extract", template)
+    rewriting = prompts_for(args.data, "rewrite", template) + paragraphs_to_rewrite(args.data, template)
+    extraction = [prompt for prompt in extraction if len(prompt) <= LONGEST_PROMPT][: args.rows]
+    rewriting = [prompt for prompt in rewriting if len(prompt) <= LONGEST_PROMPT][: args.rows]
+    fewest = min(len(extraction), len(rewriting))
+    if fewest < args.rows:
         sys.exit(f"The data has only {fewest} short rows of one kind.")
-    random.Random(0).shuffle(kinds[1])
-    return [prompt for pair in zip(*kinds, strict=True) for prompt in pair]
+    random.Random(0).shuffle(rewriting)
+    return list(chain.from_iterable(zip(extraction, rewriting, strict=True)))
 
 
-def timed(name: str, answer: Answer, rows: Prompts) -> Turn:
+def timed(name: str, answer: Answerer, rows: Prompts) -> Turn:
     time.sleep(SETTLE_S)
     started = time.perf_counter()
     tokens = answer(rows)
@@ -118,23 +149,24 @@ def timed(name: str, answer: Answer, rows: Prompts) -> Turn:
     return turn
 
 
-def alone(args: argparse.Namespace, name: str, rows: Prompts) -> Turn:
-    with CONTENDERS[name](args) as answer:
+def time_alone(args: argparse.Namespace, name: str, contender: Contender, rows: Prompts) -> Turn:
+    with contender(args) as answer:
         return timed(name, answer, rows)
 
 
-def race(args: argparse.Namespace, names: Sequence[str], prompts: Prompts) -> Turns:
+def race(args: argparse.Namespace, contenders: dict[str, Contender], prompts: Prompts) -> Turns:
+    names = list(contenders)
     turns: Turns = {name: [] for name in names}
     with ExitStack() as stack:
-        field = {name: stack.enter_context(CONTENDERS[name](args)) for name in names}
+        answerers = {name: stack.enter_context(contenders[name](args)) for name in names}
         for at in range(0, len(prompts), args.turn):
             for name in random.sample(names, len(names)):
-                turns[name].append(timed(name, field[name], prompts[at : at + args.turn]))
+                turns[name].append(timed(name, answerers[name], prompts[at : at + args.turn]))
     return turns
 
 
 def gain(ours: list[Turn], theirs: list[Turn]) -> str:
-    return spread(other.seconds / own.seconds for own, other in zip(ours, theirs, strict=True))
+    return ratios((turn.seconds for turn in theirs), (turn.seconds for turn in ours))
 
 
 def report(title: str, model: Path, turns: Turns) -> None:
@@ -153,20 +185,27 @@ def report(title: str, model: Path, turns: Turns) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_programs(parser)
+    add_race_options(parser)
     parser.add_argument("--rows", type=int, default=100, help="of each kind")
     parser.add_argument("--screening", type=int, default=20, help="rows on which the rivals are compared")
     parser.add_argument("--turn", type=int, default=40, help="rows in a turn")
     parser.add_argument("--tokens", type=int, default=160, help="the most in an answer")
+    parser.add_argument("--clients", type=int, nargs="+", default=[4, 8], help="of our server")
     args = parser.parse_args()
-    prompts = work(args)
-    screened = {name: [alone(args, name, prompts[: args.screening])] for name in (BATCH, *RIVALS)}
+    prompts = mixed_rows(args)
+    screened = {}
+    for name, contender in ({BATCH: in_batch} | RIVALS).items():
+        screened[name] = [time_alone(args, name, contender, prompts[: args.screening])]
     report(f"The screening of {args.screening} rows", args.model, screened)
+
     fastest = min(RIVALS, key=lambda name: screened[name][0].seconds)
-    turns = race(args, [BATCH, fastest, *DRAFTING, *PLAIN], prompts)
+    contenders = {BATCH: in_batch, fastest: RIVALS[fastest]}
+    contenders |= {drafting_name(n): partial(served, OURS, "", n) for n in args.clients}
+    contenders |= {plain_name(n): partial(served, OURS, "--no-draft", n) for n in args.clients}
+    turns = race(args, contenders, prompts)
     report(f"The race of {len(prompts)} rows", args.model, turns)
-    gains = [gain(turns[drafting], turns[plain]) for drafting, plain in zip(DRAFTING, PLAIN, strict=True)]
-    print(f"\n{markdown(['Clients', *map(str, CLIENTS)], [['Drafting over plain', *gains]])}")
+    gains = [gain(turns[drafting_name(n)], turns[plain_name(n)]) for n in args.clients]
+    print(f"\n{markdown(['Clients', *map(str, args.clients)], [['Drafting over plain', *gains]])}")
 
 
 if __name__ == "__main__":

@@ -6,9 +6,10 @@ from statistics import geometric_mean, median
 
 import numpy as np
 
-from benchmarks.harness.servers import PEERS
+from benchmarks.harness.servers import OURS, PEERS
 
-OURS, PLAIN, STOCK, LOOKUP_ALONE = "echodraft", "echodraft, plain", "echodraft, plain on stock kernels", "lookup alone"
+PLAIN = "echodraft, plain"
+STOCK = "echodraft, plain on stock kernels"
 TITLES = {"code_edit": "Code edits", "rewrite": "Rewrites", "chat": "Chat"}
 SPEED, FIRST_TOKEN, TEXT = range(3)
 
@@ -16,6 +17,7 @@ Row = dict[str, list]  # one prompt; for each "program|flags": tokens a second, 
 
 
 def ranked(rows: Sequence[Row], program: str) -> list[str]:
+    """Return a program's settings as "program|flags", the fastest first."""
     names = [name for name in rows[0] if name.startswith(f"{program}|")]
     return sorted(names, key=lambda name: -geometric_mean(row[name][SPEED] for row in rows))
 
@@ -33,7 +35,7 @@ def interval(ratios: np.ndarray) -> str:
     return f"{geometric_mean(ratios):.2f} ({low:.2f}-{high:.2f})"
 
 
-def lead(rows: Sequence[Row]) -> np.ndarray:
+def over_faster_peer(rows: Sequence[Row]) -> np.ndarray:
     return column(rows, OURS) / max((column(rows, peer) for peer in PEERS), key=geometric_mean)
 
 
@@ -44,26 +46,29 @@ def results_table(results: dict) -> tuple[list[str], list[list[str]]]:
 
 
 def _figures(rows: Sequence[Row]) -> dict[str, str]:
-    speeds = {name: column(rows, name) for name in (OURS, LOOKUP_ALONE, PLAIN, STOCK, *PEERS) if ranked(rows, name)}
+    speeds = {name: column(rows, name) for name in (OURS, PLAIN, STOCK, *PEERS)}
     waits = {name: column(rows, name, FIRST_TOKEN) for name in (OURS, *PEERS)}
-    figures = {f"Tokens/s: {name}": f"{geometric_mean(each):.1f}" for name, each in speeds.items()}
-    figures["**Over the faster peer**"] = interval(lead(rows))
-    figures["Prompts lost to it"] = f"{sum(lead(rows) < 1)} of {len(rows)}"
-    if STOCK in speeds:
-        figures["The kernels' gain: plain over stock"] = interval(speeds[PLAIN] / speeds[STOCK])
-    figures["Drafting's gain: over plain"] = interval(speeds[OURS] / speeds[PLAIN])
-    if LOOKUP_ALONE in speeds:
-        figures["Over lookup alone"] = interval(speeds[OURS] / speeds[LOOKUP_ALONE])
-    figures["Texts equal to plain"] = f"{sum(column(rows, OURS, TEXT) == column(rows, PLAIN, TEXT))} of {len(rows)}"
-    figures["First token, s: ours, ik, llama-server"] = ", ".join(f"{median(each):.2f}" for each in waits.values())
-    sooner = min((waits[peer] for peer in PEERS), key=geometric_mean)
-    figures["Reading speed over the faster peer"] = interval(sooner / waits[OURS])
-    return figures | {f"Setting of {peer}": _setting(ranked(rows, peer)[0]) for peer in PEERS}
+    shorter_peer_waits = min((waits[peer] for peer in PEERS), key=geometric_mean)
+    equal_texts = np.count_nonzero(column(rows, OURS, TEXT) == column(rows, PLAIN, TEXT))
+    return {
+        **{f"Tokens/s: {name}": f"{geometric_mean(each):.1f}" for name, each in speeds.items()},
+        "**Over the faster peer**": interval(over_faster_peer(rows)),
+        "Prompts lost to it": f"{np.count_nonzero(over_faster_peer(rows) < 1)} of {len(rows)}",
+        "The kernels' gain: plain over stock": interval(speeds[PLAIN] / speeds[STOCK]),
+        "Drafting's gain: over plain": interval(speeds[OURS] / speeds[PLAIN]),
+        "Texts equal to plain": f"{equal_texts} of {len(rows)}",
+        "First token, s: ours, ik, llama-server": ", ".join(f"{median(each):.2f}" for each in waits.values()),
+        "Prefill speed over the faster peer": interval(shorter_peer_waits / waits[OURS]),
+        **{f"Setting of {peer}": _describe_flags(ranked(rows, peer)[0]) for peer in PEERS},
+    }
 
 
-def _setting(name: str) -> str:
-    if not (kind := re.search(r"--spec-type ([\w-]+)", name)):
+def _describe_flags(flags: str) -> str:
+    """Name the kind of lookup, and the lengths of its match and of its draft."""
+    kind = re.search(r"--spec-type ([\w-]+)", flags)
+    if not kind:
         return "plain"
-    draft = re.search(r"(?:n_max=|size-m |n-max )(\d+)", name)[1]
-    match = re.search(r"(?:match_len=|size_n=|size-n |p_min=|p-min )([\d.]+)", name)[1]
-    return f"{kind[1]} {match}, {draft}{', autotune' * ('autotune' in name)}"
+    draft = re.search(r"(?:n_max=|size-m )(\d+)", flags)[1]
+    match = re.search(r"(?:match_len=|size_n=|size-n )(\d+)", flags)[1]
+    description = f"{kind[1]} {match}, {draft}"
+    return f"{description}, autotune" if "autotune" in flags else description
