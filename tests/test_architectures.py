@@ -53,7 +53,7 @@ def test_the_sweep_reports_a_process_that_dies(monkeypatch):
         os.kill(os.getpid(), signal.SIGKILL)
 
     monkeypatch.setattr(sweep, "examine", examine)
-    assert sweep.run_apart("llama").faults == ["a pass: ended with status -9: assertion failed"]
+    assert sweep.run_forked("llama").faults == ["a pass: ended with status -9: assertion failed"]
 
 
 def test_the_sweep_sees_one_wrong_bit_and_short_wrong_pieces():

@@ -37,7 +37,9 @@ def text_architectures() -> list[str]:
 
 def write_architecture(path: Path, architecture: str) -> Path:
     finish(_writer(path, architecture))
-    shapes, writer, random = _wanted_tensors(path), _writer(path, architecture), np.random.default_rng(0)
+    shapes = _wanted_tensors(path)
+    writer = _writer(path, architecture)
+    random = np.random.default_rng(0)
     for name, shape in shapes.items():
         # This tensor is optional, but llama.cpp's graph crashes if the architecture has it.
         foreign = architecture == "rwkv6qwen2" and "time_mix_first" in name
@@ -52,9 +54,11 @@ def _function(name: str, result: type | None, *arguments: type) -> ctypes._CFunc
 
 
 def _writer(path: Path, architecture: str) -> gguf.GGUFWriter:
-    writer, settings = gguf.GGUFWriter(path, architecture), settings_of(architecture)
+    writer = gguf.GGUFWriter(path, architecture)
+    settings = settings_of(architecture)
     for key, value in settings.items():
-        numbers = np.array(value, _UNSIZED.get(type(value[0] if isinstance(value, list) else value)))
+        first = value[0] if isinstance(value, list) else value
+        numbers = np.array(value, _UNSIZED.get(type(first)))
         kind = gguf.GGUFValueType[_TYPES[numbers.dtype.name]]
         kinds = (gguf.GGUFValueType.ARRAY, kind) if numbers.ndim else (kind,)
         writer.add_key_value(key if key.startswith("xielu") else f"{architecture}.{key}", numbers.tolist(), *kinds)
@@ -65,7 +69,8 @@ def _writer(path: Path, architecture: str) -> gguf.GGUFWriter:
 
 def _wanted_tensors(settings_file: Path) -> dict[str, tuple[int, ...]]:
     """Have llama.cpp make a model from settings alone. It then asks us to fill every tensor, optional or not."""
-    pointer, shapes = ctypes.c_void_p, {}
+    pointer = ctypes.c_void_p
+    shapes = {}
     name_of = _function("ggml_get_name", ctypes.c_char_p, pointer)
     read = _function("gguf_init_from_file", pointer, ctypes.c_char_p, _ReadingOptions)
     make = _function("llama_model_init_from_user", pointer, pointer, _OnTensor, pointer, api.llama_model_params)

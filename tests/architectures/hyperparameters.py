@@ -1,8 +1,10 @@
-"""The settings of a tiny model of each architecture in llama.cpp. Each passes over those that it does not know."""
+"""The settings of a tiny model of each architecture in llama.cpp. Each ignores those that it does not know."""
 
 import numpy as np
 
-WIDTH, HEAD, VOCABULARY = 64, 32, 320
+WIDTH = 64
+HEAD = 32  # the size of an attention head
+VOCABULARY = 320
 
 NOT_FOR_TEXT = {
     **dict.fromkeys(["clip", "kokoro", "tiny-voca", "wavtokenizer-dec"], "for images or sound"),
@@ -20,7 +22,7 @@ def _attention(**values: object) -> dict[str, object]:
     return _under("attention", **values)
 
 
-def _large(*numbers: int) -> np.ndarray:
+def _uint64(*numbers: int) -> np.ndarray:
     return np.array(numbers, np.uint64)
 
 
@@ -121,8 +123,8 @@ _PARTICULAR: list[tuple[str, dict[str, object]]] = [
             **_attention(compress_ratios=[0, 0, 2, 2, 1, 1], kv_source_layers=[2, 4]),
             **_under("attention.indexer", source_layers=[2, 4, 5], candidate_source_layer=np.int32(4)),
             **_under("attention.indexer", candidate_top_k_blocks=32, candidate_block_size=4),
-            **_under("ple", layers=[1], ngram_size=2, heads_per_ngram=2, layer_multipliers=_large(7919, 104729)),
-            **_under("ple", head_offsets=_large(0, 53), head_vocab_sizes=_large(53, 59)),
+            **_under("ple", layers=[1], ngram_size=2, heads_per_ngram=2, layer_multipliers=_uint64(7919, 104729)),
+            **_under("ple", head_offsets=_uint64(0, 53), head_vocab_sizes=_uint64(53, 59)),
             **_under("engram", pad_token_id=2, token_map=np.arange(VOCABULARY, dtype=np.int32) % 97),
             "embedding_length_per_layer_input": 32,
             "block_count": 6,
@@ -197,8 +199,8 @@ _PARTICULAR: list[tuple[str, dict[str, object]]] = [
         "qwen4exp",
         {
             **_under("ple", layers=[0], ngram_size=2, heads_per_ngram=2, conv_kernel=4, eos_token_id=0),
-            **_under("ple", layer_multipliers=_large(7919, 104729)),
-            **_under("ple", head_offsets=_large(0, 53), head_vocab_sizes=_large(53, 59)),
+            **_under("ple", layer_multipliers=_uint64(7919, 104729)),
+            **_under("ple", head_offsets=_uint64(0, 53), head_vocab_sizes=_uint64(53, 59)),
             "embedding_length_per_layer_input": 32,
         },
     ),

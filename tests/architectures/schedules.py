@@ -22,7 +22,9 @@ class Text:
     def feed(self, slot: int, start: int, end: int, wrong: int = 0) -> BatchEntry:
         """With `wrong` tokens after them, all the tokens but the first are drafts. Otherwise half get logits."""
         tokens = self.tokens[start:end] + [token + 1 for token in self.tokens[end : end + wrong]]
-        return BatchEntry(slot, tokens, len(tokens)) if wrong else BatchEntry(slot, tokens, (len(tokens) + 1) // 2, 0)
+        if wrong:
+            return BatchEntry(slot, tokens, len(tokens))
+        return BatchEntry(slot, tokens, (len(tokens) + 1) // 2, 0)
 
 
 def whole(backend: LlamaBackend, tokens: list[int]) -> np.ndarray:
@@ -43,10 +45,10 @@ def _run(backend: LlamaBackend, *parts: tuple[Text, int, int, int, int]) -> Rows
     for (text, slot, start, end, _), held in zip(parts, kept, strict=True):
         if held < start and len(parts) == 1:
             raise ValueError(f"a rejection at {end} lost the tokens after {held}")
-        _read(backend, text, slot, held, end)  # as the decoding loop does where a state could not be cut
+        _prefill(backend, text, slot, held, end)  # as the decoding loop does where a state could not be cut
 
 
-def _read(backend: LlamaBackend, text: Text, slot: int, start: int, end: int) -> None:
+def _prefill(backend: LlamaBackend, text: Text, slot: int, start: int, end: int) -> None:
     for first in range(start, end, backend.max_rows):
         backend.forward(Batch([BatchEntry(slot, text.tokens[first : min(first + backend.max_rows, end)], 0)]))
 
@@ -61,24 +63,29 @@ def split(backend: LlamaBackend, texts: Sequence[Text]) -> Rows:
 
 
 def drafted(backend: LlamaBackend, texts: Sequence[Text]) -> Rows:
-    _read(backend, texts[0], 0, 0, start := 245)
+    _prefill(backend, texts[0], 0, 0, 245)
+    start = 245
     for right, wrong in ((1, 3), (3, 1), (1, 0), (2, 5), (1, 7), (7, 1), (2, 2), (4, 0)):
-        yield from _run(backend, (texts[0], 0, start, start := start + right, wrong))
+        yield from _run(backend, (texts[0], 0, start, start + right, wrong))
+        start += right
 
 
 def restored(backend: LlamaBackend, texts: Sequence[Text]) -> Rows:
-    (text, other), last = texts, backend.slots - 1
-    _read(backend, text, 0, 0, 70)
+    text, other = texts
+    last = backend.slots - 1
+    _prefill(backend, text, 0, 0, 70)
     yield from _run(backend, (text, 0, 70, 73, 2))
-    state, checkpoint = backend.save(0), backend.save(0, checkpoint=True)
-    _read(backend, other, 0, 73, 110)
+    state = backend.save(0)
+    checkpoint = backend.save(0, checkpoint=True)
+    _prefill(backend, other, 0, 73, 110)
     for slot, saved in ((0, checkpoint), (last, state), (0, state)):
-        if (held := backend.restore(slot, saved)) != 73:
+        held = backend.restore(slot, saved)
+        if held != 73:
             raise ValueError(f"{held} of 73 tokens came back from a {'checkpoint' if saved.checkpoint else 'state'}")
         yield from _run(backend, (text, slot, 73, 74, 0))
         yield from _run(backend, (text, slot, 74, 90, 0))
     yield from _run(backend, (text, 0, 90, 100, 0))
-    _read(backend, text, 0, backend.truncate(0, 81), 81)  # a cut into tokens that were no drafts
+    _prefill(backend, text, 0, backend.truncate(0, 81), 81)  # a cut into tokens that were no drafts
     yield from _run(backend, (text, 0, 81, 100, 0))
 
 

@@ -39,7 +39,7 @@ ROUNDING = 0.02  # of the logits' deviation
 # ggml looks GELU up in a table of 16-bit floats, where ours is computed. Over gemma3n's 22 layers, that comes to 0.023.
 ROUNDING_OF_STOCK = {"gemma3n": 0.03}
 MASKED = -1e30  # some models give certain tokens logits below this
-PATIENCE = 300  # seconds for an architecture
+TIMEOUT_S = 300  # for each architecture
 BUILDING = "building"
 REFUSALS = re.compile("not a causal language model|this llama.cpp cannot run(?=[.]$)")
 # Kernels, slots, threads, and whether the slots share one KV cache.
@@ -83,7 +83,7 @@ def difference(pieces: Iterable[tuple[np.ndarray, np.ndarray]], *, exact: bool, 
     pieces = list(pieces)
     found, expected = map(np.concatenate, zip(*pieces, strict=True))
     if np.isnan(found).any():
-        return "logits that are no numbers"
+        return "logits that are NaN"
     if exact:
         rows = np.count_nonzero((found != expected).any(axis=1))
         return f"other bits in {rows} of {len(found)} rows" if rows else ""
@@ -112,9 +112,11 @@ def examine(name: str, path: Path, result: Result) -> Iterator[str]:
         with opened(kernels) as backend:
             tokens = np.random.default_rng(0).integers(3, 259, (2, LENGTH)).tolist()
             texts[kernels] = [Text(each, whole(backend, each)) for each in tokens]
-            result.fallback_ops, result.rollback = list(backend.fallback_ops), type(backend._rollback).__name__
+            result.fallback_ops = list(backend.fallback_ops)
+            result.rollback = type(backend._rollback).__name__
     rounding = ROUNDING_OF_STOCK.get(name, ROUNDING)
-    if cause := difference([(texts["own"][0].logits, texts["stock"][0].logits)], exact=False, rounding=rounding):
+    cause = difference([(texts["own"][0].logits, texts["stock"][0].logits)], exact=False, rounding=rounding)
+    if cause:
         result.fail(f"against stock, {cause}")
     for kernels, slots, threads, shared_kv in SETTINGS:
         setting = f"{kernels} kernels (-np {slots}, -t {threads}{'' if shared_kv else ', separate caches'})"
@@ -124,18 +126,20 @@ def examine(name: str, path: Path, result: Result) -> Iterator[str]:
                 result.fallback_ops = sorted({*result.fallback_ops, *backend.fallback_ops})
             for schedule in SCHEDULES:
                 yield f"{schedule.__name__} passes on {setting}"
-                if cause := _follow(schedule, backend, texts[kernels]):
+                if cause := _run_schedule(schedule, backend, texts[kernels]):
                     result.fail(cause)
             if backend.slots < slots:
                 yield f"passes that the back end would not share, on {setting}"
-                result.one_slot, backend.slots = True, slots
-                if not _follow(shared, backend, texts[kernels]):
+                result.one_slot = True
+                backend.slots = slots
+                if not _run_schedule(shared, backend, texts[kernels]):
                     result.fail("they are right, so it gave up its slots for nothing")
-            if backend.exact and (late := backend.context.hook.fallback_ops):
+            late = backend.context.hook.fallback_ops
+            if backend.exact and late:
                 result.fail(f"called exact, but ran {', '.join(sorted(late))}")
 
 
-def _follow(schedule: Schedule, backend: LlamaBackend, texts: Sequence[Text]) -> str:
+def _run_schedule(schedule: Schedule, backend: LlamaBackend, texts: Sequence[Text]) -> str:
     for slot in range(backend.slots):
         backend.truncate(slot, 0)
     return difference(schedule(backend, texts), exact=backend.exact)
@@ -145,35 +149,38 @@ def _child(name: str, folder: Path, parent: Connection) -> None:
     os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT), 2)
     os.environ["GGML_NO_BACKTRACE"] = "1"
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.alarm(PATIENCE)
+    signal.alarm(TIMEOUT_S)
     result = Result()
     try:
         for stage in examine(name, folder / "model.gguf", result):
             result.stage = stage
             parent.send(result)
     except Exception as error:
-        if isinstance(error, EchodraftError) and (refusal := REFUSALS.search(str(error))):
+        refusal = REFUSALS.search(str(error))
+        if refusal and isinstance(error, EchodraftError):
             result.refusal = refusal[0]
         else:
             result.fail(repr(error))
     parent.send(result)
 
 
-def run_apart(name: str) -> Result:
+def run_forked(name: str) -> Result:
     """Examine an architecture in a forked child, since llama.cpp ends the process where an assertion fails."""
-    forking, result = multiprocessing.get_context("fork"), Result()
+    forking = multiprocessing.get_context("fork")
+    result = Result()
     receiver, sender = forking.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder, receiver:
         with sender:
-            (child := forking.Process(target=_child, args=(name, Path(folder), sender))).start()
+            child = forking.Process(target=_child, args=(name, Path(folder), sender))
+            child.start()
         try:
             while True:
                 result = receiver.recv()
         except EOFError:
             child.join()
         if child.exitcode:
-            last_words = Path(folder, "log").read_text(errors="replace").strip().rpartition("\n")[2]
-            result.fail(f"ended with status {child.exitcode}: {last_words.rpartition('/src/')[2]}")
+            last_line = Path(folder, "log").read_text(errors="replace").strip().rpartition("\n")[2]
+            result.fail(f"ended with status {child.exitcode}: {last_line.rpartition('/src/')[2]}")
     return result
 
 
@@ -193,7 +200,8 @@ def main() -> None:
     if not instruction_set():  # also runs the kernels' self-test once for all children
         sys.exit("echodraft's kernels do not run here.")
     names = arguments.names or text_architectures()
-    results, groups = {name: run_apart(name) for name in names}, defaultdict(list)
+    results = {name: run_forked(name) for name in names}
+    groups = defaultdict(list)
     for name, result in results.items():
         for heading in result.headings():
             groups[heading].append(name)

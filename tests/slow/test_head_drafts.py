@@ -67,17 +67,20 @@ def their_drafts(server: Path, kind: str, model: Path, head: Path | bool, prompt
     with running(command, log) as url:
         reply = httpx.post(f"{url}/completion", json=request, timeout=600, trust_env=False)
     text = prompt + reply.raise_for_status().json()["tokens"]
-    drafts, draft = {}, []
+    drafts = {}
+    draft = []
     for token, position in LOGGED.findall(log.read_text(errors="replace")):
         if token:
             draft.append(int(token))
         else:
-            drafts[int(position)], draft = draft, []
+            drafts[int(position)] = draft
+            draft = []
     return text, drafts
 
 
 def count_agreement(sequences: Sequences, text: list[int], drafts: dict[int, list[int]]) -> tuple[int, int]:
-    same, held = [], 0
+    same = []
+    held = 0
     for position, draft in drafts.items():
         sequences.forward(Batch([BatchEntry(0, text[held:position], 1)]))
         held = position
