@@ -10,18 +10,21 @@ import json
 import os
 import random
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from benchmarks import pages
 from benchmarks.__main__ import COMMANDS, PROGRAMS, command_of, models_of, parse_options
 from benchmarks.drafting.traces import WORKLOADS
 from benchmarks.harness import servers
+from benchmarks.inputs import prepare_data
 from benchmarks.inputs.models import STAND_INS
 from benchmarks.speed import heads
 from random_models import shapes, standin
@@ -41,7 +44,8 @@ SMALL = {
     "context-lengths": "-m {model} --no-suffix-decoding --contexts 100 1000 --steps 50 --rounds 2",
     "lookup-tools": CORPUS_SIZE,
 }
-SCREENED = ("ik_llama.cpp, plain", "llama-server, both")
+WITHOUT_A_TABLE = {"costs.layers", "gpu.__main__", "inputs.linux_corpus", "inputs.models", "inputs.prepare_data"}
+SCREENED = ("ik_llama.cpp, plain", "llama-server, lookup 7")
 TINY_STAND_IN = standin.Shape(4, 256, 256, 1, 1, 16, 50_000)
 TINY_TRANSFORMER = shapes.TransformerShape("llama", 1, 256, 256, 2, 1, 128, 20_000)
 # Drops the flags that llama-server lacks, with those of drafting, which it spells differently.
@@ -93,13 +97,16 @@ def require_table(name: str, output: str) -> None:
 
 
 def check_that_nothing_is_dead() -> None:
-    """Every table has a place on a page, and every program that makes one runs here."""
-    marked = {name for page in pages.PAGES for name in pages.MARKED_TABLE.findall(page.read_text("utf-8"))}
+    """Every table has a place on a page, and every program is run here."""
+    marked = pages.MARKED_TABLE.findall("".join(page.read_text("utf-8") for page in pages.PAGES))
     unpublished = [name for name in COMMANDS if name not in marked and not name.startswith("screening")]
     if unpublished:
         sys.exit(f"No page has a place for these tables: {', '.join(unpublished)}.")
-    modules = {name: line.split()[0] for name, line in PROGRAMS.items()}
-    not_run = set(modules.values()) - {modules[name] for name in SMALL}
+    folder = Path(__file__).parent
+    programs = {
+        f"{path.parent.name}.{path.stem}" for path in folder.glob("*/*.py") if "\ndef main(" in path.read_text("utf-8")
+    }
+    not_run = programs - {PROGRAMS[name].split()[0] for name in SMALL} - WITHOUT_A_TABLE
     if not_run:
         sys.exit(f"These programs have no smoke run: {', '.join(not_run)}.")
 
@@ -125,16 +132,34 @@ def run_published(args: argparse.Namespace, stand_in: Path, transformer: Path) -
             sys.exit(f"The table {name} did not reach a page.")
 
 
+def prepare_from_local_source(folder: Path) -> None:
+    """A local repository replaces the public source of one data set."""
+    question_file = folder / "source/data/spec_bench/question.jsonl"
+    question_file.parent.mkdir(parents=True)
+    question_file.write_text("{}\n")
+    git = ["git", "-C", folder / "source", "-c", "user.name=smoke", "-c", "user.email=smoke@example.com"]
+    for arguments in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--no-gpg-sign", "--message=data"]):
+        subprocess.run([*git, *arguments], check=True)
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    source = SimpleNamespace(url=(folder / "source").as_uri(), commit=commit)
+    data_set = prepare_data.DATA_SETS["spec_bench"]._replace(lines=1, sources=[source])
+    with patch.dict(prepare_data.DATA_SETS, spec_bench=data_set):
+        run_module("benchmarks.inputs.prepare_data", folder / "prepared", "--only", "spec_bench")
+
+
 def run_all(folder: Path, tools: Path) -> None:
     data = folder / "data"
     corpora = folder / "corpora"
     libraries = Path(find_spec("llama_cpp").origin).with_name("lib")
     write_data(data)
+    prepare_from_local_source(folder)
     fake_ik = folder / "ik"
     fake_ik.write_text(FAKE_IK)
     fake_ik.chmod(0o755)
     stand_in = standin.write(folder / "4B.gguf", TINY_STAND_IN)  # the GPU benchmark finds it under this name
-    transformer = shapes.write_model(folder / "transformer.gguf", TINY_TRANSFORMER)
+    transformer = folder / "tiny.gguf"
+    with patch.dict(shapes.SHAPES, tiny=TINY_TRANSFORMER):
+        run_module("benchmarks.inputs.models", transformer)
     run_module("benchmarks.inputs.linux_corpus", data / "linux", corpora, *CORPUS_SIZE.split())
 
     options = [data, folder, "--ik", fake_ik, "--llama-server", tools / "llama-server", "--native", libraries]

@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import re
+import sys
 import time
 from pathlib import Path
 from statistics import median
@@ -21,6 +22,7 @@ from echodraft.backends.tokenizers import open_tokenizer
 LONGEST_DRAFT = 8
 SETTINGS = ("-c", 4096, "--spec-draft-n-max", LONGEST_DRAFT)
 COLD_DRAFTS = 100
+MOST_ATTEMPTS = 8
 
 
 class Case(NamedTuple):
@@ -46,10 +48,15 @@ def replay_arguments(model: Path, text: Path, cache: Path | None) -> list[object
 
 
 def their_replay(tools: Path, model: Path, case: Case) -> Replay:
-    done = run(tools / "llama-lookup-stats", "--no-escape", *replay_arguments(model, case.text, case.their_cache))
-    logged = {name: float(value) for name, value in re.findall(r"([nt]_\w+) += ([\d.]+)", done.log)}
-    microseconds = 1000 * logged["t_draft"] / logged["n_drafted"]
-    return Replay(logged["n_drafted"], logged["n_accept"], microseconds, logged["t_draft_flat"], done.peak_mb)
+    """The program may exit before its logging thread has written the figures. It is then run again."""
+    program = tools / "llama-lookup-stats"
+    for _ in range(MOST_ATTEMPTS):
+        done = run(program, "--no-escape", *replay_arguments(model, case.text, case.their_cache))
+        logged = {name: float(value) for name, value in re.findall(r"([nt]_\w+) += ([\d.]+)", done.log)}
+        if "n_accept" in logged:  # the last of them
+            microseconds = 1000 * logged["t_draft"] / logged["n_drafted"]
+            return Replay(logged["n_drafted"], logged["n_accept"], microseconds, logged["t_draft_flat"], done.peak_mb)
+    sys.exit(f"{program} logged no figures:\n{done.log[-2000:]}")
 
 
 def our_replay(model: Path, case: Case) -> Replay:

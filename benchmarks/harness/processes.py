@@ -1,15 +1,23 @@
 """Running the programs that are measured."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 ECHODRAFT = (sys.executable, "-m", "echodraft")
+# Linux counts a parent's peak memory as its child's too, so a small process starts the one that is measured.
+_MEASURE = """
+import os, sys, time
+usage_file, *command = sys.argv[1:]
+started = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(command[0], command, os.environ), 0)
+with open(usage_file, "w") as file:
+    print(time.perf_counter() - started, usage.ru_maxrss, file=file)
+sys.exit(1 if status else 0)
+"""
 
 
 @dataclass(frozen=True)
@@ -21,19 +29,15 @@ class Run:
 
 
 def run(*command: object) -> Run:
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
-        started = time.perf_counter()
-        process = subprocess.Popen([str(part) for part in command], stdout=output, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
-        process.returncode = status
-        output.seek(0)
-        log.seek(0)
-        peak_mb = usage.ru_maxrss * 1024 / 1e6
-        result = Run(output.read().decode(), log.read().decode(errors="replace"), seconds, peak_mb)
-    if status:
-        sys.exit(f"{command[0]} failed:\n{result.log[-2000:]}")
-    return result
+    with tempfile.TemporaryDirectory() as folder:
+        usage_file = Path(folder, "usage")
+        measuring = [sys.executable, "-I", "-S", "-c", _MEASURE, usage_file, *map(str, command)]
+        done = subprocess.run(measuring, capture_output=True)
+        log = done.stderr.decode(errors="replace")
+        if done.returncode:
+            sys.exit(f"{command[0]} failed:\n{log[-2000:]}")
+        seconds, peak_kibibytes = map(float, usage_file.read_text().split())
+    return Run(done.stdout.decode(), log, seconds, peak_kibibytes * 1024 / 1e6)
 
 
 def run_once(record: Path, *command: object) -> Run:

@@ -180,7 +180,8 @@ def main() -> None:
             failed = True
         else:
             print(f"  Wrote {target} ({data_set.lines} lines)", flush=True)
-    sys.exit(1 if failed else 0)
+    if failed:
+        sys.exit(1)
 
 
 if __name__ == "__main__":
