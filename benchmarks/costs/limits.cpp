@@ -98,7 +98,7 @@ double bandwidth(const uint8_t* memory) {
 
 // Multiply-adds a second from twelve independent copies of `STEP`, with nothing read from memory.
 #define PEAK(STEP, PRODUCTS)                                                                                    \
-    (static_cast<double>(threads) * 12 * peak_steps * (PRODUCTS) / seconds([](Worker) {                         \
+    (static_cast<double>(threads * 12 * peak_steps) * (PRODUCTS) / seconds([](Worker) {                         \
          asm volatile("vzeroall");                                                                              \
          for (size_t step = 0, steps = peak_steps; step < steps; ++step) {                                      \
              asm volatile(".irp n,0,1,2,3,4,5,6,7,8,9,10,11\n" STEP "\n.endr" ::                                \
