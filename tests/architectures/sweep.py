@@ -134,9 +134,9 @@ def examine(name: str, path: Path, result: Result) -> Iterator[str]:
                 backend.slots = slots
                 if not _run_schedule(shared, backend, texts[kernels]):
                     result.fail("they are right, so it gave up its slots for nothing")
-            late = backend.context.hook.fallback_ops
-            if backend.exact and late:
-                result.fail(f"called exact, but ran {', '.join(sorted(late))}")
+            if backend.exact and backend.context.hook.fallback_ops:
+                late = ", ".join(sorted(backend.context.hook.fallback_ops))
+                result.fail(f"called exact, but ran {late}")
 
 
 def _run_schedule(schedule: Schedule, backend: LlamaBackend, texts: Sequence[Text]) -> str:
