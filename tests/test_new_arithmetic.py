@@ -9,9 +9,8 @@ from test_prompt_files import clock, headers, idle  # noqa: F401 (clock is a fix
 from tiny_models import write_gguf
 
 import echodraft
-from echodraft.backends.llama import format_1_identities, kernels, state_identity
+from echodraft.backends.llama import api, format_1_identities, kernels, state_identity
 from echodraft.backends.llama import setup as identities
-from echodraft.backends.llama.library import api
 
 VERIFY = ("verify", "-m", "tiny.gguf", "-c", 64, "-t", 1, "--no-general-corpus")
 

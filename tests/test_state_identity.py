@@ -144,10 +144,11 @@ def test_a_changed_file_gives_the_old_answer_or_an_error(tmp_path, change):
 @pytest.mark.parametrize("chosen", ["auto", "stock"])
 def test_a_file_that_is_emptied_in_the_middle_of_a_pass_does_not_kill_the_process(tmp_path, chosen):
     script = f"""
-import echodraft, llama_cpp, os
-path, decode = {str(tiny.llama(tmp_path / "model.gguf"))!r}, llama_cpp.llama_decode
+import echodraft, os
+from echodraft.backends.llama import api
+path, decode = {str(tiny.llama(tmp_path / "model.gguf"))!r}, api.llama_decode
 with echodraft.load(path, n_ctx=64, kernels={chosen!r}, general_corpus=False) as engine:
-    llama_cpp.llama_decode = lambda *given: os.truncate(path, 0) or decode(*given)
+    api.llama_decode = lambda *given: os.truncate(path, 0) or decode(*given)
     try:
         engine.generate([5, 6], 2)
     except echodraft.EchodraftError as error:

@@ -13,7 +13,7 @@ from unittest.mock import patch
 from benchmarks.harness.questions import AFTER_SCREENING, N_CTX, Question, ask, questions
 from benchmarks.harness.servers import IK, OURS, server_command, serving
 from benchmarks.harness.tables import machine, print_table, ratios, spread
-from echodraft.backends.llama.library import api
+from echodraft.backends.llama import api
 from echodraft.chat.completion import outcome_of
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig

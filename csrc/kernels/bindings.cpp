@@ -8,6 +8,7 @@
 
 #include "cases.h"
 #include "ggml/hook.h"
+#include "ggml/hybrid_memory.h"
 #include "mapped_files.h"
 
 namespace nb = nanobind;
@@ -99,6 +100,11 @@ NB_MODULE(_kernels, module) {
     });
     module.def("passes_self_test", [](const std::string& name) { return passes_self_test(kernels_named(name)); });
     module.def("install", [](uintptr_t library) { install(reinterpret_cast<void*>(library)); });
+    module.def("parts_of_hybrid_memory", [](uintptr_t library, uintptr_t memory) {
+        const MemoryParts parts =
+            parts_of_hybrid_memory(reinterpret_cast<void*>(library), reinterpret_cast<void*>(memory));
+        return std::tuple{reinterpret_cast<uintptr_t>(parts.attention), reinterpret_cast<uintptr_t>(parts.recurrent)};
+    });
     module.def(
         "enable_for_thread", [](const ControlHandle* handle) { enable_for_thread(handle ? handle->control : nullptr); },
         nb::arg().none());

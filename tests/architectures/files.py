@@ -9,7 +9,8 @@ import gguf
 import numpy as np
 
 from architectures.hyperparameters import NOT_FOR_TEXT, settings_of
-from echodraft.backends.llama.library import api, first_cause, logged_errors
+from echodraft.backends.llama import api
+from echodraft.backends.llama.library import first_cause, logged_errors
 from random_models.shapes import add_vocabulary, finish
 
 _LIBRARY = api.llama_cpp._lib

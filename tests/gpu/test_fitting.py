@@ -141,17 +141,18 @@ def test_weights_that_cannot_be_allocated_are_not_called_damaged(tmp_path, monke
 
     errors = []
     monkeypatch.setattr("echodraft.backends.llama.library.logged_errors", contextmanager(lambda _: (yield errors)))
-    monkeypatch.setattr("llama_cpp.llama_model_load_from_file", failing)
+    monkeypatch.setattr("echodraft.backends.llama.api.llama_model_load_from_file", failing)
     with pytest.raises(EchodraftError, match="does not fit the free memory of CUDA0"):
         load_model(tiny.llama(tmp_path / "model.gguf"), None)
 
 
 def test_an_engine_that_is_not_closed_is_freed_before_python_exits(tmp_path):
     program = """
-import sys, echodraft, llama_cpp
-free = llama_cpp.llama_free
+import sys, echodraft
+from echodraft.backends.llama import api
+free = api.llama_free
 engine = echodraft.load(sys.argv[1], 64, exact=False, general_corpus=False)
-llama_cpp.llama_free = lambda context: (print("freed"), free(context))
+api.llama_free = lambda context: (print("freed"), free(context))
 stream = engine.stream([5, 6], max_tokens=50, ignore_eos=True)
 next(stream)
 """

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "ggml/request.h"
+#include "ggml/control.h"
 
 namespace echodraft::kernels {
 

@@ -6,7 +6,7 @@
 #include <chrono>
 #include <deque>
 
-#include "ggml/request.h"
+#include "ggml/control.h"
 
 namespace echodraft::kernels {
 

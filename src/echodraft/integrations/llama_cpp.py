@@ -27,10 +27,10 @@ __all__ = ["DraftModel", "own_kernels"]
 @contextmanager
 def own_kernels() -> Iterator[None]:
     """Give echodraft's CPU kernels to each `Llama` that this thread makes inside the block, for as long as it lives."""
-    from echodraft.backends.llama.kernels import asking, instruction_set
+    from echodraft.backends.llama.kernels import enabled_for_thread, instruction_set
 
     chosen = instruction_set()
-    with asking(chosen, packs=True) if chosen else nullcontext():
+    with enabled_for_thread(chosen, keeps_packed=True) if chosen else nullcontext():
         yield
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft.backends.base import Logits, PassFailed
+from echodraft.backends.llama import api
 from echodraft.backends.llama.context import Context, matrix_at
-from echodraft.backends.llama.library import api
 from echodraft.backends.llama.model import LlamaModel
 
 Vector = NDArray[np.float32]
@@ -53,10 +53,9 @@ class AttachedContext(Context):
 
     def next_position(self, slot: int) -> int:
         assert self.memory
-        return int(api.llama_memory_seq_pos_max(self.memory, slot)) + 1
+        return api.llama_memory_seq_pos_max(self.memory, slot) + 1
 
     def remove_from(self, slot: int, position: int) -> None:
-        assert self.memory
         api.llama_memory_seq_rm(self.memory, slot, position, -1)
 
     def fill_cache(self, rows: Sequence[Row]) -> None:

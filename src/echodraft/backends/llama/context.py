@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft.backends.base import BatchEntry, HiddenStates, NoRoom, PassFailed
-from echodraft.backends.llama import quirks
-from echodraft.backends.llama.kernels import Kernels, asking
-from echodraft.backends.llama.library import api, first_cause, logged_errors
+from echodraft.backends.llama import api, quirks
+from echodraft.backends.llama.kernels import Kernels, enabled_for_thread
+from echodraft.backends.llama.library import first_cause, logged_errors
 from echodraft.backends.llama.model import LlamaModel
 from echodraft.config.engine import KV_TYPE, EngineConfig
 from echodraft.config.model import Rope
 from echodraft.util.errors import EchodraftError
+from echodraft.util.progress import logger
 
 if TYPE_CHECKING:
     from echodraft._kernels import PackedWeights
@@ -27,8 +28,6 @@ _ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}
 CELL_STEP = 256  # llama.cpp rounds a KV cache up to a multiple of this
 _NO_ROOM = 1  # of llama_decode
 _PARTIAL_STATE = 1  # only the part of a sequence that cannot be rewound
-# llama.cpp's classes for a memory in two parts, as the linker names them.
-_HYBRID_MEMORIES = ("19llama_memory_hybrid", "24llama_memory_hybrid_iswa")
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class ContextConfig:
     max_outputs: int
     kernels: Kernels
     weights: "PackedWeights | None"  # the store that our kernels pack into; None if they read the file's own rows
-    adapters: Sequence[tuple[Any, float]] = ()  # with their scales
+    adapters: Sequence[tuple[api.llama_adapter_lora_p, float]] = ()  # with their scales
 
 
 class RecurrentRows(NamedTuple):
@@ -87,10 +86,10 @@ class Context:
             if value is not None:
                 setattr(params, name, _ROPE_SCALINGS.get(value, value))
         own, packs = kernels.instruction_set, config.weights is not None
-        ours = asking(own, packs=packs, weights=config.weights) if own else nullcontext()
+        ours = enabled_for_thread(own, keeps_packed=packs, weights=config.weights) if own else nullcontext()
         with ours as self.hook, logged_errors(model.log) as errors:
-            self.handle: Any = api.llama_init_from_model(model.handle, params)
-        if not self.handle:
+            handle = api.llama_init_from_model(model.handle, params)
+        if not handle:
             advice = "a smaller -c" if set(kernels.kv_types) == {KV_TYPE} else "a smaller -c, or another -ctk and -ctv"
             if kernels.flash is False:
                 advice += ", or -fa auto"
@@ -98,6 +97,7 @@ class Context:
                 f"Cannot set up a context of {config.n_ctx * config.slots:,} tokens for {model.path} "
                 f"({first_cause(errors)}). Try {advice}."
             )
+        self.handle: api.llama_context_p = handle
         self.threads = config.threads
         self._adapter_scales: tuple[float, ...] = ()
         self.exposed_layers: set[int] = set()
@@ -173,7 +173,9 @@ class Context:
     def logits(self, rows: int) -> NDArray[np.float32]:
         """Return the last batch's, in its order. They are valid until the next."""
         rows = len(self._wanted) or rows
-        logits = matrix_at(api.llama_get_logits(self.handle) if rows else None, rows, self.model.vocabulary_size)
+        if not rows:  # asking would wait for a GPU to end the pass
+            return np.empty((0, self.model.vocabulary_size), np.float32)
+        logits = matrix_at(api.llama_get_logits(self.handle), rows, self.model.vocabulary_size)
         if self._wanted:
             logits = logits[self._wanted]
         if self._masked:
@@ -199,13 +201,13 @@ class Context:
         return length
 
     def state_bytes(self, slot: int, *, checkpoint: bool = False) -> int:
-        return int(api.llama_state_seq_get_size_ext(self.handle, slot, _PARTIAL_STATE * checkpoint))
+        return int(api.llama_state_seq_get_size_ext(self.handle, slot, _state_flags(checkpoint)))
 
     def save(self, slot: int, *, checkpoint: bool = False) -> dict[str, Any]:
         data = np.empty(self.state_bytes(slot, checkpoint=checkpoint), np.uint8)
 
         def copy() -> None:
-            flags = _PARTIAL_STATE * checkpoint
+            flags = _state_flags(checkpoint)
             if not api.llama_state_seq_get_data_ext(self.handle, _pointer(data), len(data), slot, flags):
                 raise PassFailed("llama.cpp could not copy a sequence's state.")
 
@@ -219,7 +221,7 @@ class Context:
 
         def copy() -> None:
             nonlocal read
-            flags = _PARTIAL_STATE * checkpoint
+            flags = _state_flags(checkpoint)
             read = api.llama_state_seq_set_data_ext(self.handle, _pointer(data), len(data), slot, flags)
 
         if not checkpoint:
@@ -284,33 +286,32 @@ class Context:
         oldest: int = api.llama_memory_seq_pos_min(self.attention_memory, slot)
         return 0 <= oldest <= max(0, length - self.model.window + 1)
 
-    def _memory_parts(self) -> tuple[Any, Any]:
-        """Return the KV cache and the recurrent memory. Each is None if there is none, or it is of an unknown class."""
+    def _memory_parts(self) -> tuple[api.llama_memory_t | None, api.llama_memory_t | None]:
+        """Return the KV cache and the recurrent memory. Each is None if there is none, or it cannot be found."""
         if not self.memory or not self.model.hybrid:
             return (None, self.memory) if self.model.recurrent else (self.memory, None)
-        library, virtual_table = api.llama_cpp._lib, ctypes.c_void_p.from_address(self.memory).value
-        for name in _HYBRID_MEMORIES:
-            try:
-                table = ctypes.addressof(ctypes.c_void_p.in_dll(library, f"_ZTV{name}"))
-                getters = [library[f"_ZNK{name}12get_mem_{part}Ev"] for part in ("attn", "recr")]
-            except (AttributeError, ValueError):  # this platform's build does not export them
-                continue
-            if virtual_table == table + 2 * ctypes.sizeof(ctypes.c_void_p):
-                for getter in getters:
-                    getter.argtypes, getter.restype = [ctypes.c_void_p], ctypes.c_void_p
-                return getters[0](self.memory), getters[1](self.memory)
+        with suppress(ImportError):  # a build without our kernels
+            from echodraft import _kernels
+
+            attention, recurrent = _kernels.parts_of_hybrid_memory(api.LIBRARY._handle, self.memory)
+            if attention and recurrent:
+                return api.llama_memory_t(attention), api.llama_memory_t(recurrent)
+        logger.debug(f"The parts of {self.model.path.name}'s memory are hidden here, so llama.cpp takes drafts back.")
         return None, None
 
 
-def matrix_at(pointer: Any, rows: int, width: int) -> NDArray[np.float32]:
-    if not rows:
-        return np.empty((0, width), np.float32)
-    if not (address := ctypes.cast(pointer, ctypes.c_void_p).value):
+def matrix_at(pointer: "ctypes._Pointer[ctypes.c_float]", rows: int, width: int) -> NDArray[np.float32]:
+    address = ctypes.cast(pointer, ctypes.c_void_p).value
+    if not address:
         raise PassFailed("llama.cpp did not give the results of a pass.")
     return np.ndarray((rows, width), np.float32, memoryview((ctypes.c_float * (rows * width)).from_address(address)))
 
 
-def _pointer(buffer: Any) -> Any:
+def _state_flags(checkpoint: bool) -> int:
+    return _PARTIAL_STATE if checkpoint else 0
+
+
+def _pointer(buffer: Any) -> "ctypes._Pointer[ctypes.c_uint8]":
     return np.frombuffer(buffer, np.uint8).ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
 
 

@@ -5,10 +5,9 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from echodraft.backends.base import BatchEntry
-from echodraft.backends.llama import quirks
+from echodraft.backends.llama import api, quirks
 from echodraft.backends.llama.context import CELL_STEP, Context, ContextConfig, NoContext, cells_for
 from echodraft.backends.llama.kernels import Kernels, packed_weights
-from echodraft.backends.llama.library import api
 from echodraft.backends.llama.model import LlamaModel
 from echodraft.backends.llama.rollback import SNAPSHOTS, Replay, Rollback, Snapshots
 from echodraft.backends.sizing import LEAST_CONTEXT, Footprint, asked_length, fitted_size

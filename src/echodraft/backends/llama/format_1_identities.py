@@ -6,8 +6,8 @@ So this spells the text for this model under every build that is likely to have 
 from collections.abc import Iterator
 from itertools import product
 
+from echodraft.backends.llama import api
 from echodraft.backends.llama.context import Context
-from echodraft.backends.llama.library import api
 from echodraft.config.model import ModelChanges, Placement
 from echodraft.models.convert_version import predecessor_of
 from echodraft.models.identity import content_identity, file_stamp, files_identity

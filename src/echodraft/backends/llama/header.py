@@ -1,20 +1,16 @@
 """What a GGUF file holds, read by llama.cpp's own reader, which knows every tensor type that it can run."""
 
-import ctypes
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from echodraft.backends.llama.library import logged_errors, native_call
+from echodraft.backends.llama import ggml
+from echodraft.backends.llama.library import logged_errors
 from echodraft.models.splits import parts_of
 
 _INT32, _STRING, _ARRAY = 5, 8, 9  # GGUF's numbers for the types of values
-
-
-class _Options(ctypes.Structure):
-    _fields_ = (("no_alloc", ctypes.c_bool), ("context", ctypes.c_void_p))
 
 
 @dataclass(frozen=True)
@@ -34,9 +30,9 @@ def read_header(path: Path) -> Header:
             if not file:
                 return Header("", {})
             architecture = architecture or str(_value(file, "general.architecture") or "")
-            for index in map(ctypes.c_int64, range(_call("get_n_tensors", ctypes.c_int64, file))):
-                name = _call("get_tensor_name", ctypes.c_char_p, file, index).decode(errors="replace")
-                tensors[name] = _call("get_tensor_size", ctypes.c_size_t, file, index)
+            for index in range(ggml.gguf_get_n_tensors(file)):
+                name = ggml.gguf_get_tensor_name(file, index).decode(errors="replace")
+                tensors[name] = ggml.gguf_get_tensor_size(file, index)
     return Header(architecture, tensors)
 
 
@@ -47,25 +43,23 @@ def read_values(path: Path, keys: Iterable[str]) -> list[Any]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[ctypes.c_void_p]:
+def _opened(path: Path) -> Iterator[int | None]:
     with logged_errors():
-        file = ctypes.c_void_p(_call("init_from_file", ctypes.c_void_p, bytes(path), _Options(True, None)))
+        file = ggml.gguf_init_from_file(bytes(path), ggml.GgufOptions(no_alloc=True))
     try:
         yield file
     finally:
-        _call("free", None, file)
+        ggml.gguf_free(file)
 
 
-def _value(file: ctypes.c_void_p, name: str) -> Any:
-    key = ctypes.c_int64(_call("find_key", ctypes.c_int64, file, name.encode()))
-    if (kind := _call("get_kv_type", ctypes.c_int, file, key) if key.value >= 0 else None) != _ARRAY:
-        return _call("get_val_str", ctypes.c_char_p, file, key).decode(errors="replace") if kind == _STRING else None
-    kind, count = _call("get_arr_type", ctypes.c_int, file, key), _call("get_arr_n", ctypes.c_size_t, file, key)
+def _value(file: int, name: str) -> str | list[str] | list[int] | None:
+    key = ggml.gguf_find_key(file, name.encode())
+    kind = ggml.gguf_get_kv_type(file, key) if key >= 0 else None
     if kind == _STRING:
-        places = map(ctypes.c_size_t, range(count))
-        return [_call("get_arr_str", ctypes.c_char_p, file, key, at).decode(errors="replace") for at in places]
-    return _call("get_arr_data", ctypes.POINTER(ctypes.c_int32), file, key)[:count] if kind == _INT32 else None
-
-
-def _call(name: str, result: Any, *arguments: object) -> Any:
-    return native_call(f"gguf_{name}", result, *arguments)
+        return ggml.gguf_get_val_str(file, key).decode(errors="replace")
+    if kind != _ARRAY:
+        return None
+    item_kind, count = ggml.gguf_get_arr_type(file, key), ggml.gguf_get_arr_n(file, key)
+    if item_kind == _STRING:
+        return [ggml.gguf_get_arr_str(file, key, index).decode(errors="replace") for index in range(count)]
+    return ggml.gguf_get_arr_int32(file, key)[:count] if item_kind == _INT32 else None

@@ -1,4 +1,4 @@
-"""Our own CPU kernels: whether they can run here, and asking llama.cpp's next context to use them."""
+"""Our own CPU kernels: whether they can run here, and giving them to llama.cpp's next context."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
-from echodraft.backends.llama.library import LLAMA_CPP_VERSION, api
+from echodraft.backends.llama import api
+from echodraft.backends.llama.library import LLAMA_CPP_VERSION
 from echodraft.config.engine import KV_TYPE, EngineConfig
 from echodraft.util.errors import EchodraftError
 from echodraft.util.machine import free_memory
@@ -64,15 +65,15 @@ def _checked(forced: str) -> str | None:
     try:
         from echodraft import _kernels
 
-        if api.__version__ != LLAMA_CPP_VERSION:
-            raise RuntimeError(f"they need llama-cpp-python {LLAMA_CPP_VERSION}, and this is {api.__version__}")
+        if api.VERSION != LLAMA_CPP_VERSION:
+            raise RuntimeError(f"they need llama-cpp-python {LLAMA_CPP_VERSION}, and this is {api.VERSION}")
         supported = _kernels.instruction_sets()
         if forced and forced not in supported:
             raise EchodraftError(f"{_SWITCH} is {forced!r}, but this processor runs only {', '.join(supported)}.")
         if not forced and supported == ["scalar"]:
             raise RuntimeError("this processor has neither AVX2 nor Arm's dot product")
         chosen = forced or supported[-1]
-        _kernels.install(api.llama_cpp._lib._handle)
+        _kernels.install(api.LIBRARY._handle)
         if not _kernels.passes_self_test(chosen):
             raise RuntimeError(f"those for {chosen} failed their self-test")
     except (ImportError, RuntimeError) as error:
@@ -89,7 +90,8 @@ def packed_weights(model_bytes: int) -> "PackedWeights | None":
     """
     from echodraft import _kernels
 
-    if model_bytes <= _MOST_OF_MEMORY * (free := free_memory()):
+    free = free_memory()
+    if model_bytes <= _MOST_OF_MEMORY * free:
         return _kernels.PackedWeights()
     warn_once(
         f"The model takes {model_bytes / 1e9:.1f} GB and {free / 1e9:.1f} GB of memory is free, "
@@ -99,13 +101,15 @@ def packed_weights(model_bytes: int) -> "PackedWeights | None":
 
 
 @contextmanager
-def asking(chosen: str, *, packs: bool, weights: "PackedWeights | None" = None) -> Iterator["KernelControl"]:
+def enabled_for_thread(
+    chosen: str, *, keeps_packed: bool, weights: "PackedWeights | None" = None
+) -> Iterator["KernelControl"]:
     """Give our kernels to the contexts that this thread makes meanwhile, and to no others."""
     from echodraft import _kernels
 
-    request = _kernels.KernelControl(chosen, packs, weights)
-    _kernels.enable_for_thread(request)
+    control = _kernels.KernelControl(chosen, keeps_packed, weights)
+    _kernels.enable_for_thread(control)
     try:
-        yield request
+        yield control
     finally:
         _kernels.enable_for_thread(None)

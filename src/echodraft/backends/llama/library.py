@@ -3,21 +3,14 @@
 import ctypes
 import re
 import signal
-import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from importlib import import_module
 from pathlib import Path
-from typing import Any
 
-from echodraft.backends.llama.processor import check_processor
+from echodraft.backends.llama import api
 from echodraft.util.errors import EchodraftError
-
-check_processor()
-api: Any = import_module("llama_cpp")  # ctypes all the way down, so its annotations say little
 
 LLAMA_CPP_VERSION = "0.3.38"  # of llama-cpp-python; csrc/kernels/ggml/hook.cpp mirrors its private structs
 _LOG_LEVEL_ERROR = 4
@@ -43,7 +36,7 @@ def logged_errors(log: list[str] | None = None) -> Iterator[deque[str]]:
             api.llama_log_set(_DISCARD, None)
 
 
-def load_model(path: Path, params: Any, log: list[str] | None = None) -> Any:
+def load_model(path: Path, params: api.llama_model_params, log: list[str] | None = None) -> api.llama_model_p:
     try:
         with path.open("rb") as file:
             magic = file.read(4)
@@ -53,7 +46,8 @@ def load_model(path: Path, params: Any, log: list[str] | None = None) -> Any:
         raise EchodraftError(f"{path} is not a GGUF model. Give a .gguf file, a model folder or a Hugging Face name.")
     with logged_errors(log) as errors:
         model = api.llama_model_load_from_file(bytes(path), params)
-    if not model and (device := re.search(r"unable to allocate (\S+) buffer", " ".join(errors))):
+    device = re.search(r"unable to allocate (\S+) buffer", " ".join(errors))
+    if not model and device:
         raise EchodraftError(
             f"{path} does not fit the free memory of {device[1]}. Leave out -ngl and --fit off, so that it is fitted, "
             "or raise --fit-target, or choose a smaller file."
@@ -66,22 +60,7 @@ def load_model(path: Path, params: Any, log: list[str] | None = None) -> Any:
     return model
 
 
-def native_call(name: str, result: Any, *arguments: object) -> Any:
-    """Call a function of ggml, for which the bindings have no wrapper."""
-    return _function(name, result)(*arguments)
-
-
-@cache
-def _function(name: str, result: Any) -> Any:
-    libraries = [api.llama_cpp._lib]
-    if sys.platform == "win32":  # which does not search a library's dependencies
-        libraries += map(ctypes.CDLL, ("ggml-base.dll", "ggml.dll"))
-    function = next(library for library in libraries if hasattr(library, name))[name]
-    function.restype = result
-    return function
-
-
-def metadata(model: Any, key: str) -> str | None:
+def metadata(model: api.llama_model_p, key: str) -> str | None:
     value = ctypes.create_string_buffer(512)
     found = api.llama_model_meta_val_str(model, key.encode(), value, len(value)) >= 0
     return value.value.decode(errors="replace") if found else None
@@ -109,4 +88,4 @@ def _interrupts_deferred() -> Iterator[None]:
 
 # A native function that ignores its arguments and does nothing, so that logging never re-enters Python: not during a
 # pass, and not while the interpreter shuts down.
-_DISCARD = ctypes.cast(api.llama_max_devices, api.llama_log_callback)
+_DISCARD = ctypes.cast(api.llama_max_devices, api.llama_log_callback)  # type: ignore[arg-type]

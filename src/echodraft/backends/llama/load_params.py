@@ -2,10 +2,10 @@
 
 import ctypes
 from collections.abc import Mapping
-from typing import Any
 
+from echodraft.backends.llama import api
 from echodraft.backends.llama.devices import all_devices, has_gpu
-from echodraft.backends.llama.library import api, logged_errors
+from echodraft.backends.llama.library import logged_errors
 from echodraft.config.engine import EngineConfig
 from echodraft.config.model import ALL_LAYERS, Placement
 from echodraft.util.errors import EchodraftError
@@ -27,7 +27,9 @@ def uses_gpu(placement: Placement) -> bool:
     return has_gpu()
 
 
-def load_params(config: EngineConfig, *, repack: bool = True, mtp: bool = False, dry: bool = False) -> Any:
+def load_params(
+    config: EngineConfig, *, repack: bool = True, mtp: bool = False, dry: bool = False
+) -> api.llama_model_params:
     """llama.cpp keeps pointers into the result, which must therefore outlive the model."""
     with logged_errors():
         api.llama_backend_init()
@@ -52,13 +54,13 @@ def _named(known: Mapping[str, int], name: str, flag: str) -> int:
     return known[name]
 
 
-def _devices(placement: Placement) -> Any:
+def _devices(placement: Placement) -> "ctypes.Array[ctypes.c_void_p]":
     known = {device.name: device.handle for device in all_devices()}
     named = [_named(known, name, "--device") for name in placement.devices if name != "none"]
     return (ctypes.c_void_p * (len(named) + 1))(*(named if uses_gpu(placement) else ()))
 
 
-def _tensor_overrides(placement: Placement) -> Any:
+def _tensor_overrides(placement: Placement) -> "ctypes.Array[_TensorOverride]":
     pairs = [each.rpartition("=")[::2] for each in placement.override_tensor]
     for layers, weights in ((placement.n_cpu_moe, _EXPERTS), (placement.n_cpu_ffn, _DENSE)):
         pairs += [(rf"blk\.{layer}{weights}", "CPU") for layer in range(min(layers, _MOST_LAYERS))]
@@ -69,7 +71,7 @@ def _tensor_overrides(placement: Placement) -> Any:
     return (_TensorOverride * (len(overrides) + 1))(*overrides)
 
 
-def _metadata(config: EngineConfig) -> Any:
+def _metadata(config: EngineConfig) -> "ctypes.Array[api.llama_model_kv_override]":
     entries = (api.llama_model_kv_override * (len(config.override_kv) + 1))()
     for entry, (key, value) in zip(entries, config.override_kv.items(), strict=False):
         entry.tag, entry.key = list(_METADATA_FIELDS).index(type(value)), key.encode()

@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
+from echodraft.backends.llama import api
 from echodraft.backends.llama.devices import all_devices
 from echodraft.backends.llama.header import Header
-from echodraft.backends.llama.library import api, first_cause, load_model, logged_errors, metadata
+from echodraft.backends.llama.library import first_cause, load_model, logged_errors, metadata
 from echodraft.backends.llama.load_params import load_params, uses_gpu
 from echodraft.backends.llama.model_watch import ModelWatch
 from echodraft.config.engine import EngineConfig
@@ -59,7 +59,7 @@ class LlamaModel:
         name = f"{self.header.architecture}.{key}"
         return str(self._overrides[name]).lower() if name in self._overrides else metadata(self.handle, name)
 
-    def load_adapter(self, path: Path) -> Any:
+    def load_adapter(self, path: Path) -> api.llama_adapter_lora_p:
         """It is freed with the model."""
         with logged_errors() as errors:
             adapter = api.llama_adapter_lora_init(self.handle, bytes(path))

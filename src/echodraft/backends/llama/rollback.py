@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import Any
 
 from echodraft.backends.base import BatchEntry
+from echodraft.backends.llama import api
 from echodraft.backends.llama.context import Context, RecurrentRows
-from echodraft.backends.llama.library import api
 
 # How far llama.cpp rolls back the models for which it keeps past states. Each costs one more state for each slot.
 SNAPSHOTS = 7
@@ -112,7 +112,7 @@ class Replay(Rollback):
 
     def _move_back(self, slot: int, length: int) -> int:
         """llama.cpp refuses to cut a recurrent sequence, unless its position is first moved back."""
-        if length:
+        if length and self.context.recurrent_memory:
             api.llama_memory_seq_add(self.context.recurrent_memory, slot, -1, -1, length - self.context.lengths[slot])
         return self.context.keep(slot, length)
 

@@ -1,9 +1,9 @@
 """Naming what a saved state depends on."""
 
 from echodraft.backends.base import StateIdentity
+from echodraft.backends.llama import api
 from echodraft.backends.llama.format_1_identities import format_1_texts
 from echodraft.backends.llama.kernels import ARITHMETIC
-from echodraft.backends.llama.library import api
 from echodraft.backends.llama.rollback import Rollback
 from echodraft.config.model import ModelChanges, Placement
 from echodraft.models.identity import content_identity, files_identity
@@ -20,7 +20,7 @@ def state_identity(rollback: Rollback) -> StateIdentity:
         "kv_types": list(kernels.kv_types),
     }
     build = {
-        "llama_cpp": api.__version__,
+        "llama_cpp": api.VERSION,
         "features": api.llama_print_system_info().decode(),
         "gpus": [device.description for device in model.devices],
         "placement": Placement.of(engine).changed() if model.on_gpu else {},

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import compress, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.backends.llama.library import api, load_model, metadata
+from echodraft.backends.llama import api
+from echodraft.backends.llama.library import load_model, metadata
 from echodraft.backends.llama.load_params import load_params
 from echodraft.config.engine import EngineConfig
 from echodraft.config.sampling import FILE_KEYS
@@ -19,6 +20,8 @@ from echodraft.models.convert_version import END_TOKENS_KEY
 from echodraft.models.metaspace import PREPEND_SCHEME_KEY, Metaspace
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError
+
+T = TypeVar("T")
 
 
 class LlamaTokenizer(Tokenizer):
@@ -40,11 +43,16 @@ class LlamaTokenizer(Tokenizer):
         self.end_tokens |= {int(token) for token in other_ends if token.isdecimal() and int(token) < self.size}
         self.chat_template = self._template(None)
         self.tool_template = self._template(b"tool_use")
-        roles = {"prefix": "pre", "suffix": "suf", "middle": "mid", "repository": "rep", "separator": "sep"}
-        marks = {role: getattr(api, f"llama_vocab_fim_{short}")(self._vocab) for role, short in roles.items()}
+        marks = {
+            "prefix": api.llama_vocab_fim_pre(self._vocab),
+            "suffix": api.llama_vocab_fim_suf(self._vocab),
+            "middle": api.llama_vocab_fim_mid(self._vocab),
+            "repository": api.llama_vocab_fim_rep(self._vocab),
+            "separator": api.llama_vocab_fim_sep(self._vocab),
+        }
         self.infill_tokens = {role: token for role, token in marks.items() if token >= 0}
         count = ctypes.c_int32()
-        suppressed = api.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
+        suppressed = api.llama_vocab_get_suppress_tokens(self._vocab, count)
         self.suppressed = [token for token in suppressed[: count.value] if 0 <= token < self.size]
         self._prepend_scheme = metadata(self._model, PREPEND_SCHEME_KEY)
         self._bos: int = api.llama_vocab_bos(self._vocab)
@@ -64,7 +72,7 @@ class LlamaTokenizer(Tokenizer):
         room = len(data) + 8
         while True:
             tokens = np.empty(room, np.int32)
-            target = tokens.ctypes.data_as(api.llama_token_p)
+            target = tokens.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
             count = api.llama_tokenize(self._vocab, data, len(data), target, room, False, control)
             if count >= 0:
                 return tokens[:count].copy()
@@ -93,7 +101,7 @@ class LlamaTokenizer(Tokenizer):
     def _metaspace(self) -> Metaspace:
         return Metaspace(self.control_tokens, self.added_tokens, only_first=self._prepend_scheme == "first")
 
-    def _of_each(self, function: Callable[[Any, int], Any]) -> Iterator[Any]:
+    def _of_each(self, function: Callable[[api.llama_vocab_p, int], T]) -> Iterator[T]:
         return map(function, repeat(self._vocab), range(self.size))
 
     def _name(self, token: int) -> str:

@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from echodraft.backends.llama.library import api
+from echodraft.backends.llama import api
 from echodraft.backends.llama.tokenizer import LlamaTokenizer
 from echodraft.models.identity import file_stamp
 from echodraft.util.disk_cache import cache_get, cache_put
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
 
 
 def try_vocabulary(path: Path) -> None:
-    identity = repr((file_stamp(path), api.__version__))
+    identity = repr((file_stamp(path), api.VERSION))
     check(path, partial(use_vocabulary, path, {}), identity, lambda: DAMAGED)
 
 
