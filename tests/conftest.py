@@ -23,7 +23,7 @@ def no_trial_loads():
     from echodraft.backends.llama import trial
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trial, "run_apart", lambda job: trial.Outcome())
+        patch.setattr(trial, "run_apart", lambda job: trial.TrialResult())
         yield
 
 

@@ -62,7 +62,7 @@ def test_todays_prompt_file_will_be_read_again_and_another_models_will_not(tmp_p
     with load(write_gguf(tmp_path / "other.gguf", "sliding"), cache_dir=folder):
         assert "Ignoring 1 saved prompts" in logged()
     with load(model, cache_dir=folder):
-        assert f"1 saved prompts in {folder} will be read again" in logged()
+        assert f"1 saved prompts in {folder} will be prefilled again" in logged()
 
 
 @pytest.fixture
@@ -151,7 +151,7 @@ def test_a_prompt_file_of_another_build_of_llama_cpp_is_read_again(tmp_path, mon
             engine.generate(list(range(3, 43)), 2)
     monkeypatch.setattr(api, "llama_print_system_info", lambda: b"CUDA : ARCHS = 900 | CPU : AVX2 = 1 | ")
     with load(model, cache_dir=folder):
-        assert f"1 saved prompts in {folder} will be read again" in logged()
+        assert f"1 saved prompts in {folder} will be prefilled again" in logged()
 
 
 def test_the_portable_wheels_build_is_known_on_any_machine(monkeypatch):

@@ -49,8 +49,8 @@ pytestmark = pytest.mark.usefixtures("own_cache_folder")
 
 def test_it_finds_the_best_choices_through_noise_and_remembers_them(monkeypatch):
     assert Machine(monkeypatch, seconds_a_pass=0.01).tune() == BEST
-    assert tuning.remembered_tuning("avx2", 2) == BEST
-    assert tuning.remembered_tuning("avx2", 3) is tuning.remembered_tuning("avx512", 2) is None
+    assert tuning.cached_tuning("avx2", 2) == BEST
+    assert tuning.cached_tuning("avx2", 3) is tuning.cached_tuning("avx512", 2) is None
 
 
 def test_the_defaults_stay_unless_others_are_better(monkeypatch):
@@ -66,7 +66,7 @@ def test_it_stops_within_three_seconds_of_the_machines_clock(monkeypatch, second
 
 def test_a_busy_machine_gives_up_early_and_leaves_no_choice(monkeypatch):
     machine = Machine(monkeypatch, cores=1.2)
-    assert machine.tune() is tuning.remembered_tuning("avx2", 2) is None
+    assert machine.tune() is tuning.cached_tuning("avx2", 2) is None
     assert machine.now < 1
 
 
@@ -74,7 +74,7 @@ def test_a_choice_is_made_again_after_a_month(monkeypatch):
     Machine(monkeypatch).tune()
     later = tuning.time.time() + 31 * 24 * 3600
     monkeypatch.setattr(tuning.time, "time", lambda: later)
-    assert tuning.remembered_tuning("avx2", 2) is None
+    assert tuning.cached_tuning("avx2", 2) is None
 
 
 def test_a_real_model_is_tuned_at_its_first_load_alone(model, monkeypatch, logged):
@@ -84,5 +84,5 @@ def test_a_real_model_is_tuned_at_its_first_load_alone(model, monkeypatch, logge
         config = EngineConfig(model=model, n_ctx=128, threads=1, slots=1)
         with closing(open_llama(config, Kernels(instruction_set=instruction_set()))) as backend:
             assert ("Tuning" in logged()) == is_first
-            assert backend.context.hook.tuning == tuning.remembered_tuning(instruction_set(), 1)
+            assert backend.context.hook.tuning == tuning.cached_tuning(instruction_set(), 1)
             assert backend.context.lengths == [0]

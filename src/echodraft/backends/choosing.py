@@ -1,4 +1,4 @@
-"""Choosing among ways to run a model by probing them for exactness. Verdicts are remembered."""
+"""Choosing among ways to run a model by probing them for exactness. Verdicts are cached."""
 
 import random
 import zlib
@@ -44,8 +44,9 @@ class Candidate(NamedTuple):
 
 
 def first_exact(candidates: Sequence[Candidate], identity: str, vocabulary_size: int) -> Opened:
-    """A remembered verdict holds only if a pass still gives the bits that it gave then."""
-    if known := cache_get(_KIND, identity):
+    """A cached verdict holds only if a pass still gives the bits that it gave then."""
+    known = cache_get(_KIND, identity)
+    if known:
         index, rows, bits = known
         opened = open_candidate(candidates[index], rows, probed=True)
         if bits != checksum(opened.backend, vocabulary_size):

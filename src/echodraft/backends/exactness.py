@@ -68,11 +68,11 @@ class _Probe:
         return True
 
     def prompts_agree(self) -> bool:
-        """Compare with a prompt read in other steps, as happens when a prefix is reused or a pass is shared."""
+        """Compare with a prompt prefilled in other steps, as happens when a prefix is reused or a pass is shared."""
         end = self._start + len(self._alone)
         self._backend.truncate(0, 0)
         self._entry(0, 1)
-        self._read(1, end - 1, step=self._backend.max_rows * 3 // 4 + 1)
+        self._prefill(1, end - 1, step=self._backend.max_rows * 3 // 4 + 1)
         last = self._backend.forward(Batch([BatchEntry(0, self._tokens[end - 1 : end], 1)])).logits[0]
         return np.array_equal(last, self._alone[-1:])
 
@@ -80,10 +80,10 @@ class _Probe:
         cached = self._backend.truncate(0, length)
         boundary = length if singly_from is None else singly_from
         if cached < boundary:
-            self._read(self._backend.truncate(0, 0), boundary, self._backend.max_rows)
-        self._read(max(cached, boundary), length, step=1)
+            self._prefill(self._backend.truncate(0, 0), boundary, self._backend.max_rows)
+        self._prefill(max(cached, boundary), length, step=1)
 
-    def _read(self, start: int, end: int, step: int) -> None:
+    def _prefill(self, start: int, end: int, step: int) -> None:
         for at in range(start, end, step):
             self._backend.forward(Batch([BatchEntry(0, self._tokens[at : min(at + step, end)], 1)]))
 

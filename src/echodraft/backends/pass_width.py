@@ -79,14 +79,14 @@ def _seconds(backend: Backend, entry: BatchEntry) -> float:
 
 def is_bit_equal(backend: Backend, width: int, vocabulary_size: int) -> bool:
     """Tell whether a pass full of drafts gives what padded plain decoding does, early and late in a text."""
-    probe = _Probe(backend, width, vocabulary_size)
+    probe = _PaddedProbe(backend, width, vocabulary_size)
     try:
         return probe.agrees_at(_SHALLOW) and probe.agrees_at(_DEEP)
     finally:
         backend.truncate(0, 0)
 
 
-class _Probe:
+class _PaddedProbe:
     def __init__(self, backend: Backend, width: int, vocabulary_size: int) -> None:
         self._backend, self._width = backend, width
         self._tokens = random.Random(0).choices(range(vocabulary_size), k=_DEEP + backend.max_rows + 4 * width)

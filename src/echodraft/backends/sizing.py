@@ -33,7 +33,7 @@ class FillsLazily(Protocol):
         """Count the memory that the KV cache will take as it fills, and that the system still counts as free."""
 
 
-def asked_length(config: EngineConfig, trained: int, *, has_position_table: bool = False) -> int:
+def requested_length(config: EngineConfig, trained: int, *, has_position_table: bool = False) -> int:
     """Return the context length before any cut for memory. `trained` is 0 if the model does not say."""
     if not config.n_ctx:
         return min(trained or LEAST_CONTEXT, MOST_CELLS // (config.slots or 1))
@@ -48,16 +48,25 @@ def asked_length(config: EngineConfig, trained: int, *, has_position_table: bool
 
 def fitted_size(config: EngineConfig, longest: int, measure: Callable[[], Footprint], *, lazy: bool) -> Size:
     """Choose what the configuration leaves open. A `lazy` KV cache takes memory only as it fills."""
-    cuts, adds_slots = config.n_ctx is None and longest > LEAST_CONTEXT, config.slots is None and lazy
+    may_cut_context = config.n_ctx is None and longest > LEAST_CONTEXT
+    may_add_slots = config.slots is None and lazy
     n_ctx, slots = longest, config.slots or 1
-    if cuts or adds_slots:
-        footprint = measure()
-        room = min(kv_cache_bytes(config) // max(footprint.token_bytes, 1), MOST_CELLS)
-        if cuts:
-            n_ctx = min(max(room // slots // _STEP * _STEP, LEAST_CONTEXT), longest if lazy else AMPLE_CONTEXT, longest)
-        if adds_slots and footprint.exact:
-            slots = min(max(room // (min(n_ctx, AMPLE_CONTEXT) if cuts else n_ctx), 1), config.most_slots)
-            n_ctx = min(n_ctx, room // slots // _STEP * _STEP) if cuts and slots > 1 else n_ctx
+    if not may_cut_context and not may_add_slots:
+        return Size(n_ctx, slots)
+    footprint = measure()
+    cells = min(kv_cache_bytes(config) // max(footprint.token_bytes, 1), MOST_CELLS)
+
+    def context_for(count: int) -> int:
+        return cells // count // _STEP * _STEP
+
+    if may_cut_context:
+        most = longest if lazy else min(longest, AMPLE_CONTEXT)
+        n_ctx = min(max(context_for(slots), LEAST_CONTEXT), most)
+    if may_add_slots and footprint.exact:
+        needed = min(n_ctx, AMPLE_CONTEXT) if may_cut_context else n_ctx
+        slots = min(max(cells // needed, 1), config.most_slots)
+        if may_cut_context and slots > 1:
+            n_ctx = min(n_ctx, context_for(slots))
     return Size(n_ctx, slots)
 
 

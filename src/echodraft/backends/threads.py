@@ -54,7 +54,8 @@ class ThreadCount:
         cores_free = (idle - self._idle_at_start + end.own - since.own) / (end.wall - since.wall)
         self._window_start, self._idle_at_start, self._in_passes = end, idle, Usage(0, 0)
         # Threads that wait for the disk get no time either, but then cores are idle.
-        if (cores := max(int(max(cores_had, cores_free) + SLACK), 1)) < self.threads:
+        cores = max(int(max(cores_had, cores_free) + SLACK), 1)
+        if cores < self.threads:
             self.threads, self._lowered_at = cores, end.wall
         elif end.wall > self._lowered_at + _RETRY_S:
             self.threads = self._most

@@ -112,7 +112,7 @@ class Generation:
         self.stats = Stats(prompt_tokens=len(self.tokens))
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
-        self.lead = 0.0  # how many passes its drafts have put it ahead of plain decoding
+        self.passes_ahead = 0.0  # how many passes its drafts have put it ahead of plain decoding
         self.prefilled = 0
         self._created = time.perf_counter()
         self._new_steps: list[Step] = []
@@ -195,6 +195,6 @@ class Generation:
         stats.passes += 1
         stats.drafted += len(draft.tokens)
         stats.accepted += accepted
-        self.lead += accepted
+        self.passes_ahead += accepted
         self._prediction_accepted += draft.sources[:accepted].count(_PREDICTION)
         self._prediction_rejected += draft.sources[accepted:].count(_PREDICTION)

@@ -143,11 +143,11 @@ class Decoder:
             prefilling=running - len(decoding),
         )
         proposal = self.proposer.propose(requests, plan.curve)
-        drafts = plan.cut(proposal.drafts, drafting[0].generation.lead if len(parts) == 1 else math.inf)
+        drafts = plan.cut(proposal.drafts, drafting[0].generation.passes_ahead if len(parts) == 1 else math.inf)
         for part, draft in zip(drafting, drafts, strict=True):
             with _failing_alone(part.generation):
                 part.draft = part.generation.usable(draft, self._vocabulary_size) if draft.tokens else draft
-            part.generation.lead -= plan.price(len(part.draft.tokens)) + proposal.cost
+            part.generation.passes_ahead -= plan.price(len(part.draft.tokens)) + proposal.cost
 
     def _run(self, parts: list[Part]) -> list[Logits]:
         """Run the pass, making it smaller until it fits. `parts` is left as what was run."""

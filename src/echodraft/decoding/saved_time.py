@@ -17,7 +17,7 @@ class SavedTime:
 
         The loop's own count of a draft's cost errs low on purpose, but only it includes a draft network's time.
         """
-        charged = self._generation.stats.accepted - self._generation.lead
+        charged = self._generation.stats.accepted - self._generation.passes_ahead
         slowdown = max(slowdown, 1 + charged - self._charged)
         self._charged = charged
         self._added += slowdown - 1

@@ -86,7 +86,8 @@ class Scheduler:
 
     def cancel(self, job: Job) -> None:
         """End a job before the next pass. Any thread may call this, and so may a finaliser."""
-        was_wanted, job.cancelled = not job.cancelled, True
+        was_wanted = not job.cancelled
+        job.cancelled = True
         may_be_paused = job.unread > 0 and not job.generation.done
         if was_wanted and may_be_paused and not sys.is_finalizing():
             # Our thread has ended if every job is paused. A finaliser may run while its thread holds any lock, ours or
@@ -101,7 +102,7 @@ class Scheduler:
     def load(self) -> int:
         """Count the jobs that are waiting or running, and still wanted."""
         with self._lock:
-            return sum(not job.cancelled for job in (*self.waiting, *self.running))
+            return len([job for job in (*self.waiting, *self.running) if not job.cancelled])
 
     def drain(self, grace_s: float) -> None:
         """Refuse new and waiting jobs, and give the running ones this long to finish. Any that do not will fail."""
@@ -186,7 +187,8 @@ class Scheduler:
             warn_once(f"A prompt could not be saved: {type(error).__name__}.")
 
     def _seconds_until_housekeeping(self) -> float | None:
-        if (pause_s := self._housekeeping_retry_at - time.monotonic()) > 0:
+        pause_s = self._housekeeping_retry_at - time.monotonic()
+        if pause_s > 0:
             return pause_s
         with self._housekeeping():
             return self.housekeeper.seconds_until_work()
@@ -218,14 +220,17 @@ class Scheduler:
         generation = job.generation
         if generation.done:
             self._end(job, finished=not generation.error)
-        elif not self.accepting and (
-            job.cancelled or job.unread > UNREAD_TOKENS or job in self.waiting or time.monotonic() > self._deadline
-        ):
+        elif not self.accepting and not self._may_finish(job):
             generation.error = Closed()
             self._end(job, finished=False)
         elif job.cancelled:
             generation.finish_reason = "length"
             self._end(job, finished=False)
+
+    def _may_finish(self, job: Job) -> bool:
+        """Tell whether a job goes on while the scheduler drains."""
+        is_decoding = job in self.running and job.unread <= UNREAD_TOKENS
+        return is_decoding and not job.cancelled and time.monotonic() <= self._deadline
 
     def _make_room(self) -> bool:
         paused = [job for job in self.running if job.unread > UNREAD_TOKENS]

@@ -15,7 +15,7 @@ _KIND = "cost-2"
 
 
 def load_costs(backend: Backend, vocabulary_size: int, width: int = 0) -> CostModel:
-    """Warm the model up, and return its remembered costs or else new ones. Smaller passes are padded to `width`."""
+    """Warm the model up, and return its cached costs or else new ones. Smaller passes are padded to `width`."""
     costs = CostModel.restore(cache_get(_KIND, _identity(backend, width)), backend.tile)
     backend.forward(Batch([BatchEntry(0, [0], 1)]))
     if not costs.observed:
@@ -37,8 +37,12 @@ def _calibrate(costs: CostModel, backend: Backend, vocabulary_size: int, width: 
     choose = random.Random(0)  # varied tokens, so that a mixture of experts loads as many experts as real text would
     deadline = time.perf_counter() + _BUDGET_S
     cached = 1
+
+    def is_unpadded(size: int) -> bool:
+        return width > 0 and size > width
+
     sizes = [size for size in _SIZES if size <= min(backend.max_outputs, backend.n_ctx)]
-    for done, rows in enumerate(sorted(sizes, key=lambda size: size > width > 0)):  # padded passes keep one graph
+    for done, rows in enumerate(sorted(sizes, key=is_unpadded)):  # padded passes keep one graph
         if done >= _ALWAYS and time.perf_counter() > deadline:
             break
         tokens = choose.choices(range(vocabulary_size), k=rows)

@@ -113,7 +113,7 @@ class CostModel:
         return times
 
     def seconds(self, rows: int, context: int) -> float:
-        """Return the time to read this many rows, in as many passes as that takes."""
+        """Return the time to run this many rows, in as many passes as that takes."""
         most = min(max(rows, 1), MAX_ROWS)
         return math.exp(min(self._features(slice(most, most + 1), context)[0] @ self._mean, 20)) * max(rows / most, 1)
 

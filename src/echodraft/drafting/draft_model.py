@@ -59,7 +59,7 @@ def draft_model_companion(
 
 
 @dataclass
-class _Sequence:
+class _Text:
     tokens: list[int] = field(default_factory=list)
     cached: list[int] = field(default_factory=list)  # what the draft model holds
     agreed: int = 0  # how much of `cached` is known to begin `tokens`
@@ -73,10 +73,10 @@ class DraftModel(NetworkSource):
         super().__init__()
         self.backend, self.costs = backend, costs
         self.depth = backend.max_rows
-        self._sequences = [_Sequence() for _ in range(backend.slots)]
+        self._sequences = [_Text() for _ in range(backend.slots)]
 
     def begin(self, slot: int, tokens: list[int], *, same_owner: bool) -> None:
-        self._sequences[slot] = _Sequence(list(tokens), self._sequences[slot].cached if same_owner else [])
+        self._sequences[slot] = _Text(list(tokens), self._sequences[slot].cached if same_owner else [])
 
     def extend(self, slot: int, tokens: list[int]) -> None:
         super().extend(slot, tokens)
@@ -115,7 +115,7 @@ class DraftModel(NetworkSource):
         save_costs(self.costs, self.backend)
         self.backend.close()
 
-    def _agreed(self, sequence: _Sequence) -> int:
+    def _agreed(self, sequence: _Text) -> int:
         most = min(len(sequence.cached), len(sequence.tokens))
         while sequence.agreed < most and sequence.cached[sequence.agreed] == sequence.tokens[sequence.agreed]:
             sequence.agreed += 1

@@ -18,8 +18,9 @@ _BUILT: WeakValueDictionary[str, _core.GeneralCorpus] = WeakValueDictionary()
 
 
 def general_corpus(tokenizer: Tokenizer) -> _core.GeneralCorpus:
-    """Index the corpus for a tokenizer. Tokenising is most of that work, so its tokens are remembered."""
-    if (built := _BUILT.get(tokenizer.fingerprint)) is not None:
+    """Index the corpus for a tokenizer. Tokenising is most of that work, so its tokens are cached."""
+    built = _BUILT.get(tokenizer.fingerprint)
+    if built is not None:
         return built
     built = _BUILT[tokenizer.fingerprint] = _core.build_general(answers_of(tokenizer), tokenizer.kinds, _PRACTICE_EVERY)
     return built
@@ -28,8 +29,10 @@ def general_corpus(tokenizer: Tokenizer) -> _core.GeneralCorpus:
 def answers_of(tokenizer: Tokenizer) -> list[tuple[list[int], list[int]]]:
     packed = resources.files("echodraft.drafting").joinpath(FILE_NAME).read_bytes()
     identity = f"{tokenizer.fingerprint} {zlib.crc32(packed)}"
-    if (answers := cache_get(_KIND, identity)) is None:
-        cache_put(_KIND, identity, answers := encoded(lzma.decompress(packed).splitlines(), tokenizer))
+    answers = cache_get(_KIND, identity)
+    if answers is None:
+        answers = encoded(lzma.decompress(packed).splitlines(), tokenizer)
+        cache_put(_KIND, identity, answers)
     return list(answers)
 
 

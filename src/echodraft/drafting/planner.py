@@ -10,7 +10,7 @@ from echodraft.drafting.rules import Draft
 
 _REFRESH_PASSES = 8
 # A pass that one sequence skips still runs for the others. Beyond its row, its share is saved only if another request
-# takes its slot, or it would have been the last to end. While prompts are being read, that request must first wait.
+# takes its slot, or it would have been the last to end. While prompts are in prefill, that request must first wait.
 _SHARE_SAVED, _SHARE_BESIDE_PREFILL = 2 / 3, 1 / 3
 
 
@@ -22,10 +22,10 @@ class Plan:
     times: Sequence[float]  # of the whole pass, by its number of drafted rows, over that with none
     rewinds: bool
 
-    def cut(self, drafts: Sequence[Draft], lead: float = math.inf) -> list[Draft]:
-        """Share the pass's rows among the drafts. `lead` is for a sequence that runs alone: see length.h."""
+    def cut(self, drafts: Sequence[Draft], passes_ahead: float = math.inf) -> list[Draft]:
+        """Share the pass's rows among the drafts. `passes_ahead` is for a sequence that runs alone: see length.h."""
         offers = [(draft.survival, draft.savings) for draft in drafts]
-        lengths = _core.choose_lengths(offers, _core.CostCurve(list(self.times)), self.rewinds, lead)
+        lengths = _core.choose_lengths(offers, _core.CostCurve(list(self.times)), self.rewinds, passes_ahead)
         return [draft.first(length) for draft, length in zip(drafts, lengths, strict=True)]
 
     def price(self, drafted: int) -> float:
@@ -38,7 +38,7 @@ class Planner:
         self.costs = costs
         self.longest = longest
         self._rewinds = rewinds
-        self._remembered: dict[tuple[int, ...], tuple[_core.CostCurve, list[float]]] = {}  # the latest alone
+        self._cached: dict[tuple[int, ...], tuple[_core.CostCurve, list[float]]] = {}  # the latest alone
 
     def plan(self, room: int, context: int, *, sequences: int = 1, prefill_rows: int = 0, prefilling: int = 0) -> Plan:
         """Price a pass with a row for each decoding sequence, `prefill_rows` more, and `room` for drafts.
@@ -54,18 +54,18 @@ class Planner:
             context.bit_length(),
             self.costs.observed // _REFRESH_PASSES,
         )
-        if key not in self._remembered:
+        if key not in self._cached:
             times = self.costs.curve(rows, longest, context)
             least = share = min(times)
             if sequences + prefilling > 1:
                 share = self._share_s(sequences, prefilling, context) / self.costs.seconds(rows, context)
             own = [time - least + share for time in times]
-            self._remembered = {key: (_core.CostCurve([min(own), *own[1:]]), times)}
-        curve, times = self._remembered[key]
-        reshaping, repeat = self.costs.reshaping, self.costs.last_rows - rows
-        return Plan(
-            curve, [time + reshaping * (drafted != repeat) for drafted, time in enumerate(times)], self._rewinds
-        )
+            self._cached = {key: (_core.CostCurve([min(own), *own[1:]]), times)}
+        curve, times = self._cached[key]
+        # Any number of rows but that of the last pass makes the back end build its graph again.
+        reshaping, as_last_pass = self.costs.reshaping, self.costs.last_rows - rows
+        prices = [time if drafted == as_last_pass else time + reshaping for drafted, time in enumerate(times)]
+        return Plan(curve, prices, self._rewinds)
 
     def _share_s(self, sequences: int, prefilling: int, context: int) -> float:
         """Return the time saved when one of several sequences needs one pass fewer: a later one, with no prefill."""

@@ -81,7 +81,8 @@ class Runtime:
 
     def in_order(self, submitted: Iterable[tuple[T, Sequence[Handle]]]) -> Iterator[T]:
         """Yield each item once its requests have ended. Items are drawn just early enough to keep every slot busy."""
-        items, pending = iter(submitted), deque[tuple[T, Sequence[Handle]]]()
+        items = iter(submitted)
+        pending = deque[tuple[T, Sequence[Handle]]]()
         try:
             while True:
                 running = [handle.ended for _, handles in pending for handle in handles if not handle.ended.done()]

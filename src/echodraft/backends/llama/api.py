@@ -1,4 +1,4 @@
-"""llama-cpp-python's bindings of llama.h. To a type checker they are all `Any`, so api.pyi declares those that we use."""
+"""llama-cpp-python's bindings of llama.h. To mypy they are all `Any`, so api.pyi declares those that we use."""
 
 from echodraft.backends.llama.processor import check_processor
 

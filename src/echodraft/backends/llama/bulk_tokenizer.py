@@ -44,7 +44,8 @@ class BulkTokenizer:
         return "tokie" if self._fast else "llama.cpp"
 
     def encode(self, text: str) -> Tokens:
-        if not (fast := self._fast):
+        fast = self._fast
+        if not fast:
             return self._exact(text)
         pieces = list(_pieces(text))
         encoded = fast(pieces)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 KV_TYPES = {"f32": 0, "f16": 1, "bf16": 30, "q8_0": 8, "q4_0": 2, "q4_1": 3, "iq4_nl": 20, "q5_0": 6, "q5_1": 7}
 _ROPE_SCALINGS = {"none": 0, "linear": 1, "yarn": 2}
 CELL_STEP = 256  # llama.cpp rounds a KV cache up to a multiple of this
+_WRITE_ORDER = "ages"  # the name of that buffer in prompt files
 _NO_ROOM = 1  # of llama_decode
 _PARTIAL_STATE = 1  # only the part of a sequence that cannot be rewound
 
@@ -194,7 +195,8 @@ class Context:
 
     def keep(self, slot: int, length: int) -> int:
         """Remove all but a slot's first tokens or, where llama.cpp cannot, all of them. Returns how many are left."""
-        if not (length and api.llama_memory_seq_rm(self.memory, slot, length, -1) and self._has_window(slot, length)):
+        was_cut = length > 0 and api.llama_memory_seq_rm(self.memory, slot, length, -1)
+        if not was_cut or not self._has_window(slot, length):
             api.llama_memory_seq_rm(self.memory, slot, -1, -1)
             length = 0
         self.lengths[slot] = length
@@ -212,28 +214,29 @@ class Context:
                 raise PassFailed("llama.cpp could not copy a sequence's state.")
 
         if self.hook:
-            return {"data": data, "ages": self.hook.save_sequence(slot, copy)}
+            return {"data": data, _WRITE_ORDER: self.hook.save_sequence(slot, copy)}
         copy()
-        return {"data": data, "ages": b""}
+        return {"data": data, _WRITE_ORDER: b""}
 
     def restore(self, slot: int, buffers: Mapping[str, Any], length: int, *, checkpoint: bool = False) -> int:
-        data, read = buffers.get("data", b""), 0
+        data = buffers.get("data", b"")
+        bytes_used = 0
 
         def copy() -> None:
-            nonlocal read
+            nonlocal bytes_used
             flags = _state_flags(checkpoint)
-            read = api.llama_state_seq_set_data_ext(self.handle, _pointer(data), len(data), slot, flags)
+            bytes_used = api.llama_state_seq_set_data_ext(self.handle, _pointer(data), len(data), slot, flags)
 
         if not checkpoint:
             self.keep(slot, 0)
         elif self.config.kernels.padded and not self.model.recurrent and self._has_window(slot, length):
             return self.keep(slot, length)  # restoring would move the window to other cells, and change the rounding
         if self.hook:
-            ordered = self.hook.restore_sequence(slot, buffers.get("ages", b""), copy)
+            ordered = self.hook.restore_sequence(slot, buffers.get(_WRITE_ORDER, b""), copy)
         else:
             ordered = True
             copy()
-        return self.keep(slot, length if read and ordered else 0)
+        return self.keep(slot, length if bytes_used and ordered else 0)
 
     def close(self) -> None:
         api.llama_batch_free(self._batch)

@@ -10,7 +10,7 @@ from echodraft.backends.llama.context import CELL_STEP, Context, ContextConfig, 
 from echodraft.backends.llama.kernels import Kernels, packed_weights
 from echodraft.backends.llama.model import LlamaModel
 from echodraft.backends.llama.rollback import SNAPSHOTS, Replay, Rollback, Snapshots
-from echodraft.backends.sizing import LEAST_CONTEXT, Footprint, asked_length, fitted_size
+from echodraft.backends.sizing import LEAST_CONTEXT, Footprint, fitted_size, requested_length
 from echodraft.config.engine import LONGEST_DRAFT, EngineConfig
 from echodraft.util.errors import EchodraftError
 from echodraft.util.machine import default_threads
@@ -30,8 +30,7 @@ def open_context(
     )
     n_ctx, slots = fitted_size(engine, longest, lambda: _footprint(model, small), lazy=fills_lazily(model, kernels))
     while True:
-        shared_kv = kernels.shared_kv and model.header.architecture not in quirks.NEEDS_A_CACHE_FOR_EACH_SLOT
-        shared_kv &= not cells_for(n_ctx) <= model.short_rope_limit < cells_for(n_ctx * slots)
+        shared_kv = kernels.shared_kv and _may_share_a_cache(model, n_ctx, slots)
         sized = replace(small, n_ctx=n_ctx, slots=slots, kernels=replace(kernels, shared_kv=shared_kv))
         try:
             return _with_rollback(model, sized, snapshots)
@@ -44,7 +43,9 @@ def open_context(
 def longest_context(model: LlamaModel, engine: EngineConfig) -> int:
     """Return the context length before any cut for memory."""
     # GPT-2 and its kin look positions up in a table, and llama.cpp aborts the process at its end.
-    longest = asked_length(engine, model.trained_context, has_position_table=model.header.has("position_embd.weight"))
+    longest = requested_length(
+        engine, model.trained_context, has_position_table=model.header.has("position_embd.weight")
+    )
     # The short factors suit short texts better, so the default keeps to them if they reach far enough. Otherwise it is
     # always past them. Either way, the free memory has no say in which are used.
     if engine.n_ctx is None and model.short_rope_limit >= LEAST_CONTEXT:
@@ -72,7 +73,8 @@ def fills_lazily(model: LlamaModel, kernels: Kernels) -> bool:
 
 def token_bytes(rollback: Rollback) -> int:
     """Measure what a token takes in the KV cache, by running two in the first slot, which must be empty."""
-    context, sizes = rollback.context, []
+    context = rollback.context
+    sizes = []
     for _ in range(2):
         rollback.run([BatchEntry(0, [0], 1)])
         size = context.state_bytes(0)
@@ -81,6 +83,15 @@ def token_bytes(rollback: Rollback) -> int:
         sizes.append(size)
     rollback.rewind(0, 0)
     return sizes[1] - sizes[0]
+
+
+def _may_share_a_cache(model: LlamaModel, n_ctx: int, slots: int) -> bool:
+    """llama.cpp chooses RoPE's factors by the cells of the whole cache, so sharing one must not change that choice."""
+    short_alone = cells_for(n_ctx) <= model.short_rope_limit
+    long_together = cells_for(n_ctx * slots) > model.short_rope_limit
+    if short_alone and long_together:
+        return False
+    return model.header.architecture not in quirks.NEEDS_A_CACHE_FOR_EACH_SLOT
 
 
 def _footprint(model: LlamaModel, config: ContextConfig) -> Footprint:
@@ -92,7 +103,8 @@ def _footprint(model: LlamaModel, config: ContextConfig) -> Footprint:
 
 
 def check_causal(model: LlamaModel) -> None:
-    if (architecture := model.header.architecture) in quirks.ABORTS:
+    architecture = model.header.architecture
+    if architecture in quirks.ABORTS:
         raise EchodraftError(f"{model.path} is a {architecture} model, which this llama.cpp cannot run.")
     sees_ahead = architecture in quirks.EMBEDS or model.setting("attention.causal") == "false"
     if sees_ahead or api.llama_model_has_encoder(model.handle) or api.llama_model_is_diffusion(model.handle):
@@ -105,7 +117,8 @@ def _with_rollback(model: LlamaModel, config: ContextConfig, snapshots: int = SN
             context = _causal_context(model, config)
             resources.callback(context.close)
             if context.hook and context.recurrent_memory:
-                (replay := Replay(context)).run([BatchEntry(0, [0], 1)])
+                replay = Replay(context)
+                replay.run([BatchEntry(0, [0], 1)])
                 replay.rewind(0, 0)
                 if context.hook.holds_recurrent_state:
                     resources.pop_all()

@@ -1,4 +1,4 @@
-"""Deciding how a GPU's passes are padded, and saying what that promises. Measurements are remembered."""
+"""Deciding how a GPU's passes are padded, and saying what that promises. Measurements are cached."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,7 @@ from echodraft.util.progress import logger
 # Aligned prefill repeats up to a pass of a cached prompt, and the last answer. That is cheap if a pass takes this long.
 CHEAP_PREFILL_S = 0.15
 _WORTH_SAYING = 1.5
+_KIND = "padding-1"
 
 
 def with_padding(opened: Opened, vocabulary_size: int) -> Opened:
@@ -40,7 +41,8 @@ def with_padding(opened: Opened, vocabulary_size: int) -> Opened:
 
     costs = dict(_once(backend, "widths", measure_widths))
     wanted = pass_width.best_width(costs, pass_width.widest_pass(backend))
-    width = next(each for each in sorted(costs, reverse=True) if each == 1 or (each <= wanted and is_bit_equal(each)))
+    widest_first = sorted((each for each in costs if 1 < each <= wanted), reverse=True)
+    width = next(filter(is_bit_equal, widest_first), 1)
     aligns = bool(config.exact) or (_can_align(backend, config) and prefill_is_cheap())
     # A window that is restored lies in other cells, so only a prompt that is prefilled afresh is sure of its bits.
     bypasses_cache = aligns and bool(backend.context.model.window)
@@ -51,8 +53,10 @@ def with_padding(opened: Opened, vocabulary_size: int) -> Opened:
 
 def _once(backend: LlamaBackend, key: object, measure: Callable[[], Any]) -> Any:
     identity = repr((backend.identity, key))
-    if (value := cache_get("padding-1", identity)) is None:
-        cache_put("padding-1", identity, value := measure())
+    value = cache_get(_KIND, identity)
+    if value is None:
+        value = measure()
+        cache_put(_KIND, identity, value)
     return value
 
 

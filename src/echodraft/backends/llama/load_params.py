@@ -34,12 +34,16 @@ def load_params(
     with logged_errors():
         api.llama_backend_init()
     params = api.llama_model_default_params()
-    params.use_extra_bufts, params.load_mtp, params.kv_overrides = repack, mtp, _metadata(config)
+    params.use_extra_bufts = repack
+    params.load_mtp = mtp
+    params.kv_overrides = _metadata(config)
     if dry:
         params.no_alloc, params.load_mode = True, api.LLAMA_LOAD_MODE_NONE
-    params.arrays = devices, overrides = _devices(config), _tensor_overrides(config)
+    devices, overrides = _devices(config), _tensor_overrides(config)
+    params.arrays = devices, overrides
     params.tensor_buft_overrides = ctypes.addressof(overrides)
-    if on_gpu := uses_gpu(config):
+    on_gpu = uses_gpu(config)
+    if on_gpu:
         params.n_gpu_layers = -1 if config.gpu_layers in (None, ALL_LAYERS) else config.gpu_layers
         params.split_mode, params.main_gpu = _SPLIT_MODES.index(config.split_mode), config.main_gpu
         params.tensor_split = (ctypes.c_float * api.llama_max_devices())(*config.tensor_split)

@@ -19,10 +19,10 @@ class ModelWatch:
     def __init__(self, path: Path) -> None:
         """Call this before the model is loaded."""
         self._resources = ExitStack()
-        self._parts: list[_Part] = []
+        self._parts: list[_WatchedFile] = []
         for part in parts_of(path):
             with suppress(OSError):  # loading it will say what is wrong
-                self._parts.append(_Part(self._resources.enter_context(part.open("rb", buffering=0))))
+                self._parts.append(_WatchedFile(self._resources.enter_context(part.open("rb", buffering=0))))
 
     def guard_mappings(self, earlier: set[tuple[int, int]]) -> None:
         """Keep a read past the end of a file that was emptied from killing the process. See mapped_files.h."""
@@ -57,7 +57,7 @@ class ModelWatch:
         self._resources.close()
 
 
-class _Part:
+class _WatchedFile:
     def __init__(self, file: BinaryIO) -> None:
         self.file = file
         self.status = os.fstat(file.fileno())

@@ -119,7 +119,7 @@ def _tune(backend: LlamaBackend) -> None:
         backend.forward(Batch([BatchEntry(0, choose.choices(range(backend.vocabulary_size), k=rows), 1)]))
         backend.truncate(0, 0)
 
-    best = tuning.remembered_tuning(instruction_set, backend.threads)
+    best = tuning.cached_tuning(instruction_set, backend.threads)
     streams_weights = config.weights and not model.on_gpu and model.multiplied_bytes() >= tuning.LEAST_MODEL_BYTES
     if not best and streams_weights and min(backend.n_ctx, backend.max_rows) >= tuning.MOST_ROWS:
         logger.info("Tuning the kernels for this machine...")

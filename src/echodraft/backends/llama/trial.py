@@ -31,7 +31,7 @@ _STARTED, _PASSED, _REFUSED = b"trial: started", b"trial: passed", b"trial: refu
 Job = Callable[[], None]  # which can be pickled
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     """After an ordinary error, a job has neither passed nor crashed. The real load will report that error."""
 
     passed: bool = False
@@ -59,10 +59,10 @@ def check(path: Path, job: Job, identity: str, advice: Callable[[], str]) -> Non
         cache_put(_KIND, identity, True)
 
 
-def run_apart(job: Job) -> Outcome:
+def run_apart(job: Job) -> TrialResult:
     """A program that embeds Python may have no interpreter to start. Its models load untried."""
     if getattr(sys, "frozen", False) or not sys.executable:
-        return Outcome()
+        return TrialResult()
     try:
         done = subprocess.run(
             [sys.executable, "-c", _PROGRAM, *map(str, sys.path)],
@@ -71,12 +71,12 @@ def run_apart(job: Job) -> Outcome:
             env=os.environ | {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1"},
         )
     except OSError:
-        return Outcome()
+        return TrialResult()
     if _PASSED in done.stdout:
-        return Outcome(passed=True)
+        return TrialResult(passed=True)
     if _REFUSED in done.stdout or _STARTED not in done.stdout:
-        return Outcome()
-    return Outcome(crash=_cause(done))
+        return TrialResult()
+    return TrialResult(crash=_cause(done))
 
 
 def _cause(done: "subprocess.CompletedProcess[bytes]") -> str:

@@ -58,7 +58,7 @@ class Experiment(NamedTuple):
     share_of_time: float
 
 
-class Sample(NamedTuple):
+class ProductTime(NamedTuple):
     product: str  # the same in every layer
     candidate: Tuning
     seconds: float
@@ -73,7 +73,7 @@ _EXPERIMENTS = (
 )
 
 
-def remembered_tuning(instruction_set: str, threads: int) -> Tuning | None:
+def cached_tuning(instruction_set: str, threads: int) -> Tuning | None:
     known = cache_get(_KIND, _identity(instruction_set, threads))
     if known and 0 <= time.time() - known["made"] < _LIFETIME_S:
         return Tuning.of(known["tuning"])
@@ -83,7 +83,7 @@ def remembered_tuning(instruction_set: str, threads: int) -> Tuning | None:
 def tune(
     request: "KernelControl", instruction_set: str, threads: int, run_pass: Callable[[int], None]
 ) -> Tuning | None:
-    """Return the best choices, and remember them. Returns None if the machine is too busy, for a later load to try.
+    """Return the best choices, and cache them. Returns None if the machine is too busy, for a later load to try.
 
     `run_pass` takes a number of rows.
     """
@@ -112,7 +112,7 @@ class _Tuner:
         """The worse half of the candidates drops out when half of the time is spent, and again at three quarters."""
         changed = (default._replace(**{experiment.setting: value}) for value in experiment.values)
         candidates = list(dict.fromkeys([default, *changed]))
-        samples: list[Sample] = []
+        samples: list[ProductTime] = []
         costs: dict[Tuning, float] = {}
         started = usage().wall
         for share in (0.5, 0.75, 1):
@@ -127,7 +127,7 @@ class _Tuner:
         best = min(candidates, key=costs.__getitem__)
         return best if costs[best] < (1 - _LEAST_GAIN) * costs[default] else default
 
-    def _time_pass(self, candidates: list[Tuning], rows: int) -> list[Sample]:
+    def _time_pass(self, candidates: list[Tuning], rows: int) -> list[ProductTime]:
         started = usage().wall
         self._request.start_timing(candidates)
         try:
@@ -139,11 +139,11 @@ class _Tuner:
         for ops, _, trial, seconds in steps:
             # The output matrix has no like within its pass.
             if trial is not None and "blk." in ops:
-                samples.append(Sample(re.sub(r"blk\.\d+", "", ops), candidates[trial], seconds))
+                samples.append(ProductTime(re.sub(r"blk\.\d+", "", ops), candidates[trial], seconds))
         return samples
 
 
-def relative_costs(samples: Sequence[Sample]) -> dict[Tuning, float]:
+def relative_costs(samples: Sequence[ProductTime]) -> dict[Tuning, float]:
     """Return the time that each candidate took, over the usual time of the products that it was given."""
     by_product = defaultdict(list)
     for sample in samples:

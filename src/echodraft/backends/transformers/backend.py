@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from echodraft.backends.base import Backend, Batch, BatchEntry, Logits, Output, State
-from echodraft.backends.sizing import asked_length
+from echodraft.backends.sizing import requested_length
 from echodraft.config.engine import EngineConfig
 from echodraft.models.pretrained import from_pretrained
 from echodraft.util.machine import processor_name
@@ -83,7 +83,8 @@ class TransformersBackend(Backend):
         trained = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
         if n_ctx and n_ctx > trained > 0:
             warn_once(f"The context is cut to the {trained:,} tokens that this model was trained for.")
-        self.n_ctx = asked_length(config.replace(n_ctx=n_ctx and min(n_ctx, trained or n_ctx)), trained)
+            n_ctx = trained
+        self.n_ctx = requested_length(config.replace(n_ctx=n_ctx), trained)
         self.max_rows = self.max_outputs = self.max_draft = max_rows
         self.identity = describe(model)
         with torch.inference_mode():

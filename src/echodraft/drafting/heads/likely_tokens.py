@@ -48,7 +48,8 @@ class LikelyTokens:
 
     def _script(self, token: int) -> str:
         """Name the script of a token's first letter outside ASCII, such as CJK or CYRILLIC, if it has one."""
-        if (piece := self._tokenizer.pieces[token]).isascii():
+        piece = self._tokenizer.pieces[token]
+        if piece.isascii():
             return ""
         letters = (each for each in piece.decode(errors="ignore") if each.isalpha() and not each.isascii())
         return unicodedata.name(next(letters, "\0"), "").partition(" ")[0]
