@@ -198,7 +198,7 @@ class Rig:
         return completion
 
     def run(self, prompt, drafter="own", **options):
-        passes = list(self.runtime.submit(self.prepare(prompt, drafter, **options), Delivery(stream=True)))
+        passes = list(self.runtime.submit(self.prepare(prompt, drafter, **options), delivery=Delivery(stream=True)))
         self.chunks = [text_of(events) for events in passes]
         self.events = [event for events in passes for event in events]
         return result_of(self.events, self.runtime.tokenizer)

@@ -81,7 +81,7 @@ def test_a_dropped_stream_is_cancelled(scripted, backend):
 def test_a_paused_stream_frees_its_slot_with_no_further_request(backend, how):
     runtime = runtime_on(backend)
     scheduler = runtime.scheduler
-    handle = runtime.submit(ChatRequest(PROMPTS[0], draft=False), Delivery(stream=True))
+    handle = runtime.submit(ChatRequest(PROMPTS[0], draft=False), delivery=Delivery(stream=True))
     ended = handle.ended
     wait_until(lambda: len(backend.passes) > UNREAD_TOKENS and not scheduler._thread)
     assert len(scheduler.running) == 1

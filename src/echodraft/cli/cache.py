@@ -114,7 +114,7 @@ def generate(
     with writing(kept, 0o600, needs_progress_file=False) as answers_file:
         work = CorpusWork(answers_file, Path(engine.model).name, o.promptless(params))
         with o.running(engine) as runtime:
-            work.resume(runtime, answers_identity(runtime.config, params, runtime.prompter.n_ctx))
+            work.resume(runtime, answers_identity(runtime.config, params, runtime.info.n_ctx))
             texts = work.answer(runtime, samples)
             if not files:
                 texts += work.answer(runtime, follow_ups(texts))

@@ -87,7 +87,7 @@ def _answer(runtime: "Runtime", messages: list[Any], options: GenerateOptions, c
     in_reasoning = False
     try:
         request = request_for(messages, options.with_defaults(GenerateOptions.of(runtime.model_sampling)))
-        handle = runtime.submit(request, Delivery(stream=True, by_token=True))
+        handle = runtime.submit(request, delivery=Delivery(stream=True, by_token=True))
         for events in handle:
             received += events
             colour = next((_COLOURS.get(step.source, "") for step in steps_of(events)), "")

@@ -54,7 +54,7 @@ def demo(
         events: list[Event] = []
 
         def steps() -> Iterator[Step]:
-            for new in runtime.submit(replace(request, draft=drafted, cold=True), Delivery(stream=True)):
+            for new in runtime.submit(replace(request, draft=drafted, cold=True), delivery=Delivery(stream=True)):
                 events.extend(new)
                 yield from steps_of(new)
 

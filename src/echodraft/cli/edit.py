@@ -52,7 +52,7 @@ def edit(
         for file, rewrite in zip(files, rewrites, strict=True):
             try:
                 with progress(printable(f"Editing {file.path}"), rewrite.size) as advance:
-                    handle = runtime.submit(rewrite.request, Delivery(stream=True))
+                    handle = runtime.submit(rewrite.request, delivery=Delivery(stream=True))
                     text = rewrite.text_in(_counted(handle, advance))
                     handle.cancel()
                 _apply(file, text, write=write, force=force)

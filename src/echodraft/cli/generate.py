@@ -54,7 +54,7 @@ def generate(
         if raw:
             request = replace(request, prompt=text, parsed=False)
         completion = runtime.prepare(request)
-        passes = iter(runtime.submit(completion, Delivery(stream=True, progress=True)))
+        passes = iter(runtime.submit(completion, delivery=Delivery(stream=True, progress=True)))
         # Under a schema, programs read the output, so none is printed until it is known to be whole.
         printer = _Printer(streams_text=request.schema is None)
         events = []
@@ -78,7 +78,7 @@ def generate(
     if at_limit and stats.output_tokens != options.max_tokens:
         logger.error(
             f"The answer is cut short: it and the prompt of {stats.prompt_tokens:,} tokens filled the context "
-            f"of {runtime.prompter.n_ctx:,}. Raise -c, or set a limit with -n."
+            f"of {runtime.info.n_ctx:,}. Raise -c, or set a limit with -n."
         )
         raise Exit(_CUT_SHORT)
 

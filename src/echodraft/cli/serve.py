@@ -79,7 +79,7 @@ def _describe(responder: "Responder", engine: EngineConfig) -> None:
     from echodraft.util.machine import free_memory
 
     runtime = responder.runtime
-    info, prompts = runtime.info, runtime.decoder.prompts
+    info = runtime.info
     logger.info(f"echodraft {__version__}. Model: {responder.model}. Chat format: {runtime.prompter.format.name}.")
     logger.info(
         f"Context: {info.n_ctx:,} tokens. Slots: {info.slots}. Threads: {info.threads or 'automatic'}. "
@@ -96,4 +96,4 @@ def _describe(responder: "Responder", engine: EngineConfig) -> None:
     if engine.dynamic:
         sources.append(f"the history file {engine.dynamic}")
     drafting = ", ".join(sources) if responder.defaults.draft else "nothing"
-    logger.info(f"Prompt cache: {prompts.summary()}. Drafts from {drafting}.")
+    logger.info(f"Prompt cache: {info.prompt_cache}. Drafts from {drafting}.")

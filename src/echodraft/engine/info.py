@@ -17,6 +17,7 @@ class EngineInfo:
     width: int  # the rows that decoding passes are padded to, or 0
     head: str | None
     draft_sources: Sequence[str]  # the names of all that vote beside lookup
+    prompt_cache: str  # its limits, and the files that it started with
     load_seconds: Mapping[str, float]  # by step
 
     def report(self) -> dict[str, object]:

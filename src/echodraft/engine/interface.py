@@ -84,7 +84,7 @@ class Engine:
 
         >>> room = engine.n_ctx - engine.count_tokens("Hello", chat=True)
         """
-        return self._runtime.prompter.n_ctx
+        return self._runtime.info.n_ctx
 
     @_then_takes(GenerateOptions)
     def count_tokens(self, prompt: Prompt, **options: Any) -> int:
@@ -116,7 +116,7 @@ class Engine:
 
         def chunks(completion: Completion, chunker: Chunker) -> Iterator[Chunk]:
             events: list[Event] = []
-            for new_events in self._runtime.submit(completion, Delivery(stream=True)):
+            for new_events in self._runtime.submit(completion, delivery=Delivery(stream=True)):
                 if chosen.json_schema is not None:
                     events += new_events
                 chunk = chunker(new_events)
@@ -172,7 +172,7 @@ class Engine:
         request = request_for(prompt, chosen)
         chunker = Chunker(self._runtime.tokenizer)
         completion = await asyncio.to_thread(self._runtime.prepare, request)
-        handle = self._runtime.submit(completion, Delivery(stream=True))
+        handle = self._runtime.submit(completion, delivery=Delivery(stream=True))
         events: list[Event] = []
         try:
             async for new_events in handle:

@@ -1,12 +1,15 @@
 """A loaded model's parts, wired together for the library, the commands and the server."""
 
 import codecs
+import statistics
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.choosing import Opened
 from echodraft.backends.sizing import prompt_cache_bytes
 from echodraft.chat.completion import Completion
@@ -33,7 +36,15 @@ from echodraft.util.errors import EchodraftError
 from echodraft.util.machine import dismiss_workers
 
 T = TypeVar("T")
+_TIMED_PASSES = 9
 _MOST_AHEAD = 256  # answers that may wait for an earlier one to end
+
+
+class Tenant(NamedTuple):
+    """Whose request it is. No tenant's prompts or answers make another's faster."""
+
+    tag: str | None  # names it in the prompt cache and in file names
+    lookup: Lookup  # with its history
 
 
 class Runtime:
@@ -51,15 +62,16 @@ class Runtime:
     ) -> None:
         backend = opened.backend
         self.config, self.tokenizer, self.lookup = config, tokenizer, lookup
-        self.info = _info(opened, sources, load_seconds)
         self.model_sampling = from_model_file(tokenizer.advised_sampling)
         self.prompter = Prompter(tokenizer, backend.n_ctx, config.chat_template, config.chat_format)
         sequences = Sequences(backend, sources)
+        prompts = _prompt_cache(sequences, opened, costs, config)
+        self.info = _info(opened, sources, prompts, load_seconds)
         self.decoder = Decoder(
             sequences,
             Planner(costs, config.longest_draft, rewinds=backend.rewinds),
             tokenizer.size,
-            _prompt_cache(sequences, opened, costs, config),
+            prompts,
             exact_rows=opened.exact_rows,
             padding=opened.padding,
         )
@@ -72,12 +84,35 @@ class Runtime:
         """Fill in what the model's file advises, except its temperature: only the server samples unasked."""
         return options.with_defaults(GenerateOptions.of(self.model_sampling).replace(temperature=0.0))
 
-    def prepare(self, request: ChatRequest) -> Completion:
-        return self.prompter.prepare(request, self.lookup)
+    def prepare(self, request: ChatRequest, tenant: Tenant | None = None) -> Completion:
+        """Check a request and tokenise it. With no `tenant`, it is the engine's own user's."""
+        tag, lookup = tenant or Tenant(None, self.lookup)
+        return self.prompter.prepare(request, lookup, tag)
 
-    def submit(self, request: ChatRequest | Completion, delivery: Delivery = Delivery()) -> Handle:
-        """Preparing a request checks it and is slow, so a caller may do that first, or on another thread."""
-        return Handle(self.scheduler, self.prepare(request) if isinstance(request, ChatRequest) else request, delivery)
+    def submit(
+        self, request: ChatRequest | Completion, tenant: Tenant | None = None, *, delivery: Delivery = Delivery()
+    ) -> Handle:
+        """Preparing is slow, so a caller may do that first, or on another thread. A `Completion` has its tenant."""
+        completion = self.prepare(request, tenant) if isinstance(request, ChatRequest) else request
+        return Handle(self.scheduler, completion, delivery)
+
+    def plain_pass_seconds(self) -> float:
+        """Time a pass with no drafts in which every slot decodes. Call this before any request."""
+        backend, rows = self.decoder.backend, max(self.info.width // self.info.slots, 1)
+        batch = Batch([BatchEntry(slot, [0] * rows, 1) for slot in range(backend.slots)])
+        times = []
+        for _ in range(min(_TIMED_PASSES, backend.n_ctx // rows)):
+            started = time.perf_counter()
+            backend.forward(batch)
+            times.append(time.perf_counter() - started)
+        for slot in range(backend.slots):
+            backend.truncate(slot, 0)
+        dismiss_workers()
+        return statistics.median(times)
+
+    def save_prompts(self) -> None:
+        """Write the prompt cache to its folder, and free it. The scheduler must be closed."""
+        self.decoder.prompts.close()
 
     def in_order(self, submitted: Iterable[tuple[T, Sequence[Handle]]]) -> Iterator[T]:
         """Yield each item once its requests have ended. Items are drawn just early enough to keep every slot busy."""
@@ -110,14 +145,16 @@ class Runtime:
                 self.scheduler.close()
                 self._closed = True
                 save_costs(self.decoder.planner.costs, self.decoder.backend, self.info.width)
-                self.decoder.prompts.close()
+                self.save_prompts()
                 for source in self.decoder.sequences.sources:
                     source.close()
                 self.decoder.backend.close()
                 self.lookup.save()
 
 
-def _info(opened: Opened, sources: Sequence[DraftSource], load_seconds: Mapping[str, float]) -> EngineInfo:
+def _info(
+    opened: Opened, sources: Sequence[DraftSource], prompts: PromptCache, load_seconds: Mapping[str, float]
+) -> EngineInfo:
     heads = [source.name for source in sources if source.is_head]
     return EngineInfo(
         n_ctx=opened.backend.n_ctx,
@@ -131,6 +168,7 @@ def _info(opened: Opened, sources: Sequence[DraftSource], load_seconds: Mapping[
         width=opened.width,
         head=heads[0] if heads else None,
         draft_sources=[source.name for source in sources],
+        prompt_cache=prompts.summary(),
         load_seconds=load_seconds,
     )
 

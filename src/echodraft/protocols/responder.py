@@ -1,6 +1,6 @@
 """Answering a request's body, with no HTTP. The server and `echodraft batch` both do it this way."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
@@ -12,8 +12,7 @@ from echodraft.chat.templates.messages import Message
 from echodraft.config.request import RequestParams
 from echodraft.config.sampling import SERVED_SAMPLING
 from echodraft.config.server import ReasoningFormat, ServerConfig
-from echodraft.drafting.lookup import Lookup
-from echodraft.engine.runtime import Runtime
+from echodraft.engine.runtime import Runtime, Tenant
 from echodraft.protocols.anthropic import MessagesBody
 from echodraft.protocols.api_error import ApiError
 from echodraft.protocols.common_options import Adapter, SamplingBody
@@ -61,18 +60,18 @@ class Responder:
 
     def check_defaults(self) -> None:
         """Find now what every request would be refused for, such as a bad grammar or a bias for no token."""
-        self.prepare(NativeCompletionBody.model_validate({"prompt": [0]}), self.runtime.lookup)
+        self.prepare(NativeCompletionBody.model_validate({"prompt": [0]}))
 
     def encoded(self, body: Body) -> Encoded:
         return self.runtime.prompter.counter.encode(self._requests(body)[0])
 
-    def prepare(self, body: Body, lookup: Lookup, owner: Hashable = None, *, one_off: bool = False) -> list[Answer]:
+    def prepare(self, body: Body, tenant: Tenant | None = None, *, one_off: bool = False) -> list[Answer]:
         requests, answers = self._requests(body), []
         scales = self._adapter_scales(body.lora) if isinstance(body, SamplingBody) else None
         if scales is not None:  # what the prompt cache holds was computed with the server's own scales
             requests = [replace(request, cold=True) for request in requests]
         for index, request in enumerate(requests):
-            completion = self.runtime.prompter.prepare(replace(request, one_off=one_off), lookup, owner)
+            completion = self.runtime.prepare(replace(request, one_off=one_off), tenant)
             completion.generation.adapter_scales = scales
             context = ReplyContext(
                 self.model,

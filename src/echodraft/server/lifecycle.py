@@ -3,16 +3,13 @@
 import asyncio
 import signal
 import socket
-import statistics
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
 import uvicorn
 
-from echodraft.backends.base import Backend, Batch, BatchEntry
 from echodraft.protocols.responder import Responder
 from echodraft.server.connections import Connection
 from echodraft.server.metrics import Metrics
@@ -21,7 +18,6 @@ from echodraft.server.request_log import RequestLog
 from echodraft.server.routes import create_app
 from echodraft.server.service import Service
 from echodraft.server.tenants import Tenants
-from echodraft.util.machine import dismiss_workers
 
 GRACE_S = 10  # for running requests after a signal
 LINGER_S = 5  # for clients to read their answers' ends, once everything is saved
@@ -33,9 +29,9 @@ _STRICT_SHARE = 0.5  # of plain speed with every slot busy, leaving room for lon
 class Server(uvicorn.Server):
     def __init__(self, responder: Responder, tenants: Tenants) -> None:
         runtime, config, hides_drafting = responder.runtime, responder.config, responder.hides_drafting
-        self._tenants, self._scheduler, self._prompts = tenants, runtime.scheduler, runtime.decoder.prompts
+        self._tenants, self._runtime, self._scheduler = tenants, runtime, runtime.scheduler
         self._log = RequestLog(config, hides_drafting=hides_drafting)
-        rate = _strict_rate(runtime.decoder.backend) if config.pace_rate == "strict" else config.pace_rate
+        rate = _STRICT_SHARE / runtime.plain_pass_seconds() if config.pace_rate == "strict" else config.pace_rate
         self.pace = Pace(rate) if hides_drafting else None
         self._service = Service(
             responder, tenants, Metrics(self._scheduler, shows_drafts=not hides_drafting), self._log, self.pace
@@ -103,21 +99,8 @@ class Server(uvicorn.Server):
         try:
             self._save_dynamic_caches()
         finally:
-            self._prompts.close()
+            self._runtime.save_prompts()
 
     def _save_dynamic_caches(self) -> None:
         for tenant in self._tenants.all:
             tenant.lookup.save()
-
-
-def _strict_rate(backend: Backend) -> float:
-    """Return a speed that even output with nothing to reuse should beat. Call it before any request."""
-    times = []
-    for _ in range(min(9, backend.n_ctx)):
-        started = time.perf_counter()
-        backend.forward(Batch([BatchEntry(slot, [0], 1) for slot in range(backend.slots)]))
-        times.append(time.perf_counter() - started)
-    for slot in range(backend.slots):
-        backend.truncate(slot, 0)
-    dismiss_workers()
-    return _STRICT_SHARE / statistics.median(times)

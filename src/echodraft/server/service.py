@@ -13,6 +13,7 @@ from echodraft.chat.completion import outcome_of
 from echodraft.chat.events import Event
 from echodraft.decoding.generation import Outcome
 from echodraft.engine.handle import Delivery
+from echodraft.engine.runtime import Tenant
 from echodraft.protocols.api_error import ApiError
 from echodraft.protocols.bodies import S, parse_body
 from echodraft.protocols.responder import Answer, Responder, whole_response
@@ -22,7 +23,7 @@ from echodraft.server.metrics import Metrics
 from echodraft.server.pacing import Pace
 from echodraft.server.peers import is_remote
 from echodraft.server.request_log import RequestLog
-from echodraft.server.tenants import Tenant, Tenants
+from echodraft.server.tenants import Tenants
 from echodraft.server.uploads import Uploads
 from echodraft.util.errors import Closed
 
@@ -65,7 +66,7 @@ class Service:
             # A paced stream spreads the tokens of a pass over its frames.
             by_token = notes.return_sources or bool(body.stream and pace and answer.reply.shows_tokens)
             delivery = Delivery(stream=body.stream, pauses=False, progress=wants_progress, by_token=by_token)
-            handle = self.responder.runtime.submit(answer.completion, delivery)
+            handle = self.responder.runtime.submit(answer.completion, delivery=delivery)
             exchanges.append(Exchange(handle, answer.filter, ended, notes))
         watcher = asyncio.create_task(_wait_for_disconnect(request))
         watcher.add_done_callback(lambda _: _cancel(exchanges))
@@ -86,7 +87,7 @@ class Service:
 
         async def handle(request: Request) -> Response:
             self.authorise(request)
-            n_ctx = self.responder.runtime.prompter.n_ctx
+            n_ctx = self.responder.runtime.info.n_ctx
             return await self._with_body(request, lambda data: json_response(answer(parse_body(data, kind, n_ctx))))
 
         return handle
@@ -119,8 +120,8 @@ class Service:
     def _prepare(self, data: bytes, kind: type[Body], tenant: Tenant) -> tuple[Body, list[Answer]]:
         if not self.responder.runtime.scheduler.accepting:
             raise Closed
-        body = parse_body(data, kind, self.responder.runtime.prompter.n_ctx)
-        answers = self.responder.prepare(body, tenant.lookup, tenant.tag)
+        body = parse_body(data, kind, self.responder.runtime.info.n_ctx)
+        answers = self.responder.prepare(body, tenant)
         if self.pace and body.stream and answers[0].request.top_logprobs is not None:
             raise ApiError(400, "logprobs cannot be streamed under --pace.", "logprobs")
         return body, answers

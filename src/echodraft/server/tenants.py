@@ -3,17 +3,12 @@
 import hashlib
 import hmac
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.lookup import Lookup
+from echodraft.engine.runtime import Tenant
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.protocols.api_error import ApiError
-
-
-class Tenant(NamedTuple):
-    tag: str | None  # stands for its key in the prompt cache and in file names
-    lookup: Lookup
 
 
 class Tenants:

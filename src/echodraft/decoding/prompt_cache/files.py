@@ -155,7 +155,7 @@ class PromptFiles:
     def drop_state(self, stored: Stored) -> None:
         """Keep only the tokens of a file whose state was refused, so that no later run tries it either."""
         logger.warning(
-            f"The state in the saved prompt {stored.path} does not fit this model, so its tokens will be prefilled again."
+            f"The state in the saved prompt {stored.path} does not fit this model. Its tokens will be prefilled again."
         )
         self.forget([stored.path])
         with suppress(OSError, EchodraftError):

@@ -51,8 +51,8 @@ class OpenAiWork:
                 continue
             format = format_of(row) or self._usual_format
             try:
-                body = _body(row, format, repeated, runtime.prompter.n_ctx)
-                answers = responder.prepare(body, runtime.lookup, one_off=True)
+                body = _body(row, format, repeated, runtime.info.n_ctx)
+                answers = responder.prepare(body, one_off=True)
                 handles = [runtime.submit(answer.completion) for answer in answers]
                 yield Task(partial(_finish, runtime, row, format, body, answers, handles), handles)
             except (ApiError, EchodraftError) as error:

@@ -30,7 +30,7 @@ def run_batch(
     source: Path,
     version_1_run: Callable[[], str] = lambda: "",
 ) -> Progress:
-    start = Progress(run=identity, n_ctx=runtime.prompter.n_ctx, n_ctx_given=runtime.config.n_ctx is not None)
+    start = Progress(run=identity, n_ctx=runtime.info.n_ctx, n_ctx_given=runtime.config.n_ctx is not None)
     done = output.resume(start, work.opening, work.count, version_1_run)
     check_source = _watch(source)
     if done.rows:

@@ -37,7 +37,7 @@ class Work(Protocol):
 
 def filled_context(outcome: Outcome, runtime: Runtime) -> bool:
     tokens = outcome.stats.prompt_tokens + outcome.stats.output_tokens
-    return outcome.reason == "length" and tokens >= runtime.prompter.n_ctx
+    return outcome.reason == "length" and tokens >= runtime.info.n_ctx
 
 
 def row_fault(error: EchodraftError) -> str:

@@ -48,9 +48,9 @@ class Rewrite:
         request = request_for(messages, options.replace(prediction=file.text))
         self.request = replace(request, continues=not self._thinks, parsed=self._thinks)
         needed = len(runtime.prompter.counter.encode(self.request).tokens) + self.size
-        if needed > runtime.prompter.n_ctx:
+        if needed > runtime.info.n_ctx:
             raise EchodraftError(
-                f"with the answer it would take {needed:,} tokens, and the context has {runtime.prompter.n_ctx:,}."
+                f"with the answer it would take {needed:,} tokens, and the context has {runtime.info.n_ctx:,}."
             )
 
     def text_in(self, passes: Iterable[list[Event]]) -> str:

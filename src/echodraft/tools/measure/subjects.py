@@ -13,7 +13,7 @@ from httpx_sse import EventSource
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.request import ChatRequest
 from echodraft.drafting.rules import SOURCES
-from echodraft.engine.runtime import Runtime
+from echodraft.engine.runtime import Runtime, Tenant
 from echodraft.tools.inputs.samples import Sample, check_prompts
 from echodraft.tools.measure.cores import CoreTime, CoreWatch
 from echodraft.util.errors import EchodraftError
@@ -72,7 +72,7 @@ class LocalModel:
         if mode == "model-only":
             request = replace(request, prediction=None)
         runtime = self._stock if self._stock and mode == "stock" else self._runtime
-        prepared = runtime.prompter.prepare(request, self._lookups[mode])
+        prepared = runtime.prepare(request, Tenant(None, self._lookups[mode]))
         watch = CoreWatch(self._threads)
         events = runtime.submit(prepared).result()
         cores = watch.stop()

@@ -97,7 +97,7 @@ class Verifier:
 
     def _run(self, sample: Sample, watch: Callable[[int, Logits], None], draft: bool) -> int:
         request = replace(self._request(sample), draft=draft, keeps_scores=True, cold=True)
-        for events in self._runtime.submit(request, Delivery(stream=True)):
+        for events in self._runtime.submit(request, delivery=Delivery(stream=True)):
             ends = [event.outcome.end for event in events if isinstance(event, Finish) and event.outcome.end]
             for step in steps_of(events) + ends:
                 assert step.scores is not None
