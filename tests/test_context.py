@@ -40,7 +40,7 @@ def test_the_kv_cache_and_the_prompt_cache_share_one_budget(tmp_path, monkeypatc
     monkeypatch.setattr("echodraft.backends.sizing.free_memory", lambda: free_mib << 20)
     path = tiny.llama(tmp_path / "model.gguf", LONG)
     with echodraft.load(path, threads=1, general_corpus=False, **settings) as engine:
-        backend, for_prompts = engine._runtime.decoder.backend, engine._runtime.decoder.prompts._ram
+        backend, for_prompts = engine._runtime.decoder.backend, engine._runtime.decoder.prompts.ram.limit
         assert for_prompts > 0
         assert backend.n_ctx * backend.slots * TOKEN_BYTES + for_prompts <= 0.9 * (free_mib << 20)
 
@@ -49,7 +49,7 @@ def test_a_draft_models_cache_is_in_the_budget_and_the_user_is_told_when_nothing
     monkeypatch.setattr("echodraft.backends.sizing.free_memory", lambda: 40 << 20)
     path = tiny.llama(tmp_path / "model.gguf", LONG)
     with echodraft.load(path, 50_000, slots=1, threads=1, general_corpus=False, draft_model=path) as engine:
-        assert engine._runtime.decoder.prompts._ram == 0
+        assert engine._runtime.decoder.prompts.ram.limit == 0
     assert "the prompt cache gets none" in logged()
 
 

@@ -250,7 +250,7 @@ for _ in range(2):
 def test_on_arm_too_our_kernels_run_with_no_race_against_llama_cpps(tmp_path, monkeypatch):
     opening = Mock()
     monkeypatch.setattr(kernels, "instruction_set", lambda: "neon")
-    monkeypatch.setattr("echodraft.backends.llama.backend.LlamaBackend", opening)
+    monkeypatch.setattr("echodraft.backends.llama.opening.open_llama", opening)
     assert open_backend(EngineConfig(model=write_model(tmp_path / "model.gguf", SMALL)), 301).own_kernels
     assert [call.args[1].instruction_set for call in opening.call_args_list] == ["neon"]
 

@@ -283,8 +283,18 @@ def test_every_reference_format_still_opens(version, kernels, keys):
 @pytest.mark.parametrize("broken", [False, True])
 def test_verify_fails_on_a_broken_rollback(model, prompts, monkeypatch, broken, kernels):
     if broken:  # rejected tokens stay in the KV cache
-        truncate = LlamaBackend.truncate
-        monkeypatch.setattr(LlamaBackend, "truncate", lambda self, slot, length: length or truncate(self, slot, 0))
+        lengths, truncate = {}, LlamaBackend.truncate
+
+        def accept(backend, slot, rows):
+            lengths[slot] += len(rows)
+            return lengths[slot]
+
+        def noting_length(backend, slot, length):
+            lengths[slot] = truncate(backend, slot, length)
+            return lengths[slot]
+
+        monkeypatch.setattr(LlamaBackend, "accept", accept)
+        monkeypatch.setattr(LlamaBackend, "truncate", noting_length)
     arguments = ["-m", str(model), "-c", "1024", "-n", "60", "-f", str(prompts), "--kernels", kernels, "--json"]
     done = CliRunner().invoke(app, ["verify", *arguments])
     assert (done.exit_code, json.loads(done.stdout)["passed"]) == (int(broken), not broken)

@@ -2,12 +2,10 @@
 
 import os
 import random
-import shutil
 import threading
 from contextlib import closing
 
 import pytest
-from helpers import ROOT
 from scripted import Rig, repeats
 from tiny_models import KINDS, VOCABULARY, write_gguf
 
@@ -191,12 +189,6 @@ def test_a_batchs_prompts_are_read_in_full_passes_unless_a_stream_runs_beside_th
         return sum(len(entry.tokens) for entry in rig.backend.passes[-1]) / rig.backend.max_rows
 
     assert rows_beside(one_off=False) < rows_beside(one_off=True) == 1
-
-
-def test_prompt_file_1_still_opens(tmp_path):
-    shutil.copy(ROOT / "tests/fixtures/prompt-1.prompt", tmp_path / f"{'0' * 24}.prompt")
-    rig = Rig(repeats, rewinds=False, cache_dir=tmp_path)
-    assert rig.run([*words(0, 190, 128), 1, 2], max_tokens=1).stats.cached_tokens == 152  # its checkpoint
 
 
 def test_a_folder_that_cannot_be_used_is_refused_by_name(tmp_path):

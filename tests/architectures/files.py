@@ -13,7 +13,7 @@ from echodraft.backends.llama import api
 from echodraft.backends.llama.library import first_cause, logged_errors
 from random_models.shapes import add_vocabulary, finish
 
-_LIBRARY = api.llama_cpp._lib
+_LIBRARY = api.LIBRARY
 _TYPES = {"bool": "BOOL", "uint32": "UINT32", "int32": "INT32", "uint64": "UINT64", "float32": "FLOAT32"}
 _UNSIZED = {int: np.uint32, float: np.float32}
 
