@@ -9,8 +9,8 @@ set(KERNEL_OBJECTS $<TARGET_OBJECTS:kernels>)
 # What puts them into llama.cpp's graphs.
 add_library(hook OBJECT EXCLUDE_FROM_ALL
   ggml/api.cpp ggml/hook.cpp ggml/hybrid_memory.cpp ggml/links.cpp ggml/open_chain.cpp ggml/plan.cpp
-  ggml/recurrent_graph.cpp ggml/rewriter.cpp ggml/schedule.cpp ggml/patterns/attention.cpp ggml/patterns/chain.cpp
-  ggml/patterns/matmul.cpp ggml/patterns/recurrence.cpp ggml/patterns/short_list.cpp)
+  ggml/recurrent_graph.cpp ggml/rewriter.cpp ggml/schedule.cpp ggml/trees.cpp ggml/patterns/attention.cpp
+  ggml/patterns/chain.cpp ggml/patterns/matmul.cpp ggml/patterns/recurrence.cpp ggml/patterns/short_list.cpp)
 set_target_properties(hook PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 
 function(instruction_set name source)

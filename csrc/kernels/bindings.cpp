@@ -1,5 +1,6 @@
 // The kernels as Python sees them. src/echodraft/_kernels.pyi has the types.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
@@ -9,6 +10,7 @@
 #include "cases.h"
 #include "ggml/hook.h"
 #include "ggml/hybrid_memory.h"
+#include "ggml/trees.h"
 #include "mapped_files.h"
 
 namespace nb = nanobind;
@@ -36,15 +38,32 @@ struct ControlHandle {
 };
 
 using SequenceTuple = std::tuple<size_t, size_t, size_t, size_t, bool>;
+using TreeTuple = std::tuple<size_t, size_t, std::vector<size_t>>;
 
 void describe_pass(const ControlHandle& handle, const std::vector<SequenceTuple>& entries,
-                   std::vector<size_t> output_slots, bool fills_cache_only, size_t unwanted_outputs) {
+                   std::vector<size_t> output_slots, bool fills_cache_only, size_t unwanted_outputs,
+                   const std::vector<TreeTuple>& trees, size_t all_rows) {
     Pass& pass = handle.control->pass;
-    pass = {{}, std::move(output_slots), fills_cache_only, unwanted_outputs};
-    for (const auto& [slot, rows, drafted, pending, fresh] : entries) {
-        pass.entries.push_back({slot, rows, drafted, pending, fresh});
+    pass = {{}, std::move(output_slots), fills_cache_only, unwanted_outputs, {}, all_rows};
+    for (const auto& [slot, first_row, parents] : trees) {
+        if (first_row + parents.size() >= all_rows) throw nb::value_error("The tree is not within the pass.");
+        pass.trees.emplace_back(slot, first_row, parents);
     }
-    handle.control->used_short_lists = false;
+    for (const auto& [slot, rows, drafted, pending, fresh] : entries) {
+        const auto tree = std::ranges::find(pass.trees, slot, &Tree::slot);
+        if (tree != pass.trees.end() && tree->rows() != rows) throw nb::value_error("Each row needs a parent.");
+        pass.entries.push_back({slot, rows, drafted, pending, fresh, tree == pass.trees.end() ? nullptr : &*tree});
+    }
+    handle.control->used_short_lists = handle.control->split_trees = false;
+}
+
+// The tensor is forgotten, since llama.cpp frees it with its graph.
+bool take_output_states(const ControlHandle& handle, nb::ndarray<float, nb::ndim<2>, nb::c_contig> states) {
+    const ggml::Tensor* tensor = std::exchange(handle.control->output_states, nullptr);
+    if (!tensor || tensor->type != ggml::kF32 || !ggml::api.is_contiguous(tensor)) return false;
+    if (tensor->size(0) != states.shape(1) || tensor->count() != states.size()) return false;
+    ggml::api.backend_tensor_get(tensor, states.data(), 0, states.nbytes());
+    return true;
 }
 
 // Each is streams, distance and level.
@@ -108,6 +127,7 @@ NB_MODULE(_kernels, module) {
     module.def(
         "enable_for_thread", [](const ControlHandle* handle) { enable_for_thread(handle ? handle->control : nullptr); },
         nb::arg().none());
+    module.attr("MOST_TREE_ROWS") = Tree::kMostRows;
     module.def("guard_mapping", guard_mapping);
     module.def("release_mapping", release_mapping);
     nb::class_<WeightsHandle>(module, "PackedWeights").def(nb::init<>());
@@ -115,7 +135,13 @@ NB_MODULE(_kernels, module) {
         .def(nb::init<const std::string&, bool, const WeightsHandle*>(), nb::arg("instruction_set"),
              nb::arg("keeps_packed"), nb::arg("weights").none())
         .def("describe_pass", describe_pass, nb::arg("entries") = nb::tuple(), nb::arg("output_slots") = nb::tuple(),
-             nb::arg("fills_cache_only") = false, nb::arg("unwanted_outputs") = 0)
+             nb::arg("fills_cache_only") = false, nb::arg("unwanted_outputs") = 0, nb::arg("trees") = nb::tuple(),
+             nb::arg("rows") = 0)
+        .def("move_path_to_front",
+             [](const ControlHandle& handle, size_t slot, const std::vector<size_t>& path) {
+                 if (handle.control->memory) move_path_to_front(*handle.control->memory, slot, path);
+             })
+        .def("take_output_states", take_output_states, nb::arg().noconvert())
         .def_prop_rw(
             "tuning", [](const ControlHandle& handle) { return choice_of(handle.control->tuning); },
             [](const ControlHandle& handle, const TuningChoice& choice) { handle.control->tuning = tuning_of(choice); })
@@ -148,6 +174,7 @@ NB_MODULE(_kernels, module) {
                          return handle.control->memory && handle.control->memory->recurrent.holds_state();
                      })
         .def_prop_ro("used_short_lists", [](const ControlHandle& handle) { return handle.control->used_short_lists; })
+        .def_prop_ro("split_trees", [](const ControlHandle& handle) { return handle.control->split_trees; })
         .def_prop_ro("fallback_ops", [](const ControlHandle& handle) {
             const std::lock_guard lock(handle.control->mutex);
             return handle.control->fallback_ops;

@@ -23,6 +23,16 @@ struct Query {
     size_t first, last;  // it sees cells[first] to cells[last - 1]
     float sink;          // a score that takes weight but has no value, or -infinity
     float slope;         // of ALiBi: what a score loses for each later cell that the query sees
+    uint64_t holes = 0;  // a bit for each cell of another branch, which it does not see: bit 0 for cells[last - 1]
+
+    [[gnu::always_inline]] bool is_hole(size_t index) const {
+        return index < last && last - 1 - index < 64 && (holes >> (last - 1 - index) & 1) != 0;
+    }
+    // Where a cell would be in the list if the holes were closed.
+    [[gnu::always_inline]] size_t rank(size_t index) const {
+        if (index >= last || last - 1 - index >= 64) return index;
+        return index - static_cast<size_t>(__builtin_popcountll(holes >> (last - 1 - index)));
+    }
 };
 
 // Queries that attend to a few neighbouring heads of one sequence's cache.

@@ -198,7 +198,7 @@ float dot(Type type, const uint8_t* weights, const float* inputs, size_t columns
 float score(const AttentionTask& task, const Query& query, size_t index) {
     const uint8_t* key = task.keys.data + static_cast<size_t>(task.cells[index]) * task.keys.stride;
     const float plain = dot(task.keys.type, key, query.vector, task.keys.size, task.scale);
-    const float bias = query.slope * static_cast<float>(query.last - 1 - index);
+    const float bias = query.slope * static_cast<float>(query.rank(query.last - 1) - query.rank(index));
     if (task.soft_cap == 0) return plain - bias;
     const float e = exponential(std::fabs(plain) * (-2 / task.soft_cap));
     return std::copysign((1 - e) / (1 + e), plain) * task.soft_cap - bias;
@@ -210,14 +210,16 @@ void attend_to_head(const AttentionTask& task, float* scores) {
     for (const Query& query : std::span(task.queries, task.query_count)) {
         float highest = std::max(kLowestScore, query.sink), parts[kSumLanes] = {};
         for (size_t index = query.first; index < query.last; ++index) {
+            if (query.is_hole(index)) continue;
             scores[index] = score(task, query, index);
             highest = std::max(highest, scores[index]);
         }
         std::fill_n(query.output, task.values.size, 0.f);
         for (size_t index = query.first; index < query.last; ++index) {
+            if (query.is_hole(index)) continue;
             const float share = exponential(scores[index] - highest);
             const uint8_t* value = task.values.data + static_cast<size_t>(task.cells[index]) * task.values.stride;
-            parts[index % kSumLanes] += share;
+            parts[query.rank(index) % kSumLanes] += share;
             for (size_t i = 0; i < task.values.size; ++i) {
                 query.output[i] = std::fma(share, weight(task.values.type, value, i), query.output[i]);
             }

@@ -2,6 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
+MOST_TREE_ROWS: int
+
 # Prefetching for few rows and for many (streams, distance, level), a batch's bytes, and the most private inputs.
 _Tuning = tuple[tuple[int, int, int], tuple[int, int, int], int, int]
 
@@ -16,7 +21,11 @@ class KernelControl:
         output_slots: Sequence[int] = (),
         fills_cache_only: bool = False,
         unwanted_outputs: int = 0,
+        trees: Sequence[tuple[int, int, Sequence[int]]] = (),  # a slot, its first row, and the other rows' parents
+        rows: int = 0,
     ) -> None: ...
+    def move_path_to_front(self, slot: int, path: Sequence[int], /) -> None: ...
+    def take_output_states(self, states: NDArray[np.float32], /) -> bool: ...
     def start_timing(self, trials: Sequence[_Tuning] = ()) -> None: ...
     def stop_timing(self) -> list[tuple[str, int, int | None, float]]: ...  # each step's ops, barriers, trial and time
     def add_short_list(self, capacity: int, /) -> None: ...
@@ -28,6 +37,8 @@ class KernelControl:
     def holds_recurrent_state(self) -> bool: ...
     @property
     def used_short_lists(self) -> bool: ...
+    @property
+    def split_trees(self) -> bool: ...
     @property
     def fallback_ops(self) -> set[str]: ...
 

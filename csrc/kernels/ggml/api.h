@@ -99,6 +99,7 @@ struct InitParams {
     F(BufferType*, backend_cpu_buffer_type, ())                                                                       \
     F(const char*, backend_buft_name, (BufferType*))                                                                  \
     F(void, backend_buffer_free, (Buffer*))                                                                           \
+    F(void, backend_tensor_get, (const Tensor*, void*, size_t, size_t))                                               \
     F(void*, backend_buffer_get_base, (Buffer*))                                                                      \
     F(size_t, backend_buffer_get_size, (Buffer*))                                                                     \
     F(int, backend_buffer_get_usage, (Buffer*))                                                                       \

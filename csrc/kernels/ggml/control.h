@@ -10,10 +10,23 @@
 
 namespace echodraft::kernels {
 
+// Where a tree's pass has left each row.
+struct TreeWrites {
+    struct Cache {
+        size_t bytes;  // of a row
+        std::vector<uint8_t*> rows;
+    };
+
+    size_t rows;
+    std::vector<Cache> caches;
+    std::optional<SequenceRows> recurrent;  // its `tree` is gone by now
+};
+
 // What a context remembers beside llama.cpp's own memory.
 struct ContextMemory {
     std::unordered_map<const ggml::Tensor*, WriteOrder> write_order;  // by cache
     RecurrentGraph recurrent;
+    std::unordered_map<size_t, TreeWrites> tree_writes;  // by slot
 };
 
 struct StepTime {
@@ -32,6 +45,9 @@ struct KernelControl {
     Pass pass{};
     std::vector<ShortList> short_lists{};  // the common one, and then each slot's
     bool used_short_lists = false;         // in the last pass
+    bool split_trees = false;              // whether it failed because llama.cpp split a pass that had some
+    // The last graph's input to the output matrix, on whichever device. Null if the model does not name it.
+    const ggml::Tensor* output_states = nullptr;
     Tuning tuning{};
     std::vector<Tuning> trials{};  // if there are any, each product uses a random one in place of `tuning`
     bool profiling = false;

@@ -85,11 +85,22 @@ struct Hooked : Backend {
 
 std::span<Tensor*> nodes_of(Graph* graph) { return {graph->nodes, static_cast<size_t>(graph->node_count)}; }
 
+bool is_occupied(const Graph& graph, size_t place) { return (graph.hash_used[place / 32] >> (place % 32)) & 1; }
+
+const Tensor* find_tensor(const Graph& graph, std::string_view name, int32_t flag) {
+    for (size_t word = 0; word * 32 < graph.hash_size; ++word) {
+        for (uint32_t used = graph.hash_used[word]; used; used &= used - 1) {
+            const Tensor* tensor = graph.hash_keys[word * 32 + static_cast<size_t>(std::countr_zero(used))];
+            if ((tensor->flags & flag) && tensor->name == name) return tensor;
+        }
+    }
+    return nullptr;
+}
+
 size_t count_uses(const Graph& graph, const Tensor& tensor) {
     size_t place = (reinterpret_cast<uintptr_t>(&tensor) >> 4) % graph.hash_size;
     for (size_t tried = 0; tried < graph.hash_size; ++tried) {
-        const bool occupied = (graph.hash_used[place / 32] >> (place % 32)) & 1;
-        if (!occupied) break;
+        if (!is_occupied(graph, place)) break;
         if (graph.hash_keys[place] == &tensor) return static_cast<size_t>(graph.use_counts[place]);
         ++place;
         if (place == graph.hash_size) place = 0;
@@ -105,7 +116,8 @@ int compute(Backend* backend, Graph* graph) {
         copy.node_count = static_cast<int>(nodes.size());
         return nodes.empty() ? kSuccess : stock_backend.compute(backend, &copy);
     };
-    const GraphView view{nodes_of(graph), graph->uid, [=](const Tensor& tensor) { return count_uses(*graph, tensor); }};
+    const GraphView view{nodes_of(graph), graph->uid, [=](const Tensor& tensor) { return count_uses(*graph, tensor); },
+                         [=](std::string_view name, int32_t flag) { return find_tensor(*graph, name, flag); }};
     const int threads = backend->cpu->threads > 0 ? backend->cpu->threads : kDefaultThreads;
     return static_cast<Hooked*>(backend)->rewriter.run(view, static_cast<size_t>(threads), compute_nodes);
 }

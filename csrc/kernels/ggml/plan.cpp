@@ -83,6 +83,11 @@ Planner::Planner(ContextState& context_state, const GraphView& graph_view, size_
     if (context.control->pass.fills_cache_only) plan.nodes = cache_writers(graph.nodes);
     const RecurrentGraph& recurrent = context.memory->recurrent;
     std::erase_if(plan.nodes, [&](const Tensor* node) { return !api.computes(*node) || recurrent.drops(*node); });
+    for (const char* name : {"inp_pos", "inp_attn_scale"}) {
+        const Tensor* input = graph.find(name, ggml::kInputFlag);
+        if (input && input->data) plan.position_inputs.push_back(input);
+    }
+    plan.output_states = graph.find("result_norm", ggml::kOutputFlag);
 }
 
 void Planner::run() {
@@ -102,7 +107,7 @@ Tensor& Planner::take() {
     }
     if (api.kind(node) != Op::kGetRows) return node;
     if (is_weight(*node.src[0])) {
-        if (!tokens) tokens = node.size(1);
+        if (!plan.tokens) plan.tokens = node.size(1);
         release_table(context, *node.src[0]);
     }
     if (is_input(node.src[1], ggml::kI32) && !is_weight(*node.src[0]->root())) has_all_rows = false;

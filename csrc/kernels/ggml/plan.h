@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <random>
+#include <string_view>
 
 #include "ggml/schedule.h"
 #include "ops/rows/rope.h"
@@ -15,6 +16,8 @@ struct GraphView {
     uint64_t id;  // the same while llama.cpp reuses the graph; 0 if it has none
     // Counts the nodes that read a tensor, views included, in the whole graph.
     std::function<size_t(const ggml::Tensor&)> uses;
+    // Returns a tensor of the whole graph that has this name and flag, or null.
+    std::function<const ggml::Tensor*(std::string_view name, int32_t flag)> find;
 };
 
 // What lasts as long as a llama.cpp context.
@@ -52,7 +55,10 @@ struct Plan {
     std::vector<Step> steps;
     std::deque<RopeTable> rope_tables;
     std::vector<const ggml::Tensor*> cache_writes;
-    Packing packing;  // to be run once, before the first pass
+    std::vector<const ggml::Tensor*> position_inputs;  // those that llama.cpp works out from each row's position
+    const ggml::Tensor* output_states = nullptr;
+    size_t tokens = 0;  // rows read from the first embedding table
+    Packing packing;    // to be run once, before the first pass
 };
 
 // Goes through a graph's nodes, of which each pattern takes as many as it can.
@@ -84,7 +90,6 @@ public:
 
     std::unordered_map<const ggml::Tensor*, Prologue> prologues;              // by the tensor that they stand for
     std::unordered_map<const ggml::Tensor*, std::shared_ptr<Routes>> routes;  // by the chosen experts
-    size_t tokens = 0;         // rows read from the first embedding table
     bool has_all_rows = true;  // false once llama.cpp has picked out the rows that need logits
 
 private:

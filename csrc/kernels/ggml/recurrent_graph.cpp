@@ -136,13 +136,18 @@ std::unique_ptr<Job> RecurrentGraph::job_for(const Tensor& node, const Kernels& 
         return std::make_unique<ConvolutionWindow>(inputs, rows_, state, entries, floats_of(node));
     }
     return std::make_unique<Convolution>(Convolution::Layer{floats_of(*node.src[0]), floats_of(second), node.size(0),
-                                                            second.size(0), rows_, entries.size(), floats_of(node)});
+                                                            second.size(0), rows_, entries.size(), floats_of(node),
+                                                            entries});
 }
 
 void RecurrentGraph::commit(const Kernels& kernels, size_t slot, size_t pending) {
     for (auto& [cache, state] : states_) {
         if (slot < cache->size(1)) state.commit(kernels, slot, pending);
     }
+}
+
+void RecurrentGraph::move_logged(const SequenceRows& entry, size_t from, size_t to) {
+    for (auto& [cache, state] : states_) state.move_logged(entry, from, to);
 }
 
 uint8_t* RecurrentGraph::state_in(const Tensor& cache, size_t slot) const {

@@ -30,6 +30,7 @@ public:
                                  std::span<const SequenceRows> entries, size_t workers);
 
     void commit(const Kernels& kernels, size_t slot, size_t pending);
+    void move_logged(const SequenceRows& entry, size_t from, size_t to);
     // Returns a slot's state in place of one of llama.cpp's caches, or null if we do not hold it.
     uint8_t* state_in(const ggml::Tensor& cache, size_t slot) const;
 

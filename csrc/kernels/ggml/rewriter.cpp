@@ -1,5 +1,7 @@
 #include "ggml/rewriter.h"
 
+#include "ggml/trees.h"
+
 namespace echodraft::kernels {
 
 int Rewriter::run(const GraphView& graph, size_t workers, const Compute& compute) {
@@ -45,6 +47,9 @@ int Rewriter::run_plan(const Compute& compute) {
     KernelControl& control = *context_.control;
     const RecurrentGraph& recurrent = context_.memory->recurrent;
     if (recurrent.holds_state() && !recurrent.fits(control.pass.entries)) return ggml::kFailed;
+    control.split_trees = !bind_trees(*plan_, control.pass, *context_.memory);
+    if (control.split_trees) return ggml::kFailed;
+    control.output_states = plan_->output_states;
     schedule_.clear();
     Binding binding{context_, schedule_, find_padding()};
     plan_->bind(binding);

@@ -86,7 +86,8 @@ void Attention::attend(const Task& task, float* scratch) const {
                       run.first,
                       run.last,
                       layer_.sinks ? layer_.sinks[head] : -INFINITY,
-                      alibi_slope(layer_, head)};
+                      alibi_slope(layer_, head),
+                      run.holes};
         first = std::min(first, run.first);
         last = std::max(last, run.last);
     }

@@ -42,6 +42,19 @@ const float* past_input(LayerState& state, size_t slot, size_t pending, size_t i
     return at < kept ? state.state(slot) + at * state.shape.values : state.logged(slot, at - kept);
 }
 
+// A row's last child goes on in its strip, since no other needs that any more. So a chain needs only one.
+std::vector<size_t> assign_spares(const SequenceRows& entry) {
+    const size_t committed = entry.rows - entry.drafted;
+    std::vector<size_t> last_child(entry.rows), spares(entry.rows);
+    for (size_t row = 1; row < entry.rows; ++row) last_child[entry.parent(row)] = row;
+    size_t count = 0;
+    for (size_t row = committed; row < entry.rows; ++row) {
+        const bool takes_over = row > 0 && entry.parent(row) >= committed && last_child[entry.parent(row)] == row;
+        spares[row] = takes_over ? spares[entry.parent(row)] : count++;
+    }
+    return spares;
+}
+
 }  // namespace
 
 LayerState::LayerState(const Shape& state_shape, size_t slots)
@@ -75,16 +88,28 @@ void LayerState::commit(const Kernels& kernels, size_t slot, size_t pending) {
     }
 }
 
+void LayerState::move_logged(const SequenceRows& entry, size_t from, size_t to) {
+    const size_t committed = entry.rows - entry.drafted;
+    if (to < committed) throw std::invalid_argument("A tree branches only into drafted rows.");
+    const auto row = [&](size_t of_pass) { return logged(entry.slot, entry.log_start() + of_pass - committed); };
+    std::copy_n(row(from), shape.logged_floats(), row(to));
+}
+
 Recurrence::Recurrence(const Kernels& kernels, const RecurrentLayer& layer, LayerState& state,
                        std::span<const SequenceRows> entries, size_t workers)
     : kernels_(kernels), layer_(layer), state_(state), entries_(entries), workers_(workers) {
     state.make_room(entries);
+    for (const SequenceRows& entry : entries) {
+        for (const size_t spare : spare_of_.emplace_back(assign_spares(entry))) {
+            spare_count_ = std::max(spare_count_, spare + 1);
+        }
+    }
 }
 
 void Recurrence::run(Worker worker, uint8_t* scratch) {
     const size_t heads = state_.shape.heads;
-    float* spare = reinterpret_cast<float*>(scratch) + worker.index * state_.shape.keys * kStrip;
-    stage_.share(worker, entries_.size() * heads, [&](size_t task) { run_head(task / heads, task % heads, spare); });
+    float* spares = reinterpret_cast<float*>(scratch) + worker.index * spare_floats();
+    stage_.share(worker, entries_.size() * heads, [&](size_t task) { run_head(task / heads, task % heads, spares); });
 }
 
 StateStep Recurrence::step_of(size_t head, size_t row, size_t sequence) const {
@@ -110,7 +135,7 @@ StateStep Recurrence::step_of(size_t head, size_t row, size_t sequence) const {
     return step;
 }
 
-void Recurrence::run_head(size_t sequence, size_t head, float* spare) const {
+void Recurrence::run_head(size_t sequence, size_t head, float* spares) const {
     const SequenceRows& entry = entries_[sequence];
     const LayerState::Shape& shape = state_.shape;
     const size_t committed = entry.rows - entry.drafted;
@@ -120,13 +145,15 @@ void Recurrence::run_head(size_t sequence, size_t head, float* spare) const {
     if (entry.fresh) std::fill_n(strip_of(state_, entry.slot, head, 0), shape.keys * shape.values, 0.f);
     for (size_t first = 0; first < shape.values; first += kStrip) {
         float* strip = strip_of(state_, entry.slot, head, first);
-        const float* from =
-            replay(kernels_, state_, entry.slot, head, first, entry.pending, strip, entry.commits() ? strip : spare);
+        const float* before =
+            replay(kernels_, state_, entry.slot, head, first, entry.pending, strip, entry.commits() ? strip : spares);
+        const auto after = [&](size_t row) {
+            return row < committed ? strip : spares + spare_of_[sequence][row] * shape.keys * kStrip;
+        };
         for (size_t row = 0; row < entry.rows; ++row) {
             StateStep step = step_of(head, row, sequence);
-            step.from = from;
-            step.to = row < committed ? strip : spare;
-            from = step.to;
+            step.from = row == 0 ? before : after(entry.parent(row));
+            step.to = after(row);
             step.width = std::min(kStrip, shape.values - first);
             step.values += first;
             step.output += first;
@@ -186,10 +213,18 @@ void Convolution::run(Worker worker, uint8_t*) {
             for (size_t c = 0; c < count; ++c) transposed[tap][c] = l.weights[(first + c) * l.taps + tap];
         }
         for (size_t row = 0; row < l.sequences * l.rows; ++row) {
-            const float* input = l.window + (row + row / l.rows * (l.taps - 1)) * l.channels + first;
+            const size_t sequence = row / l.rows, kept = l.taps - 1;
+            const float* window = l.window + sequence * (kept + l.rows) * l.channels + first;
+            size_t lines[kMostTaps];  // of the window: the row's own is the last, after those of its ancestors
+            lines[kept] = kept + row % l.rows;
+            for (size_t tap = kept; tap > 0; --tap) {
+                const bool has_parent = !l.entries.empty() && lines[tap] > kept;
+                lines[tap - 1] = has_parent ? kept + l.entries[sequence].parent(lines[tap] - kept) : lines[tap] - 1;
+            }
             float* sums = l.output + row * l.channels + first;
             std::fill_n(sums, count, 0.f);
-            for (size_t tap = 0; tap < l.taps; ++tap, input += l.channels) {
+            for (size_t tap = 0; tap < l.taps; ++tap) {
+                const float* input = window + lines[tap] * l.channels;
                 for (size_t c = 0; c < count; ++c) sums[c] += input[c] * transposed[tap][c];
             }
         }

@@ -1,7 +1,8 @@
 // Recurrent layers as jobs: the gated delta rule, Mamba-2's scan, and the short convolution before either.
 //
 // A drafted row never changes a layer's state. Its few inputs go into a log, and the next pass first applies those that
-// were accepted. Every number then meets the same operations in the same order as in plain decoding.
+// were accepted. Every number then meets the same operations in the same order as in plain decoding. In a tree, a row
+// starts from its parent's state, and a convolution takes its ancestors' inputs.
 //
 // A head's state is cut into strips of 32 values, so that a strip stays in the first-level cache through all the rows:
 //   strip 0:  key0[v0..v31] key1[v0..v31] ...
@@ -34,6 +35,8 @@ public:
     void make_room(std::span<const SequenceRows> entries);
     // Applies a slot's pending rows outside any pass, so that its state can be saved.
     void commit(const Kernels& kernels, size_t slot, size_t pending);
+    // Puts a drafted row of the entry's pass in the place of an earlier one.
+    void move_logged(const SequenceRows& entry, size_t from, size_t to);
 
     const Shape shape;
 
@@ -68,18 +71,21 @@ public:
     // `entries` must outlive the job. At most `workers` may run it.
     Recurrence(const Kernels& kernels, const RecurrentLayer& layer, LayerState& state,
                std::span<const SequenceRows> entries, size_t workers);
-    size_t scratch_bytes() const override { return workers_ * state_.shape.keys * kStrip * sizeof(float); }
+    size_t scratch_bytes() const override { return workers_ * spare_floats() * sizeof(float); }
     void run(Worker worker, uint8_t* scratch) override;
 
 private:
     StateStep step_of(size_t head, size_t row, size_t sequence) const;
-    void run_head(size_t sequence, size_t head, float* spare) const;
+    size_t spare_floats() const { return spare_count_ * state_.shape.keys * kStrip; }
+    void run_head(size_t sequence, size_t head, float* spares) const;
 
     const Kernels& kernels_;
     const RecurrentLayer layer_;
     LayerState& state_;
     const std::span<const SequenceRows> entries_;
     const size_t workers_;
+    std::vector<std::vector<size_t>> spare_of_;  // by sequence and drafted row: which spare strip takes its state
+    size_t spare_count_ = 1;
     Stage stage_;
 };
 
@@ -106,7 +112,8 @@ public:
     struct Layer {
         const float *window, *weights;  // the weights are [channel][tap]
         size_t channels, taps, rows, sequences;
-        float* output;  // [sequence][row][channel]
+        float* output;                            // [sequence][row][channel]
+        std::span<const SequenceRows> entries{};  // needed only for trees
     };
 
     explicit Convolution(const Layer& layer) : layer_(layer) {}

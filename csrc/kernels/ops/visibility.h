@@ -9,7 +9,7 @@
 #include <span>
 #include <vector>
 
-#include "formats.h"
+#include "tree.h"
 
 namespace echodraft::kernels {
 
@@ -36,6 +36,7 @@ struct Mask {
     size_t first_cell;                 // where the cells start among those that WriteOrder knows
     const uint8_t* padding = nullptr;  // for each row of each slice, whether it is only padding, and sees nothing
     bool has_distances = false;        // for ALiBi: minus the distance to a token, in place of 0
+    std::span<const Tree> trees{};     // whose rows the mask shows as chains
 };
 
 struct Visibility {
@@ -46,6 +47,7 @@ struct Visibility {
     };
     struct Run {
         size_t first, last;
+        uint64_t holes = 0;  // as in Query
     };
     std::vector<Sequence> sequences;
     std::vector<Run> runs;  // for each row of each slice

@@ -2,7 +2,8 @@
 //
 // Cells are read 32 at a time, once for every query of the group and every row.
 // All scores come first and the weighted values after, with no running maximum. A cell that a query does not see adds
-// exactly 0, so the result does not depend on where tiles begin or on the other queries.
+// exactly 0, so the result does not depend on where tiles begin or on the other queries. Only the softmax's
+// total is gathered in lanes, and there a cell that follows another branch of a tree goes into the lane of its rank.
 
 INLINE Floats exponential(Floats x) {
     const Floats shifted = fma(x, splat(kLog2E), splat(kRounder)), rest = fma(shifted - kRounder, splat(-kLn2), x);
@@ -92,6 +93,10 @@ private:
         store(highest(q), larger(splat(kLowestScore), splat(query.sink)));
         all_see_from_ = query.first > all_see_from_ ? query.first : all_see_from_;
         all_see_until_ = smaller(query.last, all_see_until_);
+        if (query.holes) {
+            const size_t first_hole = query.last - 64 + static_cast<size_t>(__builtin_clzll(query.holes));
+            first_hole_ = smaller(first_hole, first_hole_);
+        }
     }
 
     void score(size_t tile) {
@@ -107,10 +112,10 @@ private:
         }
         if (task_.queries[0].slope != 0) add_alibi(scores, tile * kTile);
         if (tile * kTile < all_see_from_ || (tile + 1) * kTile > all_see_until_) hide_unseen(scores, tile * kTile);
+        if (may_have_holes(tile)) hide_holes(scores, tile * kTile);
         for (const float* end = scores + slab_; scores < end; scores += kTile, most += kTile) {
             Floats found = load<Floats>(most);
-            UNROLLED for (size_t i = 0; i < kTile; i += kLanes)
-                found = larger(found, load<Floats>(scores + i));
+            UNROLLED for (size_t i = 0; i < kTile; i += kLanes) found = larger(found, load<Floats>(scores + i));
             store(most, found);
         }
     }
@@ -118,6 +123,12 @@ private:
     void add_alibi(float* scores, size_t begin) const {
         for (size_t q = 0; q < count_; ++q, scores += kTile) {
             const Query query = task_.queries[q];
+            if (query.holes) {
+                for (size_t i = 0; i < kTile && begin + i < query.last; ++i) {
+                    scores[i] -= query.slope * static_cast<float>(query.rank(query.last - 1) - query.rank(begin + i));
+                }
+                continue;
+            }
             const int distance = static_cast<int>(query.last) - 1 - static_cast<int>(begin);
             for (int i = 0; i < int{kTile}; ++i) scores[i] -= query.slope * static_cast<float>(distance - i);
         }
@@ -131,15 +142,45 @@ private:
         }
     }
 
+    bool may_have_holes(size_t tile) const { return (tile + 1) * kTile > first_hole_; }
+
+    void hide_holes(float* scores, size_t begin) const {
+        for (size_t q = 0; q < count_; ++q, scores += kTile) {
+            const Query& query = task_.queries[q];
+            for (uint64_t holes = query.holes; holes; holes &= holes - 1) {
+                const size_t index = query.last - 1 - static_cast<size_t>(__builtin_ctzll(holes));
+                if (index >= begin && index < begin + kTile) scores[index - begin] = -__builtin_inff();
+            }
+        }
+    }
+
+    // Turns a query's scores into shares, and adds them to the parts of its total.
+    INLINE void add_shares(float* scores, float* softmax) const {
+        const Floats most = load<Floats>(softmax);
+        UNROLLED for (size_t i = 0; i < kTile; i += kLanes) {
+            const Floats share = exponential(load<Floats>(scores + i) - most);
+            float* part = softmax + kSumLanes + i % kSumLanes;
+            store(scores + i, share);
+            store(part, load<Floats>(part) + share);
+        }
+    }
+
+    void add_shares_by_rank(float* scores, float* softmax, const Query& query, size_t begin) const {
+        const Floats most = load<Floats>(softmax);
+        for (size_t i = 0; i < kTile; i += kLanes) store(scores + i, exponential(load<Floats>(scores + i) - most));
+        for (size_t i = 0; i < kTile && begin + i < query.last; ++i) {
+            softmax[kSumLanes + query.rank(begin + i) % kSumLanes] += scores[i];
+        }
+    }
+
     void gather(size_t tile) {
-        float *const shares = scores_ + tile * slab_, *softmax = softmax_;
-        for (float *at = shares, *end = shares + slab_; at < end; at += kTile, softmax += kTile) {
-            const Floats most = load<Floats>(softmax);
-            UNROLLED for (size_t i = 0; i < kTile; i += kLanes) {
-                const Floats share = exponential(load<Floats>(at + i) - most);
-                float* part = softmax + kSumLanes + i % kSumLanes;
-                store(at + i, share);
-                store(part, load<Floats>(part) + share);
+        float* const shares = scores_ + tile * slab_;
+        const bool has_holes = may_have_holes(tile);
+        for (size_t q = 0; q < count_; ++q) {
+            if (has_holes && task_.queries[q].holes) {
+                add_shares_by_rank(shares + q * kTile, highest(q), task_.queries[q], tile * kTile);
+            } else {
+                add_shares(shares + q * kTile, highest(q));
             }
         }
         for_each_head(tiles_ + tile, [&](const Cells& values, size_t first, size_t count) {
@@ -154,8 +195,7 @@ private:
         const Query& query = task_.queries[q];
         float* parts = total_parts(q);
         UNROLLED for (size_t width = kSumLanes / 2; width > 0; width /= 2) {
-            UNROLLED for (size_t i = 0; i < width; ++i)
-                parts[i] += parts[i + width];
+            UNROLLED for (size_t i = 0; i < width; ++i) parts[i] += parts[i + width];
         }
         const float total = parts[0] + exponential(splat(query.sink - *highest(q)))[0];
         const float inverse = total == 0 ? 0 : 1 / total;
@@ -167,7 +207,7 @@ private:
     const AttentionTask& task_;
     const size_t count_, slab_, tiles_;
     float *const queries_, *const outputs_, *const softmax_, *const scores_;  // each in slabs of [query][32]
-    size_t all_see_from_ = 0, all_see_until_ = SIZE_MAX;
+    size_t all_see_from_ = 0, all_see_until_ = SIZE_MAX, first_hole_ = SIZE_MAX;
     const uint8_t* rows_[2][kTile];
 };
 

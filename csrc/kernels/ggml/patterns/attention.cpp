@@ -76,7 +76,8 @@ const Visibility* visibility_of(Binding& binding, const Tensor& node, bool has_d
                                          .slice_cells = k.nb[3] / k.nb[1],
                                          .first_cell = k.view_offs / k.nb[1],
                                          .padding = binding.padding_of(q.size(1) * q.size(3)),
-                                         .has_distances = has_distances},
+                                         .has_distances = has_distances,
+                                         .trees = binding.context.control->pass.trees},
                                         write_order->second);
     }
     return entry->second ? &*entry->second : nullptr;

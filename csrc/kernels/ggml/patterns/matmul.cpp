@@ -206,7 +206,7 @@ bool is_known_matmul(const Planner& planner, const Tensor& node) {
     const Tensor& weights = *node.src[0];
     // Some models, such as Gemma 3n, compute a small matrix for each token.
     const bool of_one_token = api.kind(node) == Op::kMulMat && weights.type == ggml::kF32 &&
-                              weights.size(2) == planner.tokens && node.size(2) == planner.tokens;
+                              weights.size(2) == planner.plan.tokens && node.size(2) == planner.plan.tokens;
     return can_pack(weights) || ((is_weight(weights) || of_one_token) && ggml_row_kernels(weights));
 }
 
