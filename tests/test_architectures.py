@@ -33,6 +33,7 @@ def test_an_architecture(results, name):
     assert result.one_slot == (name in MIXED_UP)
     assert not (name in EXACT and result.fallback_ops)
     assert name not in STATE_NOT_HELD or result.rollback == "Snapshots"
+    assert name not in EXACT or result.runs_trees == (result.rollback != "Snapshots")
 
 
 def test_the_docs_name_what_is_not_exact(results):

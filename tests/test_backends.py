@@ -122,12 +122,12 @@ def test_llama_cpp_is_kept_from_aborting(tmp_path):
     assert close(run_pass(backend, 0, TOKENS[:250], backend.truncate(0, 249)), expected)
 
 
-def test_a_tree_has_positions_by_depth_and_is_refused_by_a_back_end_of_chains(backend):
+def test_a_tree_is_refused_by_a_back_end_of_chains(backend):
     tree = BatchEntry(0, [5, 6, 7, 8], 4, parents=[-1, 0, 0, 2])
-    assert tree.positions(10) == [10, 11, 11, 12]
-    with pytest.raises(ValueError, match="only chains"):
+    backend.max_tree_rows = 0
+    with pytest.raises(ValueError, match="at most 0 rows"):
         backend.forward(Batch([tree]))
     chain = backend.forward(Batch([BatchEntry(0, [5, 6, 7], 3, parents=[-1, 0, 1])])).logits[0][-1].copy()
     assert close(chain, fresh(backend, [5, 6, 7]))
-    with pytest.raises(ValueError, match="its first rows"):
+    with pytest.raises(ValueError, match="no path"):
         backend.accept(0, [0, 2])

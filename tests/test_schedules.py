@@ -47,23 +47,38 @@ def open_model(path, kernels, slots=1, max_rows=256, threads=1, **settings):
     )
 
 
+def path_to(entry, row):
+    if entry.parents is None:
+        return list(range(row + 1))
+    return [] if row < 0 else [*path_to(entry, entry.parents[row]), row]
+
+
 class Checked:
     """A back end whose every row of logits is compared with that of a cold run."""
 
     def __init__(self, backend, cold):
-        self.backend, self.cold, self.rows = backend, cold, 0
+        self.backend, self.cold, self.rows, self.trees = backend, cold, 0, 0
+        self.starts = {}
         self.held = [[] for _ in range(backend.slots)]
 
     def forward(self, entries):
         for entry, found in zip(entries, self.backend.forward(Batch(entries)).logits, strict=True):
-            tokens = self.held[entry.slot] = [*self.held[entry.slot], *entry.tokens]
-            if entry.outputs:
-                self.cold.truncate(0, 0)
-                for start in range(0, known := len(tokens) - entry.outputs, 256):
-                    self.cold.forward(Batch([BatchEntry(0, tokens[start : min(start + 256, known)], 0)]))
-                (expected,) = self.cold.forward(Batch([BatchEntry(0, tokens[known:], entry.outputs, 0)])).logits
-                assert np.abs(found - expected).max() <= (0 if self.backend.exact else 0.03 * expected.std())
-                self.rows += entry.outputs
+            before, first_output = self.held[entry.slot], len(entry.tokens) - entry.outputs
+            self.held[entry.slot] = [*before, *entry.tokens]
+            self.starts[entry.slot] = len(before)
+            leaves = set(range(len(entry.tokens))) - set(entry.parents or range(len(entry.tokens) - 1))
+            for path in (path_to(entry, leaf) for leaf in leaves if entry.outputs):
+                outputs = [row - first_output for row in path if row >= first_output]
+                self._compare([*before, *(entry.tokens[row] for row in path)], found[outputs])
+            self.trees += not entry.is_chain
+
+    def _compare(self, tokens, found):
+        self.cold.truncate(0, 0)
+        for start in range(0, known := len(tokens) - len(found), 256):
+            self.cold.forward(Batch([BatchEntry(0, tokens[start : min(start + 256, known)], 0)]))
+        (expected,) = self.cold.forward(Batch([BatchEntry(0, tokens[known:], len(found), 0)])).logits
+        assert np.abs(found - expected).max() <= (0 if self.backend.exact else 0.03 * expected.std())
+        self.rows += len(found)
 
     def truncate(self, slot, length):
         del self.held[slot][self.backend.truncate(slot, length) :]
@@ -71,7 +86,9 @@ class Checked:
         return len(self.held[slot])
 
     def accept(self, slot, rows):
-        del self.held[slot][self.backend.accept(slot, rows) :]
+        held, start = self.held[slot], self.starts[slot]
+        held[start:] = [held[start + row] for row in rows]
+        del held[self.backend.accept(slot, rows) :]
         return len(self.held[slot])
 
     def restore(self, slot, tokens, state):
@@ -99,7 +116,14 @@ class Schedule:
             drafted = min(choose.choice([0, 1, 2, 3, 7, 20]) * (known < 3), room - known, backend.max_draft)
             if known:
                 outputs = drafted + 1 if known < 3 else choose.randrange(2)
-                entries.append(BatchEntry(slot, choose.choices(range(3, 259), k=known + drafted), outputs))
+                parents = None
+                if 2 <= drafted <= backend.max_tree_rows - known and choose.random() < 0.6:
+                    branching = [
+                        choose.randint(max(known - 1, row - 4), row - 1) for row in range(known, known + drafted)
+                    ]
+                    parents = [*range(-1, known - 1), *branching]
+                tokens = choose.choices(range(3, 259), k=known + drafted)
+                entries.append(BatchEntry(slot, tokens, outputs, parents=parents))
         before = list(map(len, self.model.held))
         try:
             self.model.forward(entries)
@@ -108,10 +132,10 @@ class Schedule:
                 self.model.truncate(entry.slot, before[entry.slot])
             return
         for entry in entries:
-            length = len(self.model.held[entry.slot]) - choose.randint(0, entry.drafted)
-            kept = self.model.accept(entry.slot, range(length - before[entry.slot]))
+            path = path_to(entry, len(entry.tokens) - 1 - choose.randint(0, entry.drafted))
+            kept = self.model.accept(entry.slot, path)
             if backend.exact and backend.rewinds and not self._may_lose_its_window(entries):
-                assert kept == length
+                assert kept == before[entry.slot] + len(path)
 
     def _may_lose_its_window(self, entries):
         return self.model.backend.context.model.window and len(entries) > 1
@@ -136,6 +160,7 @@ class Schedule:
 @pytest.mark.parametrize("name", MODELS)
 def test_random_schedules(tmp_path, name, kernels):
     path, deadline, rows = MODELS[name](tmp_path / "model.gguf"), time.process_time() + SECONDS, 0
+    trees = 0
     with open_model(path, kernels) as cold:
         assert cold.exact == (kernels == "own")
         for seed in count():
@@ -148,9 +173,26 @@ def test_random_schedules(tmp_path, name, kernels):
                 for _ in range(STEPS):
                     schedule.step()
             rows += schedule.model.rows
+            trees += schedule.model.trees
             if seed >= LAST_SEEDS.get(name, 2) and time.process_time() > deadline:
                 break
     assert rows > 200
+    assert (trees > 10) == (kernels == "own" and name != "Mamba")  # llama.cpp holds that one's state
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "Mamba"])
+def test_every_path_of_a_tree_is_accepted_in_turn(tmp_path, name):
+    path, choose = MODELS[name](tmp_path / "model.gguf"), random.Random(0)
+    with open_model(path, "own", threads=2) as backend, open_model(path, "own") as cold:
+        parents = [-1, 0, 0, 1, 2, 0, 4, 3, 4, 8, 6, 1][: backend.max_tree_rows]
+        model = Checked(backend, cold)
+        model.forward([BatchEntry(0, choose.choices(range(3, 259), k=220), 0)])  # the trees will cross 256 cells
+        for row in range(len(parents)):
+            tree = BatchEntry(0, choose.choices(range(3, 259), k=len(parents)), len(parents), parents=parents)
+            before = len(model.held[0])
+            model.forward([tree])
+            assert model.accept(0, path_to(tree, row)) == before + len(path_to(tree, row))
+        model.forward([BatchEntry(0, [7], 1)])
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

@@ -113,5 +113,23 @@ def shared(backend: LlamaBackend, texts: Sequence[Text]) -> Rows:
             yield from _run(backend, *parts)
 
 
+def trees(backend: LlamaBackend, texts: Sequence[Text]) -> Rows:
+    """The right tokens take each path of a tree in turn, and all other rows are wrong."""
+    text, parents, start = texts[0], [-1, 0, 0, 1, 2, 2, 5], 243
+    _prefill(backend, text, 0, 0, start)
+    yield from _run(backend, (text, 0, start, start + 1, 0))
+    if backend.max_tree_rows < len(parents):
+        return
+    for path in ([0, 2], [0, 2, 5, 6], [0], [0, 1, 3], [0, 2, 4], [0, 1], [0, 2, 5]):
+        start = backend.length(0)
+        tokens = [token + 1 for token in text.tokens[start : start + len(parents)]]
+        for depth, row in enumerate(path):
+            tokens[row] = text.tokens[start + depth]
+        (logits,) = backend.forward(Batch([BatchEntry(0, tokens, len(tokens), parents=parents)])).logits
+        yield logits[path], text.logits[start : start + len(path)]
+        backend.accept(0, path)
+    yield from _run(backend, (text, 0, backend.length(0), LENGTH, 0))
+
+
 Schedule = Callable[[LlamaBackend, Sequence[Text]], Rows]
-SCHEDULES: Sequence[Schedule] = (unsplit, split, drafted, restored, shared)
+SCHEDULES: Sequence[Schedule] = (unsplit, split, drafted, restored, shared, trees)

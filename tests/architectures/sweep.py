@@ -1,8 +1,8 @@
 """Run a tiny random model of every text architecture in llama.cpp, and print which are exact.
 
 Our logits must agree with those of llama.cpp's kernels. Where the back end says `exact`, whole, split, drafted,
-restored and shared passes must give the same bits, at one thread and at two. Elsewhere they may differ by rounding.
-The exit status is 1 if any of that fails, or if an architecture cannot be built.
+restored, shared and branching passes must give the same bits, at one thread and at two. Elsewhere they may differ by
+rounding. The exit status is 1 if any of that fails, or if an architecture cannot be built.
 
 From the repository's root: PYTHONPATH=tests python -m architectures.sweep [NAME...]
 """
@@ -54,6 +54,7 @@ class Result:
     fallback_ops: list[str] = field(default_factory=list)
     rollback: str = ""
     one_slot: bool = False
+    runs_trees: bool = False
     faults: list[str] = field(default_factory=list)
 
     def fail(self, cause: str) -> None:
@@ -74,6 +75,8 @@ class Result:
             yield "Exact"
         if self.one_slot:
             yield "One slot only"
+        if not (self.runs_trees or self.unbuilt or self.refusal or self.fallback_ops):
+            yield "Exact, but chains only"
         if self.rollback == "Snapshots":
             yield "llama.cpp holds the recurrent state"
 
@@ -113,6 +116,7 @@ def examine(name: str, path: Path, result: Result) -> Iterator[str]:
             tokens = np.random.default_rng(0).integers(3, 259, (2, LENGTH)).tolist()
             texts[kernels] = [Text(each, whole(backend, each)) for each in tokens]
             result.fallback_ops = list(backend.fallback_ops)
+            result.runs_trees = backend.max_tree_rows > 0
             result.rollback = type(backend._rollback).__name__
     rounding = ROUNDING_OF_STOCK.get(name, ROUNDING)
     cause = difference([(texts["own"][0].logits, texts["stock"][0].logits)], exact=False, rounding=rounding)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from echodraft.util.errors import EchodraftError
 
 Logits = NDArray[np.float32]
 HiddenStates = Mapping[int, NDArray[np.float32]]  # by layer, a row for each token
+OUTPUT_STATES = -1  # in place of a layer: what the output matrix is given, with a row for each row of logits
 STOCK_TILE = 4  # llama.cpp's own kernels take rows four at a time, and the rest one by one
 
 
@@ -23,7 +25,7 @@ class BatchEntry:
     tokens: Sequence[int]
     outputs: int  # logits are wanted for this many of the last rows
     drafted: int = -1  # this many of the last may be rejected; by default, all the outputs but the first
-    # For each row, the earlier row that it follows, or -1 for the end of the sequence. None stands for a chain.
+    # For each row, the earlier row that it follows, and -1 for the first. Only drafted rows branch. None is a chain.
     parents: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
@@ -34,14 +36,10 @@ class BatchEntry:
     def is_chain(self) -> bool:
         return self.parents is None or all(parent == row - 1 for row, parent in enumerate(self.parents))
 
-    def positions(self, start: int) -> Sequence[int]:
-        """Return each row's position, in a sequence that has `start` tokens."""
-        if self.parents is None:
-            return range(start, start + len(self.tokens))
-        positions: list[int] = []
-        for parent in self.parents:
-            positions.append(start if parent < 0 else positions[parent] + 1)
-        return positions
+    def is_path(self, rows: Sequence[int]) -> bool:
+        """Tell whether these rows begin with the first, and each follows the one before it."""
+        parents = self.parents or range(-1, len(self.tokens) - 1)
+        return all(0 <= row < len(parents) and parents[row] == before for before, row in pairwise([-1, *rows]))
 
 
 @dataclass(frozen=True)
@@ -112,12 +110,11 @@ class Backend(ABC):
     threads: int  # of the last pass, or 0 if the back end chooses
     tile = 1  # its kernels take this many rows at a time, so that a pass with some left over costs extra
     exact = False  # whether it is batch-invariant: no row's logits depend on the rest of its pass or on earlier passes
-    fallback_ops: Sequence[
-        str
-    ] = ()  # ops that our kernels, if they run, leave to ggml and that are not batch-invariant
+    fallback_ops: Sequence[str] = ()  # that our kernels, if they run, leave to ggml, and are not batch-invariant
+    max_tree_rows = 0  # of a sequence that is not a chain
 
     def __init__(self) -> None:
-        self._starts: dict[int, int] = {}  # the length of each slot before its last pass
+        self._last_passes: dict[int, tuple[int, BatchEntry]] = {}  # each slot's, with its length before that
 
     def forward(self, batch: Batch) -> Output:
         """Run one pass. Each sequence then has all its rows, until `accept` says which to keep."""
@@ -126,16 +123,20 @@ class Backend(ABC):
         if batch.outputs > self.max_outputs:
             raise EchodraftError(f"A pass gives at most {self.max_outputs} rows of logits, not {batch.outputs}.")
         for entry in batch.entries:
-            if not entry.is_chain:
-                raise ValueError("This back end runs only chains of tokens.")
-            self._starts[entry.slot] = self.length(entry.slot)
+            if not entry.is_chain and len(entry.tokens) > self.max_tree_rows:
+                raise ValueError(f"This back end runs trees of at most {self.max_tree_rows} rows.")
+            self._last_passes[entry.slot] = self.length(entry.slot), entry
         return self._run(batch)
 
     def accept(self, slot: int, rows: Sequence[int]) -> int:
         """Keep these rows of the slot's last pass, which must be a path from its first, and drop the others."""
-        if list(rows) != list(range(len(rows))):
-            raise ValueError("A path through a chain is its first rows.")
-        return self.truncate(slot, self._starts[slot] + len(rows))
+        start, entry = self._last_passes[slot]
+        if not entry.is_path(rows):
+            raise ValueError(f"The rows {rows} are no path through the pass.")
+        is_whole = self.length(slot) == start + len(entry.tokens)  # or its window was lost
+        if is_whole and rows and rows[-1] >= len(rows):
+            self._move_path_to_front(slot, rows)
+        return self.truncate(slot, start + len(rows))
 
     def expose_hidden_states(self, layers: Collection[int]) -> None:
         """Have every later pass give the inputs of these layers. The number of layers stands for the final state."""
@@ -173,3 +174,7 @@ class Backend(ABC):
 
     @abstractmethod
     def _run(self, batch: Batch) -> Output: ...
+
+    def _move_path_to_front(self, slot: int, rows: Sequence[int]) -> None:
+        """Make it as if the slot's last pass had begun with these rows. Only a back end that runs trees needs this."""
+        raise NotImplementedError

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from echodraft.backends.base import Backend, Batch, Output, State
+from echodraft.backends.base import OUTPUT_STATES, Backend, Batch, BatchEntry, HiddenStates, Output, State
 from echodraft.decoding.prompt_cache.entry import CacheEntry
 from echodraft.drafting.source import DraftSource
 
@@ -14,15 +14,20 @@ class Sequences:
     def __init__(self, backend: Backend, sources: Sequence[DraftSource] = ()) -> None:
         self.backend, self.sources = backend, sources
         self.slots = [CacheEntry() for _ in range(backend.slots)]
+        self._trees: dict[int, tuple[BatchEntry, HiddenStates]] = {}  # that have run, until a path is accepted
 
     def forward(self, batch: Batch) -> Output:
+        """The draft sources are told of a chain at once, and of a tree only the path that is accepted."""
         try:
             output = self.backend.forward(batch)
             for entry, hidden in zip(batch.entries, output.hidden, strict=True):
                 start = len(self.slots[entry.slot].tokens)
-                if self.backend.length(entry.slot) == start + len(entry.tokens):  # or its window was lost
-                    for source in self.sources:
-                        source.observe(entry, start, hidden)
+                if self.backend.length(entry.slot) != start + len(entry.tokens):  # its window was lost
+                    continue
+                if entry.is_chain:
+                    self._tell_sources(entry, start, hidden)
+                else:
+                    self._trees[entry.slot] = entry, hidden
         except BaseException:
             for entry in batch.entries:
                 self.truncate(entry.slot, len(self.slots[entry.slot].tokens))
@@ -33,7 +38,17 @@ class Sequences:
 
     def accept(self, slot: int, rows: Sequence[int]) -> None:
         """Keep these rows of the slot's last pass."""
-        self._follow(slot, self.backend.accept(slot, rows))
+        tree = self._trees.pop(slot, None)
+        length = self.backend.accept(slot, rows)
+        try:
+            if tree:
+                entry, hidden = _path_of(*tree, rows)
+                tokens = self.slots[slot].tokens
+                start = len(tokens) - len(tree[0].tokens)
+                tokens[start:] = entry.tokens
+                self._tell_sources(entry, start, hidden)
+        finally:
+            self._follow(slot, length)
 
     def truncate(self, slot: int, length: int) -> None:
         self._follow(slot, self.backend.truncate(slot, length))
@@ -65,7 +80,20 @@ class Sequences:
         self.slots[slot].cut(length)
         return True
 
+    def _tell_sources(self, entry: BatchEntry, start: int, hidden: HiddenStates) -> None:
+        for source in self.sources:
+            source.observe(entry, start, hidden)
+
     def _follow(self, slot: int, length: int) -> None:
+        self._trees.pop(slot, None)
         self.slots[slot].cut(length)
         for source in self.sources:
             source.truncate(slot, length)
+
+
+def _path_of(tree: BatchEntry, hidden: HiddenStates, rows: Sequence[int]) -> tuple[BatchEntry, HiddenStates]:
+    """Return what a pass of only these rows would have been."""
+    first_output = len(tree.tokens) - tree.outputs
+    outputs = [row - first_output for row in rows if row >= first_output]
+    states = {layer: each[outputs if layer == OUTPUT_STATES else list(rows)] for layer, each in hidden.items()}
+    return BatchEntry(tree.slot, [tree.tokens[row] for row in rows], len(outputs), drafted=0), states

@@ -2,11 +2,14 @@
 
 import os
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 
-from echodraft.backends.base import STOCK_TILE, Backend, Batch, HiddenStates, Logits, Output, State, StateIdentity
+import numpy as np
+from numpy.typing import NDArray
+
+from echodraft.backends.base import OUTPUT_STATES, STOCK_TILE, Backend, Batch, Logits, Output, State, StateIdentity
 from echodraft.backends.llama.context_opening import fills_lazily, token_bytes
 from echodraft.backends.llama.rollback import Rollback
 from echodraft.backends.llama.state_identity import state_identity
@@ -81,10 +84,12 @@ class LlamaBackend(Backend):
         started = usage()
         groups = self._rollback.groups(batch.entries)
         logits: dict[int, Logits] = {}
-        hidden: dict[int, HiddenStates] = {}
+        hidden: dict[int, dict[int, NDArray[np.float32]]] = {}
         for group in groups:
             padded = self._rollback.run(group)
-            group_logits = self.context.logits(sum(entry.outputs for entry in group))
+            outputs = sum(entry.outputs for entry in group)
+            group_logits = self.context.logits(outputs)
+            output_states = self.context.output_states(outputs) if self.context.exposes_output_states else None
             if group is not groups[-1]:
                 group_logits = group_logits.copy()
             sizes = [max(len(entry.tokens), padded) for entry in group]
@@ -94,11 +99,17 @@ class LlamaBackend(Backend):
                 logits[entry.slot] = group_logits[output : output + entry.outputs]
                 own_rows = slice(row, row + len(entry.tokens))
                 hidden[entry.slot] = {layer: states[own_rows] for layer, states in group_hidden.items()}
+                if output_states is not None:
+                    hidden[entry.slot][OUTPUT_STATES] = output_states[output : output + entry.outputs]
                 output += entry.outputs
                 row += size
         if self._thread_count:
             self._thread_count.record(started, usage())
         return Output([logits[entry.slot] for entry in batch.entries], [hidden[entry.slot] for entry in batch.entries])
+
+    def _move_path_to_front(self, slot: int, rows: Sequence[int]) -> None:
+        assert self.context.hook
+        self.context.hook.move_path_to_front(slot, rows)
 
     def _choose_threads(self, batch: Batch) -> None:
         if self._thread_count:

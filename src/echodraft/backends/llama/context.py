@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.backends.base import BatchEntry, HiddenStates, NoRoom, PassFailed
+from echodraft.backends.base import OUTPUT_STATES, BatchEntry, HiddenStates, NoRoom, PassFailed
 from echodraft.backends.llama import api, quirks
 from echodraft.backends.llama.kernels import Kernels, enabled_for_thread
 from echodraft.backends.llama.library import first_cause, logged_errors
@@ -52,6 +52,12 @@ class RecurrentRows(NamedTuple):
     drafted: int
     pending: int  # drafted rows of earlier passes that were accepted, and are not yet in the state
     fresh: bool  # whether the sequence starts here
+
+
+class TreeRows(NamedTuple):
+    slot: int
+    first_row: int  # in the batch
+    parents: Sequence[int]  # of its other rows
 
 
 class NoContext(EchodraftError):
@@ -102,6 +108,7 @@ class Context:
         self.threads = config.threads
         self._adapter_scales: tuple[float, ...] = ()
         self.exposed_layers: set[int] = set()
+        self.exposes_output_states = False
         if not target:
             self.set_adapter_scales(None)
         self.memory = api.llama_get_memory(self.handle)
@@ -123,10 +130,11 @@ class Context:
 
         `recurrent` describes each entry, if our kernels hold the recurrent state.
         """
-        self._fill_batch(entries, padded)
+        trees = self._fill_batch(entries, padded)
         self.model.watch.check()
-        with self._describing(recurrent) if recurrent else nullcontext():
+        with self._describing(recurrent, trees=trees) if recurrent or trees else nullcontext():
             status = api.llama_decode(self.handle, self._batch)
+            split_trees = bool(trees and self.hook and self.hook.split_trees)
         if status == _NO_ROOM:
             raise NoRoom
         for entry in entries:
@@ -134,16 +142,20 @@ class Context:
         if status != 0:
             for entry in entries:
                 self.keep(entry.slot, 0)
+            if split_trees:  # which llama.cpp does only for lack of cells
+                raise NoRoom
             raise PassFailed(f"llama.cpp failed a pass (status {status}); it may be out of memory.")
         self.model.watch.check()
 
     def expose_hidden_states(self, layers: Collection[int]) -> None:
-        for layer in self.exposed_layers ^ set(layers):
+        self.exposes_output_states = OUTPUT_STATES in layers
+        layers = set(layers) - {OUTPUT_STATES}
+        for layer in self.exposed_layers ^ layers:
             if layer < self.model.layers:
                 api.llama_set_embeddings_layer_inp(self.handle, layer, layer in layers)
             else:
                 api.llama_set_embeddings_nextn(self.handle, layer in layers, False)
-        self.exposed_layers = set(layers)
+        self.exposed_layers = layers
 
     def hidden_states(self, rows: int) -> HiddenStates:
         """Return copies of the last batch's, for the layers that are exposed."""
@@ -155,6 +167,13 @@ class Context:
                 view = matrix_at(api.llama_get_embeddings_nextn(self.handle), rows, self.model.output_width)
             states[layer] = view.copy()
         return states
+
+    def output_states(self, rows: int) -> NDArray[np.float32] | None:
+        """Return the last batch's, after `logits`. Without our kernels, and in a few architectures, there are none."""
+        states = np.empty((len(self._wanted) or rows, self.model.width), np.float32)
+        if not (rows and self.hook and self.hook.take_output_states(states)):
+            return None
+        return states[self._wanted] if self._wanted else states
 
     def set_adapter_scales(self, scales: tuple[float, ...] | None) -> None:
         """None stands for the scales that the adapters were loaded with."""
@@ -242,18 +261,19 @@ class Context:
         api.llama_batch_free(self._batch)
         api.llama_free(self.handle)
 
-    def _fill_batch(self, entries: Sequence[BatchEntry], padded: int) -> None:
-        batch, row = self._batch, 0
+    def _fill_batch(self, entries: Sequence[BatchEntry], padded: int) -> list[TreeRows]:
+        """llama.cpp is given every sequence as a chain. Returns those that our kernels must run as trees."""
+        batch, row, trees = self._batch, 0, []
         # Each look at a field of a ctypes structure makes a new object, so they are taken once.
         tokens, positions, wants_logits = batch.token, batch.pos, batch.logits
         sequence_counts, sequences = batch.n_seq_id, batch.seq_id
         for entry in entries:
-            count = len(entry.tokens)
-            own_positions = entry.positions(self.lengths[entry.slot])
+            count, start = len(entry.tokens), self.lengths[entry.slot]
+            if entry.parents and not entry.is_chain:
+                trees.append(TreeRows(entry.slot, row, entry.parents[1:]))
             for offset in range(max(count, padded)):
-                own = min(offset, count - 1)  # padding repeats the last token, at the positions after it
-                tokens[row] = entry.tokens[own]
-                positions[row] = own_positions[own] + offset - own
+                tokens[row] = entry.tokens[min(offset, count - 1)]
+                positions[row] = start + offset
                 sequence_counts[row] = 1
                 sequences[row][0] = entry.slot
                 wants_logits[row] = count - entry.outputs <= offset < count
@@ -262,6 +282,7 @@ class Context:
         if self._needs_every_row:
             self._wanted = [bool(flag) for flag in wants_logits[:row]]
             ctypes.memset(wants_logits, True, row)
+        return trees
 
     @contextmanager
     def _describing(
@@ -271,12 +292,15 @@ class Context:
         *,
         fills_cache_only: bool = False,
         unwanted_outputs: int = 0,
+        trees: Sequence[TreeRows] = (),
     ) -> Iterator[None]:
         """Tell our kernels what ggml's graph does not say, for the one pass inside the block. See pass.h."""
         if not self.hook:
             yield
             return
-        self.hook.describe_pass(recurrent, output_slots, fills_cache_only, unwanted_outputs)
+        self.hook.describe_pass(
+            recurrent, output_slots, fills_cache_only, unwanted_outputs, trees, self._batch.n_tokens
+        )
         try:
             yield
         finally:

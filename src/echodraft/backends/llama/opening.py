@@ -15,10 +15,13 @@ from echodraft.backends.llama.kernels import Kernels
 from echodraft.backends.llama.model import LlamaModel
 from echodraft.backends.llama.rollback import SNAPSHOTS
 from echodraft.backends.llama.setup import describe_setup
+from echodraft.backends.tree_probe import PROBED_ROWS, runs_trees_exactly
 from echodraft.config.engine import EngineConfig
+from echodraft.util.disk_cache import cache_get, cache_put
 from echodraft.util.progress import logger, warn_once
 from echodraft.util.stopwatch import Stopwatch
 
+_TREES_KIND = "trees-1"
 _PROBED_ROWS = 2
 _ROUNDING = 0.2  # of the logits' deviation; kernels that round differently in each batch stay well within it
 
@@ -57,6 +60,8 @@ def open_llama(
                 if config.slots:
                     warn_once(f"llama.cpp mixes up the sequences of {path.name} in a pass, so one runs at a time.")
                 backend.slots = 1
+            if rollback.keeps_paths:
+                _allow_trees(backend)
         with step("tuning"):
             _tune(backend)
         on_failure.pop_all()
@@ -105,6 +110,27 @@ def _can_share_passes(backend: LlamaBackend) -> bool:
     allowed = 0 if backend.exact else _ROUNDING * alone.std()
     mixes_them_up = np.abs(alone - shared).mean() > allowed  # logits that are no numbers are not evidence of that
     return not mixes_them_up
+
+
+def _allow_trees(backend: LlamaBackend) -> None:
+    """Trees need our kernels for every op that looks at other rows, and a pass that llama.cpp runs in one piece."""
+    model, config = backend.context.model, backend.context.config
+    if not backend.exact or (backend.slots > 1 and not config.kernels.shared_kv):
+        return
+    from echodraft._kernels import MOST_TREE_ROWS
+
+    # llama.cpp would give away the first cells of a tree that is as long as the window.
+    rows = min(MOST_TREE_ROWS, backend.n_ctx, backend.max_rows, model.window - 1 if model.window else MOST_TREE_ROWS)
+    if rows < PROBED_ROWS:
+        return
+    backend.max_tree_rows = rows
+    is_exact = cache_get(_TREES_KIND, backend.identity)
+    if is_exact is None:
+        is_exact = runs_trees_exactly(backend)
+        cache_put(_TREES_KIND, backend.identity, is_exact)
+    if not is_exact:
+        logger.debug(f"A tree changes the logits of {model.path.name}, so its drafts are chains.")
+        backend.max_tree_rows = 0
 
 
 def _tune(backend: LlamaBackend) -> None:

@@ -16,6 +16,7 @@ class Rollback:
     """A KV cache has a cell for each token, so it just drops the last ones. Recurrent states need more."""
 
     name = "cells"  # in prompt files
+    keeps_paths = True  # whether our kernels can keep any path through a tree
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -126,6 +127,7 @@ class Snapshots(Rollback):
     """
 
     name = "snapshots"
+    keeps_paths = False
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
