@@ -11,9 +11,9 @@ from echodraft.chat.request import ChatRequest
 from echodraft.chat.results import result_of
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.cost import CostModel
+from echodraft.drafting.draft import Draft
 from echodraft.drafting.draft_model import DraftModel
 from echodraft.drafting.lookup import Lookup
-from echodraft.drafting.rules import Draft
 from echodraft.engine.handle import Delivery
 from echodraft.engine.runtime import Runtime
 from echodraft.models.tokenizer import Tokenizer
@@ -149,11 +149,11 @@ class Insisting:
     def start(self, *args, **kwargs):
         return self
 
-    def propose(self, curve, limit, forced=()):
+    def propose(self, curve, limit, forced=(), tree_limit=0):
         tokens = self.rule(self.output)[:limit]
         return Draft(tokens, [1.0] * len(tokens), [1e9] * len(tokens), [0] * len(tokens))
 
-    def extend(self, tokens):
+    def verified(self, tokens, draft, logits):
         self.output += tokens
 
     def save_if_due(self):

@@ -23,10 +23,10 @@ class Oracle(DraftSource):
     def vote(self, guesses, pass_seconds):
         for guess in guesses:
             for place in range(min(4, guess.request.limit)):
-                if place <= len(guess.draft.tokens):
+                if place <= len(guess.chain.tokens):
                     logits = np.zeros(tiny.VOCABULARY, np.float32)
                     logits[self.text[guess.request.length + place]] = 20
-                    guess.vote(place, DraftLogits(logits))
+                    guess.vote(guess.chain.tokens[:place], DraftLogits(logits))
 
     def observe(self, entry, start, hidden):
         self.states[start:] = hidden[1]

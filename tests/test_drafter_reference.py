@@ -95,7 +95,7 @@ class ReferenceMixer:
         families = tuple(bool(voters & family) for family in self.FAMILIES)
         tokens = [("token", token, familiarity > 0), ("pair", token, previous), ("edit", token, expected)]
         traits = [("drift", nearness, adrift, families), ("familiar", familiarity), ("near", nearness, strength)]
-        return own, [*tokens, *traits, voters, ("kinds", families), "kinds", "no draft model"]
+        return own, [*tokens, *traits, voters, ("kinds", families), "kinds", "no runners-up"]
 
     def weigh(self, votes, candidates, previous, recent_hits, *cursor):
         self.shared = ["base", ("previous", previous), ("hits", recent_hits & 15)]

@@ -43,7 +43,7 @@ def test_the_drafter_works_out_the_samplers_own_noise():
     for position in range(200):
         request = Lookup().start([1])
         request.set_noise(KnownNoise(sampler.key, 0.7, position))
-        request.add_draft_logits(0, logits)
+        request.add_draft_logits([], logits)
         assert request.propose(FLAT, 1).tokens == [sampler.winner(position, logits / 0.7)]
 
 

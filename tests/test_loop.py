@@ -286,9 +286,9 @@ def test_a_proposer_hears_of_the_prefill_each_result_and_the_release():
             heard.append(("prefilled", list(tokens)))
             super().prefilled(slot, tokens, *rest)
 
-        def verified(self, slot, tokens):
+        def verified(self, slot, tokens, *rest):
             heard.append(("verified", tokens))
-            super().verified(slot, tokens)
+            super().verified(slot, tokens, *rest)
 
         def release(self, slot, *, finished):
             heard.append(("released", finished))

@@ -3,9 +3,9 @@ import pytest
 from scripted import FixedCosts
 
 from echodraft.drafting.cost import CostModel
+from echodraft.drafting.draft import Draft
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner
-from echodraft.drafting.rules import Draft
 
 
 def expecting(probability, length, saving=1.0):

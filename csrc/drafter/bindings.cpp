@@ -140,23 +140,31 @@ void bind_default_rule(nb::module_& module) {
         .def("draft", [](DraftSequence& sequence, const CostCurve& cost,
                          std::int64_t limit) { return sequence.draft(cost, length_limit(limit)); })
         .def("propose",
-             [](DraftSequence& sequence, const CostCurve& cost, std::int64_t limit, nb::handle forced) {
-                 const Draft proposal = sequence.propose(cost, length_limit(limit), token_list(forced));
+             [](DraftSequence& sequence, const CostCurve& cost, std::int64_t limit, nb::handle forced,
+                std::size_t tree_limit) {
+                 const Draft proposal = sequence.propose(cost, length_limit(limit), token_list(forced), tree_limit);
                  std::vector<int> sources;
                  for (const Source source : proposal.sources) sources.push_back(static_cast<int>(source));
-                 return std::tuple{proposal.tokens, proposal.survival, proposal.savings, sources,
-                                   proposal.next_probability};
+                 return std::tuple{proposal.tokens, proposal.survival,         proposal.savings,
+                                   sources,         proposal.next_probability, proposal.parents};
              })
         .def("extend", extend<DraftSequence>, nb::arg().none())
-        .def("set_noise", [](DraftSequence& sequence, std::uint64_t key, float temperature,
-                             std::uint64_t position) { sequence.set_noise({key, temperature, position}); })
+        .def("set_noise",
+             [](DraftSequence& sequence, std::uint64_t key, float temperature, std::uint64_t position) {
+                 sequence.set_noise({key, temperature, position});
+             })
         .def(
             "add_draft_logits",
-            [](DraftSequence& sequence, std::size_t place, Array<float, nb::ndim<1>> logits,
+            [](DraftSequence& sequence, nb::handle guessed, Array<float, nb::ndim<1>> logits,
                std::optional<Array<Token, nb::ndim<1>>> tokens) {
-                sequence.add_draft_logits(place, view(logits), tokens ? view(*tokens) : Tokens{});
+                sequence.add_draft_logits(token_list(guessed), view(logits), tokens ? view(*tokens) : Tokens{});
             },
             nb::arg(), nb::arg(), nb::arg().none())
+        .def("add_runners_up",
+             [](DraftSequence& sequence, std::size_t behind, nb::handle guessed, Array<float, nb::ndim<1>> logits) {
+                 sequence.add_runners_up(behind, token_list(guessed), view(logits));
+             })
+        .def("share_runners_up", &DraftSequence::share_runners_up)
         .def("replay", [](DraftSequence& sequence, const CostCurve& cost,
                           nb::handle chunk) { return sequence.replay(cost, token_list(chunk)); })
         .def("contexts", &DraftSequence::contexts)

@@ -30,13 +30,15 @@ enum Predictor : std::uint8_t {
     kGeneralShorter,
     kGeneralLatest,
     kPastGap,
-    kDraftModel,
+    kRunnerUp,
     kPredictors
 };
 
 struct Candidates {
     static constexpr unsigned kBuckets = 2048;  // that one predictor can tell apart
     static constexpr unsigned kMostVotes = 32;
+    static constexpr unsigned kOfNetwork = 8;  // candidates that a draft head or model may add
+    static constexpr unsigned kMostCandidates = kMostVotes + kOfNetwork;
 
     struct Vote {
         Predictor predictor;
@@ -56,6 +58,7 @@ struct Candidates {
         float probability;         // this and the next two are set by the mixer
         float best_evidence;
         Predictor best_voter;
+        bool network_leads;  // whether a draft head or model finds it likelier than the mixer does
 
         // A bit for each family of predictors that voted for it.
         unsigned voter_families() const {
@@ -68,20 +71,25 @@ struct Candidates {
     };
 
     std::array<Vote, kMostVotes> votes;
-    std::array<Candidate, kMostVotes> list;
+    std::array<Candidate, kMostCandidates> list;
     unsigned vote_count = 0, candidate_count = 0;
     Token previous = kNoToken;
     Kind previous_kind = 0;
     Token expected = kNoToken;          // by the cursor in the request's own text
     unsigned adrift = 0, strength = 0;  // of that cursor, coarsely
-    bool has_draft_logits = false;      // whether the draft model voted
     unsigned recent_hits = 0;           // a bit for each of the last tokens: was it the favourite?
+
+    // Returns the token's place in the list.
+    unsigned add(Token token, Predictor first_voter = kPredictors) {
+        unsigned index = 0;
+        while (index < candidate_count && list[index].token != token) ++index;
+        if (index == candidate_count) list[candidate_count++] = {token, 0, 0, 0, 0, 0, 0, 0, first_voter, false};
+        return index;
+    }
 
     void cast(Predictor predictor, Token token, unsigned bucket, float prior) {
         if (token == kNoToken || vote_count == kMostVotes) return;
-        unsigned index = 0;
-        while (index < candidate_count && list[index].token != token) ++index;
-        if (index == candidate_count) list[candidate_count++] = {token, 0, 0, 0, 0, 0, 0, 0, predictor};
+        const unsigned index = add(token, predictor);
         list[index].voters |= 1u << predictor;
         votes[vote_count++] = {predictor, static_cast<std::uint8_t>(index),
                                static_cast<std::uint16_t>(bucket % kBuckets), prior, 0};
@@ -90,7 +98,7 @@ struct Candidates {
     // The likeliest candidate once they are weighed, or null if nobody voted.
     const Candidate* favourite() const {
         const Candidate* best = nullptr;
-        for (const Candidate& candidate : std::span(list).first(candidate_count)) {
+        for (const Candidate& candidate : listed()) {
             if (!best || candidate.probability > best->probability) best = &candidate;
         }
         return best;
@@ -98,6 +106,7 @@ struct Candidates {
 
     std::span<Vote> cast_votes() { return {votes.data(), vote_count}; }
     std::span<Candidate> listed() { return {list.data(), candidate_count}; }
+    std::span<const Candidate> listed() const { return {list.data(), candidate_count}; }
 };
 
 }  // namespace echodraft

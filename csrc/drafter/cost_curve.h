@@ -35,10 +35,6 @@ public:
     std::size_t longest() const { return cost_.size() - 1; }
     const std::vector<double>& times() const { return cost_; }
 
-private:
-    friend class Valuation;
-    static constexpr std::size_t kBins = 64;
-
     // Whether a token could pay for its row as the next after `length`, if its probability of being kept is `survival`
     // and that of its pass being run at all is `reached`.
     bool may_pay(double survival, std::size_t length, double reached = 1) const {
@@ -46,6 +42,14 @@ private:
     }
 
     // The least time a token can take, in text whose tokens are each guessed with this probability.
+    double rough_token_time(double probability) const {
+        return token_time_[static_cast<std::size_t>(std::sqrt(std::clamp(1 - probability, 0.0, 1.0)) * kBins + 0.5)];
+    }
+
+private:
+    friend class Valuation;
+    static constexpr std::size_t kBins = 64;
+
     double token_time(double probability, std::size_t limit) const {
         double best_time = cost_[0], best_tokens = 1, tokens = 1, survival = probability;
         for (std::size_t k = 0; k < limit && may_pay(survival, k); ++k, survival *= probability) {
@@ -55,10 +59,6 @@ private:
             best_tokens = tokens;
         }
         return best_time / best_tokens;
-    }
-
-    double rough_token_time(double probability) const {
-        return token_time_[static_cast<std::size_t>(std::sqrt(std::clamp(1 - probability, 0.0, 1.0)) * kBins + 0.5)];
     }
 
     std::vector<double> cost_;

@@ -44,18 +44,7 @@ private:
     static constexpr unsigned kBackwardPenalty = 4;
     static constexpr unsigned kTokenMerit = 48;  // a matched token outweighs this much distance
     static constexpr unsigned kGiveUpAfter = 400;
-    static constexpr std::uint32_t kBehind = 24, kAhead = 72, kBlock = 16;
-
-    // Skips whole blocks, which compilers check with vector instructions.
-    static std::uint32_t find(const Token* text, std::uint32_t at, std::uint32_t last, Token token) {
-        for (; at + kBlock <= last; at += kBlock) {
-            int found = 0;
-            for (const Token each : std::span<const Token, kBlock>(text + at, kBlock)) found |= -(each == token);
-            if (found) break;
-        }
-        while (at < last && text[at] != token) ++at;
-        return at;
-    }
+    static constexpr std::uint32_t kBehind = 24, kAhead = 72;
 
     void search(const TextIndex& source, std::uint32_t limit, const Token* output_end) {
         const Token* text = source.data();
@@ -65,7 +54,7 @@ private:
         run = 0;
         int best = -1000;
         for (std::uint32_t at = first;; ++at) {
-            at = find(text, at, last, output_end[-1]);
+            at = find_token(text, at, last, output_end[-1]);
             if (at >= last) break;
             const unsigned matched = shared_suffix(text + at + 1, output_end, 8);
             // Edits mostly move on through their source, and not far.

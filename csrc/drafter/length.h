@@ -14,7 +14,7 @@
 
 namespace echodraft {
 
-// One request's guess. Its survivals only fall, so what it sends is a prefix.
+// One request's guess. Its survivals only fall, so it sends its first tokens. Caution takes them for a chain.
 struct Offer {
     std::span<const double> survival, savings;
     std::size_t length = 0;  // the result

@@ -5,8 +5,9 @@
 #include <memory>
 #include <mutex>
 
+#include "blender.h"
 #include "count_table.h"
-#include "mixer.h"
+#include "runners_up.h"
 #include "text_index.h"
 
 namespace echodraft {
@@ -94,7 +95,9 @@ private:
     std::shared_ptr<const GeneralCorpus> general_;  // or null
     TextIndex history_;
     std::deque<Extent> extents_;
+    RunnersUp runners_up_;  // of the outputs in the history
     Mixer mixer_;
+    Blender blender_;
     std::size_t history_limit_;
     unsigned muted_;
 };

@@ -27,6 +27,16 @@ inline float quick_exp(float x) {
     return std::bit_cast<float>(static_cast<std::int32_t>((power - 0.3401f * fraction * (1 - fraction)) * 0x1p23f));
 }
 
+// AdaGrad with a leak, so that a weight settles but never stops following the traffic.
+struct Weight {
+    float value = 0, energy = 0;
+
+    void step(float gradient, float rate) {
+        energy = energy * 0.9999f + gradient * gradient + 1e-9f;
+        value += rate * gradient / std::sqrt(energy + 1.0f);
+    }
+};
+
 class Mixer {
 public:
     // What one request learns for itself alone, and quickly: whether this output is copying more or less than usual.
@@ -39,7 +49,7 @@ public:
         best_.value = 0.65f;
         base_.value = -3.4f;
         for (Weight& weight : scales_) weight.value = 0.03f;
-        scales_[kDraftModel].value = kDraftScale;
+        scales_[kRunnerUp].value = kRunnerUpScale;
         gumbel_.value = 0.7f;
     }
 
@@ -117,11 +127,11 @@ private:
     static constexpr float kScaleRate = 0.015f;
     static constexpr float kBiasRate = 0.03f;
     static constexpr float kOffsetRate = 0.22f;
-    static constexpr float kDraftScale = 0.25f;
+    static constexpr float kRunnerUpScale = 0.25f;
     static constexpr float kBaseRate = 0.05f;
     static constexpr float kPractisedVotes = 40;  // the most that a tally counts as, once practice is over
-    // Practice has no draft model, so what it teaches must not hang on that vote.
-    static constexpr std::uint32_t kPractised = (1u << kDraftModel) - 1;
+    // Practice has no runners-up, so what it teaches must not hang on their votes.
+    static constexpr std::uint32_t kPractised = (1u << kRunnerUp) - 1;
     static constexpr unsigned kOffsetBits = 17;
 
     struct Tally {
@@ -130,16 +140,6 @@ private:
         void add(bool hit) {
             right = right * kTallyFading + (hit ? 1.0f : 1e-9f);  // never 0: subnormals are slow
             wrong = wrong * kTallyFading + (hit ? 1e-9f : 1.0f);
-        }
-    };
-
-    // AdaGrad with a leak, so that a weight settles but never stops following the traffic.
-    struct Weight {
-        float value = 0, energy = 0;
-
-        void step(float gradient, float rate) {
-            energy = energy * 0.9999f + gradient * gradient + 1e-9f;
-            value += rate * gradient / std::sqrt(energy + 1.0f);
         }
     };
 
@@ -154,7 +154,7 @@ private:
 
     static std::array<std::size_t, 2> shared_offsets(const Candidates& candidates) {
         return {offset_index(1, static_cast<std::uint32_t>(candidates.previous)),
-                offset_index(2, candidates.recent_hits & 15, candidates.has_draft_logits)};
+                offset_index(2, candidates.recent_hits & 15)};
     }
 
     static std::array<std::size_t, 10> own_offsets(const Candidates& candidates,

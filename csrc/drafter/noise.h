@@ -8,6 +8,8 @@
 namespace echodraft {
 
 struct Noise {
+    static constexpr float kMean = 0.577f;  // of a Gumbel variate
+
     std::uint64_t key = 0;
     float temperature = 0;       // 0 if there is no noise, or it is not known
     std::uint64_t position = 0;  // in the output

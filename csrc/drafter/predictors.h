@@ -6,7 +6,6 @@
 #include "candidates.h"
 #include "count_table.h"
 #include "cursor.h"
-#include "top_tokens.h"
 
 namespace echodraft {
 
@@ -177,23 +176,6 @@ void vote_past_gap(Candidates& candidates, const TextIndex& index, KindOf kind_o
         candidates.cast(kPastGap, *at, bucket_of(Feature<kMostMatched + 1>{matched}, gap, follower),
                         0.03f * static_cast<float>(matched));
         return;
-    }
-}
-
-inline Feature<12> tenths(float probability) {
-    if (probability > 0.97f) return {11};
-    if (probability > 0.04f) return {static_cast<unsigned>(10 * probability) + 1};
-    return {0};
-}
-
-// A head is less often right at later places, where it works from its own hidden states and not from the model's.
-inline void vote_draft_model(Candidates& candidates, const TopTokens& top_tokens, std::size_t place) {
-    candidates.has_draft_logits = true;
-    for (unsigned rank = 0; rank < 2; ++rank) {
-        const auto [token, probability] = top_tokens[rank];
-        if (token == kNoToken) break;
-        candidates.cast(kDraftModel, token, bucket_of(Feature<2>{rank}, Feature<2>{place > 0}, tenths(probability)),
-                        0.95f * probability);
     }
 }
 

@@ -1,10 +1,12 @@
 // The default drafter's state for one sequence. For each position it gathers votes and weighs them, and it continues
-// from the likeliest candidate for as long as a longer draft can pay.
+// from the likeliest candidate for as long as a longer draft can pay. The other candidates may then branch off.
 #pragma once
 
 #include <memory>
+#include <queue>
 #include <tuple>
 
+#include "draft.h"
 #include "length.h"
 #include "memory.h"
 #include "replay.h"
@@ -12,21 +14,6 @@
 #include "valuation.h"
 
 namespace echodraft {
-
-struct Draft {
-    std::vector<Token> tokens;
-    std::vector<double> survival;  // the probability that each token and all before it are accepted
-    std::vector<double> savings;   // the time that sending each is expected to save, before the cost of its row
-    std::vector<Source> sources;
-    double next_probability = 0;  // of the best candidate for the place after the last token
-
-    void reserve(std::size_t length) {
-        tokens.reserve(length);
-        survival.reserve(length);
-        savings.reserve(length);
-        sources.reserve(length);
-    }
-};
 
 class DraftSequence {
 public:
@@ -43,41 +30,17 @@ public:
     }
 
     // Guesses up to `limit` tokens, the first of them `forced`, and stops once more could not pay under `cost`.
-    Draft propose(const CostCurve& cost, std::size_t limit, Tokens forced = {}) {
+    // A draft of up to `tree_limit` tokens may branch.
+    Draft propose(const CostCurve& cost, std::size_t limit, Tokens forced = {}, std::size_t tree_limit = 0) {
         check_tokens(forced);
         const std::scoped_lock lock(memory_->mutex_);
-        Draft proposal;
-        State state = state_;
-        valuation_.restart(cost, limit);
-        for (;;) {
-            const std::size_t length = proposal.tokens.size();
-            // One token past the end is looked at too, since it sets what the last is worth.
-            if (length == trail_.size()) trail_.emplace_back();
-            poll(trail_[length], state, length);
-            const Candidates::Candidate* favourite = trail_[length].candidates.favourite();
-            const bool is_forced = length < forced.size();
-            double probability = 0;
-            if (is_forced) {
-                probability = 1;
-            } else if (favourite) {
-                probability = static_cast<double>(favourite->probability);
-            }
-            proposal.next_probability = probability;
-            const bool can_pay = valuation_.add(probability);
-            const bool has_token = is_forced || favourite;
-            if (!can_pay || !has_token) break;
-            if (length == 0) proposal.reserve(std::min(limit, cost.longest()));
-            proposal.tokens.push_back(is_forced ? forced[length] : favourite->token);
-            proposal.survival.push_back(valuation_.survival());
-            proposal.sources.push_back(is_forced ? Source::context : source_of(*favourite, state));
-            context_.push_unindexed(proposal.tokens.back());
-            advance(state, true);
-        }
-        context_.pop_unindexed(proposal.tokens.size());
-        valuation_.list_savings(proposal.savings);
-        proposed_ = proposal.tokens.size();
-        trail_length_ = forced.empty() ? proposal.tokens.size() + 1 : 1;
-        return proposal;
+        Draft proposal = propose_chain(cost, limit, forced);
+        polled_ = proposal.tokens.size() + 1;
+        chain_polls_ = forced.empty() ? polled_ : 1;
+        if (proposal.tokens.empty() || proposal.tokens.size() >= tree_limit) return proposal;
+        const std::size_t most = std::min({limit, tree_limit, cost.longest()});
+        add_branches(proposal, cost, most, forced.size());
+        return proposal.parents.empty() ? proposal : proposal.likeliest(most);
     }
 
     // Learns from every real token, drafted or not, so that the probabilities stay true while nothing is drafted.
@@ -85,33 +48,60 @@ public:
         const std::scoped_lock lock(memory_->mutex_);
         check_tokens(tokens, context_.size());
         // For as long as the tokens are the guessed ones, the polls that were taken for the guess still hold.
-        std::size_t still_true = std::exchange(trail_length_, 0);
-        draft_logits_.clear();
-        proposed_ = 0;
+        std::size_t still_true = std::exchange(chain_polls_, 0);
+        polled_ = 0;
+        Path path;
         for (std::size_t i = 0; i < tokens.size(); ++i) {
             Poll& taken = trail_[i < still_true ? i : 0];
             if (i < still_true) state_ = taken.state;
-            else poll(taken, state_, 0);
-            const Candidates::Candidate* favourite = taken.candidates.favourite();
+            else poll(taken, state_, path);
+            const Candidates::Candidate* favourite = taken.weighed().favourite();
             const bool hit = favourite && favourite->token == tokens[i];
             if (!hit) still_true = 0;
             memory_->mixer_.learn(taken.candidates, tokens[i], bias_);
+            if (taken.blend) memory_->blender_.learn(*taken.blend, tokens[i]);
             if (on_track(state_.context)) renames_.learn(context_.at(state_.context.position), tokens[i]);
             context_.push(tokens[i], taken.hashes);
             advance(state_, hit);
-            ++noise_.position;
+            path = path.then(tokens[i]);
         }
+        noise_.position += tokens.size();
+        network_scores_.clear();
     }
 
     void set_noise(Noise noise) { noise_ = noise; }
 
-    // Takes a draft model's logits for a place in the latest guess, or just after it. They hold until `extend`.
-    void add_draft_logits(std::size_t place, std::span<const float> logits, Tokens tokens = {}) {
+    // Takes a draft head's or model's logits for the token after some guessed ones. They hold until `extend`.
+    void add_draft_logits(Tokens guessed, std::span<const float> logits, Tokens tokens = {}) {
         if (!tokens.empty() && tokens.size() != logits.size()) throw std::invalid_argument("Each logit needs a token.");
-        check_tokens(tokens);
-        if (place > proposed_) throw std::invalid_argument("That place is past the guess.");
-        draft_logits_.resize(place + 1);
-        draft_logits_[place] = top_tokens_of(logits, tokens, noise_.later(place));
+        Path path;
+        for (const Token token : guessed) path = path.then(token);
+        std::span<const Candidates::Candidate> others;
+        for (const Poll& each : std::span(trail_).first(polled_)) {
+            if (each.path.hash == path.hash) others = each.candidates.listed();
+        }
+        NetworkScores scores(logits, tokens, others, noise_.later(path.length));
+        for (const ScoredToken& each : scores.known()) check_tokens({&each.token, 1});
+        network_scores_.insert_or_assign(path.hash, std::move(scores));
+        chain_polls_ = 0;
+    }
+
+    // Takes the model's logits for the token after `guessed`, which were to follow all but the last `behind` tokens.
+    // They have the answer in them, so call this only once `extend` has learned from that.
+    void add_runners_up(std::size_t behind, Tokens guessed, std::span<const float> logits) {
+        if (behind > context_.size() - output_from_) throw std::invalid_argument("That is before the output.");
+        std::array<Token, kContextOrders.back()> latest;
+        guessed = guessed.last(std::min(guessed.size(), latest.size()));
+        const auto real = std::copy(context_.end() - behind - (latest.size() - guessed.size()), context_.end() - behind,
+                                    latest.begin());
+        std::ranges::copy(guessed, real);
+        runners_up_.add(context_hashes(latest.data() + latest.size()), RunnersUp::of_row(logits));
+    }
+
+    // Lets later requests draw on them too.
+    void share_runners_up() {
+        const std::scoped_lock lock(memory_->mutex_);
+        memory_->runners_up_.add(std::exchange(runners_up_, {}));
     }
 
     std::vector<Token> draft(const CostCurve& cost, std::size_t limit) {
@@ -148,7 +138,7 @@ public:
         const std::scoped_lock lock(memory_->mutex_);
         Poll taken;
         State state = state_;
-        poll(taken, state, 0);
+        poll(taken, state, {});
         return taken.candidates;
     }
 
@@ -166,19 +156,41 @@ private:
         unsigned recent_hits = 0;
     };
 
+    // The guessed tokens before a position.
+    struct Path {
+        std::uint64_t hash = kHashSeed;
+        std::size_t length = 0;
+
+        Path then(Token token) const { return {hash_step(hash, token), length + 1}; }
+    };
+
     // The votes on one position, with the state in which they were taken.
     struct Poll {
+        Path path;
         ContextHashes hashes;
         State state;
         Candidates candidates;
+        std::optional<Blender::Blend> blend;  // where a network has scored it
+
+        const Candidates& weighed() const { return blend ? blend->candidates : candidates; }
+    };
+
+    // A token that the draft lacks, after one of its rows. Row 0 is the last real token.
+    struct Branch {
+        double survival;
+        std::size_t row;
+        Token token;
+        Source source;
+        bool is_favourite;
+
+        bool operator<(const Branch& other) const { return survival < other.survival; }
     };
 
     static bool on_track(const Cursor& cursor) { return cursor.run >= 2 && cursor.adrift == 0; }
 
-    // The colder the sampler, the less the noise decides. A draft model's logits have the noise in them already.
+    // The colder the sampler, the less the noise decides.
     static float gumbel(const Noise& noise, Token token) {
-        constexpr float kMean = 0.577f;
-        return std::min(noise.temperature, 1.5f) * (noise.gumbel(token) - kMean);
+        return std::min(noise.temperature, 1.5f) * (noise.gumbel(token) - Noise::kMean);
     }
 
     void add_text(Tokens text) {
@@ -193,8 +205,94 @@ private:
         return cursor.position < output_from_ ? 1 : 2;
     }
 
-    // `ahead` counts the guessed tokens that the context holds.
-    void poll(Poll& record, State& state, std::size_t ahead) const {
+    Draft propose_chain(const CostCurve& cost, std::size_t limit, Tokens forced) {
+        Draft chain;
+        State state = state_;
+        Path path;
+        valuation_.restart(cost, limit);
+        for (;;) {
+            const std::size_t length = chain.tokens.size();
+            // One token past the end is looked at too, since it sets what the last is worth.
+            if (length == trail_.size()) trail_.emplace_back();
+            poll(trail_[length], state, path);
+            const Candidates::Candidate* favourite = trail_[length].weighed().favourite();
+            const bool is_forced = length < forced.size();
+            double probability = 0;
+            if (is_forced) {
+                probability = 1;
+            } else if (favourite) {
+                probability = static_cast<double>(favourite->probability);
+            }
+            chain.next_probability = probability;
+            const bool can_pay = valuation_.add(probability);
+            const bool has_token = is_forced || favourite;
+            if (!can_pay || !has_token) break;
+            if (length == 0) chain.reserve(std::min(limit, cost.longest()));
+            chain.tokens.push_back(is_forced ? forced[length] : favourite->token);
+            chain.survival.push_back(valuation_.survival());
+            chain.sources.push_back(is_forced ? Source::context : source_of(*favourite, state));
+            context_.push_unindexed(chain.tokens.back());
+            advance(state, true);
+            path = path.then(chain.tokens.back());
+        }
+        context_.pop_unindexed(chain.tokens.size());
+        valuation_.list_savings(chain.savings);
+        return chain;
+    }
+
+    // Adds the likeliest token that is left, after any row, for as long as that could pay. Row r has trail_[r].
+    void add_branches(Draft& draft, const CostCurve& cost, std::size_t most, std::size_t forced) {
+        const std::size_t chain = draft.tokens.size();
+        std::priority_queue<Branch> branches;
+        const auto list_branches = [&](std::size_t row) {
+            const Candidates& weighed = trail_[row].weighed();
+            const Candidates::Candidate* favourite = weighed.favourite();
+            for (const Candidates::Candidate& each : weighed.listed()) {
+                const double survival = (row ? draft.survival[row - 1] : 1) * static_cast<double>(each.probability);
+                const bool is_in_chain = row < chain && &each == favourite;
+                if (is_in_chain || !cost.may_pay(survival, 0)) continue;
+                branches.push({survival, row, each.token, source_of(each, trail_[row].state), &each == favourite});
+            }
+        };
+        for (std::size_t row = forced; row < chain; ++row) list_branches(row);
+        while (!branches.empty()) {
+            const Branch branch = branches.top();
+            branches.pop();
+            const auto is_likelier = [&](double survival) { return survival >= branch.survival; };
+            const auto rank = static_cast<std::size_t>(std::ranges::count_if(draft.survival, is_likelier));
+            if (rank >= most || !cost.may_pay(branch.survival, rank)) break;
+            while (draft.parents.size() < chain) draft.parents.push_back(static_cast<int>(draft.parents.size()) - 1);
+            draft.parents.push_back(static_cast<int>(branch.row) - 1);
+            draft.tokens.push_back(branch.token);
+            draft.survival.push_back(branch.survival);
+            draft.sources.push_back(branch.source);
+            const Candidates::Candidate* next = poll_branch(draft, branch).weighed().favourite();
+            const double onward = next ? static_cast<double>(next->probability) : 0;
+            draft.savings.push_back(branch.survival * cost.rough_token_time(onward));
+            list_branches(draft.tokens.size());
+        }
+    }
+
+    // Polls the position after the draft's last token, which is that of `branch`.
+    const Poll& poll_branch(const Draft& draft, const Branch& branch) {
+        std::vector<Token> backwards;
+        for (auto at = static_cast<int>(draft.tokens.size()) - 1; at >= 0;) {
+            backwards.push_back(draft.tokens[static_cast<std::size_t>(at)]);
+            at = draft.parents[static_cast<std::size_t>(at)];
+        }
+        for (auto token = backwards.rbegin(); token != backwards.rend(); ++token) context_.push_unindexed(*token);
+        State state = trail_[branch.row].state;
+        advance(state, branch.is_favourite);
+        if (polled_ == trail_.size()) trail_.emplace_back();
+        Poll& record = trail_[polled_];
+        ++polled_;
+        poll(record, state, trail_[branch.row].path.then(branch.token));
+        context_.pop_unindexed(backwards.size());
+        return record;
+    }
+
+    // The context must end with the tokens of `path`.
+    void poll(Poll& record, State& state, const Path& path) const {
         const Memory& memory = *memory_;
         const Token* end = context_.end();
         record.hashes = context_hashes(end);
@@ -205,9 +303,6 @@ private:
         context_.prefetch_homes(hashes);
         memory.history_.prefetch_homes(hashes);
         if (memory.general_) memory.general_->index.prefetch_homes(hashes);
-        candidates.has_draft_logits = false;
-        if (ahead < draft_logits_.size() && draft_logits_[ahead][0].token != kNoToken)
-            vote_draft_model(candidates, draft_logits_[ahead], ahead);
         candidates.previous = end[-1];
         candidates.previous_kind = memory.kind(end[-1]);
         candidates.recent_hits = state.recent_hits;
@@ -229,14 +324,31 @@ private:
             vote_matches(candidates, memory.general_->index, hashes, end, kGeneralLongest, 0);
         if (memory.uses(Source::context))
             vote_past_gap(candidates, context_, [&](Token token) { return memory.kind(token); });
+        if (memory.uses(Source::history)) vote_runners_up(candidates, runners_up_, memory.runners_up_, hashes);
+        describe(candidates, state, path);
+        memory.mixer_.weigh(candidates, bias_);
+        record.path = path;
+        record.state = state;
+        record.blend.reset();
+        if (!network_scores_.empty()) blend(record);
+    }
+
+    void blend(Poll& record) const {
+        const auto found = network_scores_.find(record.path.hash);
+        if (found == network_scores_.end()) return;
+        Blender::Blend& blended = record.blend.emplace();
+        blended.candidates = record.candidates;
+        Blender::add_candidates(blended.candidates, found->second);
+        describe(blended.candidates, record.state, record.path);
+        memory_->blender_.weigh(blended, found->second, record.path.length > 0);
+    }
+
+    void describe(Candidates& candidates, const State& state, const Path& path) const {
         note_traits(candidates, context_, state.context, output_from_);
         for (Candidates::Candidate& candidate : candidates.listed()) {
-            candidate.kind = memory.kind(candidate.token);
-            if (noise_.temperature > 0 && !candidates.has_draft_logits)
-                candidate.gumbel = gumbel(noise_.later(ahead), candidate.token);
+            candidate.kind = memory_->kind(candidate.token);
+            if (noise_.temperature > 0) candidate.gumbel = gumbel(noise_.later(path.length), candidate.token);
         }
-        memory.mixer_.weigh(candidates, bias_);
-        record.state = state;
     }
 
     void advance(State& state, bool hit) const {
@@ -247,8 +359,9 @@ private:
 
     Source source_of(const Candidates::Candidate& candidate, const State& state) const {
         if ((candidate.voters >> kContextCursor & 1) != 0 && region(state.context) == 0) return Source::prediction;
+        if (candidate.network_leads || !candidate.voters) return Source::draft_model;
         const Predictor voter = candidate.best_voter;
-        if (voter == kDraftModel) return Source::draft_model;
+        if (voter == kRunnerUp) return Source::history;
         if (voter == kPastGap) return Source::context;
         if (voter >= kCorpusLongest) return Source::corpus;
         const bool history = voter == kHistoryCursor || (voter >= kHistoryLongest && voter <= kHistoryLatest);
@@ -260,13 +373,14 @@ private:
     std::uint32_t prediction_end_ = 0, output_from_ = 0;
     State state_;
     Renames renames_;
-    Noise noise_;                          // at the next real token
-    std::size_t proposed_ = 0;             // the length of the latest guess
-    std::vector<TopTokens> draft_logits_;  // by its places
+    Noise noise_;  // at the next real token
+    RunnersUp runners_up_;
+    std::unordered_map<std::uint64_t, NetworkScores> network_scores_;  // by the hash of a path
     Mixer::RequestBias bias_;
     Valuation valuation_;                             // kept for its buffers
-    std::vector<Poll> trail_ = std::vector<Poll>(1);  // the latest guess's polls, of which `trail_length_` are current
-    std::size_t trail_length_ = 0;
+    std::vector<Poll> trail_ = std::vector<Poll>(1);  // the latest guess's polls: its chain's, and then its branches'
+    std::size_t polled_ = 0;                          // of those
+    std::size_t chain_polls_ = 0;                     // that still hold, if the chain is right
 };
 
 }  // namespace echodraft

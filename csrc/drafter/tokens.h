@@ -42,6 +42,18 @@ inline unsigned shared_suffix(const Token* a, const Token* b, unsigned most) {
     return length;
 }
 
+// Returns the first place of a token from `at` on, or `last`. It skips whole blocks, which compilers check as vectors.
+inline std::uint32_t find_token(const Token* text, std::uint32_t at, std::uint32_t last, Token token) {
+    constexpr std::uint32_t kBlock = 16;
+    for (; at + kBlock <= last; at += kBlock) {
+        int found = 0;
+        for (const Token each : std::span<const Token, kBlock>(text + at, kBlock)) found |= -(each == token);
+        if (found) break;
+    }
+    while (at < last && text[at] != token) ++at;
+    return at;
+}
+
 // Refuses tokens that cannot be added to a text that already holds `held`.
 inline void check_tokens(Tokens tokens, std::size_t held = 0) {
     if (held + tokens.size() > kMaxRequestTokens) {

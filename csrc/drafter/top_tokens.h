@@ -6,7 +6,7 @@
 #include <cmath>
 #include <limits>
 
-#include "noise.h"
+#include "tokens.h"
 
 namespace echodraft {
 
@@ -15,13 +15,11 @@ struct ScoredToken {
     float score = -std::numeric_limits<float>::infinity();  // a logit at first, and then a probability
 };
 
-using TopTokens = std::array<ScoredToken, 8>;
-
-// Returns them likeliest first, with their shares of what they have together. The noise is added, if it is known.
-// The logits are those of `tokens` or, if there are none, of the whole vocabulary.
-inline TopTokens top_tokens_of(std::span<const float> logits, Tokens tokens = {}, const Noise& noise = {}) {
+// Returns them likeliest first. The logits are those of `tokens` or, if there are none, of the whole vocabulary.
+template <std::size_t Count>
+std::array<ScoredToken, Count> top_tokens_of(std::span<const float> logits, Tokens tokens = {}) {
     constexpr std::size_t kBlock = 64;
-    TopTokens best;
+    std::array<ScoredToken, Count> best;
     for (std::size_t start = 0; start < logits.size(); start += kBlock) {
         const auto block = logits.subspan(start, std::min(kBlock, logits.size() - start));
         const float least = best.back().score;
@@ -36,19 +34,6 @@ inline TopTokens top_tokens_of(std::span<const float> logits, Tokens tokens = {}
             best[place] = {tokens.empty() ? static_cast<Token>(start + i) : tokens[start + i], block[i]};
         }
     }
-    if (best[0].token == kNoToken) return best;
-    if (noise.temperature > 0) {
-        for (ScoredToken& each : best)
-            each.score += each.token == kNoToken ? 0 : noise.temperature * noise.gumbel(each.token);
-        std::ranges::sort(best, std::greater{}, &ScoredToken::score);
-    }
-    const float highest = best[0].score;
-    float total = 0;
-    for (ScoredToken& each : best) {
-        each.score = std::exp(each.score - highest);
-        total += each.score;
-    }
-    for (ScoredToken& each : best) each.score /= total;
     return best;
 }
 

@@ -81,6 +81,16 @@ void check(const std::vector<Token>& draft, std::size_t limit) {
     if (draft.size() > limit || !std::all_of(draft.begin(), draft.end(), valid)) std::abort();
 }
 
+void check_tree(const Draft& draft, std::size_t limit) {
+    check(draft.tokens, limit);
+    if (draft.savings.size() != draft.tokens.size() || !std::ranges::is_sorted(draft.survival, std::greater{})) {
+        std::abort();
+    }
+    for (std::size_t index = 0; index < draft.parents.size(); ++index) {
+        if (draft.parents[index] < -1 || draft.parents[index] >= static_cast<int>(index)) std::abort();
+    }
+}
+
 void run_request(Dice& dice, const std::shared_ptr<Memory>& memory, const std::shared_ptr<classic::Memory>& counts) {
     std::vector<double> times(1 + dice.below(70));
     for (double& time : times)
@@ -92,16 +102,18 @@ void run_request(Dice& dice, const std::shared_ptr<Memory>& memory, const std::s
     classic::Sequence plain(counts);
     for (unsigned step = dice.below(60); step-- > 0;) {
         const std::size_t limit = dice.below(80);
-        const std::vector<Token> guessed = sequence.propose(cost, limit, dice.text(3)).tokens;
+        const std::vector<Token> guessed = sequence.propose(cost, limit, dice.text(3), dice.below(2) * 63).tokens;
         check(guessed, std::min(limit, cost.longest()));
-        sequence.add_draft_logits(dice.below(static_cast<unsigned>(guessed.size()) + 1),
-                                  random_logits(dice, dice.below(kTokenLimit)));
-        check(sequence.propose(cost, limit).tokens, limit);
+        const Tokens path = Tokens(guessed).first(dice.below(static_cast<unsigned>(guessed.size()) + 1));
+        sequence.add_draft_logits(path, random_logits(dice, dice.below(kTokenLimit)));
+        check_tree(sequence.propose(cost, limit, {}, dice.below(64)), limit);
         check(plain.draft(limit), limit);
         const std::vector<Token> produced = dice.below(2) != 0 ? guessed : dice.text(12);
         sequence.extend(produced);
+        sequence.add_runners_up(produced.size(), path, random_logits(dice, dice.below(kTokenLimit)));
         plain.extend(produced);
     }
+    sequence.share_runners_up();
     sequence.replay(cost, dice.text(40));
     plain.replay(dice.text(100), 8);
     memory->remember(dice.text(300), dice.below(40));

@@ -8,7 +8,7 @@ from echodraft.backends.base import BatchEntry, Logits
 from echodraft.decoding.generation import CachePolicy, Generation
 from echodraft.decoding.prompt_cache.entry import CacheEntry
 from echodraft.drafting.cost import CostModel
-from echodraft.drafting.rules import NO_DRAFT, Draft
+from echodraft.drafting.draft import NO_DRAFT, Draft
 
 # How long a pass with prefill may take, in passes that only decode.
 SHARED_PASS = 4  # if others are waiting on it for their next token
@@ -54,7 +54,10 @@ class Part:
         """Padding passes for drafted tokens that are never accepted. It repeats a token, and so needs few experts."""
         tokens = self.tokens + self.draft.tokens
         if not self.width:
-            return BatchEntry(self.slot.index, tokens, 1 + len(self.draft.tokens) if self.samples else 0)
+            known = len(self.tokens)
+            parents = [*range(-1, known - 1), *(known + parent for parent in self.draft.parents)]
+            outputs = 1 + len(self.draft.tokens) if self.samples else 0
+            return BatchEntry(self.slot.index, tokens, outputs, parents=parents if self.draft.parents else None)
         tokens += [tokens[-1]] * (self.width - len(tokens))
         return BatchEntry(self.slot.index, tokens, self.width, drafted=self.width - len(self.tokens))
 

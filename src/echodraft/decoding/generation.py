@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.backends.base import Logits
+from echodraft.backends.base import HiddenStates, Logits
 from echodraft.decoding.samplers.sampler import Logprobs, Sampler, logprobs_of
-from echodraft.drafting.rules import SOURCES, Draft
+from echodraft.drafting.draft import SOURCES, Draft
 from echodraft.drafting.source import DraftInputs, DraftRequest
 
 FinishReason = Literal["stop", "length"]
@@ -41,6 +41,11 @@ class Step(NamedTuple):
     source: str  # where its accepted draft came from, or "model"
     logprobs: Logprobs | None = None
     scores: Logits | None = None
+
+
+class Verified(NamedTuple):
+    chosen: list[int]
+    path: list[int]  # the draft's tokens that plain decoding would have run, to choose the same ones
 
 
 class Outcome(NamedTuple):
@@ -107,6 +112,7 @@ class Generation:
     keeps_history: bool = True  # whether later requests' drafts may draw on its output
     boundaries: Sequence[int] = ()  # where messages meet in the prompt
     adapter_scales: tuple[float, ...] | None = None  # of the LoRA adapters, if not those that they were loaded with
+    observer: Callable[[Logits, HiddenStates], None] | None = None  # is shown each pass that gives it a token
 
     def __post_init__(self) -> None:
         self.stats = Stats(prompt_tokens=len(self.tokens))
@@ -123,32 +129,37 @@ class Generation:
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
-    def draft_request(self, slot: int, longest: int) -> DraftRequest | None:
+    def draft_request(self, slot: int, longest: int, tree_limit: int) -> DraftRequest | None:
         """Ask for a draft, unless the one certain token is all that is still wanted."""
         limit = min(self.max_tokens - self.stats.output_tokens - 1, longest)
         if limit <= 0:
             return None
-        return DraftRequest(slot, len(self.tokens), limit, self.constraint.forced() if self.constraint else ())
+        forced = self.constraint.forced() if self.constraint else ()
+        return DraftRequest(slot, len(self.tokens), limit, forced, tree_limit)
 
     def usable(self, draft: Draft, vocabulary_size: int) -> Draft:
-        """Cut a draft before its first token that need not, or must not, reach the model."""
-        length = 0
-        while length < len(draft.tokens):
-            if draft.tokens[length] in self.end_tokens or draft.tokens[length] >= vocabulary_size:
-                break
-            length += 1
-        if length and self.constraint:
-            length = self.constraint.valid_length(draft.tokens[:length])
-        return draft.first(length)
+        """Leave out of a draft the tokens that need not, or must not, reach the model."""
+        ends = self.end_tokens
+        draft = draft.without(
+            [at for at, token in enumerate(draft.tokens) if token in ends or token >= vocabulary_size]
+        )
+        if not self.constraint or not draft.tokens:
+            return draft
+        if not draft.parents:
+            return draft.first(self.constraint.valid_length(draft.tokens))
+        valid_length = self.constraint.valid_length
+        return draft.without([at for at, path in enumerate(draft.paths()) if valid_length(path) < len(path)])
 
-    def verify(self, draft: Draft, logits: Logits) -> list[int]:
-        """Choose a token from each row, for as long as the choices are the drafted tokens. Returns the choices."""
+    def verify(self, draft: Draft, logits: Logits) -> Verified:
+        """Choose a token from the first row, and go on to that token's row for as long as the draft has it."""
         if self.max_tokens == 0:
             self.finish_reason = "length"
-            self._count_pass(draft, 0)
-            return []
-        chosen, accepted = [], 0
-        for row in logits:
+            self._count_pass(draft, [])
+            return Verified([], [])
+        chosen, accepted = list[int](), list[int]()
+        latest = -1  # of the draft's tokens
+        while True:
+            row = logits[latest + 1]
             allowed = self.constraint.allowed() if self.constraint else None
             scores = self.sampler.scores(row, allowed) if self.keeps_scores else None
             token, candidates = self.sampler.choose(row, allowed)
@@ -156,19 +167,21 @@ class Generation:
             if token in self.end_tokens:
                 self.finish_reason, self._end = "stop", Step(token, "model", None, scores)
                 break
-            agreed = accepted < len(draft.tokens) and token == draft.tokens[accepted]
+            agreed = draft.child(latest, token)
             logprobs = None
             if self.top_logprobs is not None:
                 logprobs = logprobs_of(candidates.dense() if self.after_sampling else row, token, self.top_logprobs)
-            self._keep(Step(token, SOURCES[draft.sources[accepted]] if agreed else "model", logprobs, scores))
-            if agreed:
-                accepted += 1
-            if self.done or not agreed:
+            self._keep(Step(token, "model" if agreed is None else SOURCES[draft.sources[agreed]], logprobs, scores))
+            if agreed is None:
+                break
+            accepted.append(agreed)
+            latest = agreed
+            if self.done:
                 break
         self._count_pass(draft, accepted)
         if self._end and self.check:
             self.check(self.tokens[self.stats.prompt_tokens :])
-        return chosen
+        return Verified(chosen, accepted[: len(chosen) - 1])
 
     def take_update(self, *, cancelled: bool = False) -> Update:
         steps, self._new_steps, stats = self._new_steps, [], copy(self.stats)
@@ -187,14 +200,15 @@ class Generation:
         elif self.stats.output_tokens >= self.max_tokens:
             self.finish_reason = "length"
 
-    def _count_pass(self, draft: Draft, accepted: int) -> None:
+    def _count_pass(self, draft: Draft, accepted: Sequence[int]) -> None:
         stats, elapsed = self.stats, time.perf_counter() - self._created
         if not stats.passes:
             stats.first_token_s = elapsed
         stats.decode_s = elapsed - stats.first_token_s
         stats.passes += 1
         stats.drafted += len(draft.tokens)
-        stats.accepted += accepted
-        self.passes_ahead += accepted
-        self._prediction_accepted += draft.sources[:accepted].count(_PREDICTION)
-        self._prediction_rejected += draft.sources[accepted:].count(_PREDICTION)
+        stats.accepted += len(accepted)
+        self.passes_ahead += len(accepted)
+        predicted = [draft.sources[index] for index in accepted].count(_PREDICTION)
+        self._prediction_accepted += predicted
+        self._prediction_rejected += draft.sources.count(_PREDICTION) - predicted

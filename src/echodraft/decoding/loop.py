@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from echodraft.backends.base import Batch, BatchEntry, Logits, NoRoom, PassFailed
+from echodraft.backends.base import Batch, BatchEntry, HiddenStates, Logits, NoRoom, Output, PassFailed
 from echodraft.backends.padding import Padding
 from echodraft.decoding.batching import Active, Batcher, Part, Slot
 from echodraft.decoding.generation import CachePolicy, Generation
@@ -87,8 +87,8 @@ class Decoder:
         ready = [(slot, generation) for slot, generation in active if slot.started and not generation.done]
         parts = self._batcher.schedule(ready, has_free_slot=not all(slot.generation for slot in self._slots))
         self._draft(parts, len(active))
-        for part, logits in zip(parts, self._run(parts), strict=False):
-            self._record(part, logits)
+        for part, logits, hidden in zip(parts, *self._run(parts), strict=False):
+            self._record(part, logits, hidden)
 
     def can_run(self) -> bool:
         """Try a pass in an empty slot. Some back ends, such as Metal, fail every pass once one has failed."""
@@ -121,10 +121,13 @@ class Decoder:
     def _draft(self, parts: list[Part], running: int) -> None:
         decoding = [part for part in parts if part.decoding]
         drafting, requests = [], []
+        tree_limit = 0 if self._padding else max(self.backend.max_tree_rows - 1, 0)
         for part in decoding:
             with _failing_alone(part.generation):
                 longest = self.backend.max_draft if part.draft_room is None else part.draft_room
-                request = part.generation.draft_request(part.slot.index, longest) if part.slot.proposing else None
+                if not part.slot.proposing:
+                    continue
+                request = part.generation.draft_request(part.slot.index, longest, tree_limit)
                 if request:
                     drafting.append(part)
                     requests.append(request)
@@ -149,7 +152,7 @@ class Decoder:
                 part.draft = part.generation.usable(draft, self._vocabulary_size) if draft.tokens else draft
             part.generation.passes_ahead -= plan.price(len(part.draft.tokens)) + proposal.cost
 
-    def _run(self, parts: list[Part]) -> list[Logits]:
+    def _run(self, parts: list[Part]) -> Output:
         """Run the pass, making it smaller until it fits. `parts` is left as what was run."""
         while parts:
             batch = Batch([part.entry() for part in parts], parts[0].generation.adapter_scales)
@@ -160,12 +163,12 @@ class Decoder:
                 lost_tokens = any(len(part.slot.cached) != part.start for part in parts)
                 self._shrink(parts)
                 if lost_tokens:  # the parts no longer follow what their slots hold
-                    return []
+                    break
                 continue
             self._note_cost(parts, context, time.perf_counter() - started)
             self._passes += 1
-            return output.logits
-        return []
+            return output
+        return Output([], [])
 
     def _note_cost(self, parts: list[Part], context: int, seconds: float) -> None:
         if not all(part.generation.stats.output_tokens for part in parts):
@@ -193,16 +196,18 @@ class Decoder:
         else:
             parts.pop().generation.finish_reason = "length"
 
-    def _record(self, part: Part, logits: Logits) -> None:
+    def _record(self, part: Part, logits: Logits, hidden: HiddenStates) -> None:
         slot, generation = part.slot, part.generation
         slot.last_pass = self._passes
-        kept = len(part.tokens)
+        kept = list(range(len(part.tokens)))
         try:
             if part.samples and not generation.done:
                 with _failing_alone(generation):
-                    kept += self._verify(part, part.own_logits(logits))
+                    if generation.observer:
+                        generation.observer(logits, hidden)
+                    kept += [len(part.tokens) + index for index in self._verify(part, part.own_logits(logits))]
         finally:
-            self.sequences.accept(slot.index, range(kept))
+            self.sequences.accept(slot.index, kept)
         known = part.start + len(part.tokens)
         generation.prefilled = min(known, generation.stats.prompt_tokens)
         if known in slot.checkpoints:
@@ -210,17 +215,17 @@ class Decoder:
             with _failing_alone(generation):
                 self.prompts.take_checkpoint(slot.index)
 
-    def _verify(self, part: Part, logits: Logits) -> int:
-        """Return how many drafted rows to keep: those that plain decoding would have run, to choose the same tokens."""
+    def _verify(self, part: Part, logits: Logits) -> list[int]:
+        """Return the drafted tokens whose rows to keep."""
         slot, generation = part.slot, part.generation
         if generation.draft_inputs and not slot.proposing:
             noise = generation.sampler.known_noise()
             self.proposer.prefilled(slot.index, generation.tokens, generation.draft_inputs, noise)
             slot.proposing = True
-        chosen = generation.verify(part.draft, logits)
+        chosen, path = generation.verify(part.draft, logits)
         if slot.proposing:
-            self.proposer.verified(slot.index, chosen)
-        return max(len(chosen) - 1, 0)
+            self.proposer.verified(slot.index, chosen, part.draft, logits)
+        return path
 
 
 def _context(parts: list[Part]) -> int:

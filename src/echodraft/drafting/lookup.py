@@ -8,16 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft import _core
+from echodraft.drafting.draft import Draft
 from echodraft.drafting.general import general_corpus
 from echodraft.drafting.ngram_files.cache import Cache, StoredOutput
 from echodraft.drafting.ngram_files.dynamic import DynamicFile, read_dynamic
 from echodraft.drafting.ngram_files.storage import open_cache
-from echodraft.drafting.rules import RULES, ClassicRule, Draft, KnownNoise, MixerRule, Rule, RuleRequest
+from echodraft.drafting.rules import RULES, ClassicRule, KnownNoise, MixerRule, Rule, RuleRequest
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError
 from echodraft.util.paths import PathLike
 
 LEAD_TOKENS = 16  # of the prompt, kept with each output so that its first tokens have a context
+_ROWS_WITH_RUNNERS_UP = 12  # of a pass. Each takes a scan of the vocabulary, and a longer draft is a copy
 
 
 class Lookup:
@@ -95,9 +97,9 @@ class LookupRequest:
         """Return the best draft for a pass that this request has to itself."""
         return (self._state or _finished()).draft(curve, limit)
 
-    def propose(self, curve: _core.CostCurve, limit: int, forced: Sequence[int] = ()) -> Draft:
-        """Return every token that might pay, for a planner to cut."""
-        return Draft(*(self._state or _finished()).propose(curve, limit, forced))
+    def propose(self, curve: _core.CostCurve, limit: int, forced: Sequence[int] = (), tree_limit: int = 0) -> Draft:
+        """Return every token that might pay, for a planner to cut. A draft of up to `tree_limit` tokens may branch."""
+        return Draft(*(self._state or _finished()).propose(curve, limit, forced, tree_limit))
 
     def extend(self, tokens: Iterable[int]) -> None:
         self._text += (self._state or _finished()).extend(tokens)
@@ -106,14 +108,21 @@ class LookupRequest:
         (self._state or _finished()).set_noise(*noise)
 
     def add_draft_logits(
-        self, place: int, logits: NDArray[np.float32], tokens: NDArray[np.int32] | None = None
+        self, guessed: Sequence[int], logits: NDArray[np.float32], tokens: NDArray[np.int32] | None = None
     ) -> None:
-        """Give draft logits, of `tokens` or of all, for a place in or just after the latest guess. Guess again next."""
-        (self._state or _finished()).add_draft_logits(place, logits, tokens)
+        """Give a network's logits, of `tokens` or of all, for the token after some guessed ones. Guess again next."""
+        (self._state or _finished()).add_draft_logits(guessed, logits, tokens)
+
+    def verified(self, chosen: Sequence[int], draft: Draft, logits: NDArray[np.float32]) -> None:
+        """Extend by the tokens of a pass, and keep the model's runners-up at its first row and at those of `draft`."""
+        self.extend(chosen)
+        for guessed, row in zip([(), *draft.first(_ROWS_WITH_RUNNERS_UP - 1).paths()], logits, strict=False):
+            (self._state or _finished()).add_runners_up(len(chosen), guessed, row)
 
     def finish(self) -> None:
         state, self._state = self._state, None
         if state and len(self._text) > self._lead:
+            state.share_runners_up()
             self.lookup.remember(StoredOutput(np.array(self._text, np.int32), self._lead))
 
 

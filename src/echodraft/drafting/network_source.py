@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from statistics import fmean
 
-from echodraft.drafting.rules import Draft
+from echodraft.drafting.draft import Draft
 from echodraft.drafting.source import DraftInputs, DraftLogits, DraftSource, Guess
 
 # The acceptance that is expected of the network's tokens at first, and drifts back to. It is as high as good heads
@@ -99,19 +99,19 @@ class NetworkSource(DraftSource):
             if not wanted:
                 break
             places = {slot: unscored[slot] for slot in wanted} if self.in_order else wanted
-            drafts = {slot: by_slot[slot].draft.tokens[:place] for slot, place in places.items()}
+            drafts = {slot: by_slot[slot].chain.tokens[:place] for slot, place in places.items()}
             for slot, scores in self.score(drafts).items():
                 guess, place = by_slot[slot], places[slot]
-                guess.vote(place, scores)
+                guess.vote(drafts[slot], scores)
                 if place == wanted[slot]:
-                    chances[slot].append(_probabilities(guess.draft)[: place + 1][-1])
+                    chances[slot].append(_probabilities(guess.chain)[: place + 1][-1])
             unscored = {slot: place + 1 for slot, place in places.items()}
         for slot, each in chances.items():  # one observation, since the mixer learns nothing between a pass's steps
             self._records[slot].observe(fmean(each))
 
     def _place_to_score(self, guess: Guess, first: int, step_cost: float, pass_seconds: float) -> int | None:
         """Return the first place where lookup is unsure, if the network is expected to pay for itself there."""
-        request, draft, times = guess.request, guess.draft, guess.curve.times
+        request, draft, times = guess.request, guess.chain, guess.curve.times
         record = self._records[request.slot]
         acceptance = record.acceptance
         depth = min(self.depth, _FIRST_DEPTH + int(record.tries))

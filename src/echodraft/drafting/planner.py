@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from echodraft import _core
 from echodraft.drafting.cost import CostModel
-from echodraft.drafting.rules import Draft
+from echodraft.drafting.draft import Draft
 
 _REFRESH_PASSES = 8
 # A pass that one sequence skips still runs for the others. Beyond its row, its share is saved only if another request

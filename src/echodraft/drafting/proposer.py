@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from echodraft import _core
+from echodraft.backends.base import Logits
 from echodraft.drafting.cost import CostModel
+from echodraft.drafting.draft import Draft
 from echodraft.drafting.lookup import LookupRequest
-from echodraft.drafting.rules import Draft, KnownNoise
+from echodraft.drafting.rules import KnownNoise
 from echodraft.drafting.source import DraftInputs, DraftRequest, DraftSource, Guess
 
 
@@ -41,11 +43,11 @@ class Proposer:
             for source in self._sources:
                 source.vote(guesses, pass_seconds)
             cost = (time.perf_counter() - started) / pass_seconds
-        return Proposal([guess.draft for guess in guesses], cost)
+        return Proposal([guess.tree for guess in guesses], cost)
 
-    def verified(self, slot: int, tokens: list[int]) -> None:
-        """A pass has added `tokens`."""
-        self._mixers[slot].extend(tokens)
+    def verified(self, slot: int, tokens: list[int], draft: Draft, logits: Logits) -> None:
+        """A pass has checked a draft, and added `tokens`."""
+        self._mixers[slot].verified(tokens, draft, logits)
         for source in self._sources:
             source.extend(slot, tokens)
 

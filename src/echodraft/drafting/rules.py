@@ -7,28 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from echodraft import _core
+from echodraft.drafting.draft import SOURCES
 from echodraft.drafting.ngram_files.cache import CLASSIC_ORDERS, Cache, StoredOutput
 
 RULES = ("mixer", "classic")
-SOURCES = ("context", "cursor", "history", "corpus", "prediction", "draft-model")  # as in ballot.h
 HISTORY_TOKENS = 1 << 20  # when the history is full, its older half goes
 CLASSIC_NGRAMS = 1 << 22  # when the classic rule's dynamic counts pass this, they start again
 _ALWAYS_WORTH_IT = 1e9
-_Columns = tuple[list[int], list[float], list[float], list[int], float]  # those of a Draft
-
-
-class Draft(NamedTuple):
-    tokens: list[int]
-    survival: list[float]  # the probability that each token and all before it are accepted
-    savings: list[float]  # the time that sending each is expected to save, before the cost of its row
-    sources: list[int]
-    next_probability: float = 0.0  # of the best candidate for the place after the last token
-
-    def first(self, length: int) -> "Draft":
-        return Draft(self.tokens[:length], self.survival[:length], self.savings[:length], self.sources[:length])
-
-
-NO_DRAFT = Draft([], [], [], [])
+_Columns = tuple[list[int], list[float], list[float], list[int], float, list[int]]  # those of a Draft
 
 
 class KnownNoise(NamedTuple):
@@ -42,15 +28,19 @@ class KnownNoise(NamedTuple):
 class RuleRequest(Protocol):
     def draft(self, cost: _core.CostCurve, limit: int, /) -> list[int]: ...
 
-    def propose(self, cost: _core.CostCurve, limit: int, forced: Sequence[int], /) -> _Columns: ...
+    def propose(self, cost: _core.CostCurve, limit: int, forced: Sequence[int], tree_limit: int, /) -> _Columns: ...
 
     def extend(self, tokens: Iterable[int], /) -> list[int]: ...
 
     def set_noise(self, key: int, temperature: float, position: int, /) -> None: ...
 
     def add_draft_logits(
-        self, place: int, logits: NDArray[np.float32], tokens: NDArray[np.int32] | None, /
+        self, guessed: Sequence[int], logits: NDArray[np.float32], tokens: NDArray[np.int32] | None, /
     ) -> None: ...
+
+    def add_runners_up(self, behind: int, guessed: Sequence[int], logits: NDArray[np.float32], /) -> None: ...
+
+    def share_runners_up(self) -> None: ...
 
 
 class Rule(Protocol):
@@ -130,9 +120,9 @@ class _ClassicRequest:
     def draft(self, cost: _core.CostCurve, limit: int, /) -> list[int]:
         return self._native.draft(min(limit, cost.longest))
 
-    def propose(self, cost: _core.CostCurve, limit: int, forced: Sequence[int], /) -> _Columns:
+    def propose(self, cost: _core.CostCurve, limit: int, forced: Sequence[int], tree_limit: int, /) -> _Columns:
         tokens = list(forced[:limit]) or self.draft(cost, limit)
-        return tokens, [1.0] * len(tokens), [_ALWAYS_WORTH_IT] * len(tokens), [0] * len(tokens), 0.0
+        return tokens, [1.0] * len(tokens), [_ALWAYS_WORTH_IT] * len(tokens), [0] * len(tokens), 0.0, []
 
     def extend(self, tokens: Iterable[int], /) -> list[int]:
         return self._native.extend(tokens)
@@ -140,5 +130,13 @@ class _ClassicRequest:
     def set_noise(self, key: int, temperature: float, position: int, /) -> None:
         pass
 
-    def add_draft_logits(self, place: int, logits: NDArray[np.float32], tokens: NDArray[np.int32] | None, /) -> None:
+    def add_draft_logits(
+        self, guessed: Sequence[int], logits: NDArray[np.float32], tokens: NDArray[np.int32] | None, /
+    ) -> None:
+        pass
+
+    def add_runners_up(self, behind: int, guessed: Sequence[int], logits: NDArray[np.float32], /) -> None:
+        pass
+
+    def share_runners_up(self) -> None:
         pass

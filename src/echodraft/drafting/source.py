@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from echodraft import _core
 from echodraft.backends.base import Backend, BatchEntry, HiddenStates, Logits
 from echodraft.config.engine import EngineConfig
+from echodraft.drafting.draft import Draft
 from echodraft.drafting.lookup import Lookup, LookupRequest
 from echodraft.models.tokenizer import Tokenizer
 
@@ -26,6 +27,7 @@ class Target(NamedTuple):
     tokenizer: Tokenizer
     head: HeadChoice = False
     draft_model: str | Path | None = None
+    learned_head: HeadChoice = False  # a file of `learn`, or whether to use the one that it has installed
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class DraftRequest(NamedTuple):
     length: int  # of the sequence
     limit: int
     forced: Sequence[int] = ()  # tokens that a grammar leaves no choice about
+    tree_limit: int = 0  # the most tokens of a draft that branches
 
 
 class DraftLogits(NamedTuple):
@@ -58,12 +61,28 @@ class Guess:
 
     def __init__(self, request: DraftRequest, mixer: LookupRequest, curve: _core.CostCurve) -> None:
         self.request, self.curve, self._mixer = request, curve, mixer
-        self.draft = mixer.propose(curve, request.limit, request.forced)
+        self._drafts: dict[int, Draft] = {}  # since the last vote, by their limit for branching
 
-    def vote(self, place: int, scores: DraftLogits) -> None:
-        """Score a place in the draft, or the one just after it. The mixer learns how far to trust such votes."""
-        self._mixer.add_draft_logits(place, scores.logits, scores.tokens)
-        self.draft = self._mixer.propose(self.curve, self.request.limit, self.request.forced)
+    @property
+    def chain(self) -> Draft:
+        """The likeliest token at each place."""
+        return self._draft(0)
+
+    @property
+    def tree(self) -> Draft:
+        """The chain, with second choices where the back end can check them."""
+        return self._draft(self.request.tree_limit)
+
+    def vote(self, guessed: Sequence[int], scores: DraftLogits) -> None:
+        """Score the token after some guessed ones. The mixer learns how far to trust such votes."""
+        self._mixer.add_draft_logits(guessed, scores.logits, scores.tokens)
+        self._drafts.clear()
+
+    def _draft(self, tree_limit: int) -> Draft:
+        if tree_limit not in self._drafts:
+            request = self.request
+            self._drafts[tree_limit] = self._mixer.propose(self.curve, request.limit, request.forced, tree_limit)
+        return self._drafts[tree_limit]
 
 
 class DraftSource(ABC):

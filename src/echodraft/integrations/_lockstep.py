@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from echodraft.drafting.draft import Draft
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.planner import Planner
-from echodraft.drafting.rules import Draft
 
 
 class Lockstep:
