@@ -33,7 +33,9 @@ def write(path, architecture, settings, tensors, layers, vocabulary=VOCABULARY, 
     writer = gguf.GGUFWriter(path, architecture)
     random = np.random.default_rng(seed)
     for key, value in (_COMMON | {"block_count": len(layers)} | settings).items():
-        add = {list: writer.add_array, float: writer.add_float32, int: writer.add_uint32}[type(value)]
+        add = {list: writer.add_array, bool: writer.add_bool, float: writer.add_float32, int: writer.add_uint32}[
+            type(value)
+        ]
         add(f"{architecture}.{key}", value)
     add_vocabulary(writer, vocabulary)
     writer.add_mask_token_id(MASK)
@@ -140,10 +142,26 @@ def eagle3(path, target_layers=(1, 2, 3), target_width=WIDTH):
     return write(path, "eagle3", settings, tensors, [layer], seed=1)
 
 
-def dflash(path, spoil=None):
-    tensors = {"fc": (WIDTH, 2 * WIDTH), "enc.output_norm": WIDTH, "output_norm": WIDTH}
+def dflash(path, spoil=None, tensors=None, settings=None):
+    tensors = {"fc": (WIDTH, 2 * WIDTH), "enc.output_norm": WIDTH, "output_norm": WIDTH} | (tensors or {})
     layers = [_NORMS | _FEED_FORWARD | _ATTENTION | (spoil or {})] * 2
-    return write(path, "dflash", {"target_layers": [1, 3], "block_size": 4}, tensors, layers, seed=1)
+    return write(path, "dflash", {"target_layers": [1, 3], "block_size": 4} | (settings or {}), tensors, layers, seed=1)
+
+
+def dspark(path, *, from_anchor=True):
+    markov = {"markov_w1": (VOCABULARY, 32), "markov_w2": (VOCABULARY, 32), "conf_proj": (1, WIDTH + 32)}
+    settings = {"block_size": 3 if from_anchor else 4, "sample_from_anchor": from_anchor}
+    return dflash(path, tensors=markov, settings=settings)
+
+
+def dflash2(path):
+    convolutions = {}
+    for part in ("attn", "ffn"):
+        convolutions |= {f"{part}_conv_base.": (2, 2, WIDTH), f"{part}_conv_proj": (2 * 2 * 4, WIDTH)}
+    pairs = np.random.default_rng(2).standard_normal((2, VOCABULARY, 32)) / 2
+    selector = {"selector_predecessor": pairs[0], "selector_successor": pairs[1], "selector_hidden": (32, WIDTH)}
+    settings = {"conv_kernel_size": 2, "conv_group_size": WIDTH // 4, "selector_rank": 32, "selector_top_k": 6}
+    return dflash(path, convolutions, selector, settings)
 
 
 def with_head(folder, kind):
@@ -154,8 +172,11 @@ def with_head(folder, kind):
         "MTP file": lambda: (qwen35(model, mtp=False), qwen35(head, model=False)),
         "EAGLE-3": lambda: (llama(model), eagle3(head)),
         "DFlash": lambda: (qwen35(model, mtp=False), dflash(head)),
+        "DFlash 2": lambda: (qwen35(model, mtp=False), dflash2(head)),
+        "DSpark": lambda: (qwen35(model, mtp=False), dspark(head)),
+        "DSpark after an anchor": lambda: (llama(model), dspark(head, from_anchor=False)),
         "Gemma 4 assistant": lambda: (gemma4(model), assistant(head)),
     }[kind]()
 
 
-HEADS = ("MTP", "MTP file", "EAGLE-3", "DFlash", "Gemma 4 assistant")
+HEADS = ("MTP", "MTP file", "EAGLE-3", "DFlash", "DFlash 2", "DSpark", "DSpark after an anchor", "Gemma 4 assistant")

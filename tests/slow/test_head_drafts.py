@@ -1,6 +1,7 @@
 """Compare each kind of draft head's guesses with llama-server's, on the same tiny files.
 
-llama-server logs its drafts. Its answer is then followed through our back end, with a draft at each of the same places.
+llama-server logs its batches, drafts included. Its answer is then followed through our back end, with a draft at each
+of the same places.
 """
 
 import os
@@ -8,6 +9,7 @@ import random
 import re
 import subprocess
 from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
 
 import httpx
@@ -25,8 +27,10 @@ from echodraft.drafting.heads.opening import open_head, uses_mtp_layers
 DEPTH = 3
 TOKENS = 200
 LEAST_AGREEMENT = 0.99  # the two round differently, which can decide a near tie
-TYPES = {"EAGLE-3": "draft-eagle3", "DFlash": "draft-dflash"}
-LOGGED = re.compile(r"draft candidate +0, pos +\d+: +(\d+)|generate_draft: id=\d+, .*pos_next=(\d+)")
+TYPES = {"EAGLE-3": "draft-eagle3", "DFlash": "draft-dflash", "DFlash 2": "draft-dflash2"}
+TYPES |= dict.fromkeys(["DSpark", "DSpark after an anchor"], "draft-dspark")
+DRAFT = re.compile(r"generate_draft: id=\d+, .*#draft=(\d+), pos_next=(\d+)")
+ROW = re.compile(r": id = +(\d+) \(")
 
 
 @pytest.fixture
@@ -45,7 +49,11 @@ def running(command: list[object], log: Path):
         return re.search(r"listening on (http://\S+)", log.read_text(errors="replace"))
 
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", "0", "--verbose"]
-    with log.open("wb") as output, subprocess.Popen(arguments, stdout=output, stderr=output) as process:
+    environment = os.environ | {"LLAMA_BATCH_DEBUG": "2"}
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(arguments, stdout=output, stderr=output, env=environment) as process,
+    ):
         try:
             wait_until(address)
             url = address()[1]
@@ -68,13 +76,10 @@ def their_drafts(server: Path, kind: str, model: Path, head: Path | bool, prompt
         reply = httpx.post(f"{url}/completion", json=request, timeout=600, trust_env=False)
     text = prompt + reply.raise_for_status().json()["tokens"]
     drafts = {}
-    draft = []
-    for token, position in LOGGED.findall(log.read_text(errors="replace")):
-        if token:
-            draft.append(int(token))
-        else:
-            drafts[int(position)] = draft
-            draft = []
+    logged = log.read_text(errors="replace")
+    for found in DRAFT.finditer(logged):
+        rows = islice(ROW.finditer(logged, found.end()), 1, 1 + int(found[1]))
+        drafts[int(found[2])] = [int(row[1]) for row in rows]
     return text, drafts
 
 
@@ -85,7 +90,8 @@ def count_agreement(sequences: Sequences, text: list[int], drafts: dict[int, lis
         sequences.forward(Batch([BatchEntry(0, text[held:position], 1)]))
         held = position
         for place, (before, theirs) in enumerate(zip([text[position], *draft], draft, strict=False)):
-            same.append(sequences.sources[0].step({0: (place, before)})[0].logits.argmax() == theirs)
+            logits, tokens = sequences.sources[0].step({0: (place, before)})[0]
+            same.append((logits.argmax() if tokens is None else tokens[logits.argmax()]) == theirs)
     return sum(same), len(same)
 
 

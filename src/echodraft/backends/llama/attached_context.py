@@ -51,6 +51,10 @@ class AttachedContext(Context):
     def set_causal(self, causal: bool) -> None:
         api.llama_set_causal_attn(self.handle, causal)
 
+    def expose_every_row(self) -> None:
+        """Have `transform` give a vector for each row, though none is an output."""
+        api.llama_set_embeddings_nextn(self.handle, True, False)
+
     def next_position(self, slot: int) -> int:
         assert self.memory
         return api.llama_memory_seq_pos_max(self.memory, slot) + 1
@@ -65,6 +69,10 @@ class AttachedContext(Context):
 
     def encode(self, rows: Sequence[Row]) -> NDArray[np.float32]:
         self._process(rows, api.LLAMA_PROCESS_TYPE_ENCODE)
+        return self.own_hidden_states(len(rows))
+
+    def transform(self, rows: Sequence[Row]) -> NDArray[np.float32]:
+        self._process(rows, api.LLAMA_PROCESS_TYPE_DECODE)
         return self.own_hidden_states(len(rows))
 
     def score(self, rows: Sequence[Row], *, short_lists: bool, unwanted: int = 0) -> Scores:

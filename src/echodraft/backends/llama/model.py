@@ -53,6 +53,7 @@ class LlamaModel:
         count = api.llama_model_target_layer_ids_n(self.handle)
         # A draft head's file names the layers of its target whose inputs it takes.
         self.target_layers: list[int] = api.llama_model_target_layer_ids(self.handle)[:count] if count else []
+        self.selector_candidates: int = api.llama_model_dflash_selector_top_k(self.handle)  # of a DFlash 2 head
 
     def setting(self, key: str) -> str | None:
         """Return a value of the file's metadata. The key leaves out the architecture's prefix."""

@@ -15,7 +15,7 @@ from echodraft.backends.llama.header import Header, read_header
 from echodraft.backends.llama.model import LlamaModel
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.heads.base import Head
-from echodraft.drafting.heads.dflash import DFlash
+from echodraft.drafting.heads.dflash import DFlash, DFlash2, DSpark
 from echodraft.drafting.heads.likely_tokens import LikelyTokens
 from echodraft.drafting.heads.stepping import Assistant, Eagle3, Mtp
 from echodraft.drafting.source import HeadChoice, Target
@@ -30,7 +30,7 @@ _RUNS_MTP = (
     "bailingmoe3 cohere2moe deepseek2 deepseek32 deepseek4 deepseek41 glm-dsa glm4moe glm5-next hy_v3 mellum mimo2 "
     "nemotron_h_moe qwen35 qwen35moe qwen3next qwen4exp step35 xing4_0"
 )
-_DFLASH_VARIANTS = {"markov_w1.weight": "DSpark", "selector_hidden.weight": "DFlash 2"}
+_DFLASH_VARIANTS: dict[str, type[Head]] = {"markov_w1.weight": DSpark, "selector_hidden.weight": DFlash2}
 _COMPARED_TOKENS = 512
 _WARM_UP_STEPS = 3
 
@@ -47,6 +47,10 @@ def uses_mtp_layers(path: Path, choice: HeadChoice) -> bool:
     if is_head(header):
         raise EchodraftError(f"{path} is a draft head, and cannot run alone. Give it to -md, and its model to -m.")
     return choice is True and _has_mtp(header)
+
+
+def comes_with_head(path: Path) -> bool:
+    return _has_mtp(read_header(path)) or find_head(path) is not None
 
 
 def open_head_source(target: Target) -> Head | None:
@@ -115,7 +119,9 @@ def _head_context(model: LlamaModel, target: Context) -> AttachedContext:
 
 
 def _kind(head: LlamaModel) -> type[Head]:
-    return _KINDS.get(head.header.architecture, Mtp)
+    kind = _KINDS.get(head.header.architecture, Mtp)
+    variants = [variant for tensor, variant in _DFLASH_VARIANTS.items() if head.header.has(tensor)]
+    return variants[0] if kind is DFlash and variants else kind
 
 
 def _has_mtp(header: Header) -> bool:
@@ -147,7 +153,7 @@ def _misfit(head: LlamaModel, target: LlamaModel) -> str | None:
     last_layer = target.layers if kind is Eagle3 else target.layers - 1  # only EAGLE-3 can take the final state
     if not all(0 <= layer <= last_layer for layer in head.target_layers):
         return f"it reads layers {head.target_layers}, and the model has {target.layers}"
-    return _unsupported_dflash(head) if kind is DFlash else None
+    return _unsupported_dflash(head) if issubclass(kind, DFlash) else None
 
 
 def _widths(head: LlamaModel, target: LlamaModel) -> list[tuple[int, int]]:
@@ -162,11 +168,8 @@ def _widths(head: LlamaModel, target: LlamaModel) -> list[tuple[int, int]]:
 
 
 def _unsupported_dflash(head: LlamaModel) -> str | None:
-    variants = [name for tensor, name in _DFLASH_VARIANTS.items() if head.header.has(tensor)]
     if head.setting("lilicorr.hidden_size"):
-        variants.append("LiliCorr")
-    if variants:
-        return f"it is of the kind {variants[0]}, which echodraft does not run"
+        return "it is of the kind LiliCorr, which echodraft does not run"
     if head.mask_token < 0 or head.setting("block_size") in ("0", "1"):
         return "it lacks a mask token or a block to fill"
     return None
