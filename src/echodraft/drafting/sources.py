@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 from echodraft.drafting.draft_model import open_draft_model
 from echodraft.drafting.heads.opening import open_head_source
+from echodraft.drafting.learned.opening import open_learned_head
 from echodraft.drafting.source import DraftSource, Target
 
 # Each returns None where it has nothing for the target.
 OPENERS: list[Callable[[Target], DraftSource | None]] = [
     open_head_source,
+    open_learned_head,
     open_draft_model,
 ]
 

@@ -16,6 +16,7 @@ class EngineInfo:
     promise: str  # the same for the user, with what else can change the output
     width: int  # the rows that decoding passes are padded to, or 0
     head: str | None
+    could_learn: bool  # whether it has no head, and would use one that `learn` made
     draft_sources: Sequence[str]  # the names of all that vote beside lookup
     prompt_cache: str  # its limits, and the files that it started with
     load_seconds: Mapping[str, float]  # by step

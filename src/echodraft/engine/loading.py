@@ -16,13 +16,16 @@ from echodraft.chat.templates.template_files import given_template
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.calibration import load_costs
 from echodraft.drafting.draft_model import check_draft_model, draft_model_companion
-from echodraft.drafting.heads.opening import head_companion, is_head, uses_mtp_layers
+from echodraft.drafting.heads.opening import comes_with_head, head_companion, is_head, uses_mtp_layers
+from echodraft.drafting.learned.head_file import is_safetensors
+from echodraft.drafting.learned.opening import NEEDS_OWN_KERNELS, check_is_for, takes_learned_head
 from echodraft.drafting.lookup import Lookup
 from echodraft.drafting.source import HeadChoice, Target
 from echodraft.drafting.sources import open_sources
 from echodraft.engine.runtime import Runtime
 from echodraft.engine.trial_load import try_model
 from echodraft.models.finding import find_gguf
+from echodraft.util.errors import EchodraftError
 from echodraft.util.stopwatch import Stopwatch
 
 
@@ -32,6 +35,7 @@ class _Files(NamedTuple):
     model: str | Path
     head: HeadChoice
     draft_model: str | Path | None
+    learned_head: HeadChoice = False
 
 
 def load_runtime(config: EngineConfig, *, saves: bool = True) -> Runtime:
@@ -66,25 +70,37 @@ def load_runtime(config: EngineConfig, *, saves: bool = True) -> Runtime:
         with stopwatch.step("lookup"):
             beside.shutdown()  # what follows times passes, so nothing may run beside it
     with stopwatch.step("draft sources"):
-        sources = open_sources(Target(fitted.config, opened.backend, tokenizer, files.head, files.draft_model))
+        target = Target(fitted.config, opened.backend, tokenizer, files.head, files.draft_model, files.learned_head)
+        sources = open_sources(target)
         opened.backend.expose_hidden_states({layer for source in sources for layer in source.hidden_layers})
     with stopwatch.step("probe"):
         opened = with_padding(opened, tokenizer.size)
     with stopwatch.step("costs"):
         costs = load_costs(opened.backend, tokenizer.size, opened.width)
-    return Runtime(config, opened, tokenizer, lookup.result(), costs, sources, stopwatch.seconds)
+    could_learn = files.learned_head is True and not sources and takes_learned_head(opened.backend)
+    return Runtime(
+        config, opened, tokenizer, lookup.result(), costs, sources, stopwatch.seconds, could_learn=could_learn
+    )
 
 
 def _find_files(config: EngineConfig) -> _Files:
     """-md may name a head or a whole model. Either takes the place of the model's own head."""
+    named_learned = config.draft_model and is_safetensors(Path(config.draft_model).expanduser())
     if config.backend != "llama.cpp":
+        if named_learned:
+            raise EchodraftError(NEEDS_OWN_KERNELS)
         return _Files(config.model, False, config.draft_model)
+    if config.draft_model and named_learned:
+        model, head = find_gguf(config.model), Path(config.draft_model).expanduser()
+        check_is_for(head, model)
+        return _Files(model, False, None, head)
     if config.draft_model:
         named = find_gguf(config.draft_model)
         model = find_gguf(config.model)
         return _Files(model, named, None) if is_head(read_header(named)) else _Files(model, False, named)
     own_head = config.head and config.draft_model is None and config.rule == "mixer" and config.max_draft != 0
-    return _Files(find_gguf(config.model, head=own_head), own_head, None)
+    model = find_gguf(config.model, head=own_head)
+    return _Files(model, own_head, None, learned_head=own_head and not comes_with_head(model))
 
 
 def _fit(config: EngineConfig, files: _Files, *, mtp: bool) -> Fit:

@@ -59,6 +59,8 @@ class Runtime:
         costs: CostModel,
         sources: Sequence[DraftSource] = (),
         load_seconds: Mapping[str, float] = {},
+        *,
+        could_learn: bool = False,
     ) -> None:
         backend = opened.backend
         self.config, self.tokenizer, self.lookup = config, tokenizer, lookup
@@ -66,7 +68,7 @@ class Runtime:
         self.prompter = Prompter(tokenizer, backend.n_ctx, config.chat_template, config.chat_format)
         sequences = Sequences(backend, sources)
         prompts = _prompt_cache(sequences, opened, costs, config)
-        self.info = _info(opened, sources, prompts, load_seconds)
+        self.info = _info(opened, sources, prompts, load_seconds, could_learn)
         self.decoder = Decoder(
             sequences,
             Planner(costs, config.longest_draft, rewinds=backend.rewinds),
@@ -153,7 +155,11 @@ class Runtime:
 
 
 def _info(
-    opened: Opened, sources: Sequence[DraftSource], prompts: PromptCache, load_seconds: Mapping[str, float]
+    opened: Opened,
+    sources: Sequence[DraftSource],
+    prompts: PromptCache,
+    load_seconds: Mapping[str, float],
+    could_learn: bool,
 ) -> EngineInfo:
     heads = [source.name for source in sources if source.is_head]
     return EngineInfo(
@@ -167,6 +173,7 @@ def _info(
         promise=opened.stated_promise,
         width=opened.width,
         head=heads[0] if heads else None,
+        could_learn=could_learn,
         draft_sources=[source.name for source in sources],
         prompt_cache=prompts.summary(),
         load_seconds=load_seconds,

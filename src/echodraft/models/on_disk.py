@@ -1,4 +1,4 @@
-"""The models that `-m` has downloaded or converted."""
+"""The models that `-m` has downloaded or converted, and the heads that were learned."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from echodraft.models import hub
 from echodraft.models.head_files import is_quant
+from echodraft.models.learned_heads import HEAD_FILE, work_folders
 from echodraft.models.splits import name_and_count
 from echodraft.util.paths import cache_folder
 
@@ -20,7 +21,7 @@ class StoredModel(NamedTuple):
 
 
 def stored_models() -> list[StoredModel]:
-    return sorted([*_converted(), *_downloaded()])
+    return sorted([*_converted(), *_downloaded(), *_learned()])
 
 
 def remove(model: StoredModel) -> int:
@@ -46,6 +47,13 @@ def _files_of(repository: "CachedRepoInfo") -> "Iterator[CachedFileInfo]":
 def _converted() -> Iterator[StoredModel]:
     for path in (cache_folder() / "models").glob("*.gguf"):
         yield StoredModel(path.stem.removesuffix("-Q8_0").replace("--", "/", 1), path.stat().st_size, [path])
+
+
+def _learned() -> Iterator[StoredModel]:
+    """A head is listed with the answers that it was learned from, and so is the work of a run that installed none."""
+    for name, folder in work_folders():
+        files = sorted(folder.iterdir(), key=lambda file: file.name != HEAD_FILE)
+        yield StoredModel(name, sum(file.stat().st_size for file in files), files)
 
 
 def _downloaded() -> Iterator[StoredModel]:

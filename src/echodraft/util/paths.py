@@ -11,7 +11,7 @@ PathLike = str | os.PathLike[str]
 
 
 def cache_folder() -> Path:
-    """Return where converted models and measurements are kept. None of it is a user's text."""
+    """Return where converted models, measurements and heads are kept. Only `learn -f` puts a user's text there."""
     import platformdirs
 
     return Path(os.environ.get("ECHODRAFT_CACHE") or platformdirs.user_cache_path("echodraft"))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from echodraft.backends.llama import ggml
 from echodraft.backends.llama.library import logged_errors
@@ -18,8 +18,19 @@ class Header:
     architecture: str
     tensors: dict[str, int]  # the bytes of each, by name
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(self.tensors.values())
+
     def has(self, ending: str) -> bool:
         return any(name.endswith(ending) for name in self.tensors)
+
+
+class TensorPlace(NamedTuple):
+    file: Path
+    offset: int
+    bytes: int
+    type: int  # ggml's
 
 
 def read_header(path: Path) -> Header:
@@ -34,6 +45,17 @@ def read_header(path: Path) -> Header:
                 name = ggml.gguf_get_tensor_name(file, index).decode(errors="replace")
                 tensors[name] = ggml.gguf_get_tensor_size(file, index)
     return Header(architecture, tensors)
+
+
+def find_tensor(path: Path, name: str) -> TensorPlace | None:
+    for part in parts_of(path):
+        with _opened(part) as file:
+            index = ggml.gguf_find_tensor(file, name.encode()) if file else -1
+            if file and index >= 0:
+                offset = ggml.gguf_get_data_offset(file) + ggml.gguf_get_tensor_offset(file, index)
+                size, type = ggml.gguf_get_tensor_size(file, index), ggml.gguf_get_tensor_type(file, index)
+                return TensorPlace(part, offset, size, type)
+    return None
 
 
 def read_values(path: Path, keys: Iterable[str]) -> list[Any]:

@@ -1,0 +1,1 @@
+"""The draft head that `echodraft learn` makes: its file, and running it."""
