@@ -22,7 +22,7 @@ from benchmarks.harness.servers import IK, LLAMA_SERVER, OURS, complete, server_
 from benchmarks.harness.tables import machine, print_table, ratios, spread
 from echodraft.chat.request import ChatRequest
 from echodraft.config.engine import EngineConfig
-from echodraft.drafting.rules import SOURCES
+from echodraft.drafting.draft import SOURCES
 from echodraft.engine.loading import load_runtime
 from random_models import standin
 

@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from echodraft.cli import audit, batch, bench, cache, chat, demo, edit, generate, models, replay, serve, verify
+from echodraft.cli import audit, batch, bench, cache, chat, demo, edit, generate, learn, models, replay, serve, verify
 from echodraft.cli.command import Command, add_command
 from echodraft.cli.options import Version
 from echodraft.cli.output import printable, show_log
@@ -23,7 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 _EVERYDAY_COMMANDS = (demo.demo, chat.chat, generate.generate, edit.edit, batch.batch, serve.serve, models.models)
-for command in (*_EVERYDAY_COMMANDS, bench.bench, verify.verify, audit.audit, replay.replay):
+for command in (*_EVERYDAY_COMMANDS, learn.learn, bench.bench, verify.verify, audit.audit, replay.replay):
     add_command(app, command, ServeCommand if command is serve.serve else Command)
 app.add_typer(cache.app, name="cache", short_help=cache.app.info.help)
 

@@ -14,7 +14,7 @@ def models(
     unwanted: Annotated[str | None, Option("--remove", metavar="NAME", help="Remove the model of this name.")] = None,
     as_json: o.Json = False,
 ) -> None:
-    """List the models that were downloaded or converted, with their sizes, or remove one."""
+    """List the models that were downloaded or converted, and the learned heads, or remove one."""
     from echodraft.models.on_disk import remove, stored_models
 
     stored = stored_models()

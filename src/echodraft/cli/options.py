@@ -54,6 +54,8 @@ def running(config: EngineConfig, *, saves: bool = True) -> Iterator["Runtime"]:
         os.environ.setdefault("GGML_CPU_TILED_MM", "0")
     with closing(load_runtime(config, saves=saves)) as runtime:
         logger.info(runtime.info.summary())
+        if runtime.info.could_learn:
+            logger.info("This model has no draft head. `echodraft learn` makes one, so that fresh text comes faster.")
         yield runtime
 
 

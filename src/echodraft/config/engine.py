@@ -18,6 +18,7 @@ CACHE_RAM_MIB = 2048
 # The most slots that are chosen automatically.
 _MOST_SLOTS = 4
 _MOST_BATCH_SLOTS = 8
+_MOST_LEARNING_SLOTS = 32
 
 KvType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
 KV_TYPE: KvType = "f16"
@@ -103,7 +104,7 @@ class _Engine(Settings):
         KvType | None,
         Flag("-ctv --cache-type-v", "The type of the KV cache's values. Default: f16.", env="LLAMA_ARG_CACHE_TYPE_V"),
     ] = None
-    head: Annotated[bool, Flag("--head/--no-head", "Draft with the model's own head, if it has one.")] = True
+    head: Annotated[bool, Flag("--head/--no-head", "Draft with the model's own or learned head, if it has one.")] = True
     draft_model: Annotated[
         str | Path | None,
         Flag(
@@ -213,3 +214,9 @@ class BatchConfig(EngineConfig):
     """A batch may use more slots, since it has rows to fill them and only its total time matters."""
 
     most_slots = _MOST_BATCH_SLOTS
+
+
+class LearningConfig(EngineConfig):
+    """`learn` wants only many tokens, and its answers are short."""
+
+    most_slots = _MOST_LEARNING_SLOTS

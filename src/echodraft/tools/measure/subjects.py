@@ -12,7 +12,7 @@ from httpx_sse import EventSource
 
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.request import ChatRequest
-from echodraft.drafting.rules import SOURCES
+from echodraft.drafting.draft import SOURCES
 from echodraft.engine.runtime import Runtime, Tenant
 from echodraft.tools.inputs.samples import Sample, check_prompts
 from echodraft.tools.measure.cores import CoreTime, CoreWatch

@@ -1,0 +1,1 @@
+"""`echodraft learn`: making a draft head from a model's own answers."""
