@@ -17,6 +17,7 @@ from benchmarks.inputs.models import STAND_INS, WEIGHT_TYPES, make_model
 
 PEERS = "--ik {ik} --llama-server {llama_server}"
 RACE = "speed.race {data} {work}/race.json --screening {work}/screening.json " + PEERS
+LEARNED = "drafting.learned_heads {data} {work}"
 TYPE_MODELS = " ".join(f"{{work}}/{name}.gguf" for name in WEIGHT_TYPES)
 
 
@@ -33,6 +34,8 @@ PROGRAMS = {
     # The two small ones are quick, and their speed is the least steady.
     STAND_INS[2]: heads(STAND_INS[2], "--prompts 6 --alone-prompts 4 " + PEERS),
     "wrong-head": heads("wrong-head", "--parts alone --alone-prompts 4"),
+    "learned-thinking": LEARNED + " -m {thinking_model} --temperature 0.6",
+    "learned-experts": LEARNED + " -m {experts_model}",
     "short-lists": "drafting.short_lists {vocabulary} {texts}",
     "batch": "speed.batch {data} -m {work}/1.7B-Q4_K_M.gguf " + PEERS,
     "busy": "speed.busy {work}/135M-Q8_0.gguf",
@@ -73,6 +76,8 @@ def parse_options(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--lookup-tools", type=Path, nargs=2, metavar=("B9222", "CURRENT"), help="llama.cpp's programs")
     parser.add_argument("--vocabulary", type=Path, help="the GGUF file for a head's short list")
     parser.add_argument("--texts", type=Path, nargs="+", help="the texts that the short list should cover")
+    parser.add_argument("--thinking-model", type=Path, help="SmolLM3-3B at Q4_K_M")
+    parser.add_argument("--experts-model", type=Path, help="Granite 3.1 1B-A400M at Q4_K_M")
     parser.add_argument("--only", nargs="*", choices=COMMANDS, default=COMMANDS, help="by default, all")
     args = parser.parse_args(arguments)
     if args.llama_server and not args.native:

@@ -34,6 +34,7 @@ CORPUS_SIZE = "--sizes 0.02"
 SMALL = {
     "race": "--workloads chat --prompts 1 --screening-prompts 1 --screening-tokens 8 --tokens 16 --fewest-tokens 8",
     STAND_INS[0]: "--prompts 1 --alone-prompts 1 --tokens 32 --prefill-tokens 8",
+    "learned-thinking": "--minutes 0.04 --prompts 2 --tokens 12 --timed-prompts 1",
     "short-lists": "",
     "batch": "--rows 1 --screening 1 --tokens 4 --clients 2",
     "busy": "--busy 1 --rounds 1 --tokens 4",
@@ -164,6 +165,7 @@ def run_all(folder: Path, tools: Path) -> None:
 
     options = [data, folder, "--ik", fake_ik, "--llama-server", tools / "llama-server", "--native", libraries]
     options += ["--corpora", corpora, "--lookup-tools", tools, tools]
+    options += ["--thinking-model", transformer]
     options += ["--vocabulary", transformer, "--texts", data / "linux/a.c"]
     run_published(parse_options(list(map(str, options))), stand_in, transformer)
     require_table("layers", run_module("benchmarks.costs.layers", transformer, "--passes", 2))

@@ -18,7 +18,7 @@ import echodraft
 from echodraft.backends.base import OUTPUT_STATES, Batch, BatchEntry
 from echodraft.backends.llama.kernels import Kernels, instruction_set
 from echodraft.backends.llama.opening import open_llama
-from echodraft.backends.llama.weight_rows import token_matrices
+from echodraft.backends.llama.weight_rows import map_token_matrices
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.learned.head_file import HeadLabel, HeadWeights, read_head, read_label, write_head
 from echodraft.drafting.learned.source import LearnedHead
@@ -85,7 +85,7 @@ def head_of(command, model, *more):
 @pytest.mark.parametrize("name", ["attention", "hybrid"])
 def test_output_states_are_what_the_output_matrix_is_given(tmp_path, name):
     path = MODELS[name](tmp_path / "model.gguf")
-    matrix = token_matrices(path, tiny.WIDTH).output.floats()
+    matrix = map_token_matrices(path, tiny.WIDTH).output.floats()
     with opened(path, slots=3) as backend:
         backend.expose_hidden_states([OUTPUT_STATES])
         entries = [BatchEntry(0, [5] * 9, 1), BatchEntry(1, [6, 7, 8], 0), BatchEntry(2, [9, 10, 11], 3)]
@@ -96,10 +96,10 @@ def test_output_states_are_what_the_output_matrix_is_given(tmp_path, name):
 
 def test_a_step_on_our_kernels_is_the_network_that_was_trained(tmp_path):
     path, weights = tiny.llama(tmp_path / "model.gguf"), random_weights()
-    matrices, tokens = token_matrices(path, tiny.WIDTH), [5, 9, 200]
+    matrices, tokens = map_token_matrices(path, tiny.WIDTH), [5, 9, 200]
     states = np.random.default_rng(1).standard_normal((3, tiny.WIDTH), np.float32)
     expected = next_states(weights, np.hstack([states, weights.normalised(matrices.embeddings.take(tokens).floats())]))
-    with opened(path) as backend, closing(LearnedHead(weights, matrices, backend.context)) as head:
+    with opened(path) as backend, closing(LearnedHead(weights, backend.context)) as head:
         found, logits = head.step(list(states), tokens)
     assert np.abs(found - expected).mean() < 0.12 * expected.std()  # its weights are rounded to 4 bits
     listed = matrices.output.take(weights.tokens).floats()

@@ -1,10 +1,12 @@
+import json
+
 import numpy as np
 import pytest
 import tiny_families as tiny
 from on_device import answer, bits, device, load, tokens  # noqa: F401
 from test_heads import open_model, source_of
 
-from echodraft.backends.base import Batch, BatchEntry
+from echodraft.backends.base import OUTPUT_STATES, Batch, BatchEntry
 
 
 def guesses(model, head, own, **placement):
@@ -29,6 +31,24 @@ def test_a_head_changes_no_bit(tmp_path, kind, monkeypatch):
     with load(model, draft_model=None if head is True else head) as engine:
         plain, drafted = (answer(engine, tokens(90), draft=on) for on in (False, True))
         assert engine._runtime.info.head
+    assert bits(drafted) == bits(plain)
+    assert drafted.stats.drafted
+
+
+@pytest.mark.parametrize("own_head", [False, True])
+def test_a_head_is_learned_on_the_device_and_changes_no_bit(tmp_path, command, monkeypatch, own_head):
+    monkeypatch.setattr("echodraft.drafting.learned.source.LearnedHead.step_seconds", 0.0)
+    model = tiny.qwen35(tmp_path / "model.gguf") if own_head else tiny.llama(tmp_path / "model.gguf")
+    quickly = ["--minutes", 0.15, "-np", 2, "-c", 384, "-t", 1, "--chat-template", "chatml", "--no-general-corpus"]
+    done = command("learn", "-m", model, *quickly, "-o", "head.safetensors", "--json")
+    assert done.exit_code == 0, done.said
+    assert json.loads(done.stdout)["learned_tokens"]
+    with load(model, draft_model=tmp_path / "head.safetensors") as engine:
+        plain, drafted = (answer(engine, tokens(90), draft=on) for on in (False, True))
+        backend = engine._runtime.decoder.backend
+        (logits,), (hidden,) = backend.forward(Batch([BatchEntry(0, tokens(3), 2)]))
+        matrix = backend.context.model.token_matrices.output.floats()
+        assert np.abs(hidden[OUTPUT_STATES] @ matrix.T - logits).max() < 0.02 * logits.std()
     assert bits(drafted) == bits(plain)
     assert drafted.stats.drafted
 

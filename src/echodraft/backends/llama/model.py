@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 
 from echodraft.backends.llama import api
@@ -11,6 +12,7 @@ from echodraft.backends.llama.header import Header
 from echodraft.backends.llama.library import first_cause, load_model, logged_errors, metadata
 from echodraft.backends.llama.load_params import load_params, uses_gpu
 from echodraft.backends.llama.model_watch import ModelWatch
+from echodraft.backends.llama.weight_rows import TokenMatrices, map_token_matrices
 from echodraft.config.engine import EngineConfig
 from echodraft.util.errors import EchodraftError
 from echodraft.util.progress import warn_once
@@ -72,6 +74,13 @@ class LlamaModel:
                 "applies an adapter to every token, so it cannot use this one."
             )
         return adapter
+
+    @cached_property
+    def token_matrices(self) -> TokenMatrices:
+        earlier = self.watch.mappings()
+        matrices = map_token_matrices(self.path, self.width)
+        self.watch.guard_mappings(earlier)
+        return matrices
 
     def token_text(self, token: int) -> bytes:
         return bytes(api.llama_vocab_get_text(self._vocabulary, token))

@@ -57,7 +57,7 @@ class TokenMatrices(NamedTuple):
     output: WeightRows
 
 
-def token_matrices(path: Path, width: int) -> TokenMatrices:
+def map_token_matrices(path: Path, width: int) -> TokenMatrices:
     embeddings = _mapped(path, _EMBEDDINGS, width)
     if not embeddings:
         raise EchodraftError(f"{path} has no table of embeddings as wide as its hidden states.")

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from echodraft.backends.base import Backend
 from echodraft.backends.llama.backend import LlamaBackend
-from echodraft.backends.llama.weight_rows import token_matrices
 from echodraft.drafting.learned.head_file import read_head, read_label
 from echodraft.drafting.learned.source import LearnedHead
 from echodraft.drafting.source import Target
@@ -50,7 +49,9 @@ def load_learned_head(path: Path, backend: Backend) -> LearnedHead:
         raise EchodraftError(NEEDS_OWN_KERNELS)
     model = backend.context.model
     check_is_for(path, model.path)
-    weights, matrices = read_head(path), token_matrices(model.path, model.width)
+    weights = read_head(path)
     if len(weights.mean) != model.width or weights.tokens.max() >= model.vocabulary_size:
         raise EchodraftError(f"The draft head {path} does not have the shape of {model.path}.")
-    return LearnedHead(weights, matrices, backend.context)
+    head = LearnedHead(weights, backend.context)
+    backend.resources.callback(head.close)  # for an engine that is dropped without being closed
+    return head

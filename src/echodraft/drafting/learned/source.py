@@ -12,7 +12,7 @@ import numpy as np
 from echodraft.backends.base import OUTPUT_STATES, BatchEntry, HiddenStates
 from echodraft.backends.llama.context import Context
 from echodraft.backends.llama.step_graph import StepGraph, StepWeights
-from echodraft.backends.llama.weight_rows import TokenMatrices, WeightRows
+from echodraft.backends.llama.weight_rows import WeightRows
 from echodraft.drafting.draft import Draft
 from echodraft.drafting.learned.head_file import Floats, HeadWeights
 from echodraft.drafting.source import DraftInputs, DraftLogits, DraftSource, Guess
@@ -50,7 +50,8 @@ class LearnedHead(DraftSource):
     is_head = True
     hidden_layers = (OUTPUT_STATES,)
 
-    def __init__(self, weights: HeadWeights, matrices: TokenMatrices, context: Context) -> None:
+    def __init__(self, weights: HeadWeights, context: Context) -> None:
+        matrices = context.model.token_matrices
         step_weights = StepWeights(
             linear=WeightRows.quantised(weights.linear),
             gate=WeightRows.quantised(weights.gate),

@@ -3,11 +3,13 @@
 from collections.abc import Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, wait
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from echodraft.backends.base import OUTPUT_STATES, HiddenStates, Logits
+from echodraft.chat.request import ChatRequest
 from echodraft.engine.runtime import Runtime
 from echodraft.tools.learn.answers import Answer, AnswerFolder
 from echodraft.tools.learn.prompts import Prompts
@@ -19,13 +21,12 @@ _POLL_S = 0.5
 _LARGEST_HALF = np.finfo(np.float16).max
 
 
-class _Recording:
-    """One request. `_observe` runs on the scheduler's thread."""
+class Recording:
+    """Submits a request that does not draft. The back end must expose its output states."""
 
-    def __init__(self, runtime: Runtime, prompts: Prompts, number: int, *, held_out: bool) -> None:
-        self.number, self.held_out = number, held_out
+    def __init__(self, runtime: Runtime, request: ChatRequest) -> None:
         self._rows: list[tuple[NDArray[np.float16], NDArray[np.int32], Logits]] = []
-        completion = runtime.prepare(prompts.request(number, held_out=held_out))
+        completion = runtime.prepare(request)
         self._generation = completion.generation
         self._generation.observer = self._observe
         self.handle = runtime.submit(completion)
@@ -39,56 +40,60 @@ class _Recording:
         generation, noise = self._generation, self._generation.sampler.known_noise()
         prompt, output = np.split(np.array(generation.tokens, np.int32), [generation.stats.prompt_tokens])
         # An end token has a row, and is not in the output.
-        if not noise or not _FEWEST_TOKENS <= len(output) <= len(self._rows):
+        if not _FEWEST_TOKENS <= len(output) <= len(self._rows):
             return None
         states, tokens, logits = map(np.array, zip(*self._rows[: len(output)], strict=True))
-        return Answer(prompt, np.array([noise.key], np.uint64), output, states, tokens, logits)
+        return Answer(prompt, np.array([noise.key if noise else 0], np.uint64), output, states, tokens, logits)
 
     def _observe(self, logits: Logits, hidden: HiddenStates) -> None:
+        """Runs on the scheduler's thread."""
         if OUTPUT_STATES in hidden:
             state = hidden[OUTPUT_STATES][0].clip(-_LARGEST_HALF, _LARGEST_HALF).astype(np.float16)
             self._rows.append((state, *_top_of(logits[0])))
 
 
+class _Wanted(NamedTuple):
+    number: int
+    held_out: bool
+
+
 def answer_prompts(runtime: Runtime, prompts: Prompts, folder: AnswerFolder) -> Generator[int, None, None]:
     """Yield, every moment, how many new tokens there are to learn from. Closing it keeps the unfinished answers."""
-    wanted = _wanted(prompts, folder)
-    running: list[_Recording] = []
+    queue = _wanted(prompts, folder)
+    running: dict[_Wanted, Recording] = {}
     kept_tokens = 0
 
-    def keep(recording: _Recording) -> int:
+    def keep(wanted: _Wanted) -> int:
+        recording = running.pop(wanted)
         answer = recording.answer()
         if answer is None:
             return 0
-        folder.add(
-            recording.number, answer, held_out=recording.held_out, was_cut=recording.handle.ended.result().cancelled
-        )
-        return 0 if recording.held_out else len(answer.output)
+        folder.add(wanted.number, answer, held_out=wanted.held_out, was_cut=recording.handle.ended.result().cancelled)
+        return 0 if wanted.held_out else len(answer.output)
 
     try:
         while True:
             while len(running) <= runtime.info.slots:
-                number, held_out = next(wanted)
-                running.append(_Recording(runtime, prompts, number, held_out=held_out))
-            wait([recording.handle.ended for recording in running], _POLL_S, FIRST_COMPLETED)
-            for recording in [each for each in running if each.handle.ended.done()]:
-                running.remove(recording)
-                kept_tokens += keep(recording)
-            yield kept_tokens + sum(len(recording) for recording in running if not recording.held_out)
+                wanted = next(queue)
+                running[wanted] = Recording(runtime, prompts.request(wanted.number, held_out=wanted.held_out))
+            wait([recording.handle.ended for recording in running.values()], _POLL_S, FIRST_COMPLETED)
+            for wanted in [each for each, recording in running.items() if recording.handle.ended.done()]:
+                kept_tokens += keep(wanted)
+            yield kept_tokens + sum(len(recording) for each, recording in running.items() if not each.held_out)
     finally:
-        for recording in running:
+        for recording in running.values():
             recording.handle.cancel()
-        for recording in running:
-            keep(recording)
+        for wanted in list(running):
+            keep(wanted)
 
 
-def _wanted(prompts: Prompts, folder: AnswerFolder) -> Iterator[tuple[int, bool]]:
-    """Yield numbers of answers, and whether each is held out. They alternate, so that even a short run has both."""
+def _wanted(prompts: Prompts, folder: AnswerFolder) -> Iterator[_Wanted]:
+    """The two kinds of answers alternate, so that even a short run has both."""
     missing = [number for number in range(len(prompts.held_out)) if not folder.has_whole_held_out(number)]
     for number in count(folder.next_number()):
-        yield number, False
+        yield _Wanted(number, held_out=False)
         if missing:
-            yield missing.pop(0), True
+            yield _Wanted(missing.pop(0), held_out=True)
 
 
 def _top_of(logits: Logits) -> tuple[NDArray[np.int32], Logits]:

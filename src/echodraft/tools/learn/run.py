@@ -11,7 +11,6 @@ from threadpoolctl import threadpool_limits
 
 from echodraft.backends.base import OUTPUT_STATES, Batch, BatchEntry
 from echodraft.backends.llama.backend import LlamaBackend
-from echodraft.backends.llama.weight_rows import token_matrices
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.learned.head_file import HeadLabel, HeadWeights, read_head, write_head
 from echodraft.drafting.learned.opening import NEEDS_OWN_KERNELS, load_learned_head, takes_learned_head
@@ -90,7 +89,7 @@ class _Run:
     ) -> None:
         model, name = backend.context.model, storable_text(runtime.config.model_name)
         self._runtime, self._backend, self._prompts = runtime, backend, prompts
-        self._matrices = token_matrices(model.path, model.width)
+        self._matrices = model.token_matrices
         self._label = HeadLabel(content_identity(model.path), name, private=prompts.digest is not None)
         self._folder = make_work_folder(model.path, model.header.weight_bytes, name, prompts.digest)
         self._checkpoint = self._folder / "latest.safetensors"
