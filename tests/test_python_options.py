@@ -9,7 +9,8 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
+from datetime import date
+from typing import Annotated, Literal
 
 import pytest
 from families import TOOL, Actor, acting, call_in, thought_in
@@ -82,6 +83,56 @@ def test_a_schema_is_shown_at_the_start_and_parsed(acted):
     places = [actor.prompts[0].index(text) for text in ("Extract.", "Of the total", "A bill.")]
     assert places == sorted(places)
     assert engine.generate("Another.", schema=Invoice.model_json_schema()).parsed == json.loads(actor.answers[0])
+
+
+def test_a_typed_function_is_a_tool_and_the_results_message_goes_back(acted):
+    def save(body: Annotated[str, Field(description="What to keep")], copies: int = 1) -> str:
+        """Keep a note."""
+        return f"Kept {body} {copies} times."
+
+    engine, actor = acted
+    actor.answers = [thought_in("hermes", "Hm.") + call_in("hermes", "a note"), "Done."]
+    messages = [{"role": "user", "content": "Save it."}]
+    result = engine.generate(messages, tools=[save])
+    (call,) = result.tool_calls
+    output = save(**json.loads(call.arguments))
+    messages += [result.message, {"role": "tool", "tool_call_id": call.id, "content": output}]
+    assert result.message["tool_calls"][0]["id"] == call.id
+    assert engine.generate(messages, tools=[save]).message == {"role": "assistant", "content": "Done."}
+    assert all(text in actor.prompts[0] for text in ("Keep a note.", "What to keep", '"integer"'))
+    assert "Kept a note 2 times." in actor.prompts[1]
+
+
+def test_a_function_that_a_model_cannot_call_is_refused(acted):
+    def variadic(*texts: str): ...
+
+    def opaque(lock: threading.Thread): ...
+
+    for tool, cause in ((lambda text: text, "needs a name"), (variadic, "by name"), (opaque, "no JSON schema")):
+        with pytest.raises(EchodraftError, match=cause):
+            acted[0].generate("Go.", tools=[tool])
+
+
+@pytest.mark.parametrize(
+    ("kind", "answer", "expected"),
+    [
+        (list[Invoice], '[{"currency": "EUR", "total": 12}]', [Invoice(currency="EUR", total=12)]),
+        (Literal["good", "bad"], '"bad"', "bad"),
+        (date, '"2024-02-29"', date(2024, 2, 29)),
+        (dict[str, int], '{"a": 1}', {"a": 1}),
+        (int, "12", 12),
+    ],
+)
+def test_a_schema_is_any_type_that_pydantic_takes(acted, kind, answer, expected):
+    engine, actor = acted
+    actor.answers = [answer]
+    assert engine.generate("Go.", schema=kind).parsed == expected
+
+
+@pytest.mark.parametrize("schema", ["int", [int], True, threading.Thread, Invoice(currency="EUR", total=1)])
+def test_what_is_neither_a_schema_nor_a_type_is_refused(acted, schema):
+    with pytest.raises(EchodraftError, match="a type that pydantic takes"):
+        acted[0].generate("Go.", schema=schema)
 
 
 async def read_all(chunks):

@@ -1,7 +1,8 @@
 """What comes up from a request, in order. The last event is a `Finish`."""
 
+import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from echodraft.decoding.generation import Outcome, Stats, Step
@@ -60,10 +61,16 @@ class Finish:
     reasoning_tokens: int = 0
 
 
+def new_call_id() -> str:
+    """Mistral's templates insist on nine letters or digits."""
+    return secrets.token_hex(5)[:9]
+
+
 @dataclass(frozen=True)
 class ToolCall:
     name: str
     arguments: str  # JSON
+    id: str = field(default_factory=new_call_id, compare=False)  # for the message that answers it
 
 
 Content = Text | Reasoning | CallStart | CallArguments | CallEnd

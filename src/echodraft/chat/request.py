@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, cast, get_args
 
+from echodraft.chat.functions import described
 from echodraft.chat.infill import Infill
 from echodraft.chat.templates.messages import Message, Tool, function_of, plain_messages
 from echodraft.chat.text_stream import StopRules
@@ -140,7 +141,8 @@ def _with_system(messages: Any, instructions: list[str]) -> list[Message]:
 
 
 def _tools_of(options: GenerateOptions) -> Tools:
-    offered = [{"type": "function", "function": function_of(tool)} for tool in options.tools or ()]
+    functions = [described(tool) if callable(tool) else function_of(tool) for tool in options.tools or ()]
+    offered = [{"type": "function", "function": function} for function in functions]
     if options.tool_choice in get_args(ToolChoice):
         return Tools(offered, cast(ToolChoice, options.tool_choice))
     return Tools(offered, "required", only=options.tool_choice)

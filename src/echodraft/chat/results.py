@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from echodraft.chat.completion import outcome_of, steps_of
 from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Finish, ToolCall, calls_in
@@ -13,7 +13,7 @@ from echodraft.decoding.generation import FinishReason, Stats
 from echodraft.models.tokenizer import Tokenizer
 from echodraft.util.errors import EchodraftError
 
-AnswerSchema = dict[str, Any] | type[BaseModel]
+AnswerSchema = Any  # a JSON schema, or a type that pydantic takes
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,19 @@ class Result:
     logprobs: list[Logprob] | None = None  # one for each token, if they were asked for
     parsed: Any = None  # the value of a whole answer under a schema
     error: str | None = None  # why this prompt of `generate_many` has no answer
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as a chat message in OpenAI's form, to add to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
 
 
 class Chunker:
@@ -128,9 +141,10 @@ def _is_closed_json(text: str) -> bool:
     return not text[-1].isdigit()
 
 
-def _validated(text: str, model: type[BaseModel]) -> BaseModel:
+def _validated(text: str, kind: Any) -> Any:
     try:
-        return model.model_validate_json(text)
+        return TypeAdapter(kind).validate_json(text)
     except ValidationError as error:
         faults = (f"{'.'.join(map(str, fault['loc'])) or 'as a whole'}: {fault['msg']}" for fault in error.errors())
-        raise EchodraftError(f"The answer is not a valid {model.__name__} ({'; '.join(faults)}).") from error
+        name = kind.__name__ if isinstance(kind, type) else kind
+        raise EchodraftError(f"The answer is not a valid {name} ({'; '.join(faults)}).") from error

@@ -1,9 +1,9 @@
 """What a request can ask for beside its prompt. A server's flags give defaults for the same."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, SkipValidation
+from pydantic import AfterValidator, Field, PydanticUserError, SkipValidation, TypeAdapter
 
 from echodraft.config.sampling import SamplingParams
 from echodraft.config.settings import INT32, ONE_OR_MORE, Flag, json_object
@@ -11,6 +11,19 @@ from echodraft.util.paths import as_utf8
 from echodraft.util.reading import read_nonempty, read_text
 
 _LLAMA_SWITCH_WORDS = {"enabled": "on", "disabled": "off", "-1": "auto"}  # pydantic itself reads true, false, 1 and 0
+
+
+def _has_schema(schema: Any) -> Any:
+    if schema is None or isinstance(schema, dict):
+        return schema
+    wanted = "it must be a JSON schema, or a type that pydantic takes"
+    if isinstance(schema, str | list | tuple | int | float):
+        raise ValueError(f"{wanted}, not {schema!r:.60}.")
+    try:
+        TypeAdapter(schema).json_schema()
+    except (PydanticUserError, NameError, TypeError):
+        raise ValueError(f"{wanted}, not {schema!r:.60}.") from None
+    return schema
 
 
 class RequestParams(SamplingParams):
@@ -36,10 +49,12 @@ class RequestParams(SamplingParams):
     ] = []
     ignore_eos: Annotated[bool, Flag("--ignore-eos", "Never let the model end its answer.")] = False
     json_schema: Annotated[
-        dict[str, Any] | type[BaseModel] | None,
+        Any,
+        AfterValidator(_has_schema),
         Flag(
             "--schema -j --json-schema -jf --json-schema-file",
-            "A JSON schema that the answer follows: whole or in a file or, in Python, a dict or a pydantic model.",
+            "A JSON schema that the answer follows: whole or in a file or, in Python, "
+            "a dict or any type that pydantic takes.",
             parse=json_object,
             usual=True,
         ),
@@ -105,7 +120,9 @@ class RequestParams(SamplingParams):
 
     @property
     def answer_schema(self) -> dict[str, Any] | None:
-        return self.json_schema.model_json_schema() if isinstance(self.json_schema, type) else self.json_schema
+        if self.json_schema is None or isinstance(self.json_schema, dict):
+            return self.json_schema
+        return TypeAdapter(self.json_schema).json_schema()
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -122,7 +139,9 @@ class GenerateOptions(RequestParams):
 
     chat: bool = Field(default=False, description="Take a string as a user's message, as system, tools and schema do.")
     system: Annotated[str | None, Flag("-sys --system", "A system message.", parse=as_utf8, usual=True)] = None
-    tools: Sequence[Mapping[str, Any]] | None = Field(default=None, description="Functions to call, in OpenAI's form.")
+    tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None = Field(
+        default=None, description="Functions to call: typed Python functions, or in OpenAI's form."
+    )
     tool_choice: str = Field(default="auto", description="auto, none, required, or the name of the function to call.")
     prediction: Annotated[
         SkipValidation[str | Sequence[int] | None],

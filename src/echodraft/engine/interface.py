@@ -142,7 +142,7 @@ class Engine:
         requests = []
         for index, prompt in enumerate(prompts):
             with naming(f"prompts[{index}]"):
-                request = request_for(prompt, chosen)
+                request = replace(request_for(prompt, chosen), one_off=True)
                 self._runtime.prepare(replace(request, draft=False))
             requests.append(request)
         submitted = (self._submit_one_of_many(request, chosen) for request in requests)

@@ -1,10 +1,9 @@
 """OpenAI's /v1/chat/completions: the reply."""
 
-import secrets
 from collections.abc import Collection
 
 from echodraft.chat.completion import text_of
-from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Finish, Reasoning
+from echodraft.chat.events import CallArguments, CallEnd, CallStart, Event, Finish, Reasoning, new_call_id
 from echodraft.chat.reply import reply_of
 from echodraft.protocols.function_tools import free_text_in
 from echodraft.protocols.openai import OpenAiBody, OpenAiReply
@@ -50,7 +49,7 @@ class ChatReply(OpenAiReply):
         return {"tool_calls": calls}
 
     def _call(self, name: str, arguments: str) -> Json:
-        call: Json = {"id": secrets.token_hex(5)[:9]}  # Mistral's templates insist on nine letters or digits
+        call: Json = {"id": new_call_id()}
         if name in self._custom:
             return call | {"type": "custom", "custom": {"name": name, "input": free_text_in(arguments)}}
         return call | {"type": "function", "function": {"name": name, "arguments": arguments}}
