@@ -1,7 +1,7 @@
 """Write tiny random checkpoints with transformers, and convert them with llama.cpp's converter.
 
 Run as `convert_checkpoints.py FOLDER`, with llama.cpp's `conversion` and its own `gguf` first on the path. For each
-family it leaves NAME.gguf, and NAME.npz with some tokens and the logits that transformers gives them.
+family it leaves the checkpoint NAME, NAME.gguf, and NAME.npz with some tokens and their logits in transformers.
 """
 
 import sys
@@ -36,6 +36,18 @@ FAMILIES = {
     "Nemotron-H": ("NemotronHConfig", _NEMOTRON),
     "Granite": ("GraniteMoeHybridConfig", _GRANITE),
 }
+_SCALES = {name: value for name, value in _GRANITE.items() if name.endswith(("multiplier", "scaling"))}
+_SPECIAL = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+# Those that echodraft converts too. Their files are in Q8_0, as ours are.
+OURS = {
+    "Llama": ("LlamaConfig", {}),
+    "Mistral": ("MistralConfig", {"head_dim": 32}),
+    "SmolLM3": ("SmolLM3Config", _SPECIAL),
+    "dense Granite": ("GraniteConfig", _SCALES),
+    "Granite's experts": ("GraniteMoeConfig", _SCALES | {"num_local_experts": 4, "tie_word_embeddings": True}),
+    "Qwen2": ("Qwen2Config", {}),
+    "Qwen3": ("Qwen3Config", {"head_dim": 32}),
+}
 
 
 def write_checkpoint(folder, config_class, settings):
@@ -61,7 +73,7 @@ def write_checkpoint(folder, config_class, settings):
     return type(model).__name__
 
 
-def convert(folder, model_class):
+def convert(folder, model_class, file_type):
     import conversion
     import gguf
 
@@ -72,12 +84,14 @@ def convert(folder, model_class):
     # The converter knows tokenizers by a hash of their output, so it would take only a real one, of 100,000 tokens.
     converter.set_vocab = lambda self: add_vocabulary(self.gguf_writer, VOCABULARY)
     settings = converter.load_hparams(folder, False)
-    if "Granite" in model_class:  # transformers renames the kinds of layer, and the converter knows the old names
+    if (
+        "GraniteMoeHybrid" in model_class
+    ):  # transformers renames the kinds of layer, and the converter knows the old names
         settings["layer_types"] = _GRANITE["layer_types"]
-    converter(folder, gguf.LlamaFileType.ALL_F32, Path(f"{folder}.gguf"), eager=True, hparams=settings).write()
+    converter(folder, gguf.LlamaFileType[file_type], Path(f"{folder}.gguf"), eager=True, hparams=settings).write()
 
 
 if __name__ == "__main__":
-    for family, described in FAMILIES.items():
+    for family, described in (FAMILIES | OURS).items():
         checkpoint = Path(sys.argv[1], family)
-        convert(checkpoint, write_checkpoint(checkpoint, *described))
+        convert(checkpoint, write_checkpoint(checkpoint, *described), "MOSTLY_Q8_0" if family in OURS else "ALL_F32")

@@ -1,18 +1,28 @@
-"""Hybrid models as users get them: written by transformers, and converted by llama.cpp."""
+"""Models as users get them: written by transformers, and converted by llama.cpp or by us."""
 
+import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import convert_checkpoints
+import gguf
 import numpy as np
 import pytest
-from helpers import ROOT
+import transformers
+from helpers import CODE, ROOT
 from llama_sources import llama_sources
 from test_schedules import open_model
 
+from echodraft import EchodraftError
 from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama.rollback import Replay
+from echodraft.backends.tokenizers import open_tokenizer
+from echodraft.models.finding import find_gguf
+from echodraft.models.on_disk import stored_models
+from echodraft.models.splitters import tokenizer_json
+from echodraft.models.tokenizer import PROBE_TEXT
 
 DRAFTS = 9  # more than llama.cpp can take back
 
@@ -64,3 +74,82 @@ def test_drafted_rows_equal_plain_ones_with_a_rejection_at_every_position(conver
         start = end
     (logits,) = backend.forward(Batch([BatchEntry(0, tokens[start:], 1)])).logits
     assert np.array_equal(logits[0], plain[-1])
+
+
+def with_tokenizer(checkpoint):
+    letters = {letter: token for token, letter in enumerate(gguf.vocab.bytes_to_unicode().values())}
+    merged = letters | {"ab": len(letters)}
+    (checkpoint / "tokenizer.json").write_text(json.dumps(tokenizer_json("gpt-2", merged, ["a b"])))
+    return checkpoint
+
+
+def logits_of(path, tokens):
+    with open_model(path, "own") as backend:
+        return backend.forward(Batch([BatchEntry(0, tokens, len(tokens))])).logits[0].copy()
+
+
+@pytest.mark.parametrize("family", convert_checkpoints.OURS)
+def test_our_conversion_has_llama_cpps_tensors_and_logits(folder, own_cache_folder, family):
+    paths = find_gguf(with_tokenizer(folder / family)), folder / f"{family}.gguf"
+    ours, theirs = (
+        {
+            each.name: (each.tensor_type, each.shape.tolist(), each.data.tobytes())
+            for each in gguf.GGUFReader(path).tensors
+        }
+        for path in paths
+    )
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if ours[name] != theirs[name]] == []
+    with np.load(folder / f"{family}.npz") as saved:
+        tokens, expected = saved["tokens"].tolist(), saved["logits"]
+    found = logits_of(paths[0], tokens)
+    assert np.array_equal(found, logits_of(paths[1], tokens))
+    assert np.median(np.abs(found - expected)) < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+def test_a_real_tokenizer_gives_the_tokens_of_transformers(name):
+    text = PROBE_TEXT + CODE
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(name)
+    assert open_tokenizer(name).encode(text) == reference.encode(text, add_special_tokens=False)
+
+
+@pytest.fixture
+def published(folder, own_cache_folder, tmp_path, monkeypatch):
+    """Takes a checkpoint, and makes it that of any name on Hugging Face."""
+
+    def publish(checkpoint):
+        monkeypatch.setenv("LLAMA_CACHE", str(tmp_path))
+        monkeypatch.setattr("huggingface_hub.HfApi.list_repo_files", lambda *_: ["config.json"])
+        monkeypatch.setattr("huggingface_hub.HfApi.snapshot_download", lambda *_, **__: checkpoint)
+
+    return publish
+
+
+def test_a_quantisation_after_a_name_is_made_once_and_leaves_nothing_else(folder, published, own_cache_folder):
+    published(with_tokenizer(folder / "Granite's experts"))
+    path = find_gguf("some/model:q4_0")
+    types = {each.name: each.tensor_type.name for each in gguf.GGUFReader(path).tensors}
+    assert (types["blk.1.ffn_up_exps.weight"], types["blk.1.ffn_gate_inp.weight"]) == ("Q4_0", "F32")
+    with np.load(folder / "Granite's experts.npz") as saved:
+        assert np.corrcoef(logits_of(path, saved["tokens"].tolist()).ravel(), saved["logits"].ravel())[0, 1] > 0.9
+    made_at = path.stat().st_mtime_ns
+    assert find_gguf("some/model:Q4_0").stat().st_mtime_ns == made_at
+    assert list((own_cache_folder / "models").iterdir()) == [path]
+    assert [model.name for model in stored_models()] == ["some/model:Q4_0"]
+    with pytest.raises(EchodraftError, match="only to Q2_K"):
+        find_gguf("some/model:IQ1_S")
+
+
+def test_another_architectures_error_names_its_gguf_repositories_and_downloads_none(folder, published, monkeypatch):
+    published(folder / "LFM2")
+    asked = []
+
+    def list_models(_, **query):
+        asked.append(query["filter"])
+        return [SimpleNamespace(id="someone/model-GGUF")]
+
+    monkeypatch.setattr("huggingface_hub.HfApi.list_models", list_models)
+    with pytest.raises(EchodraftError, match=r"'lfm2' model.* GGUF files of it in: someone/model-GGUF"):
+        find_gguf("some/model")
+    assert asked == [["gguf", "base_model:quantized:some/model"]]

@@ -120,7 +120,7 @@ def test_the_index_says_which_shards_count(folder):
         find_gguf(folder)
     index.unlink()
     (folder / "model-00001-of-00099.safetensors").unlink()
-    with pytest.raises(EchodraftError, match="lm_head is missing"):
+    with pytest.raises(EchodraftError, match="for output is missing"):
         find_gguf(folder)
 
 

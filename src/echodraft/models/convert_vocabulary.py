@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 import tokenizers
 
+from echodraft.models.convert_families import NotConverted
 from echodraft.models.convert_version import END_TOKENS_KEY
 from echodraft.models.metaspace import PREPEND_SCHEME_KEY
 from echodraft.models.splitters import SPLITTER_NAMES, tokenizer_json
@@ -37,7 +38,7 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, An
     description = read_json(folder / "tokenizer.json")
     model = description["model"]
     if model.get("type", "BPE") != "BPE":
-        raise EchodraftError(f"{folder} has a {model['type']} tokenizer; only BPE is converted. Give a GGUF file.")
+        raise NotConverted(f"{folder} has a {model['type']} tokenizer; only BPE is converted. Give a GGUF file.")
     ids: dict[str, int] = model["vocab"] | {new["content"]: new["id"] for new in description.get("added_tokens", [])}
     spelled = {token: name for name, token in ids.items()}
     size = max(config["vocab_size"], max(spelled) + 1)
@@ -97,7 +98,7 @@ def _splitter_name(description: dict[str, Any], folder: Path) -> str:
     for name in SPLITTER_NAMES:
         if cuts(tokenizer_json(name, {}, [])) == wanted:
             return name
-    raise EchodraftError(f"The tokenizer of {folder} splits text in a way that is not converted. Give a GGUF file.")
+    raise NotConverted(f"The tokenizer of {folder} splits text in a way that is not converted. Give a GGUF file.")
 
 
 def _write_roles(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any], size: int) -> None:

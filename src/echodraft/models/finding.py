@@ -2,8 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import product
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from echodraft.models.head_files import (
     model_name,
 )
 from echodraft.models.identity import files_identity
+from echodraft.models.quantising import QUANTS
 from echodraft.models.splits import name_and_count, parts_of
 from echodraft.util.disk_cache import cache_get, cache_put
 from echodraft.util.errors import EchodraftError
@@ -112,16 +113,17 @@ def _gguf_files(folder: Path) -> list[str]:
 
 def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path:
     stem = repository.replace("/", "--")
-    converts = quant is None or quant.upper() == "Q8_0"
-    path = _converted_before(stem, vocabulary_only) if converts else None
+    made = (quant or "Q8_0").upper()  # if the repository has no GGUF files
+    converts = made in QUANTS
+    path = _converted_before(stem, vocabulary_only, made) if converts else None
     path = path or _downloaded_before(repository, quant or _PREFERRED_QUANTS[0])
     if path:
         return path
     note = _on_disk_instead(repository, quant)
-    stale = _converted_path(stem, vocabulary_only)
+    stale = _converted_path(stem, vocabulary_only, made)
     if converts and stale.exists():
         if folder := _checkpoint_on_disk(repository, vocabulary_only):
-            return _convert(folder, stem, repository, vocabulary_only)
+            return _convert(folder, stem, repository, vocabulary_only, made)
         note = f"{stale} was converted by an earlier release. To run it as it is, give that path to -m."
     with hub.download_errors(repository, note):
         client = hub.client()
@@ -140,19 +142,35 @@ def _from_hub(repository: str, quant: str | None, vocabulary_only: bool) -> Path
                 logger.info(f"Downloading {chosen[0]} from {repository}{reason}...")
             return hub.download(repository, chosen) / chosen[0]
         if not converts:
-            raise EchodraftError(f"{repository} has no GGUF files. Leave out ':{quant}' to convert it to Q8_0.")
-        folder = _download_checkpoint(repository, vocabulary_only)
-    return _convert(folder, stem, repository, vocabulary_only)
+            raise EchodraftError(f"{repository} has no GGUF files, and can be converted only to {', '.join(QUANTS)}.")
+        with _naming_gguf_repositories(repository):
+            folder = _download_checkpoint(repository, vocabulary_only)
+    with _naming_gguf_repositories(repository):
+        return _convert(folder, stem, repository, vocabulary_only, made)
+
+
+@contextmanager
+def _naming_gguf_repositories(repository: str) -> Iterator[None]:
+    """They are other people's files, so the user chooses whether to download one."""
+    from echodraft.models.convert_families import NotConverted
+
+    try:
+        yield
+    except NotConverted as error:
+        others = hub.gguf_repositories_of(repository)
+        if not others:
+            raise
+        raise EchodraftError(f"{error} Hugging Face lists GGUF files of it in: {', '.join(others)}.") from None
 
 
 def _download_checkpoint(repository: str, vocabulary_only: bool) -> Path:
     logger.info(f"Downloading {'the tokenizer of ' if vocabulary_only else ''}{repository}...")
     folder = hub.download(repository, _SETTINGS_FILES)
     if not vocabulary_only:
-        from echodraft.models.convert import check_architecture
+        from echodraft.models.convert_families import family_of
         from echodraft.models.convert_vocabulary import read_json
 
-        check_architecture(read_json(folder / "config.json"), repository)
+        family_of(read_json(folder / "config.json"), repository)
         hub.download(repository, [_WEIGHTS, "model.safetensors.index.json"])
     return folder
 
@@ -226,24 +244,24 @@ def _name_with_quant(names: Sequence[str], quants: Sequence[str]) -> str | None:
     return None
 
 
-def _converted_path(stem: str, vocabulary_only: bool) -> Path:
-    return cache_folder() / "models" / f"{stem}-{'vocabulary' if vocabulary_only else 'Q8_0'}.gguf"
+def _converted_path(stem: str, vocabulary_only: bool, quant: str = "Q8_0") -> Path:
+    return cache_folder() / "models" / f"{stem}-{'vocabulary' if vocabulary_only else quant}.gguf"
 
 
-def _converted_before(stem: str, vocabulary_only: bool) -> Path | None:
-    paths = (_converted_path(stem, False), _converted_path(stem, vocabulary_only))
+def _converted_before(stem: str, vocabulary_only: bool, quant: str = "Q8_0") -> Path | None:
+    paths = (_converted_path(stem, False, quant), _converted_path(stem, vocabulary_only, quant))
     return next((path for path in paths if path.exists() and is_current(path)), None)
 
 
-def _convert(folder: Path, stem: str, name: str, vocabulary_only: bool) -> Path:
+def _convert(folder: Path, stem: str, name: str, vocabulary_only: bool, quant: str = "Q8_0") -> Path:
     from echodraft.models.convert import convert
 
-    output = _converted_path(stem, vocabulary_only)
+    output = _converted_path(stem, vocabulary_only, quant)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise EchodraftError(
             f"Cannot create {output.parent}: {error.strerror}. Set ECHODRAFT_CACHE to a folder you can write."
         ) from None
-    convert(folder, output, name, vocabulary_only=vocabulary_only)
+    convert(folder, output, name, quant, vocabulary_only=vocabulary_only)
     return output

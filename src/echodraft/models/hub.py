@@ -39,6 +39,15 @@ def download(repository: str, patterns: Sequence[str]) -> Path:
     return Path(client().snapshot_download(repository, allow_patterns=list(patterns), cache_dir=downloads_folder()))
 
 
+def gguf_repositories_of(repository: str) -> list[str]:
+    """Name the most downloaded. A mirror that cannot search has none."""
+    try:
+        found = client().list_models(filter=["gguf", f"base_model:quantized:{repository}"], sort="downloads", limit=3)
+        return [each.id for each in found]
+    except Exception:  # as in `download_errors`
+        return []
+
+
 def downloaded() -> "HFCacheInfo | None":
     from huggingface_hub import CacheNotFound, scan_cache_dir
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from echodraft.models import hub
 from echodraft.models.head_files import is_quant
 from echodraft.models.learned_heads import HEAD_FILE, work_folders
+from echodraft.models.quantising import QUANTS
 from echodraft.models.splits import name_and_count
 from echodraft.util.paths import cache_folder
 
@@ -46,7 +47,9 @@ def _files_of(repository: "CachedRepoInfo") -> "Iterator[CachedFileInfo]":
 
 def _converted() -> Iterator[StoredModel]:
     for path in (cache_folder() / "models").glob("*.gguf"):
-        yield StoredModel(path.stem.removesuffix("-Q8_0").replace("--", "/", 1), path.stat().st_size, [path])
+        stem, _, ending = path.stem.rpartition("-")
+        name = f"{stem}:{ending}" if ending in QUANTS else path.stem
+        yield StoredModel(name.removesuffix(":Q8_0").replace("--", "/", 1), path.stat().st_size, [path])
 
 
 def _learned() -> Iterator[StoredModel]:

@@ -68,6 +68,13 @@ def replacing(path: PathLike, mode: int = 0o666) -> Iterator[Path]:
         raise EchodraftError(f"Cannot write {path}: {error.strerror or error}. Nothing was changed.") from None
 
 
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """Yield a file for the work of making `path`. It is removed at the end or, after a kill, by the next writer."""
+    with _scratch_for(real_path(path), _PRIVATE) as scratch:
+        yield scratch
+
+
 def write_text(path: PathLike, text: str, mode: int = _PRIVATE) -> None:
     with replacing(path, mode) as scratch:
         scratch.write_text(text, encoding="utf-8")
