@@ -1,11 +1,15 @@
 """Reading text files in the encodings that people save them in."""
 
 import codecs
+import gzip
+import io
 import re
 import sys
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple, cast
 
 from echodraft.util.errors import EchodraftError
 from echodraft.util.paths import PathLike, storable_text
@@ -55,13 +59,32 @@ def _name_of(path: PathLike) -> PathLike:
     return "Standard input" if path == "-" else path
 
 
-def file_encoding(path: Path, named: str | None = None) -> str:
+@contextmanager
+def _opened(path: Path, *, gzipped: bool) -> Iterator[IO[bytes]]:
+    try:
+        with cast(IO[bytes], gzip.open(path)) if gzipped else path.open("rb") as file:
+            yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise EchodraftError(f"{path} is cut off or damaged ({error}).") from None
+    except OSError as error:
+        raise EchodraftError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_start(path: Path, size: int, *, gzipped: bool = False) -> bytes:
+    """A `size` of -1 reads it all."""
+    with _opened(path, gzipped=gzipped) as file:
+        return file.read(size)
+
+
+def file_encoding(path: Path, named: str | None = None, *, gzipped: bool = False) -> str:
     """Return the codec for a file that may be in a code page. `named` is the value of --encoding."""
     import chardet
 
     if named:
-        return _named_encoding(path, named)
-    data = read_bytes(path)
+        encoding = codec_name(named)
+        has_mark = read_start(path, len(codecs.BOM_UTF8), gzipped=gzipped) == codecs.BOM_UTF8
+        return "utf-8-sig" if encoding == "utf-8" and has_mark else encoding
+    data = read_start(path, -1, gzipped=gzipped)
     encoding, confidence = guess_encoding(data)
     if encoding.startswith("utf"):
         return encoding
@@ -85,16 +108,6 @@ def _reads_as_western(data: bytes, encoding: str) -> bool:
     return same and not re.search(rb"[\xa1-\xff]{4}", data)
 
 
-def _named_encoding(path: Path, named: str) -> str:
-    encoding = codec_name(named)
-    try:
-        with path.open("rb") as file:
-            has_mark = file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
-    except OSError as error:
-        raise EchodraftError(f"Cannot read {path}: {error.strerror}.") from None
-    return "utf-8-sig" if encoding == "utf-8" and has_mark else encoding
-
-
 def codec_name(named: str) -> str:
     """Return Python's own name for an encoding that a user named."""
     try:
@@ -106,11 +119,13 @@ def codec_name(named: str) -> str:
         ) from None
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Stream a file's lines, with their ends as they are."""
+def read_lines(path: Path, encoding: str, *, gzipped: bool = False, longest: int = -1) -> Iterator[str]:
+    """Stream a file's lines, with their ends as they are. One that is over the `longest` comes in pieces."""
     try:
-        with path.open(encoding=encoding, newline="") as file:
-            yield from file
+        with _opened(path, gzipped=gzipped) as file:
+            text = io.TextIOWrapper(file, encoding, newline="")
+            while line := text.readline(longest):
+                yield line
     except UnicodeError:
         raise wrong_encoding(path, encoding) from None
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from echodraft.util.errors import EchodraftError
 
 _SEPARATORS = ",;\t|"
-_TITLE_ROWS = 20  # the most that may stand above the header
+TITLE_ROWS = 20  # the most that may stand above the header
 
 
 class CsvHeader(NamedTuple):
@@ -46,7 +46,7 @@ def find_header(lines: Sequence[str], is_wanted: Callable[[str], bool]) -> CsvHe
     candidates: list[_Candidate] = []
     for separator in declared[1] if declared else _SEPARATORS:
         with suppress(csv.Error):
-            for above, cells in enumerate(islice(_reader(lines, separator, padded=True), _TITLE_ROWS)):
+            for above, cells in enumerate(islice(_reader(lines, separator, padded=True), TITLE_ROWS)):
                 wanted = sum(map(is_wanted, cells))
                 if wanted:
                     unpadded = next(islice(_reader(lines, separator, padded=False, strict=False), above, None))

@@ -1,7 +1,7 @@
-"""A CSV or JSONL table, with a prompt for each of its rows."""
+"""A table in any format, with a prompt for each of its rows."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from echodraft.tools.inputs.csv_rows import CsvHeader, column_key
 from echodraft.tools.inputs.json_rows import Value, cell_text
 from echodraft.tools.inputs.row_file import RowFile
 from echodraft.tools.inputs.row_template import RowTemplate, braced_names, closest_column
+from echodraft.tools.inputs.typed_tables import Sheet, TypedCell, as_value, open_typed
 from echodraft.util.errors import EchodraftError
 
 _MOST_COLUMNS = 16_384  # as in Excel
@@ -21,6 +22,7 @@ class PromptRow(NamedTuple):
     fault: str
     json_object: str = ""  # the row as it is written, if the table is JSONL
     unparsed: str = ""  # a line that could not be split into cells
+    typed_cells: Sequence[TypedCell] = ()  # the same cells, if the table has types
 
 
 class PromptTable:
@@ -28,10 +30,14 @@ class PromptTable:
 
     def __init__(self, path: Path, template: str, encoding: str | None = None) -> None:
         self.path = path
-        self._file = RowFile.streamed(path, encoding)
-        self.encoding = self._file.encoding
-        self.header = self._find_header(template)  # None for JSONL
-        self.columns = self.header.columns if self.header else self._json_columns()
+        keys = set(map(column_key, braced_names(template)))
+        self.typed = open_typed(path, lambda cell: column_key(cell) in keys)
+        self._file = RowFile(path) if self.typed else RowFile.streamed(path, encoding)
+        self.encoding = "utf-8-sig" if isinstance(self.typed, Sheet) else self._file.encoding  # as Excel would save it
+        self.header = None if self.typed else self._find_header(template, keys)  # of CSV
+        grid = self.typed or self.header
+        self._is_grid = grid is not None  # whether every row has a cell for each column, in their order
+        self.columns: list[str] = grid.columns if grid else self._json_columns()
         self._template = RowTemplate(template, self.columns)
         self._used = {name: self._column(name) for name in self._template.placeholders}
         if not self._used:
@@ -41,6 +47,13 @@ class PromptTable:
             raise EchodraftError(f"{path} has no rows.")
 
     def rows(self) -> Iterator[PromptRow]:
+        if self.typed:
+            for number, typed_cells in self.typed.rows():
+                values = [as_value(cell.value) for cell in typed_cells]
+                yield self._row(number, list(zip(self.columns, values, strict=True)), "")._replace(
+                    typed_cells=typed_cells
+                )
+            return
         if self.header:
             for line, cells, fault in self._file.csv_rows(self.header):
                 yield self._row(line, list(zip(self.columns, cells, strict=True)), fault)
@@ -51,17 +64,21 @@ class PromptTable:
             else:
                 yield self._row(line, list(fields.items()), "")._replace(json_object=text)
 
-    def _find_header(self, template: str) -> CsvHeader | None:
+    def values_of(self, row: PromptRow) -> list[Value]:
+        """Return one for each column."""
+        if self._is_grid:
+            return [value for _, value in row.cells]
+        fields = dict(row.cells)
+        return [fields.get(column) for column in self.columns]
+
+    def _find_header(self, template: str, keys: set[str]) -> CsvHeader | None:
         start = self._file.start
         if not start:
             raise EchodraftError(f"{self.path} is empty.")
         if "\0" in start:
             raise EchodraftError(f"{self.path} is not text. Save it as CSV.")
-        if re.match(r"\[\s*\{", start):
-            raise EchodraftError(f"{self.path} is one JSON array. Give JSONL, which has one object a line.")
         if self._file.holds_json or start.startswith("{"):
             return None
-        keys = set(map(column_key, braced_names(template)))
         header = self._file.csv_header(lambda cell: column_key(cell) in keys)
         if not header:
             wanted = ", ".join(f"{{{name}}}" for name in braced_names(template)) or "no placeholder"
@@ -71,7 +88,7 @@ class PromptTable:
     def _row(self, line: int, cells: list[tuple[str, Value]], fault: str) -> PromptRow:
         values = dict(cells)
         texts = {name: cell_text(values.get(column)) for name, column in self._used.items()}
-        if self.header:  # the answer must not depend on the system that saved the file
+        if self._is_grid:  # the answer must not depend on the system that saved the file
             texts = {name: re.sub(r"\r\n?", "\n", text) for name, text in texts.items()}
         missing = [column for column in self._used.values() if column not in values]
         if missing:
