@@ -1,7 +1,7 @@
 """echodraft batch"""
 
-import gzip
 import json
+import lzma
 import zipfile
 from pathlib import Path
 
@@ -159,7 +159,7 @@ def test_an_unknown_placeholder_is_refused_before_the_model_is_loaded(command, n
 @pytest.mark.parametrize(
     ("output", "flags"),
     [
-        *((f"out.{suffix}", ["-p", "{text}"]) for suffix in ("xlsx", "XLS", "json", "parquet", "csv.gz")),
+        *((f"out.{suffix}", ["-p", "{text}"]) for suffix in ("ods", "XLS", "json", "csv.gz")),
         ("out.csv", []),
     ],
 )
@@ -171,12 +171,12 @@ def test_a_format_that_is_not_written_is_refused_before_the_model_is_loaded(comm
 
 
 @pytest.mark.parametrize("flags", [["-p", "{text}"], []])
-def test_a_workbook_or_a_compressed_input_is_refused_by_name(command, flags):
-    with zipfile.ZipFile("in.xlsx", "w") as workbook:
-        workbook.writestr("xl/workbook.xml", "text")
-    Path("in.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a"}'))
-    assert "a workbook" in command("batch", "-i", "in.xlsx", "-o", "out.jsonl", *flags).said
-    assert "gzip" in command("batch", "-i", "in.jsonl.gz", "-o", "out.jsonl", *flags).said
+def test_an_archive_that_is_not_read_is_refused_by_name(command, flags):
+    with zipfile.ZipFile("in.zip", "w") as archive:
+        archive.writestr("rows.csv", "text")
+    Path("in.jsonl.xz").write_bytes(lzma.compress(b'{"text": "a"}'))
+    assert "workbook" in command("batch", "-i", "in.zip", "-o", "out.jsonl", *flags).said
+    assert "compressed with xz" in command("batch", "-i", "in.jsonl.xz", "-o", "out.jsonl", *flags).said
 
 
 def test_a_jsonl_table_keeps_its_values(command, actor):
@@ -197,7 +197,7 @@ def test_a_jsonl_table_keeps_its_values(command, actor):
         ("text,text\n1,2", "two columns"),
         ('id,text\n1,"open\n2,b\n', "line 2.*quote"),
         ("PK\0\0", "not text"),
-        ('[{"text": 1}]', "one JSON array"),
+        ('[{"text": 1},\n{"text": 2', "line 2.*cut off"),
     ],
 )
 def test_a_table_that_cannot_be_used_is_refused_before_the_model_is_loaded(command, text, cause):

@@ -1,8 +1,9 @@
 """echodraft batch"""
 
+import os
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
@@ -16,54 +17,105 @@ from echodraft.util.paths import as_utf8, real_path
 from echodraft.util.progress import logger
 from echodraft.util.writing import check_writable, mode_like
 
+if TYPE_CHECKING:
+    from echodraft.tools.batch.typed_output import TypedOutput
+    from echodraft.tools.batch.work import Work
+
 ROW_LIMIT = 4096  # tokens, so that one answer that never ends cannot hold up the run
 
 
 def batch(
     source: Annotated[
-        Path, Option("-i", "--input", help="OpenAI's or Anthropic's batch JSONL or, with -p, a CSV or JSONL table.")
+        Path,
+        Option(
+            "-i", "--input", help="OpenAI's or Anthropic's batch JSONL or, with -p, a table: CSV, JSON, xlsx, Parquet."
+        ),
     ],
     output: o.Output,
     engine: Annotated[BatchConfig, Flags()],
     options: Annotated[GenerateOptions, Flags(without="prediction", defaults={"max_tokens": ROW_LIMIT})],
     template: o.Template = None,
     encoding: o.Encoding = None,
+    limit: Annotated[int | None, Option("--limit", help="Answer only the first rows, to try a prompt.", min=1)] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Start again, in place of what the output holds.")] = False,
+    retry: Annotated[bool, Option("--retry-errors", help="Answer again only the rows that failed.")] = False,
     as_json: o.Json = False,
 ) -> None:
     """Answer a file of requests, or each row of a table. If it is stopped, the same command goes on."""
-    from echodraft.tools.batch.openai_work import OpenAiWork
-    from echodraft.tools.batch.output_file import check_output_suffix, writing
+    from echodraft.chat.templates.template_files import given_template
+    from echodraft.tools.batch.output_file import writing
+    from echodraft.tools.batch.retrying import check_can_retry, retry_errors
     from echodraft.tools.batch.run_hash import version_1_identity
     from echodraft.tools.batch.runner import run_batch, run_identity
-    from echodraft.tools.batch.table_work import TableWork
-    from echodraft.tools.batch.work import Work
-    from echodraft.tools.inputs.prompt_table import PromptTable
-    from echodraft.tools.inputs.row_file import JSONL_SUFFIXES
+    from echodraft.tools.batch.typed_output import rows_file_of
 
-    check_writable(output)
-    if real_path(output) == real_path(source):
-        raise EchodraftError(f"{output} is both the input and the output. Choose another -o.")
-    if source.exists() and not source.is_file():
-        raise EchodraftError(f"{source} is not a regular file. It is read several times, so a pipe will not do.")
-    work: Work
-    if template is not None:
-        template = as_utf8(template)
-        work = TableWork(PromptTable(source, template, encoding), options, output)
-    elif options.system:
-        raise EchodraftError("--system is for a table with -p. In a batch file, each request has its own messages.")
-    else:
-        work = OpenAiWork(source, RequestParams.of(options), encoding)
-        check_output_suffix(output, JSONL_SUFFIXES)
-    with writing(output, mode_like([source])) as file, o.running(engine) as runtime:
-        identity = run_identity(runtime, work, source, template, options)
-        version_1_run = partial(version_1_identity, runtime.config, options, source, template)
-        done = run_batch(runtime, work, file, identity, source, version_1_run)
+    _check_paths(source, output)
+    if retry and (limit or overwrite):
+        raise EchodraftError(f"--retry-errors cannot go with {'--limit' if limit else '--overwrite'}.")
+    template = None if template is None else as_utf8(template)
+    work, typed_output = _work_for(source, output, template, encoding, options)
+    rows_file = rows_file_of(output) if typed_output else output
+    _check_paths(source, rows_file)
+    with writing(rows_file, mode_like([source]), overwrite=overwrite) as file:
+        resolved = engine.replace(chat_template=given_template(engine.chat_template, engine.chat_template_file))
+        identity = partial(run_identity, resolved, work, source, template, options)  # it may need the model's download
+        version_1_run = partial(version_1_identity, resolved, options, source, template)
+        if typed_output:
+            file.check_may_export(output)
+        if retry:
+            check_can_retry(work, file)
+        else:
+            file.check(identity, work.count, version_1_run)
+        with o.running(engine) as runtime:
+            if overwrite and typed_output and output.exists():
+                os.truncate(output, 0)  # now, so that this run can be resumed without --overwrite
+            if retry:
+                done = retry_errors(runtime, work, file, identity(), source)
+            else:
+                done = run_batch(runtime, work, file, identity(), source, version_1_run, limit=limit)
+        if typed_output:
+            file.export(output, typed_output.write)
     if as_json:
         print_json({"path": str(output), **done.model_dump(include={"rows", "failed", "cut"})})
-    logger.info(f"Wrote {done.rows:,} rows to {output}.")
+    rest = f" Without --limit, it goes on to all {work.count:,}." if done.rows < work.count else ""
+    logger.info(f"Wrote {done.rows:,} rows to {output}.{rest}")
     if done.cut:
         limits = "-n or the context (-c)" if done.context_full else "-n"
         logger.warning(f"{done.cut:,} of the answers were cut off, and are marked so. Raise {limits}.")
     if done.failed:
-        logger.error(f"{done.failed:,} of the rows failed. Each has its error in the output.")
+        logger.error(
+            f"{done.failed:,} of the rows failed, each with its error in the output. --retry-errors answers them again."
+        )
         raise Exit(1)
+
+
+def _check_paths(source: Path, output: Path) -> None:
+    check_writable(output)
+    if real_path(output) == real_path(source) or (output.exists() and source.exists() and output.samefile(source)):
+        raise EchodraftError(f"{output} is both the input and the output. Choose another -o.")
+    if source.exists() and not source.is_file():
+        raise EchodraftError(f"{source} is not a regular file. It is read several times, so a pipe will not do.")
+
+
+def _work_for(
+    source: Path, output: Path, template: str | None, encoding: str | None, options: GenerateOptions
+) -> "tuple[Work, TypedOutput | None]":
+    from echodraft.tools.batch.openai_work import OpenAiWork
+    from echodraft.tools.batch.output_file import check_output_suffix
+    from echodraft.tools.batch.table_work import TableWork
+    from echodraft.tools.batch.typed_output import TYPED_SUFFIXES, TypedOutput, rows_file_of
+    from echodraft.tools.inputs.prompt_table import PromptTable
+    from echodraft.tools.inputs.row_file import CSV_SUFFIXES, JSONL_SUFFIXES
+
+    if template is None:
+        if options.system:
+            raise EchodraftError("--system is for a table with -p. In a batch file, each request has its own messages.")
+        requests = OpenAiWork(source, RequestParams.of(options), encoding)
+        check_output_suffix(output, JSONL_SUFFIXES)
+        return requests, None
+    table = PromptTable(source, template, encoding)
+    check_output_suffix(output, (*CSV_SUFFIXES, *JSONL_SUFFIXES, *TYPED_SUFFIXES))
+    if output.suffix.lower() not in TYPED_SUFFIXES:
+        return TableWork(table, options, output), None
+    work = TableWork(table, options, rows_file_of(output))
+    return work, TypedOutput(output, table, work.new_columns)

@@ -1,7 +1,7 @@
 """Answering a batch file like OpenAI's, in which each line is a request to one of the server's routes."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +13,8 @@ from echodraft.protocols.api_error import ApiError
 from echodraft.protocols.bodies import parse_body
 from echodraft.protocols.responder import GENERATING, Answer, Responder, served_defaults, whole_response
 from echodraft.protocols.wire import Body
-from echodraft.tools.batch.request_formats import RequestFormat, custom_id, format_of
-from echodraft.tools.batch.work import OutputRow, Task, filled_context, row_fault
+from echodraft.tools.batch.request_formats import RequestFormat, custom_id, format_of, has_failed
+from echodraft.tools.batch.work import OutputRow, Task, filled_context, kept_task, row_fault
 from echodraft.tools.inputs.json_rows import JsonRow, to_json
 from echodraft.tools.inputs.row_file import RowFile
 from echodraft.util.errors import EchodraftError
@@ -39,7 +39,7 @@ class OpenAiWork:
             )
         self._usual_format = first_format  # for the lines that are too broken to show their own
 
-    def tasks(self, runtime: Runtime, done: int) -> Iterator[Task]:
+    def tasks(self, runtime: Runtime, done: int, kept: Iterator[OutputRow | None]) -> Iterator[Task]:
         responder = Responder(runtime, runtime.config.model_name, served_defaults(runtime, self._defaults))
         responder.check_defaults()
         seen: set[bytes] = set()
@@ -49,6 +49,9 @@ class OpenAiWork:
             seen.add(key)
             if index < done:
                 continue
+            if earlier := next(kept):
+                yield kept_task(earlier)
+                continue
             format = format_of(row) or self._usual_format
             try:
                 body = _body(row, format, repeated, runtime.info.n_ctx)
@@ -57,6 +60,13 @@ class OpenAiWork:
                 yield Task(partial(_finish, runtime, row, format, body, answers, handles), handles)
             except (ApiError, EchodraftError) as error:
                 yield Task(partial(_failed, row, format, error))
+
+    def read_rows(self, lines: Iterable[bytes]) -> Iterator[OutputRow | None]:
+        for line in lines:
+            yield None if has_failed(line) else OutputRow(line)
+
+    def row_starts(self) -> Iterator[bytes]:
+        return ((format_of(row) or self._usual_format).start(row) for row in self._file.json_rows())
 
 
 def _body(row: JsonRow, format: RequestFormat, repeated: bool, n_ctx: int) -> Body:

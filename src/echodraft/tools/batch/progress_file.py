@@ -23,6 +23,8 @@ class Progress(BaseModel):
     context_full: int = 0  # rows that the context was too short for
     length: int = 0  # of the output, up to the end of these rows
     checksum: int = 0
+    # Of the last files that were made from the output, in a format that cannot be added to. They may be replaced.
+    exported_checksums: list[int] = []
 
 
 class ProgressFile:

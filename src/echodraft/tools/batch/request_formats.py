@@ -1,5 +1,6 @@
 """OpenAI's and Anthropic's batch files: where a line has its request, and how its result is written."""
 
+import json
 from typing import Protocol
 
 from echodraft.protocols.anthropic_reply import error_body
@@ -68,6 +69,11 @@ _FORMATS: tuple[RequestFormat, ...] = (OpenAiFormat(), AnthropicFormat())
 
 def format_of(row: JsonRow) -> RequestFormat | None:
     return next((each for each in _FORMATS if each.body_field in row.fields), None)
+
+
+def has_failed(result_line: bytes) -> bool:
+    result = json.loads(result_line, parse_int=str)
+    return result["result"]["type"] == "errored" if "result" in result else result["error"] is not None
 
 
 def custom_id(row: JsonRow) -> bytes:

@@ -1,8 +1,10 @@
 """Answering a file's rows in shared passes, and writing them in order."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, repeat
 from pathlib import Path
 
+from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
 from echodraft.engine.runtime import Runtime
 from echodraft.tools.batch.output_file import OutputFile
@@ -16,10 +18,10 @@ from echodraft.util.progress import logger, progress
 _MOST_SHOWN = 5  # errors; the output has them all
 
 
-def run_identity(runtime: Runtime, work: Work, source: Path, template: str | None, options: RequestParams) -> str:
+def run_identity(config: EngineConfig, work: Work, source: Path, template: str | None, options: RequestParams) -> str:
     """Hash all that decides the output but the context. Threads, slots and drafting do not."""
     table = (file_sha256(source).hexdigest(), work.encoding, template, work.opening.hex())
-    return answers_identity(runtime.config, options, table)
+    return answers_identity(config, options, table)
 
 
 def run_batch(
@@ -29,19 +31,28 @@ def run_batch(
     identity: str,
     source: Path,
     version_1_run: Callable[[], str] = lambda: "",
+    *,
+    limit: int | None = None,
+    kept: Iterator[OutputRow | None] | None = None,
 ) -> Progress:
+    """Answer all rows, or the first `limit`. `kept` has for each an earlier answer to take its place, or None."""
     start = Progress(run=identity, n_ctx=runtime.info.n_ctx, n_ctx_given=runtime.config.n_ctx is not None)
     done = output.resume(start, work.opening, work.count, version_1_run)
     check_source = _watch(source)
     if done.rows:
         logger.info(f"{done.rows:,} of {work.count:,} rows were answered before.")
-    tasks = work.tasks(runtime, done.rows)
-    with progress(f"Answering {work.count - done.rows:,} rows", work.count, done.rows) as advance:
+    wanted = max(min(limit or work.count, work.count), done.rows)
+    tasks = work.tasks(runtime, done.rows, islice(kept or repeat(None), done.rows, None))
+    if wanted < work.count:
+        tasks = islice(tasks, wanted - done.rows)
+    with progress(
+        f"{'Going through' if kept else 'Answering'} {wanted - done.rows:,} rows", wanted, done.rows
+    ) as advance:
         for row in write_in_order(runtime, tasks, output, before_row=check_source):
             if row.error and done.failed <= _MOST_SHOWN:
                 logger.warning(f"{source}, line {row.line}: {row.error:.200}")
             advance(1)
-    if done.rows != work.count:  # the rows were counted before the model was loaded
+    if done.rows != wanted:  # the rows were counted before the model was loaded
         raise _source_changed(source)
     output.finish()
     return done

@@ -1,6 +1,6 @@
 """Answering a table: the output is the same table, with further columns."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -17,7 +17,7 @@ from echodraft.config.request import GenerateOptions
 from echodraft.engine.handle import Handle
 from echodraft.engine.runtime import Runtime
 from echodraft.tools.batch.table_output import TableWriter
-from echodraft.tools.batch.work import OutputRow, Task, filled_context, row_fault
+from echodraft.tools.batch.work import OutputRow, Task, filled_context, kept_task, row_fault
 from echodraft.tools.inputs.json_rows import Value, parse_object, parse_value
 from echodraft.tools.inputs.prompt_table import PromptRow, PromptTable
 from echodraft.util.errors import EchodraftError
@@ -32,17 +32,21 @@ class TableWork:
         self._fields = _fields_of(options.answer_schema)
         self._answer_columns = self._fields or ["answer"]
         self._writer = TableWriter(table, [*self._answer_columns, "finish_reason", "error"], output)
+        self.new_columns = self._writer.new_columns
         self.count = table.count
         self.encoding = table.encoding
         self.opening = self._writer.opening()
 
-    def tasks(self, runtime: Runtime, done: int) -> Iterator[Task]:
+    def tasks(self, runtime: Runtime, done: int, kept: Iterator[OutputRow | None]) -> Iterator[Task]:
         options = runtime.with_model_sampling(self._options)
         request = replace(request_for("Hello.", options), one_off=True)
         if self._fields and request.schema:  # an answer must have no field that has no column
             request = replace(request, schema={**request.schema, "type": "object", "additionalProperties": False})
         runtime.prepare(request)  # a bad option is the run's fault, and not each row's
         for row in islice(self._table.rows(), done, None):
+            if earlier := next(kept):
+                yield kept_task(earlier)
+                continue
             try:
                 if row.fault:
                     raise EchodraftError(row.fault)
@@ -50,6 +54,13 @@ class TableWork:
                 yield Task(partial(self._finish, runtime, row, handle), [handle])
             except EchodraftError as error:
                 yield Task(partial(self._failed, row, error, row.unparsed))
+
+    def read_rows(self, lines: Iterable[bytes]) -> Iterator[OutputRow | None]:
+        for data, has_no_error in self._writer.read_rows(lines):
+            yield OutputRow(data) if has_no_error else None
+
+    def row_starts(self) -> Iterator[bytes]:
+        return map(self._writer.start_of, self._table.rows())
 
     def _finish(self, runtime: Runtime, row: PromptRow, handle: Handle) -> OutputRow:
         try:

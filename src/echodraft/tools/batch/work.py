@@ -1,6 +1,6 @@
 """What the runner needs from a kind of file."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from echodraft.backends.base import PassFailed
@@ -31,8 +31,21 @@ class Work(Protocol):
     encoding: str  # of the input
     opening: bytes  # of the output, before its rows
 
-    def tasks(self, runtime: Runtime, done: int) -> Iterator[Task]:
-        """Submit each row but the first `done`, only when the iterator reaches it."""
+    def tasks(self, runtime: Runtime, done: int, kept: Iterator[OutputRow | None]) -> Iterator[Task]:
+        """Submit each row but the first `done`, only when the iterator reaches it.
+
+        `kept` has an item for each of those rows: an earlier answer that takes its place, or None.
+        """
+
+    def read_rows(self, lines: Iterable[bytes]) -> Iterator[OutputRow | None]:
+        """Read an output after its opening. A row that failed is None."""
+
+    def row_starts(self) -> Iterator[bytes]:
+        """Yield the start of each row of the output that is the same whatever the answer."""
+
+
+def kept_task(row: OutputRow) -> Task:
+    return Task(lambda: row)
 
 
 def filled_context(outcome: Outcome, runtime: Runtime) -> bool:
