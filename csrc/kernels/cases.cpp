@@ -131,7 +131,7 @@ AttentionCase::AttentionCase(Random& random, const Shape& s)
       sinks(random_floats(random, s.sinks ? s.cache_heads * s.group : 0)) {}
 
 std::vector<float> AttentionCase::run(const Kernels& kernels, size_t workers, size_t first, size_t count,
-                                      unsigned placement) const {
+                                      unsigned placement, std::span<const Tree> trees) const {
     const Shape& s = shape;
     std::vector<int64_t> cells(s.length);
     std::iota(cells.begin(), cells.end(), 0);
@@ -145,8 +145,8 @@ std::vector<float> AttentionCase::run(const Kernels& kernels, size_t workers, si
             mask[row * s.length + static_cast<size_t>(cells[token])] = 0;
         }
     }
-    const Visibility visibility =
-        *find_visibility({bytes_of(mask), s.length, count, 1, 2 * s.length, 0, nullptr, 0, 0}, write_order);
+    const Visibility visibility = *find_visibility(
+        {bytes_of(mask), s.length, count, 1, 2 * s.length, 0, nullptr, 0, 0, nullptr, false, trees}, write_order);
     const std::vector<uint8_t> key_cache = scattered(keys, cells), value_cache = scattered(values, cells);
     const size_t heads = s.cache_heads * s.group, query_bytes = s.key_size * sizeof(float);
     const size_t key_bytes = keys.size() / s.length, value_bytes = values.size() / s.length;
@@ -274,7 +274,9 @@ bool passes_self_test(const Kernels& kernels) {
     for (const Type type : {Type::F16, Type::BF16, Type::Q8_0}) {
         const AttentionCase attention(random,
                                       {type, type, 64, 32, 1, 2, 50, 7, 40, type == Type::F16 ? 0.f : 3.f, true});
-        if (attention.run(kernels, 1, 0, 7, 0) != attention.run(scalar::kKernels, 1, 0, 7, 1)) return false;
+        const Tree tree(0, 0, {0, 1, 1, 0, 3, 5});  // its first three rows are a chain
+        const std::vector<float> expected = attention.run(scalar::kKernels, 1, 0, 7, 1, {&tree, 1});
+        if (attention.run(kernels, 1, 0, 7, 0, {&tree, 1}) != expected) return false;
     }
     const RecurrenceCase recurrence(random, {2, 1, 8, 48, 4, 5, true});
     return recurrence.run(kernels, 1, 1) == recurrence.run(scalar::kKernels, 1, 0);

@@ -7,6 +7,7 @@
 #include "ops/attention.h"
 #include "ops/matmul.h"
 #include "ops/recurrence.h"
+#include "tree.h"
 
 namespace echodraft::kernels {
 
@@ -44,8 +45,8 @@ struct AttentionCase {
 
     AttentionCase(Random& random, const Shape& shape);
     // Runs `count` of the rows, with the tokens in cells that `placement` shuffles.
-    std::vector<float> run(const Kernels& kernels, size_t workers, size_t first, size_t count,
-                           unsigned placement) const;
+    std::vector<float> run(const Kernels& kernels, size_t workers, size_t first, size_t count, unsigned placement,
+                           std::span<const Tree> trees = {}) const;
 
     Shape shape;
     std::vector<uint8_t> keys, values;

@@ -68,6 +68,37 @@ void test_product(Random& random, Type type) {
     }
 }
 
+// Returns the case with the tree's path to `row` in place of its first rows.
+AttentionCase with_path_first(const AttentionCase& test, const Tree& tree, size_t row) {
+    const AttentionCase::Shape& s = test.shape;
+    AttentionCase chain = test;
+    const auto copy = [&](const auto& from, auto& to, size_t count) {
+        const size_t size = from.size() / count, first = count - s.rows;
+        std::copy_n(&from[(first + row) * size], size, &to[(first + tree.depth(row)) * size]);
+    };
+    for (; row > 0; row = tree.parent(row)) {
+        copy(test.keys, chain.keys, s.length);
+        copy(test.values, chain.values, s.length);
+        copy(test.queries, chain.queries, s.rows);
+    }
+    return chain;
+}
+
+void test_tree(Random& random, const AttentionCase& test) {
+    const size_t rows = test.shape.rows;
+    std::vector<size_t> parents;
+    for (size_t row = 1; row < rows; ++row) parents.push_back(row - 1 - random() % std::min<size_t>(row, 4));
+    const Tree tree(0, 0, parents);
+    const size_t row = rows - 1 - random() % std::min<size_t>(rows, 3);
+    const std::vector<float> expected =
+        with_path_first(test, tree, row).run(scalar::kKernels, 1, tree.depth(row), 1, 0);
+    for (const Kernels* kernels : supported_kernels()) {
+        const std::vector<float> found = test.run(*kernels, workers(random), 0, rows, 1, {&tree, 1});
+        expect(part(found, row * expected.size(), expected.size()) == expected, "a tree's row differs from a chain's",
+               kernels->name, format(test.shape.key_type).name);
+    }
+}
+
 void test_attention(Random& random) {
     const auto type = [&] { return pick(random, {Type::F16, Type::F16, Type::BF16, Type::Q8_0, Type::F32}); };
     const auto size = [&](Type of) { return pick<size_t>(random, {32, 64, of == Type::Q8_0 ? 96u : 80u, 128, 256}); };
@@ -101,6 +132,7 @@ void test_attention(Random& random) {
                "attention depends on the batch or on where the cells lie", kernels->name, name);
         damaged.run(*kernels, 2, row, 1, 3);
     }
+    if (s.window > 0) test_tree(random, test);
 }
 
 void test_recurrence(Random& random, bool delta_rule) {

@@ -16,7 +16,7 @@ from echodraft.chat.templates.template_files import given_template
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.calibration import load_costs
 from echodraft.drafting.draft_model import check_draft_model, draft_model_companion
-from echodraft.drafting.heads.opening import comes_with_head, head_companion, is_head, uses_mtp_layers
+from echodraft.drafting.heads.opening import head_companion, is_head, uses_mtp_layers
 from echodraft.drafting.learned.head_file import is_safetensors
 from echodraft.drafting.learned.opening import NEEDS_OWN_KERNELS, check_is_for, takes_learned_head
 from echodraft.drafting.lookup import Lookup
@@ -99,8 +99,7 @@ def _find_files(config: EngineConfig) -> _Files:
         model = find_gguf(config.model)
         return _Files(model, named, None) if is_head(read_header(named)) else _Files(model, False, named)
     own_head = config.head and config.draft_model is None and config.rule == "mixer" and config.max_draft != 0
-    model = find_gguf(config.model, head=own_head)
-    return _Files(model, own_head, None, learned_head=own_head and not comes_with_head(model))
+    return _Files(find_gguf(config.model, head=own_head), own_head, None, learned_head=own_head)
 
 
 def _fit(config: EngineConfig, files: _Files, *, mtp: bool) -> Fit:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from echodraft.backends.base import Backend
 from echodraft.backends.llama.backend import LlamaBackend
+from echodraft.drafting.heads.opening import comes_with_head
 from echodraft.drafting.learned.head_file import read_head, read_label
 from echodraft.drafting.learned.source import LearnedHead
 from echodraft.drafting.source import Target
@@ -37,8 +38,10 @@ def open_learned_head(target: Target) -> LearnedHead | None:
         return None
     model = backend.context.model
     path = installed_head(model.path, model.header.weight_bytes)
+    if not path or comes_with_head(model.path):
+        return None
     try:
-        return load_learned_head(path, backend) if path else None
+        return load_learned_head(path, backend)
     except EchodraftError as error:
         warn_once(f"{error} Going on without a draft head.")
         return None

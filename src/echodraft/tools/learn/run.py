@@ -163,10 +163,9 @@ class _Run:
         if not output and installed.exists():
             with suppress(EchodraftError):  # a damaged one is replaced
                 earlier = outcome._replace(with_head=score(installed), is_earlier=True)
-                if earlier.pays and earlier.gain > outcome.gain:
+                if earlier.gain > outcome.gain:
                     return earlier
-        if not output and not outcome.pays:
-            installed.unlink(missing_ok=True)
+        if not output and not outcome.pays and not installed.exists():
             return outcome._replace(path=None)
         write_head(output or installed, read_head(self._checkpoint), self._label)
         return outcome
