@@ -19,7 +19,8 @@ bool leave_to_ggml(Planner& planner) {
 }
 
 constexpr bool (*kPatterns[])(Planner&) = {
-    plan_recurrent_layer, plan_short_list, plan_matmul, plan_attention, plan_chain, leave_to_ggml,
+    plan_recurrent_layer, plan_short_list, plan_matmul,   plan_encoder_attention,
+    plan_attention,       plan_chain,      leave_to_ggml,
 };
 
 // Returns the nodes that the writes to a cache depend on.
@@ -27,7 +28,7 @@ std::vector<Tensor*> cache_writers(std::span<Tensor* const> nodes) {
     std::unordered_set<const Tensor*> needed;
     std::vector<Tensor*> kept;
     for (Tensor* node : nodes | std::views::reverse) {
-        const bool writes = api.computes(*node) && std::string_view(node->root()->name).starts_with("cache_");
+        const bool writes = api.computes(*node) && is_cache(*node);
         if (!writes && !needed.contains(node)) continue;
         needed.insert(std::begin(node->src), std::end(node->src));
         kept.push_back(node);

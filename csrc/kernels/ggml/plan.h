@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <random>
 #include <string_view>
 
@@ -56,6 +57,8 @@ struct Plan {
     std::deque<RopeTable> rope_tables;
     std::vector<const ggml::Tensor*> cache_writes;
     std::vector<const ggml::Tensor*> position_inputs;  // those that llama.cpp works out from each row's position
+    // An encoder's keys (0) or values (1) in 16 bits, by how many numbers they are. Its layers use them in turn.
+    std::map<std::pair<size_t, size_t>, std::vector<uint16_t>> encoder_rows;
     const ggml::Tensor* output_states = nullptr;
     size_t tokens = 0;  // rows read from the first embedding table
     Packing packing;    // to be run once, before the first pass

@@ -9,7 +9,7 @@ using ggml::api;
 using ggml::Op;
 using ggml::Tensor;
 
-bool is_cache(const Tensor& tensor) {
+bool is_recurrent_cache(const Tensor& tensor) {
     const std::string_view name = tensor.name;
     return name.starts_with("cache_r_l") || name.starts_with("cache_s_l") || name.starts_with("cache_ple_r_l");
 }
@@ -58,7 +58,7 @@ bool RecurrentGraph::match(std::span<Tensor* const> nodes, std::span<const Seque
 const Tensor* RecurrentGraph::cache_behind(const Tensor* tensor) const {
     const Tensor* root = tensor->root();
     if (api.kind(*root) == Op::kGetRows) root = root->src[0]->root();
-    return is_cache(*root) ? root : nullptr;
+    return is_recurrent_cache(*root) ? root : nullptr;
 }
 
 // Returns false if the node uses a state in a way that we do not know.
@@ -75,10 +75,10 @@ bool RecurrentGraph::take(const Tensor& node) {
         case Op::kFill:
         case Op::kGetRows:
             dropped_.insert(&node);
-            return is_cache(*src[0]->root());
+            return is_recurrent_cache(*src[0]->root());
         case Op::kCopy:
             dropped_.insert(&node);
-            return is_cache(*src[1]->root()) && (cache_behind(src[0]) || layers_.contains(src[0]->root()));
+            return is_recurrent_cache(*src[1]->root()) && (cache_behind(src[0]) || layers_.contains(src[0]->root()));
         case Op::kConcat:
             return node.op_params[0] == 0 && !reads_state(src[1]) && src[1]->type == ggml::kF32 &&
                    src[1]->nb[1] == sizeof(float) && node.ne[3] == 1 &&

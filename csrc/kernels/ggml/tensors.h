@@ -21,6 +21,8 @@ inline bool is_weight(const Tensor& tensor) {
            (api.backend_buffer_get_usage(tensor.buffer) == kWeightsUsage || is_adapter(tensor));
 }
 
+inline bool is_cache(const Tensor& tensor) { return std::string_view(tensor.root()->name).starts_with("cache_"); }
+
 inline bool is_mapped(const Tensor& weights) {
     return std::string_view(api.backend_buffer_name(weights.buffer)) == "CPU_Mapped";
 }

@@ -13,6 +13,7 @@ namespace echodraft::kernels {
 bool plan_recurrent_layer(Planner& planner);
 bool plan_short_list(Planner& planner);
 bool plan_matmul(Planner& planner);
+bool plan_encoder_attention(Planner& planner);
 bool plan_attention(Planner& planner);
 bool plan_chain(Planner& planner);
 
