@@ -10,8 +10,16 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from echodraft.models.convert_families import FAMILIES, Family, NotConverted, family_of
+from echodraft.models.convert_pooling import pooling_of
 from echodraft.models.convert_sampling import INTEGER_KEYS, advised_sampling
-from echodraft.models.convert_version import VERSION, VERSION_KEY, Predecessor, predecessor_of, record_predecessor
+from echodraft.models.convert_version import (
+    LONGEST_TEXT_KEY,
+    VERSION,
+    VERSION_KEY,
+    Predecessor,
+    predecessor_of,
+    record_predecessor,
+)
 from echodraft.models.convert_vocabulary import read_json, write_vocabulary
 from echodraft.models.convert_weights import Tensor, weights_of
 from echodraft.models.identity import files_identity
@@ -23,6 +31,8 @@ from echodraft.util.writing import replacing, scratch_beside
 
 _Q8_0, _BF16 = Type.Q8_0, Type.BF16
 _FIRST_SHAPE_KEY = b"general.file_type"  # the keys before it are the name, the sampling and the vocabulary
+# A small error in a router chooses another expert. The others are small, and llama.cpp reads some only as floats.
+_IN_FLOATS = ("ffn_gate_inp.weight", "position_embd.weight", "token_types.weight", "cls.weight", "cls.output.weight")
 
 
 def convert(folder: Path, output: Path, name: str, quant: str = "Q8_0", *, vocabulary_only: bool = False) -> None:
@@ -56,7 +66,12 @@ def _write(folder: Path, path: Path, name: str, matrix_type: Type | None) -> int
         tensors: list[Tensor] = []
         if matrix_type is not None:
             writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{matrix_type.name}"])
-            tensors = _write_shape(writer, config, family) + weights_of(folder, config, family)
+            _write_sizes(writer, config)
+            if family.is_encoder:
+                _write_encoder(writer, folder, config)
+            else:
+                tensors = _write_decoder(writer, config, family)
+            tensors += weights_of(folder, config, family)
         return _write_tensors(writer, tensors, matrix_type or _Q8_0, f"Converting {name}")
     except (KeyError, TypeError, json.JSONDecodeError) as error:
         raise EchodraftError(f"Cannot convert {name}: its settings lack or garble {error}.") from None
@@ -90,18 +105,31 @@ def _write_sampling(writer: gguf.GGUFWriter, path: Path) -> None:
             writer.add_float32(f"general.sampling.{key}", value)
 
 
-def _write_shape(writer: gguf.GGUFWriter, config: dict[str, Any], family: Family) -> list[Tensor]:
-    """Write the hyperparameters, and return the tensors that stand for some of them."""
-    heads = config["num_attention_heads"]
-    head_size = config.get("head_dim") or config["hidden_size"] // heads
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    base = float(rope.get("rope_theta") or config.get("rope_theta", 10000))
+def _write_sizes(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads)
+    writer.add_head_count(config["num_attention_heads"])
+
+
+def _write_encoder(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
+    pooling = pooling_of(folder, config)
+    writer.add_layer_norm_eps(config.get("layer_norm_eps", 1e-12))
+    writer.add_causal_attention(False)
+    writer.add_token_type_count(config.get("type_vocab_size", 2))
+    writer.add_pooling_type(pooling.type)
+    if pooling.longest_text:
+        writer.add_string(LONGEST_TEXT_KEY, str(pooling.longest_text))
+
+
+def _write_decoder(writer: gguf.GGUFWriter, config: dict[str, Any], family: Family) -> list[Tensor]:
+    """Write the hyperparameters, and return the tensors that stand for some of them."""
+    heads = config["num_attention_heads"]
+    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    base = float(rope.get("rope_theta") or config.get("rope_theta", 10000))
     writer.add_head_count_kv(config.get("num_key_value_heads") or heads)
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
@@ -128,8 +156,9 @@ def _write_shape(writer: gguf.GGUFWriter, config: dict[str, Any], family: Family
 
 
 def _type_for(tensor: Tensor, matrix_type: Type) -> Type:
-    """A router stays in floats, since a small error there chooses another expert."""
-    is_matrix = len(tensor.shape) > 1 and not tensor.name.endswith("ffn_gate_inp.weight")
+    if tensor.needs_16_bits and matrix_type == _Q8_0:
+        return Type.F16
+    is_matrix = len(tensor.shape) > 1 and not tensor.name.endswith(_IN_FLOATS)
     has_whole_blocks = tensor.shape[-1] % gguf.GGML_QUANT_SIZES[matrix_type][0] == 0
     return matrix_type if is_matrix and has_whole_blocks else Type.F32
 

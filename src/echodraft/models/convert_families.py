@@ -1,4 +1,4 @@
-"""The families of models that are converted. Each is Llama with the few differences that its row names."""
+"""The families of models that are converted. But for BERT, each is Llama with the few differences in its row."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,9 +8,11 @@ import gguf
 
 from echodraft.util.errors import EchodraftError
 
-_NORMS_AND_ATTENTION = ("attn_norm", "ffn_norm", "attn_q", "attn_k", "attn_v", "attn_output")
+_ATTENTION = ("attn_q", "attn_k", "attn_v", "attn_output")
+_NORMS_AND_ATTENTION = ("attn_norm", "ffn_norm", *_ATTENTION)
 _DENSE = (*_NORMS_AND_ATTENTION, "ffn_gate", "ffn_up", "ffn_down")
 _EXPERTS = (*_NORMS_AND_ATTENTION, "ffn_gate_inp", "ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
+_BERT_LAYER = (*_ATTENTION, "attn_output_norm", "ffn_up", "ffn_down", "layer_output_norm")
 _GRANITE_SCALES = {
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
@@ -30,6 +32,7 @@ class Family:
     scales: Mapping[str, str] = field(default_factory=dict)  # GGUF's key for each in config.json
     counts: Mapping[str, str] = field(default_factory=dict)
     fixed: Mapping[str, object] = field(default_factory=dict)  # settings that llama.cpp runs only with these values
+    is_encoder: bool = False
 
 
 # By `model_type` in config.json.
@@ -55,6 +58,14 @@ FAMILIES = {
         rotates_neighbours=False,
         fixed={"use_sliding_window": False},
     ),
+    "bert": Family(
+        "BERT",
+        gguf.MODEL_ARCH.BERT,
+        _BERT_LAYER,
+        rotates_neighbours=False,
+        fixed={"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False},
+        is_encoder=True,
+    ),
 }
 
 
@@ -72,4 +83,10 @@ def family_of(config: Mapping[str, Any], name: str) -> Family:
     for key, value in {"hidden_act": "silu", **family.fixed}.items():
         if config.get(key, value) != value:
             raise NotConverted(f"{name} has {key} {config[key]!r:.40}, and only {value!r} is converted. {way_out}")
+    if is_cross_encoder(config) and not (family.is_encoder and len(config.get("id2label", ())) == 1):
+        raise NotConverted(f"{name} is a classifier, and of those only BERT with one score is converted. {way_out}")
     return family
+
+
+def is_cross_encoder(config: Mapping[str, Any]) -> bool:
+    return any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ())

@@ -10,6 +10,7 @@ from echodraft.util.disk_cache import cache_get, cache_put
 VERSION = 2
 VERSION_KEY = "echodraft.conversion.version"
 END_TOKENS_KEY = "echodraft.tokenizer.end_tokens"  # those for which GGUF has no place, with spaces between
+LONGEST_TEXT_KEY = "echodraft.embedding.longest_text"  # sentence-transformers' max_seq_length
 # The entry as GGUF stores it: the key, the type of a string, its length and its digits. Looking for that takes
 # milliseconds, where the gguf package takes seconds to parse a vocabulary.
 _VERSION_ENTRY = re.compile(re.escape(VERSION_KEY.encode()) + rb"\x08\0\0\0([\x01-\x08])\0{7}(\d+)")

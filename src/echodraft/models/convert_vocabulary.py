@@ -7,28 +7,32 @@ from typing import Any
 
 import gguf
 import numpy as np
-import tokenizers
 
 from echodraft.models.convert_families import NotConverted
 from echodraft.models.convert_version import END_TOKENS_KEY
 from echodraft.models.metaspace import PREPEND_SCHEME_KEY
-from echodraft.models.splitters import SPLITTER_NAMES, tokenizer_json
+from echodraft.models.splitters import SPLITTER_NAMES, compiled, tokenizer_json
 from echodraft.models.tokenizer import PROBE_TEXT
+from echodraft.models.wordpiece import LOWERCASE_KEY, STRIP_ACCENTS_KEY, gguf_spelling
 from echodraft.util.errors import EchodraftError
 from echodraft.util.reading import read_text
 
 _END_ROLES = ("eos", "eot", "eom")  # GGUF's three places for a model's end tokens
 
 
-def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
+def read_json_value(path: Path) -> Any:
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise EchodraftError(f"Cannot read {path}: {error.strerror}.") from None
     except ValueError as error:
         raise EchodraftError(f"{path} is not valid JSON: {error}.") from None
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    content = read_json_value(path)
     if not isinstance(content, dict):
         raise EchodraftError(f"{path} does not hold a JSON object.")
     return content
@@ -37,17 +41,21 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
 def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
     description = read_json(folder / "tokenizer.json")
     model = description["model"]
-    if model.get("type", "BPE") != "BPE":
-        raise NotConverted(f"{folder} has a {model['type']} tokenizer; only BPE is converted. Give a GGUF file.")
+    kind = model.get("type", "WordPiece" if "max_input_chars_per_word" in model else "BPE")
+    if kind not in ("BPE", "WordPiece"):
+        raise NotConverted(f"{folder} has a {kind} tokenizer; only BPE and WordPiece are converted. Give a GGUF file.")
     ids: dict[str, int] = model["vocab"] | {new["content"]: new["id"] for new in description.get("added_tokens", [])}
     spelled = {token: name for name, token in ids.items()}
     size = max(config["vocab_size"], max(spelled) + 1)
     names = [spelled.get(token, f"[PAD{token}]") for token in range(size)]
-    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
 
     kinds = [gguf.TokenType.NORMAL if token in spelled else gguf.TokenType.UNUSED for token in range(size)]
     for added in description.get("added_tokens", []):
         kinds[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+    if kind == "WordPiece":
+        _write_wordpiece(writer, folder, description, names, kinds)
+        return
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
     if model.get("byte_fallback"):
         # llama.cpp runs these as SentencePiece, which merges by score: the earlier the merge, the higher.
         rank = {left + right: index for index, (left, right) in reversed(list(enumerate(merges)))}
@@ -66,6 +74,32 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, An
     _write_roles(writer, folder, config, len(names))
 
 
+def _write_wordpiece(
+    writer: gguf.GGUFWriter, folder: Path, description: dict[str, Any], names: list[str], kinds: list[gguf.TokenType]
+) -> None:
+    normaliser, splitter = description.get("normalizer") or {}, description.get("pre_tokenizer") or {}
+    is_usual = normaliser.get("type") == "BertNormalizer" and splitter.get("type") == "BertPreTokenizer"
+    if not (is_usual and normaliser["clean_text"] and normaliser["handle_chinese_chars"]):
+        raise NotConverted(f"The tokenizer of {folder} splits text in a way that is not converted. Give a GGUF file.")
+    # Where the two files disagree, transformers follows the second.
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    lowercase = bool(settings.get("do_lower_case", normaliser["lowercase"]))
+    strip_accents = settings.get("strip_accents", normaliser.get("strip_accents"))
+    writer.add_tokenizer_model("bert")
+    writer.add_bool(LOWERCASE_KEY, lowercase)
+    writer.add_bool(STRIP_ACCENTS_KEY, lowercase if strip_accents is None else bool(strip_accents))
+    spelled = zip(names, kinds, strict=True)
+    writer.add_token_list([name if kind == gguf.TokenType.CONTROL else gguf_spelling(name) for name, kind in spelled])
+    writer.add_token_types(kinds)
+    ids = {name: token for token, name in enumerate(names)}
+    writer.add_unk_token_id(ids[description["model"]["unk_token"]])
+    writer.add_bos_token_id(ids["[CLS]"])
+    writer.add_eos_token_id(ids["[SEP]"])
+    writer.add_sep_token_id(ids["[SEP]"])
+    writer.add_add_eos_token(True)
+    writer.add_add_sep_token(False)
+
+
 def _write_space_prefix(writer: gguf.GGUFWriter, description: dict[str, Any], names: list[str]) -> None:
     """llama.cpp's prefix is SentencePiece's: a space before every run of text, even one that begins with a space."""
     splitter = description.get("pre_tokenizer") or {}
@@ -78,10 +112,7 @@ def _write_space_prefix(writer: gguf.GGUFWriter, description: dict[str, Any], na
 
 
 def _encode(description: dict[str, Any], text: str) -> list[int]:
-    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
-    # From tokenizers 1.0 on, only a compiled one encodes. transformers still needs the versions before that.
-    encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    return list(encoder.encode(text, add_special_tokens=False).ids)
+    return list(compiled(description).encode(text, add_special_tokens=False).ids)
 
 
 def _splitter_name(description: dict[str, Any], folder: Path) -> str:

@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from echodraft.models.convert_families import Family
+from echodraft.models.convert_families import Family, is_cross_encoder
 from echodraft.models.convert_vocabulary import read_json
 from echodraft.util.errors import EchodraftError
 
@@ -20,17 +20,24 @@ Floats = NDArray[np.float32]
 _FLOATS = ("F32", "F16", "BF16")
 # Each expert's gate and up matrices, one above the other.
 _JOINED_EXPERTS = re.compile(r"model\.layers\.(\d+)\.block_sparse_moe\.input_linear\.weight")
+_CLASSIFIER = {"pooler.dense": "cls", "classifier": "cls.output"}  # a cross-encoder's score needs both layers
 
 
 class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     read: Callable[[], Floats]
+    needs_16_bits: bool = False
 
 
 def weights_of(folder: Path, config: dict[str, Any], family: Family) -> list[Tensor]:
-    tensors = list(_renamed(folder, config, family))
-    needed = ["token_embd", "output_norm", *([] if config.get("tie_word_embeddings", family.ties) else ["output"])]
+    if family.is_encoder:
+        tensors = list(_renamed_encoder(folder, config, family))
+        needed = ["token_embd", "token_embd_norm", "token_types", "position_embd"]
+        needed += _CLASSIFIER.values() if is_cross_encoder(config) else ()
+    else:
+        tensors = list(_renamed(folder, config, family))
+        needed = ["token_embd", "output_norm", *([] if config.get("tie_word_embeddings", family.ties) else ["output"])]
     needed += [f"blk.{layer}.{part}" for layer in range(config["num_hidden_layers"]) for part in family.layer]
     check_complete(tensors, needed, folder)
     return tensors
@@ -60,7 +67,7 @@ def _renamed(folder: Path, config: dict[str, Any], family: Family) -> Iterator[T
     names = gguf.get_tensor_name_map(family.architecture, config["num_hidden_layers"])
     heads = config["num_attention_heads"]
     rotated = {"q_proj": heads, "k_proj": config.get("num_key_value_heads") or heads}
-    for name, shape, read in checkpoint_tensors(folder):
+    for name, shape, read, _ in checkpoint_tensors(folder):
         if joined := _JOINED_EXPERTS.fullmatch(name):
             for half, part in enumerate(("gate", "up")):
                 half_shape = (shape[0], shape[1] // 2, *shape[2:])
@@ -71,6 +78,21 @@ def _renamed(folder: Path, config: dict[str, Any], family: Family) -> Iterator[T
             raise EchodraftError(f"{folder} holds {name}, which is no weight of {family.title}.")
         rotated_heads = rotated.get(name.split(".")[-2]) if family.rotates_neighbours else None
         yield Tensor(target, shape, partial(_interleaved, read, rotated_heads) if rotated_heads else read)
+
+
+def _renamed_encoder(folder: Path, config: dict[str, Any], family: Family) -> Iterator[Tensor]:
+    names = gguf.get_tensor_name_map(family.architecture, config["num_hidden_layers"])
+    for tensor in checkpoint_tensors(folder):
+        layer, _, part = tensor.name.removeprefix("bert.").rpartition(".")
+        part = {"gamma": "weight", "beta": "bias"}.get(part, part)
+        is_for_pretraining = layer.startswith("cls.") or (layer == "pooler.dense" and not is_cross_encoder(config))
+        if is_for_pretraining:
+            continue
+        target = _CLASSIFIER.get(layer) or names.get_name(layer)
+        if target is None:
+            raise EchodraftError(f"{folder} holds {tensor.name}, which is no weight of {family.title}.")
+        # Half of the error that 8 bits make in a vector comes from the values, which are a twelfth of the work.
+        yield tensor._replace(name=f"{target}.{part}", needs_16_bits=target.endswith("attn_v") and part == "weight")
 
 
 def _read(stored: Any) -> Floats:

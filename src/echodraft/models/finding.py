@@ -29,6 +29,7 @@ from echodraft.util.progress import logger
 _HUB_NAME = re.compile(r"(?P<repository>\w[\w.-]*/[\w.-]+)(:(?P<quant>[\w.-]+))?")
 _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 _SETTINGS_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja", _MORE_TEMPLATES]
+_POOLING_FILES = ["modules.json", "*sentence*.json", "*Pooling/config.json"]
 _WEIGHTS = "model*.safetensors"
 _PREFERRED_QUANTS = ("Q4_K_M", "Q8_0")
 _SOURCE_KIND = "converted-from-1"
@@ -78,7 +79,7 @@ def _from_folder(folder: Path, vocabulary_only: bool) -> Path:
             return folder / chosen[0]
         if not (folder / "config.json").exists():
             raise EchodraftError(f"{folder} holds no model: it has neither a .gguf file nor a config.json.")
-    files += sorted(folder.glob(_MORE_TEMPLATES))
+    files += sorted([*folder.glob(_MORE_TEMPLATES), *folder.glob("*Pooling/config.json")])
     return _converted_folder(folder.resolve(), [file for file in files if file.is_file()], vocabulary_only)
 
 
@@ -165,7 +166,7 @@ def _naming_gguf_repositories(repository: str) -> Iterator[None]:
 
 def _download_checkpoint(repository: str, vocabulary_only: bool) -> Path:
     logger.info(f"Downloading {'the tokenizer of ' if vocabulary_only else ''}{repository}...")
-    folder = hub.download(repository, _SETTINGS_FILES)
+    folder = hub.download(repository, _SETTINGS_FILES + _POOLING_FILES)
     if not vocabulary_only:
         from echodraft.models.convert_families import family_of
         from echodraft.models.convert_vocabulary import read_json

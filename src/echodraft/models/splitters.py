@@ -1,6 +1,9 @@
 """The ways that byte-level BPE tokenizers split text before merging, under llama.cpp's names for them."""
 
+import json
 from typing import Any
+
+import tokenizers
 
 
 def _bytes(use_regex: bool) -> dict[str, Any]:
@@ -40,3 +43,10 @@ def tokenizer_json(splitter: str, vocabulary: dict[str, int], merges: list[str])
         "decoder": _bytes(use_regex=True),
         "model": {"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": splitter == "llama-bpe"},
     }
+
+
+def compiled(description: dict[str, Any]) -> Any:
+    """Return a tokenizer that can encode, of a description in the format of `tokenizer.json`."""
+    tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
+    # From tokenizers 1.0 on, only a compiled one encodes. transformers still needs the versions before that.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
