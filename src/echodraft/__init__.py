@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from echodraft.chat.results import Chunk, Logprob, Result
     from echodraft.decoding.generation import Stats
     from echodraft.engine.drafter import Drafter, Request
+    from echodraft.engine.embedder import Embedder, load_embedder
     from echodraft.engine.interface import Engine, load
 
 __version__ = "0.1.0"
@@ -21,6 +22,7 @@ __all__ = [
     "Chunk",
     "Drafter",
     "EchodraftError",
+    "Embedder",
     "Engine",
     "Logprob",
     "Reasoning",
@@ -31,6 +33,7 @@ __all__ = [
     "Text",
     "ToolCall",
     "load",
+    "load_embedder",
 ]
 
 # Imported on first use, so that the command line starts without numpy.
@@ -40,6 +43,7 @@ _HOMES = {
     "CallStart": "chat.events",
     "Chunk": "chat.results",
     "Drafter": "engine.drafter",
+    "Embedder": "engine.embedder",
     "Engine": "engine.interface",
     "Logprob": "chat.results",
     "Reasoning": "chat.events",
@@ -50,6 +54,7 @@ _HOMES = {
     "Text": "chat.events",
     "ToolCall": "chat.events",
     "load": "engine.interface",
+    "load_embedder": "engine.embedder",
 }
 
 if not TYPE_CHECKING:  # a type checker would take every misspelt name for valid

@@ -193,6 +193,11 @@ class EngineConfig(Fitting, Placement, ModelChanges, _Engine):
         layers = 0 if on_cpu else self.draft_gpu_layers
         return self.replace(exact=False, fit="off", gpu_layers=layers, **no_overrides, **dict(ModelChanges()))
 
+    def for_encoder(self, model: str | Path, n_ctx: int | None) -> "EngineConfig":
+        """Return the settings of a model that embeds or ranks beside this one: it shares only the hardware."""
+        shared = self.model_dump(include={"threads", "kernels", "devices", "split_mode", "main_gpu"})
+        return EngineConfig(model=model, n_ctx=n_ctx, gpu_layers=0 if self.gpu_layers == 0 else None, **shared)
+
     @property
     def kv_types(self) -> tuple[str, str]:
         return self.cache_type_k or KV_TYPE, self.cache_type_v or KV_TYPE

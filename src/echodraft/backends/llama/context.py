@@ -92,6 +92,7 @@ class Context:
         for name, value in Rope.of(config.engine):
             if value is not None:
                 setattr(params, name, _ROPE_SCALINGS.get(value, value))
+        self._adjust(params)
         own, packs = kernels.instruction_set, config.weights is not None
         ours = enabled_for_thread(own, keeps_packed=packs, weights=config.weights) if own else nullcontext()
         with ours as self.hook, logged_errors(model.log) as errors:
@@ -260,6 +261,9 @@ class Context:
     def close(self) -> None:
         api.llama_batch_free(self._batch)
         api.llama_free(self.handle)
+
+    def _adjust(self, params: api.llama_context_params) -> None:
+        """Let another kind of context change the parameters that it is made with."""
 
     def _fill_batch(self, entries: Sequence[BatchEntry], padded: int) -> list[TreeRows]:
         """llama.cpp is given every sequence as a chain. Returns those that our kernels must run as trees."""

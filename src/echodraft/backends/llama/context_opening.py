@@ -15,6 +15,8 @@ from echodraft.config.engine import LONGEST_DRAFT, EngineConfig
 from echodraft.util.errors import EchodraftError
 from echodraft.util.machine import default_threads
 
+_FOR_ENCODERS = "To embed or rank texts, serve it with --embedding or --rerank, or use echodraft.load_embedder."
+
 
 def open_context(
     model: LlamaModel, engine: EngineConfig, kernels: Kernels, max_rows: int | None, snapshots: int = SNAPSHOTS
@@ -108,7 +110,7 @@ def check_causal(model: LlamaModel) -> None:
         raise EchodraftError(f"{model.path} is a {architecture} model, which this llama.cpp cannot run.")
     sees_ahead = architecture in quirks.EMBEDS or model.setting("attention.causal") == "false"
     if sees_ahead or api.llama_model_has_encoder(model.handle) or api.llama_model_is_diffusion(model.handle):
-        raise EchodraftError(f"{model.path} is not a causal language model.")
+        raise EchodraftError(f"{model.path} is not a causal language model. {_FOR_ENCODERS}")
 
 
 def _with_rollback(model: LlamaModel, config: ContextConfig, snapshots: int = SNAPSHOTS) -> Rollback:
@@ -133,5 +135,5 @@ def _causal_context(model: LlamaModel, config: ContextConfig, snapshots: int = 0
     context = Context(model, config, snapshots=snapshots)
     if not context.memory or api.llama_pooling_type(context.handle) > api.LLAMA_POOLING_TYPE_NONE:
         context.close()
-        raise EchodraftError(f"{model.path} is not a causal language model: it makes embeddings or ranks texts.")
+        raise EchodraftError(f"{model.path} is not a causal language model: it makes embeddings. {_FOR_ENCODERS}")
     return context

@@ -58,13 +58,13 @@ class TokenMatrices(NamedTuple):
 
 
 def map_token_matrices(path: Path, width: int) -> TokenMatrices:
-    embeddings = _mapped(path, _EMBEDDINGS, width)
+    embeddings = mapped_rows(path, _EMBEDDINGS, width)
     if not embeddings:
         raise EchodraftError(f"{path} has no table of embeddings as wide as its hidden states.")
-    return TokenMatrices(embeddings, _mapped(path, "output.weight", width) or embeddings)
+    return TokenMatrices(embeddings, mapped_rows(path, "output.weight", width) or embeddings)
 
 
-def _mapped(path: Path, name: str, width: int) -> WeightRows | None:
+def mapped_rows(path: Path, name: str, width: int) -> WeightRows | None:
     place = find_tensor(path, name)
     if not place or width % ggml.type_traits(place.type).contents.block_size:
         return None
