@@ -7,6 +7,7 @@ from pathlib import Path
 from echodraft.cli.llama_flags import PRESETS, llama_flags
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import GenerateOptions
+from echodraft.config.retrieval import RetrievalConfig
 from echodraft.config.server import HubConfig, ServerConfig
 from echodraft.config.settings import Flag, Settings
 
@@ -53,6 +54,7 @@ def page() -> str:
         [
             "## The server\n\n| Flags and variables | |\n|---|---|",
             *rows(ServerConfig, in_python=False),
+            *rows(RetrievalConfig, in_python=False),
             *rows(HubConfig, in_python=False),
         ],
         [

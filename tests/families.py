@@ -11,9 +11,10 @@ from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
 from echodraft.config.server import ServerConfig
 from echodraft.protocols.responder import Responder, served_defaults
+from echodraft.server.gate import Gate
+from echodraft.server.generation import GenerationService
 from echodraft.server.lifecycle import Server
 from echodraft.server.listening import bound
-from echodraft.server.tenants import Tenants
 
 SAVE = {
     "type": "object",
@@ -115,7 +116,8 @@ def serving_in_process(runtime, **settings):
     config = ServerConfig(port=0, **{name: settings.pop(name) for name in ServerConfig.model_fields.keys() & settings})
     responder = Responder(runtime, "scripted", served_defaults(runtime, RequestParams(**settings)), config)
     with bound(config) as (listener,):
-        server = Server(responder, Tenants(config.api_keys, runtime.tokenizer, EngineConfig(general_corpus=False)))
+        gate = Gate(config)
+        server = Server(gate, [GenerationService(gate, responder, EngineConfig(general_corpus=False))])
         listener.listen()
         thread = threading.Thread(target=server.serve_on, args=([listener],))
         thread.start()

@@ -218,7 +218,7 @@ def test_each_protocol_has_its_own_errors_and_unknown_routes_list_the_known(herm
         hermes.anthropic.messages.create(**ANTHROPIC | {"messages": [{"role": "user", "content": [{"type": "image"}]}]})
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
         hermes.openai.responses.create(model="m", input="Hi", previous_response_id="resp_1")
-    with pytest.raises(openai.NotFoundError, match=r"no embedding routes.*POST /v1/messages"):
+    with pytest.raises(openai.NotFoundError, match=r"--embedding-model NAME.*POST /v1/messages"):
         hermes.openai.embeddings.create(model="m", input="Hi")
     error = httpx.post(
         f"{hermes.url}/infill", json={"input_prefix": "a", "input_suffix": "b"}, headers={"x-api-key": "key"}

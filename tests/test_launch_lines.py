@@ -18,19 +18,22 @@ from tiny_models import write_gguf
 from echodraft.cli.llama_flags import PRESETS, llama_flags
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
+from echodraft.config.retrieval import RetrievalConfig
 from echodraft.config.server import HubConfig, ServerConfig
 from echodraft.server.listening import bound
 from echodraft.util.errors import EchodraftError
 
 HELLO = {"messages": [{"role": "user", "content": "Hello."}]}
-OURS = [flag for kind in (EngineConfig, RequestParams, ServerConfig, HubConfig) for _, flag in kind.flags()]
+OURS = [
+    flag for kind in (EngineConfig, RequestParams, ServerConfig, RetrievalConfig, HubConfig) for _, flag in kind.flags()
+]
 
 
 @pytest.fixture
 def launch(command, monkeypatch, tmp_path):
     """Runs a line up to where it would serve, and returns the settings that it came to."""
     model, served = write_gguf(tmp_path / "tiny.gguf", "attention"), []
-    monkeypatch.setattr("echodraft.server.lifecycle.Server.serve_on", lambda server, _: served.append(server._service))
+    monkeypatch.setattr("echodraft.server.lifecycle.Server.serve_on", lambda server, _: served.extend(server.services))
     monkeypatch.setattr(os, "environ", dict(os.environ))
     os.environ["XDG_CONFIG_HOME"] = os.environ["APPDATA"] = str(tmp_path)
     Path("llama.cpp").mkdir()
@@ -89,9 +92,9 @@ def test_every_flag_and_variable_of_llama_server_is_in_one_class():
         ),
         (
             "LLAMA_ARG_MODEL=MODEL.gguf LLAMA_ARG_N_PARALLEL=2 LLAMA_ARG_CTX_SIZE=300 LLAMA_ARG_NO_WEBUI=1 "
-            "LLAMA_ARG_TOP_K= LLAMA_ARG_JINJA=1 LLAMA_ARG_EMBEDDINGS=false serve -c 400",
+            "LLAMA_ARG_TOP_K= LLAMA_ARG_JINJA=1 LLAMA_ARG_MMPROJ_AUTO=false serve -c 400",
             {"slots": 2, "n_ctx": 400, "ui": False, "temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05},
-            "LLAMA_ARG_EMBEDDINGS LLAMA_ARG_JINJA",
+            "LLAMA_ARG_MMPROJ_AUTO LLAMA_ARG_JINJA",
         ),
     ],
 )
@@ -127,8 +130,8 @@ def test_keys_come_from_flags_or_else_from_the_environment(launch, variables, fl
         ("LLAMA_ARG_API_KEY=a serve", "would protect nothing"),
         ("LLAMA_ARG_SSL_CERT_FILE=keys serve", "TLS needs both"),
         ("serve --ssl-key-file keys --ssl-cert-file keys", "for TLS"),
-        ("LLAMA_ARG_EMBEDDINGS=1 serve", "LLAMA_ARG_EMBEDDINGS. It only generates text"),
-        ("serve --mmproj eyes.gguf", "--mmproj. It only generates text"),
+        ("LLAMA_ARG_MMPROJ_AUTO=1 serve", "LLAMA_ARG_MMPROJ_AUTO. It takes and gives only text"),
+        ("serve --mmproj eyes.gguf", "--mmproj. It takes and gives only text"),
         ("serve --mirostat 3", "--mirostat"),
         ("serve --no-jinja", "--no-jinja. It always uses a Jinja template"),
         ("LLAMA_ARG_JINJA=0 serve", "LLAMA_ARG_JINJA. It always uses a Jinja template"),
@@ -214,7 +217,7 @@ def test_llama_cpps_config_file_comes_after_flags_and_variables(launch, text, li
         ("# keys\napi-key secret", "config.ini, line 2"),
         ("ssl-cert-file = keys", "TLS needs both"),
         ("ssl-cert-file = keys\nssl-key-file = keys", "for TLS"),
-        ("embeddings = true", "It only generates text"),
+        ("mmproj-auto = true", "It takes and gives only text"),
     ],
 )
 def test_a_config_file_that_cannot_be_followed_is_refused(launch, text, cause):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from echodraft.cli.llama_flags import PRESETS, llama_flags
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import GenerateOptions, RequestParams
+from echodraft.config.retrieval import RetrievalConfig
 from echodraft.config.server import HubConfig, ServerConfig
 from echodraft.config.settings import Flag, Settings, unescaped
 from echodraft.util.errors import EchodraftError
@@ -29,7 +30,7 @@ def _own_flags() -> dict[str, Flag]:
     return by_spelling
 
 
-SERVE_FLAGS = _flags_by_setting(EngineConfig, RequestParams, ServerConfig, HubConfig)
+SERVE_FLAGS = _flags_by_setting(EngineConfig, RequestParams, ServerConfig, RetrievalConfig, HubConfig)
 OWN_FLAGS = _own_flags()
 FOREIGN_FLAGS = {
     name: flag for flag in llama_flags() for name in (*flag.on, *flag.off)

@@ -62,8 +62,7 @@ IGNORED = {
         --log-prefix / --no-log-prefix LOG_PREFIX | --log-timestamps / --no-log-timestamps LOG_TIMESTAMPS
     """,
     "These only tune what is refused below": """
-        --keep = | --pooling = POOLING | --embd-normalize =
-        --mmproj-offload / --no-mmproj-offload MMPROJ_OFFLOAD | -mmdev --mmproj-device =
+        --keep = | --mmproj-offload / --no-mmproj-offload MMPROJ_OFFLOAD | -mmdev --mmproj-device =
         --image-min-tokens = IMAGE_MIN_TOKENS | --image-max-tokens = IMAGE_MAX_TOKENS | --video-fps = VIDEO_FPS
         --mtmd-batch-max-tokens = MTMD_BATCH_MAX_TOKENS | --video-timestamp-interval = VIDEO_TIMESTAMP_INTERVAL
         --video-ffmpeg-dir = VIDEO_FFMPEG_DIR
@@ -73,8 +72,7 @@ IGNORED = {
 }
 
 REFUSED = {
-    "It only generates text": """
-        --embedding --embeddings EMBEDDINGS | --rerank --reranking RERANKING | --embd-gemma-default
+    "It takes and gives only text": """
         -mm --mmproj = MMPROJ | -mmu --mmproj-url = MMPROJ_URL
         --mmproj-auto / --no-mmproj --no-mmproj-auto MMPROJ_AUTO
         --media-path = | --media-allow-private-urls MEDIA_ALLOW_PRIVATE_URLS | --tts-lang = | --tts-voice =
@@ -120,6 +118,7 @@ PRESETS = {
     **{f"--fim-qwen-{size.lower()}-spec": _CODER.format(size) + _DRAFTED for size in ("7B", "14B")},
     "--fim-qwen-30b-default": "-hf ggml-org/Qwen3-Coder-30B-A3B-Instruct-Q8_0-GGUF --port 8012",
     **{f"--gpt-oss-{size}-default": _GPT_OSS.format(size) for size in ("20b", "120b")},
+    "--embd-gemma-default": "-hf ggml-org/embeddinggemma-300M-qat-q4_0-GGUF:Q4_0 --port 8011 --embedding",
     "--usage": "--help",
 }
 

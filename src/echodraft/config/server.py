@@ -178,6 +178,11 @@ class ServerConfig(Settings):
     def drafts(self) -> bool:
         return set(self.spec_types) != {"none"}
 
+    @property
+    def hides_drafting(self) -> bool:
+        """Whether to withhold everything that shows how well drafting went."""
+        return bool(self.pace or self.pace_rate)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.pace is False and self.pace_rate is not None:

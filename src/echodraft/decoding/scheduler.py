@@ -13,7 +13,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from weakref import WeakSet
 
@@ -56,6 +56,8 @@ class Scheduler:
         self.running: list[Job] = []
         self.busy_s = 0.0
         self.accepting = True
+        # Held for each pass. Threads of two models that spin on the same cores would slow both many times over.
+        self.turn: AbstractContextManager[None] = nullcontext()
         self.failure: str | None = None  # why the back end can run no pass, until one runs again
         self._deadline = math.inf  # for running jobs, once no more are accepted
         self._lock = threading.Condition()  # notified when a job arrives, and when the thread ends
@@ -140,11 +142,12 @@ class Scheduler:
 
     def _work(self) -> None:
         while (jobs := self._schedule()) is not None:
-            if jobs:
-                self._run_pass(jobs)
-            else:
-                with self._housekeeping():
-                    self.housekeeper.work()
+            with self.turn:
+                if jobs:
+                    self._run_pass(jobs)
+                else:
+                    with self._housekeeping():
+                        self.housekeeper.work()
 
     def _run_pass(self, jobs: list[Job]) -> None:
         started = time.perf_counter()

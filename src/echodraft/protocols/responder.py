@@ -53,11 +53,6 @@ class Responder:
     defaults: RequestParams
     config: ServerConfig = field(default_factory=ServerConfig)
 
-    @property
-    def hides_drafting(self) -> bool:
-        """Whether to withhold everything that shows how well drafting went."""
-        return bool(self.config.pace or self.config.pace_rate)
-
     def check_defaults(self) -> None:
         """Find now what every request would be refused for, such as a bad grammar or a bias for no token."""
         self.prepare(NativeCompletionBody.model_validate({"prompt": [0]}))
@@ -78,7 +73,7 @@ class Responder:
                 self.runtime.tokenizer,
                 request,
                 prompt=tuple(completion.generation.tokens),
-                hides_drafting=self.hides_drafting,
+                hides_drafting=self.config.hides_drafting,
                 index=index,
                 last=index == len(requests) - 1,
                 verbose=self.config.verbose,

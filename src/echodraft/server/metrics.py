@@ -1,8 +1,8 @@
-"""What /metrics reports."""
+"""What /metrics reports of generation."""
 
 from collections.abc import Callable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from echodraft.decoding.generation import Stats
 from echodraft.decoding.scheduler import Scheduler
@@ -26,7 +26,6 @@ class Metrics:
     def __init__(self, scheduler: Scheduler, *, shows_drafts: bool) -> None:
         self._scheduler, self._busy_s = scheduler, 0.0
         self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
 
         def counter(name: str, text: str, shown: bool = True) -> Counter:
             return Counter(f"echodraft_{name}", text, registry=registry if shown else None)

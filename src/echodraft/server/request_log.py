@@ -22,8 +22,8 @@ _PARAMETER = re.compile(r"[a-z][a-z_]{0,39}")  # a client may send any text as t
 class RequestLog:
     """A thread does the writing, so that a pipe which nobody reads cannot stop the server."""
 
-    def __init__(self, config: ServerConfig, *, hides_drafting: bool) -> None:
-        self._hides_drafting, self._disabled = hides_drafting, config.log_disable
+    def __init__(self, config: ServerConfig) -> None:
+        self._hides_drafting, self._disabled = config.hides_drafting, config.log_disable
         try:
             self._file = config.log_file.open("ab", buffering=0) if config.log_file else None
         except OSError as error:
@@ -38,6 +38,9 @@ class RequestLog:
             line += f", {stats.cached_tokens:,} cached, {stats.accepted:,} of {stats.drafted:,} drafted accepted"
             line += f", first token in {stats.first_token_s:.2f} s, {stats.tokens_per_second:.1f} tokens/s"
         self._add(request, line)
+
+    def encoded(self, request: Request, ending: str, texts: int, tokens: int) -> None:
+        self._add(request, f"{ending}, {texts:,} texts, {tokens:,} tokens")
 
     def refused(self, request: Request, error: ApiError) -> None:
         code = error.code or error.body()["error"]["type"]

@@ -1,84 +1,101 @@
-// Whatever a user or the model wrote goes into the page as text nodes, never as markup.
-const [chat, form, question, send, key] = ["chat", "ask", "question", "send", "key"].map((id) => document.getElementById(id));
-let messages = [];
-let running = null; // the AbortController of the answer that is coming
+// The conversation: sending, retrying, and keeping it in this browser.
+import { chunksOf, modelName, thinksByDefault } from "./server.js";
+import { Turn } from "./turn.js";
 
-function call(route, options = {}) {
-  const headers = { "Content-Type": "application/json" };
-  if (key.value.trim()) headers.Authorization = `Bearer ${key.value.trim()}`;
-  return fetch(route, { ...options, headers });
+const ids = ["chat", "ask", "question", "send", "key", "system", "thinks", "colours", "notice"];
+const [chat, form, question, send, key, system, thinks, colours, notice] = ids.map((id) => document.getElementById(id));
+const STORED = `echodraft chat at ${location.pathname}`;
+// On a network, the sizes of requests to render a growing answer would show what pacing hides.
+const IS_LOCAL = ["localhost", "127.0.0.1", "[::1]"].includes(location.hostname);
+
+let turns = [];
+let wantsThinking = null; // until the switch is used, the server decides
+let running = null; // the AbortController of the answer that is coming
+let follows = true; // whether the view stays at the chat's end
+
+function save() {
+  const state = { turns, system: system.value, colours: colours.checked, wantsThinking };
+  try {
+    localStorage.setItem(STORED, JSON.stringify(state));
+    notice.hidden = true;
+  } catch {
+    Object.assign(notice, { hidden: false, textContent: "This browser has no room to keep the chat across a reload." });
+  }
+}
+
+function restore() {
+  let state = {};
+  try {
+    state = JSON.parse(localStorage.getItem(STORED)) ?? {};
+  } catch {} // storage is turned off
+  system.value = state.system ?? "";
+  colours.checked = state.colours ?? false;
+  wantsThinking = state.wantsThinking ?? null;
+  thinks.checked = wantsThinking ?? thinks.checked;
+  turns = [];
+  chat.replaceChildren();
+  for (const saved of state.turns ?? []) addTurn(saved);
 }
 
 async function showModel() {
-  const response = await call("v1/models");
-  document.getElementById("model").textContent = response.ok ? (await response.json()).data[0].id : "needs a key";
+  const name = await modelName();
+  document.getElementById("model").textContent = name ?? "needs a key";
+  key.hidden &&= Boolean(name);
+  const usual = name ? await thinksByDefault() : null;
+  document.getElementById("thinking").hidden = usual === null;
+  thinks.checked = wantsThinking ?? usual;
 }
 
-// EventSource can neither post nor send a key. This server puts each chunk on one line.
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", piece; !(piece = await reader.read()).done; ) {
-    const lines = (rest + piece.value).split("\n");
-    rest = lines.pop();
-    yield* lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice(6)));
-  }
+function addTurn(saved) {
+  const turn = new Turn(saved);
+  turn.part(".retry").addEventListener("click", () => {
+    if (running) return;
+    turns.pop().view.remove(); // only the last turn shows this button
+    answer(turn.question);
+  });
+  turns.push(turn);
+  chat.append(turn.view);
+  follows = true;
+  return turn;
 }
 
-// `runs` has a count of characters and a source for each token. It is used up.
-function append(element, text, runs) {
-  for (const characters = [...text]; characters.length; ) {
-    const [count, source] = runs.shift() ?? [characters.length, "model"];
-    if (element.lastChild?.className !== source) element.append(Object.assign(document.createElement("span"), { className: source }));
-    element.lastChild.append(characters.splice(0, count).join(""));
-  }
-}
-
-async function answer(asked, article, signal) {
-  const part = (selector) => article.querySelector(selector);
-  const body = { messages: asked, stream: true, return_sources: true, timings_per_token: true };
-  const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
-  if (!response.ok) throw new Error((await response.json()).error.message);
+async function stream(turn, body, signal) {
   let ending = null;
-  for await (const { error, choices, sources = [], timings } of chunksOf(response)) {
-    if (error) throw new Error(error.message);
-    const { reasoning_content: reasoning, content } = choices[0].delta;
-    const atEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 40;
-    ending = choices[0].finish_reason;
-    if (reasoning) part("details").hidden = false;
-    append(part(".reasoning"), reasoning ?? "", sources);
-    append(part(".content"), content ?? "", sources);
-    if (timings) {
-      const { predicted_n: tokens, predicted_per_second: speed, draft_n_accepted: guessed } = timings;
-      part("footer").textContent = `${speed.toFixed(1)} tokens/s, ${tokens} tokens, ${guessed} guessed`;
-    }
-    if (atEnd) chat.scrollTop = chat.scrollHeight;
+  for await (const chunk of chunksOf(body, signal)) {
+    turn.add(chunk);
+    if (IS_LOCAL && chunk.timings) turn.renderIfDue(); // under --pace there are no timings
+    ending = chunk.choices[0].finish_reason;
   }
   if (!ending) throw new Error("The connection broke before the answer ended.");
-  if (ending === "length") part("footer").append(" (cut short by the length limit)");
+  if (ending === "length") turn.part(".speed").append(" (cut short by the length limit)");
 }
 
-form.addEventListener("submit", async (event) => {
+async function answer(text) {
+  const opening = system.value.trim() ? [{ role: "system", content: system.value }] : [];
+  const messages = [...opening, ...turns.flatMap((turn) => turn.messages), { role: "user", content: text }];
+  const turn = addTurn({ question: text });
+  running = new AbortController();
+  send.textContent = "Stop";
+  turn.view.ariaBusy = true;
+  try {
+    await stream(turn, { messages, enable_thinking: wantsThinking }, running.signal);
+  } catch (error) {
+    if (error.name !== "AbortError") turn.fail(error.message);
+  }
+  await turn.render();
+  turn.view.ariaBusy = false;
+  send.textContent = "Send";
+  running = null;
+  save();
+}
+
+form.addEventListener("submit", (event) => {
   event.preventDefault();
   if (running) return running.abort();
   const text = question.value;
   if (!text.trim()) return;
-  const history = messages;
-  const article = document.getElementById("answer").content.firstElementChild.cloneNode(true);
-  chat.append(Object.assign(document.createElement("article"), { className: "user", textContent: text }), article);
-  chat.scrollTop = chat.scrollHeight;
-  [question.value, send.textContent, running] = ["", "Stop", new AbortController()];
-  const asked = { role: "user", content: text };
-  try {
-    await answer([...history, asked], article, running.signal).catch((error) => {
-      if (error.name !== "AbortError") throw error;
-    });
-    const [content, reasoning] = [".content", ".reasoning"].map((part) => article.querySelector(part).textContent);
-    history.push(asked, { role: "assistant", content, reasoning_content: reasoning || null });
-  } catch (error) {
-    Object.assign(article.querySelector(".error"), { hidden: false, textContent: error.message });
-    question.value ||= text; // so that it can be sent again
-  }
-  [send.textContent, running] = ["Send", null];
+  question.value = "";
+  answer(text);
 });
 
 question.addEventListener("keydown", (event) => {
@@ -89,9 +106,32 @@ question.addEventListener("keydown", (event) => {
 
 document.getElementById("clear").addEventListener("click", () => {
   running?.abort();
-  messages = [];
+  turns = [];
   chat.replaceChildren();
+  save();
 });
 
+thinks.addEventListener("change", () => {
+  wantsThinking = thinks.checked;
+  save();
+});
+system.addEventListener("input", save);
+colours.addEventListener("change", save);
 key.addEventListener("change", showModel);
+addEventListener("pagehide", () => running && save());
+// Another tab has changed the chat. Without this, the next save here would undo that.
+addEventListener("storage", (event) => event.key === STORED && !running && restore());
+
+// Scrolling up lets go of the end, and reaching it takes hold again.
+let lastTop = 0;
+chat.addEventListener("scroll", () => {
+  const atEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 40;
+  if (atEnd || chat.scrollTop < lastTop) follows = atEnd;
+  lastTop = chat.scrollTop;
+});
+new MutationObserver(() => {
+  if (follows) chat.scrollTop = chat.scrollHeight;
+}).observe(chat, { childList: true, subtree: true });
+
+restore();
 showModel();
