@@ -40,6 +40,7 @@ from echodraft.config.request import RequestParams
 from echodraft.engine.loading import load_runtime
 from echodraft.tools.batch.openai_work import OpenAiWork
 from echodraft.tools.batch.output_file import writing
+from echodraft.tools.batch.request_file import RequestFile
 from echodraft.tools.batch.runner import run_batch
 from echodraft.util.machine import default_threads
 
@@ -71,7 +72,7 @@ def in_batch(args: argparse.Namespace) -> Iterator[Answerer]:
             rows = ({"custom_id": str(at), "url": "/v1/completions", "body": body} for at, body in enumerate(bodies))
             source.write_text("\n".join(map(json.dumps, rows)))
             with writing(answers, 0o600) as output:
-                run_batch(runtime, OpenAiWork(source, RequestParams()), output, "benchmark", source)
+                run_batch(runtime, OpenAiWork(RequestFile(source), RequestParams()), output, "benchmark", source)
             lines = answers.read_text("utf-8").splitlines()
         return sum(json.loads(line)["response"]["body"]["usage"]["completion_tokens"] for line in lines)
 

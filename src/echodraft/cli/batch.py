@@ -1,9 +1,11 @@
 """echodraft batch"""
 
 import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
@@ -12,12 +14,15 @@ from echodraft.cli.output import print_json
 from echodraft.cli.settings import Flags
 from echodraft.config.engine import BatchConfig
 from echodraft.config.request import GenerateOptions, RequestParams
+from echodraft.config.retrieval import PoolingConfig
 from echodraft.util.errors import EchodraftError
 from echodraft.util.paths import as_utf8, real_path
 from echodraft.util.progress import logger
 from echodraft.util.writing import check_writable, mode_like
 
 if TYPE_CHECKING:
+    from echodraft.engine.embedder import EncoderRuntime
+    from echodraft.engine.runtime import Runtime
     from echodraft.tools.batch.typed_output import TypedOutput
     from echodraft.tools.batch.work import Work
 
@@ -34,6 +39,7 @@ def batch(
     output: o.Output,
     engine: Annotated[BatchConfig, Flags()],
     options: Annotated[GenerateOptions, Flags(without="prediction", defaults={"max_tokens": ROW_LIMIT})],
+    pooling: Annotated[PoolingConfig, Flags()],
     template: o.Template = None,
     encoding: o.Encoding = None,
     limit: Annotated[int | None, Option("--limit", help="Answer only the first rows, to try a prompt.", min=1)] = None,
@@ -53,12 +59,13 @@ def batch(
     if retry and (limit or overwrite):
         raise EchodraftError(f"--retry-errors cannot go with {'--limit' if limit else '--overwrite'}.")
     template = None if template is None else as_utf8(template)
-    work, typed_output = _work_for(source, output, template, encoding, options)
+    work, typed_output = _work_for(source, output, template, encoding, options, pooling)
     rows_file = rows_file_of(output) if typed_output else output
     _check_paths(source, rows_file)
     with writing(rows_file, mode_like([source]), overwrite=overwrite) as file:
         resolved = engine.replace(chat_template=given_template(engine.chat_template, engine.chat_template_file))
-        identity = partial(run_identity, resolved, work, source, template, options)  # it may need the model's download
+        # It is called later, since it may need the model's download.
+        identity = partial(run_identity, resolved, work, source, template, options, *pooling.changed().items())
         version_1_run = partial(version_1_identity, resolved, options, source, template)
         if typed_output:
             file.check_may_export(output)
@@ -66,7 +73,7 @@ def batch(
             check_can_retry(work, file)
         else:
             file.check(identity, work.count, version_1_run)
-        with o.running(engine) as runtime:
+        with _model_for(work, engine, pooling) as runtime:
             if overwrite and typed_output and output.exists():
                 os.truncate(output, 0)  # now, so that this run can be resumed without --overwrite
             if retry:
@@ -97,11 +104,37 @@ def _check_paths(source: Path, output: Path) -> None:
         raise EchodraftError(f"{source} is not a regular file. It is read several times, so a pipe will not do.")
 
 
+@contextmanager
+def _model_for(work: "Work[Any]", engine: BatchConfig, pooling: PoolingConfig) -> "Iterator[Runtime | EncoderRuntime]":
+    from echodraft.engine.embedder import EncoderRuntime
+    from echodraft.tools.batch.retrieval_work import RetrievalWork
+
+    if not isinstance(work, RetrievalWork):
+        with o.running(engine) as runtime:
+            yield runtime
+        return
+    if "model" not in engine.given():
+        raise EchodraftError(f"Give -m a model that {'ranks' if work.ranks else 'embeds'} texts, as this file asks.")
+    with closing(EncoderRuntime(engine, "rank" if work.ranks else pooling.pooling)) as encoder:
+        if not work.ranks:
+            encoder.check_can_embed()
+        logger.info(encoder.summary())
+        yield encoder
+
+
 def _work_for(
-    source: Path, output: Path, template: str | None, encoding: str | None, options: GenerateOptions
-) -> "tuple[Work, TypedOutput | None]":
+    source: Path,
+    output: Path,
+    template: str | None,
+    encoding: str | None,
+    options: GenerateOptions,
+    pooling: PoolingConfig,
+) -> "tuple[Work[Any], TypedOutput | None]":
+    from echodraft.protocols.retrieval import RETRIEVING
     from echodraft.tools.batch.openai_work import OpenAiWork
     from echodraft.tools.batch.output_file import check_output_suffix
+    from echodraft.tools.batch.request_file import RequestFile
+    from echodraft.tools.batch.retrieval_work import RetrievalWork
     from echodraft.tools.batch.table_work import TableWork
     from echodraft.tools.batch.typed_output import TYPED_SUFFIXES, TypedOutput, rows_file_of
     from echodraft.tools.inputs.prompt_table import PromptTable
@@ -110,9 +143,11 @@ def _work_for(
     if template is None:
         if options.system:
             raise EchodraftError("--system is for a table with -p. In a batch file, each request has its own messages.")
-        requests = OpenAiWork(source, RequestParams.of(options), encoding)
+        requests = RequestFile(source, encoding)
         check_output_suffix(output, JSONL_SUFFIXES)
-        return requests, None
+        if requests.route in RETRIEVING:
+            return RetrievalWork(requests, pooling.embd_normalize), None
+        return OpenAiWork(requests, RequestParams.of(options)), None
     table = PromptTable(source, template, encoding)
     check_output_suffix(output, (*CSV_SUFFIXES, *JSONL_SUFFIXES, *TYPED_SUFFIXES))
     if output.suffix.lower() not in TYPED_SUFFIXES:

@@ -17,7 +17,8 @@ class RequestFormat(Protocol):
     def start(self, row: JsonRow) -> bytes:
         """Return the start of a row's result, which is the same whatever the answer."""
 
-    def succeeded(self, row: JsonRow, response: object) -> bytes: ...
+    def succeeded(self, row: JsonRow, response: bytes) -> bytes:
+        """`response` is JSON."""
 
     def failed(self, row: JsonRow, error: ApiError, message: str) -> bytes: ...
 
@@ -31,16 +32,16 @@ class OpenAiFormat:
     def start(self, row: JsonRow) -> bytes:
         return b'{"id":"batch_req_%d","custom_id":%b,' % (row.line, custom_id(row))
 
-    def succeeded(self, row: JsonRow, response: object) -> bytes:
+    def succeeded(self, row: JsonRow, response: bytes) -> bytes:
         return self._line(row, 200, response, None)
 
     def failed(self, row: JsonRow, error: ApiError, message: str) -> bytes:
         summary = {"code": error.code or "invalid_request", "message": f"line {row.line}: {message}"}
-        return self._line(row, error.status, error.body(), summary)
+        return self._line(row, error.status, encode(error.body()), summary)
 
-    def _line(self, row: JsonRow, status: int, body: object, error: object) -> bytes:
-        response = {"status_code": status, "request_id": f"req_{row.line}", "body": body}
-        return self.start(row) + b'"response":%b,"error":%b}\n' % (encode(response), encode(error))
+    def _line(self, row: JsonRow, status: int, body: bytes, error: object) -> bytes:
+        response = b'{"status_code":%d,"request_id":"req_%d","body":%b}' % (status, row.line, body)
+        return self.start(row) + b'"response":%b,"error":%b}\n' % (response, encode(error))
 
 
 class AnthropicFormat:
@@ -52,16 +53,16 @@ class AnthropicFormat:
     def start(self, row: JsonRow) -> bytes:
         return b'{"custom_id":%b,' % custom_id(row)
 
-    def succeeded(self, row: JsonRow, response: object) -> bytes:
-        return self._line(row, {"type": "succeeded", "message": response})
+    def succeeded(self, row: JsonRow, response: bytes) -> bytes:
+        return self._line(row, b'{"type":"succeeded","message":%b}' % response)
 
     def failed(self, row: JsonRow, error: ApiError, message: str) -> bytes:
         if row.fields.get("custom_id") is None:  # nothing else would say which request this is
             error = ApiError(error.status, f"line {row.line}: {message}")
-        return self._line(row, {"type": "errored", "error": error_body(error)})
+        return self._line(row, encode({"type": "errored", "error": error_body(error)}))
 
-    def _line(self, row: JsonRow, result: object) -> bytes:
-        return self.start(row) + b'"result":%b}\n' % encode(result)
+    def _line(self, row: JsonRow, result: bytes) -> bytes:
+        return self.start(row) + b'"result":%b}\n' % result
 
 
 _FORMATS: tuple[RequestFormat, ...] = (OpenAiFormat(), AnthropicFormat())

@@ -4,17 +4,17 @@ from collections.abc import Generator
 from contextlib import closing
 from itertools import chain, repeat
 from pathlib import Path
+from typing import Any
 
-from echodraft.engine.runtime import Runtime
 from echodraft.tools.batch.output_file import OutputFile, writing
 from echodraft.tools.batch.progress_file import Progress
 from echodraft.tools.batch.runner import run_batch
-from echodraft.tools.batch.work import OutputRow, Work
+from echodraft.tools.batch.work import Model, OutputRow, Work
 from echodraft.util.errors import EchodraftError
 from echodraft.util.paths import real_path
 
 
-def check_can_retry(work: Work, output: OutputFile) -> None:
+def check_can_retry(work: Work[Any], output: OutputFile) -> None:
     """Settings may have changed, and so may the rows that failed, since otherwise they would only fail again."""
     earlier = output.whole_progress()
     if earlier.rows > work.count:
@@ -27,7 +27,7 @@ def check_can_retry(work: Work, output: OutputFile) -> None:
             raise _other_input(output, f"its answered row {number:,} is not that row of the input")
 
 
-def retry_errors(runtime: Runtime, work: Work, output: OutputFile, identity: str, source: Path) -> Progress:
+def retry_errors(runtime: Model, work: Work[Model], output: OutputFile, identity: str, source: Path) -> Progress:
     earlier, target = output.whole_progress(), real_path(output.path)
     # Its name has all that it depends on, so that what an unlike retry has left is never in the way.
     path = target.with_name(f".{target.name}.retry-{identity[:8]}-{earlier.checksum:08x}")
@@ -38,7 +38,7 @@ def retry_errors(runtime: Runtime, work: Work, output: OutputFile, identity: str
     return done
 
 
-def _good_rows(work: Work, path: Path) -> Generator[OutputRow | None, None, None]:
+def _good_rows(work: Work[Any], path: Path) -> Generator[OutputRow | None, None, None]:
     """Yield None for each row that failed."""
     with path.open("rb") as file:
         file.seek(len(work.opening))

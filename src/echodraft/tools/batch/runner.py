@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, repeat
 from pathlib import Path
+from typing import Any
 
 from echodraft.config.engine import EngineConfig
 from echodraft.config.request import RequestParams
+from echodraft.engine.embedder import EncoderRuntime
 from echodraft.engine.runtime import Runtime
 from echodraft.tools.batch.output_file import OutputFile
 from echodraft.tools.batch.progress_file import Progress
 from echodraft.tools.batch.run_hash import answers_identity
-from echodraft.tools.batch.work import OutputRow, Task, Work
+from echodraft.tools.batch.work import Model, OutputRow, Task, Work
 from echodraft.util.errors import EchodraftError
 from echodraft.util.hashing import file_sha256
 from echodraft.util.progress import logger, progress
@@ -18,15 +20,17 @@ from echodraft.util.progress import logger, progress
 _MOST_SHOWN = 5  # errors; the output has them all
 
 
-def run_identity(config: EngineConfig, work: Work, source: Path, template: str | None, options: RequestParams) -> str:
+def run_identity(
+    config: EngineConfig, work: Work[Any], source: Path, template: str | None, options: RequestParams, *more: object
+) -> str:
     """Hash all that decides the output but the context. Threads, slots and drafting do not."""
     table = (file_sha256(source).hexdigest(), work.encoding, template, work.opening.hex())
-    return answers_identity(config, options, table)
+    return answers_identity(config, options, table, *more)
 
 
 def run_batch(
-    runtime: Runtime,
-    work: Work,
+    runtime: Model,
+    work: Work[Model],
     output: OutputFile,
     identity: str,
     source: Path,
@@ -36,7 +40,8 @@ def run_batch(
     kept: Iterator[OutputRow | None] | None = None,
 ) -> Progress:
     """Answer all rows, or the first `limit`. `kept` has for each an earlier answer to take its place, or None."""
-    start = Progress(run=identity, n_ctx=runtime.info.n_ctx, n_ctx_given=runtime.config.n_ctx is not None)
+    n_ctx = runtime.n_ctx if isinstance(runtime, EncoderRuntime) else runtime.info.n_ctx
+    start = Progress(run=identity, n_ctx=n_ctx, n_ctx_given=runtime.config.n_ctx is not None)
     done = output.resume(start, work.opening, work.count, version_1_run)
     check_source = _watch(source)
     if done.rows:
@@ -59,10 +64,15 @@ def run_batch(
 
 
 def write_in_order(
-    runtime: Runtime, tasks: Iterable[Task], output: OutputFile, before_row: Callable[[], None] = lambda: None
+    runtime: Runtime | EncoderRuntime,
+    tasks: Iterable[Task],
+    output: OutputFile,
+    before_row: Callable[[], None] = lambda: None,
 ) -> Iterator[OutputRow]:
     """Keep the slots busy with `tasks`, and yield each one's row once it is on disk."""
-    for task in runtime.in_order((task, task.handles) for task in tasks):
+    if isinstance(runtime, Runtime):  # an encoder's tasks are done when they are drawn
+        tasks = runtime.in_order((task, task.handles) for task in tasks)
+    for task in tasks:
         before_row()
         row = task.finish()
         output.add(row)

@@ -1,13 +1,16 @@
 """What the runner needs from a kind of file."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from echodraft.backends.base import PassFailed
 from echodraft.decoding.generation import Outcome
+from echodraft.engine.embedder import EncoderRuntime
 from echodraft.engine.handle import Handle
 from echodraft.engine.runtime import Runtime
 from echodraft.util.errors import Closed, EchodraftError
+
+Model = TypeVar("Model", bound=Runtime | EncoderRuntime, contravariant=True)
 
 
 class OutputRow(NamedTuple):
@@ -26,12 +29,12 @@ class Task(NamedTuple):
     handles: Sequence[Handle] = ()
 
 
-class Work(Protocol):
+class Work(Protocol[Model]):
     count: int  # of rows
     encoding: str  # of the input
     opening: bytes  # of the output, before its rows
 
-    def tasks(self, runtime: Runtime, done: int, kept: Iterator[OutputRow | None]) -> Iterator[Task]:
+    def tasks(self, runtime: Model, done: int, kept: Iterator[OutputRow | None]) -> Iterator[Task]:
         """Submit each row but the first `done`, only when the iterator reaches it.
 
         `kept` has an item for each of those rows: an earlier answer that takes its place, or None.
