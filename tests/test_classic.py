@@ -100,7 +100,7 @@ def tool(model):
 
 def test_files_and_replays_match_llama_cpp(tool, model, tmp_path):
     corpus, text, theirs, ours, exported, merged = (tmp_path / name for name in "abcdef")
-    for path, folder in ((corpus, "decoding"), (text, "caches")):
+    for path, folder in ((corpus, "decoding"), (text, "drafting/ngram_files")):
         sources = sorted((ROOT / "src/echodraft" / folder).glob("*.py"))
         path.write_text("".join(source.read_text("utf-8") for source in sources).strip(), "utf-8")
     tool("create", "-f", corpus, "-lcs", theirs)

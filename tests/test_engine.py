@@ -77,7 +77,7 @@ def test_bad_input_is_named(engine, prompt, options, cause):
             call(prompt, **options)
 
 
-def test_the_cost_model_is_remembered_and_nothing_else(model, own_cache_folder):
+def test_measurements_are_remembered_and_nothing_else(model, own_cache_folder):
     with echodraft.load(model, n_ctx=256, general_corpus=False) as first:
         first.generate("A secret word: marzipan", max_tokens=3)
         observed = first._runtime.decoder.planner.costs.observed
@@ -85,7 +85,8 @@ def test_the_cost_model_is_remembered_and_nothing_else(model, own_cache_folder):
         first.generate("Hi")
     with echodraft.load(model, n_ctx=256, general_corpus=False) as second:
         assert second._runtime.decoder.planner.costs.observed == observed > 0
-    (stored,) = (path for path in own_cache_folder.rglob("*") if path.is_file())
+    stored, verdict_on_trees = sorted(path for path in own_cache_folder.rglob("*") if path.is_file())
+    assert verdict_on_trees.read_text().partition("\n")[2] == "true"
     untouched = CostModel().state()
     assert {key: np.shape(value) for key, value in json.loads(stored.read_text().partition("\n")[2]).items()} == {
         key: np.shape(value) for key, value in untouched.items()
