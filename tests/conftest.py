@@ -2,7 +2,7 @@ import os
 
 import pytest
 from filelock import FileLock
-from helpers import SMALL_MODEL
+from helpers import RERANK_MODEL, SMALL_MODEL
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 if os.environ.get("OMP_NUM_THREADS") == "1":  # workers share the cores, so hold our own default to one thread too
@@ -34,6 +34,16 @@ def model(tmp_path_factory):
     # The first worker converts the model. A second conversion would replace the file under running tests.
     with FileLock(tmp_path_factory.getbasetemp().parent / "model.lock"):
         return find_gguf(SMALL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def retrieval_models(tmp_path_factory):
+    """The files of an embedding model and of a reranker."""
+    from echodraft.config.retrieval import EMBEDDING_MODEL
+    from echodraft.models.finding import find_gguf
+
+    with FileLock(tmp_path_factory.getbasetemp().parent / "model.lock"):
+        return find_gguf(EMBEDDING_MODEL), find_gguf(RERANK_MODEL)
 
 
 @pytest.fixture(scope="session")

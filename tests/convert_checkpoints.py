@@ -1,7 +1,8 @@
 """Write tiny random checkpoints with transformers, and convert them with llama.cpp's converter.
 
-Run as `convert_checkpoints.py FOLDER`, with llama.cpp's `conversion` and its own `gguf` first on the path. For each
-family it leaves the checkpoint NAME, NAME.gguf, and NAME.npz with some tokens and their logits in transformers.
+Run as `convert_checkpoints.py FOLDER BERT`, with llama.cpp's `conversion` and its own `gguf` first on the path.
+For each family it leaves the checkpoint NAME, NAME.gguf, and NAME.npz with some tokens and their logits in
+transformers. BERT is a real checkpoint, which becomes BERT.gguf.
 """
 
 import sys
@@ -91,7 +92,15 @@ def convert(folder, model_class, file_type):
     converter(folder, gguf.LlamaFileType[file_type], Path(f"{folder}.gguf"), eager=True, hparams=settings).write()
 
 
+def convert_bert(checkpoint, output):
+    import conversion
+    import gguf
+
+    conversion.get_model_class("BertModel")(checkpoint, gguf.LlamaFileType.MOSTLY_Q8_0, output, eager=True).write()
+
+
 if __name__ == "__main__":
+    convert_bert(Path(sys.argv[2]), Path(sys.argv[1], "BERT.gguf"))
     for family, described in (FAMILIES | OURS).items():
         checkpoint = Path(sys.argv[1], family)
         convert(checkpoint, write_checkpoint(checkpoint, *described), "MOSTLY_Q8_0" if family in OURS else "ALL_F32")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 COMMAND = (sys.executable, "-m", "echodraft")
 
 CODE = """def total_price(items, tax_rate):

@@ -15,10 +15,12 @@ from helpers import CODE, ROOT
 from llama_sources import llama_sources
 from test_schedules import open_model
 
-from echodraft import EchodraftError
+from echodraft import EchodraftError, load_embedder
 from echodraft.backends.base import Batch, BatchEntry
 from echodraft.backends.llama.rollback import Replay
 from echodraft.backends.tokenizers import open_tokenizer
+from echodraft.config.retrieval import EMBEDDING_MODEL
+from echodraft.models import hub
 from echodraft.models.finding import find_gguf
 from echodraft.models.on_disk import stored_models
 from echodraft.models.splitters import tokenizer_json
@@ -36,7 +38,8 @@ def folder(tmp_path_factory):
     # The converter needs a newer `gguf` than the one in this process.
     paths = os.pathsep.join(map(str, [folder, folder / "gguf-py", ROOT]))
     environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, convert_checkpoints.__file__, folder], env=environment, check=True)
+    bert = hub.download(EMBEDDING_MODEL, ["*.json", "model.safetensors"])
+    subprocess.run([sys.executable, convert_checkpoints.__file__, folder, bert], env=environment, check=True)
     return folder
 
 
@@ -88,16 +91,24 @@ def logits_of(path, tokens):
         return backend.forward(Batch([BatchEntry(0, tokens, len(tokens))])).logits[0].copy()
 
 
+def tensors_of(path):
+    tensors = gguf.GGUFReader(path).tensors
+    return {each.name: (each.tensor_type, each.shape.tolist(), each.data.tobytes()) for each in tensors}
+
+
+def test_our_bert_has_llama_cpps_tensors_but_for_its_finer_values(folder, retrieval_models):
+    paths = retrieval_models[0], folder / "BERT.gguf"
+    ours, theirs = map(tensors_of, paths)
+    assert ours.keys() == theirs.keys()
+    assert {name for name in ours if ours[name] != theirs[name]} == {f"blk.{n}.attn_v.weight" for n in range(6)}
+    with load_embedder(paths[0]) as our_model, load_embedder(paths[1]) as their_model:
+        assert our_model.embed(CODE) @ their_model.embed(CODE) > 0.999
+
+
 @pytest.mark.parametrize("family", convert_checkpoints.OURS)
 def test_our_conversion_has_llama_cpps_tensors_and_logits(folder, own_cache_folder, family):
     paths = find_gguf(with_tokenizer(folder / family)), folder / f"{family}.gguf"
-    ours, theirs = (
-        {
-            each.name: (each.tensor_type, each.shape.tolist(), each.data.tobytes())
-            for each in gguf.GGUFReader(path).tensors
-        }
-        for path in paths
-    )
+    ours, theirs = map(tensors_of, paths)
     assert ours.keys() == theirs.keys()
     assert [name for name in ours if ours[name] != theirs[name]] == []
     with np.load(folder / f"{family}.npz") as saved:

@@ -16,9 +16,13 @@ ADDRESS = "http://127.0.0.1:8080"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(language):
-    found = {page.name: re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL) for page in PAGES}
-    return [pytest.param("\n".join(blocks), id=name) for name, blocks in found.items() if blocks]
+def blocks_of(page, language):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+
+
+def examples(language, but=None):
+    found = {page.name: blocks_of(page, language) for page in PAGES if page.name != but}
+    return [pytest.param(code, id=name) for name, code in found.items() if code]
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +31,21 @@ def server(model):
         yield process
 
 
-@pytest.mark.parametrize("code", examples("python"))
+@pytest.mark.parametrize("code", examples("python", but="retrieval.md"))
 def test_python_examples(code, model, server):
     exec(code.replace(MODEL, SMALL_MODEL).replace("model.gguf", str(model)).replace(ADDRESS, server.url), {})
+
+
+def test_the_example_of_retrieval_answers_from_a_folder(model, retrieval_models, tmp_path, monkeypatch):
+    fact = "On Thursdays the library closes at 9 pm."
+    (tmp_path / "notes/town").mkdir(parents=True)
+    (tmp_path / "notes/town/hours.md").write_text(f"# Hours\n\nThe pool opens at 6 am.\n\n{fact}\n")
+    (tmp_path / "notes/licence.md").write_text((ROOT / "LICENSE").read_text())
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(blocks_of(ROOT / "docs/retrieval.md", "python").replace(MODEL, SMALL_MODEL), names)
+    assert names["sources"][0].strip() == fact
+    assert "9 pm" in names["answer"]
 
 
 @pytest.mark.parametrize("script", examples("sh"))

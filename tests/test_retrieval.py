@@ -13,18 +13,15 @@ import openai
 import pytest
 import torch
 import transformers
-from filelock import FileLock
-from helpers import CODE, ROOT, serving
+from helpers import CODE, RERANK_MODEL, ROOT, serving
 from tiny_models import write_gguf
 
 import echodraft
 from echodraft import EchodraftError
 from echodraft.config.retrieval import EMBEDDING_MODEL
 from echodraft.models import hub
-from echodraft.models.finding import find_gguf
 from echodraft.models.tokenizer import PROBE_TEXT
 
-RERANK_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 LONG = (ROOT / "LICENSE").read_text() * 4
 QUERY = "How many people live in Berlin?"
 DOCUMENTS = [
@@ -38,26 +35,28 @@ TEXTS = [QUERY, *DOCUMENTS, PROBE_TEXT, "한국어 문장입니다", LONG]
 
 
 @pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    with FileLock(tmp_path_factory.getbasetemp().parent / "model.lock"):
-        return find_gguf(EMBEDDING_MODEL), find_gguf(RERANK_MODEL)
-
-
-@pytest.fixture(scope="module")
-def embedder(files):
-    with echodraft.load_embedder(files[0], threads=2) as loaded:
+def embedder(retrieval_models):
+    with echodraft.load_embedder(retrieval_models[0], threads=2) as loaded:
         yield loaded
 
 
 @pytest.fixture(scope="module")
-def reranker(files):
-    with echodraft.load_embedder(files[1]) as loaded:
+def reranker(retrieval_models):
+    with echodraft.load_embedder(retrieval_models[1]) as loaded:
         yield loaded
 
 
 @pytest.fixture(scope="module")
-def client(model, files):
-    flags = ("--embedding-model", files[0], "--rerank-model", files[1], "--api-key", "key", "--no-general-corpus")
+def client(model, retrieval_models):
+    flags = (
+        "--embedding-model",
+        retrieval_models[0],
+        "--rerank-model",
+        retrieval_models[1],
+        "--api-key",
+        "key",
+        "--no-general-corpus",
+    )
     with (
         serving("-m", model, "-c", 256, *flags) as server,
         httpx.Client(base_url=server.url, headers={"x-api-key": "key"}, trust_env=False, timeout=60) as client,
@@ -91,10 +90,10 @@ def test_scores_are_those_of_the_cross_encoder(reranker, query):
     assert query != QUERY or scores.argsort().tolist() == expected.argsort().tolist()
 
 
-def test_a_text_has_the_same_bits_in_any_batch_and_on_any_threads(files, embedder, reranker):
+def test_a_text_has_the_same_bits_in_any_batch_and_on_any_threads(retrieval_models, embedder, reranker):
     choose, words = random.Random(0), LONG.split()
     texts = [" ".join(choose.choices(words, k=choose.choice([1, 3, 9, 30, 120]))) for _ in range(24)]
-    with echodraft.load_embedder(files[0], threads=1) as other:
+    with echodraft.load_embedder(retrieval_models[0], threads=1) as other:
         alone = {text: other.embed(text) for text in texts}
     assert embedder._runtime._encoder.exact and reranker._runtime._encoder.exact
     batches = [choose.choices(texts, k=choose.randint(2, 12)) for _ in range(8)]
@@ -109,7 +108,7 @@ def test_the_text_of_a_control_token_stays_text(embedder):
     assert (tokens.count(101), tokens.count(102)) == (1, 1)
 
 
-def test_bad_input_is_refused_by_name(files, model, embedder, reranker):
+def test_bad_input_is_refused_by_name(retrieval_models, model, embedder, reranker):
     for call, cause in [
         (lambda: embedder.embed(["a", LONG]), r"texts\[1\] is too long.* 256 tokens.*truncate"),
         (lambda: embedder.embed("word " * 3_000_000), "too long: it has over"),
@@ -120,8 +119,8 @@ def test_bad_input_is_refused_by_name(files, model, embedder, reranker):
         (lambda: reranker.embed(["a"]), "is a reranker"),
         (lambda: reranker.rerank("a", [LONG]), r"documents\[0\] with the query is too long"),
         (lambda: echodraft.load_embedder(model), "does not say how it pools"),
-        (lambda: echodraft.load_embedder(files[0], pooling="rank"), "no classifier"),
-        (lambda: echodraft.load(files[0]), "--embedding"),
+        (lambda: echodraft.load_embedder(retrieval_models[0], pooling="rank"), "no classifier"),
+        (lambda: echodraft.load(retrieval_models[0]), "--embedding"),
     ]:
         with pytest.raises(EchodraftError, match=cause):
             call()
@@ -163,7 +162,9 @@ def test_a_rerankers_template_is_filled_with_text(model, tmp_path):
         ("1_Pooling/config.json", lambda settings: settings | {"pooling_mode_max_tokens": True}, "pools by"),
     ],
 )
-def test_a_checkpoint_that_would_give_other_vectors_is_refused(files, tmp_path, own_cache_folder, file, change, cause):
+def test_a_checkpoint_that_would_give_other_vectors_is_refused(
+    retrieval_models, tmp_path, own_cache_folder, file, change, cause
+):
     folder = Path(shutil.copytree(hub.download(EMBEDDING_MODEL, ["*.json", "model.safetensors"]), tmp_path / "model"))
     (folder / file).write_text(json.dumps(change(json.loads((folder / file).read_text()))))
     with pytest.raises(EchodraftError, match=cause):
@@ -235,9 +236,12 @@ def test_the_routes_need_the_key_and_run_beside_generation(client, embedder):
     assert 'echodraft_retrieval_requests_total{outcome="done"}' in client.get("/metrics").text
 
 
-def test_llama_servers_launch_lines(files):
+def test_llama_servers_launch_lines(retrieval_models):
     line = "--embeddings --pooling none -c 8192 -b 8192 -ub 8192 -np 4 --alias mini"
-    with serving("-m", files[0], *line.split()) as server, httpx.Client(base_url=server.url, trust_env=False) as client:
+    with (
+        serving("-m", retrieval_models[0], *line.split()) as server,
+        httpx.Client(base_url=server.url, trust_env=False) as client,
+    ):
         tokens = client.post("/tokenize", json={"content": QUERY, "add_special": True}).json()["tokens"]
         assert np.shape(client.post("/embedding", json={"content": tokens}).json()[0]["embedding"]) == (
             len(tokens),
@@ -247,14 +251,17 @@ def test_llama_servers_launch_lines(files):
         assert "generates no text" in client.post("/v1/chat/completions", json={}).text
         (card,) = client.get("/v1/models").json()["data"]
         assert (card["id"], card["context_length"], client.get("/health").status_code) == ("mini", 512, 200)
-    with serving("-m", files[1], "--reranking") as server, httpx.Client(base_url=server.url, trust_env=False) as client:
+    with (
+        serving("-m", retrieval_models[1], "--reranking") as server,
+        httpx.Client(base_url=server.url, trust_env=False) as client,
+    ):
         assert (
             client.post("/reranking", json={"query": QUERY, "documents": DOCUMENTS}).json()["results"][0]["index"] == 1
         )
         assert "--embedding-model" in client.post("/v1/embeddings", json={"input": "a"}).text
 
 
-def test_a_batch_of_embeddings_resumes_and_retries(command, files, embedder):
+def test_a_batch_of_embeddings_resumes_and_retries(command, retrieval_models, embedder):
     def write(texts):
         lines = [
             {"custom_id": str(at), "url": "/v1/embeddings", "body": {"input": text}} for at, text in enumerate(texts)
@@ -266,7 +273,7 @@ def test_a_batch_of_embeddings_resumes_and_retries(command, files, embedder):
 
     write([QUERY, LONG, DOCUMENTS])
     assert "Give -m a model that embeds" in command("batch", "-i", "in.jsonl", "-o", "out.jsonl").said
-    line = ("batch", "-i", "in.jsonl", "-o", "out.jsonl", "-m", files[0])
+    line = ("batch", "-i", "in.jsonl", "-o", "out.jsonl", "-m", retrieval_models[0])
     assert command(*line, "--limit", 1).exit_code == 0 and len(results()) == 1
     assert command(*line).exit_code == 1
     assert [each["response"]["status_code"] for each in results()] == [200, 400, 200]
