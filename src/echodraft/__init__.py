@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from echodraft.engine.embedder import Embedder, load_embedder
     from echodraft.engine.interface import Engine, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CallArguments",
     "CallEnd",
