@@ -5,60 +5,49 @@ after an interruption. A table is left out if an option that it needs is not giv
 """
 
 import argparse
-import os
 import re
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from benchmarks import pages
-from benchmarks.inputs.models import STAND_INS, WEIGHT_TYPES, make_model
+from benchmarks.inputs.models import STAND_IN, WEIGHT_TYPES, make_model
 
 PEERS = "--ik {ik} --llama-server {llama_server}"
-RACE = "speed.race {data} {work}/race.json --screening {work}/screening.json " + PEERS
-LEARNED = "drafting.learned_heads {data} {work}"
+THINKING, CHAT, EXPERTS = (
+    f"{{work}}/{name}-Q4_K_M.gguf" for name in ("SmolLM3-3B", "SmolLM2-1.7B", "Granite-1B-A400M")
+)
+SMALL, SMALLEST = "{work}/SmolLM2-360M-Q4_0.gguf", "{work}/SmolLM2-135M-Q8_0.gguf"
+CURVE = "--minutes 5 10 20"
 TYPE_MODELS = " ".join(f"{{work}}/{name}.gguf" for name in WEIGHT_TYPES)
 
 
-def heads(name: str, options: str = PEERS) -> str:
-    return f"speed.heads {{work}}/{name}.gguf {{work}}/{name}.json {options}"
+def race(name: str, options: str) -> str:
+    return f"speed.race {{data}} {{work}}/{name}.json --screening {{work}}/screening.json {PEERS} {options}"
 
 
 # By the name of its table, a module under benchmarks and its arguments. A name in braces stands for that option.
 PROGRAMS = {
-    "screening": RACE + " -m {work}/360M-Q4_0.gguf --prompts 0",
-    "race": RACE + " -m {work}/1.7B-Q4_K_M.gguf --prompts 6",
-    STAND_INS[0]: heads(STAND_INS[0]),
-    STAND_INS[1]: heads(STAND_INS[1]),
-    # The two small ones are quick, and their speed is the least steady.
-    STAND_INS[2]: heads(STAND_INS[2], "--prompts 6 --alone-prompts 4 " + PEERS),
-    "wrong-head": heads("wrong-head", "--parts alone --alone-prompts 4"),
-    "learned-thinking": LEARNED + " -m {thinking_model} --temperature 0.6",
-    "learned-experts": LEARNED + " -m {experts_model}",
-    "short-lists": "drafting.short_lists {vocabulary} {texts}",
-    "batch": "speed.batch {data} -m {work}/1.7B-Q4_K_M.gguf " + PEERS,
-    "busy": "speed.busy {work}/135M-Q8_0.gguf",
-    "types": "costs.passes " + TYPE_MODELS + " --rows 1 8 256 --ik {ik}",
-    "long-context": "costs.passes {work}/Q4_K.gguf --contexts 16000 --rows 1 8 256 --ik {ik}",
-    "overheads": "costs.overheads {work}/4B-Q4_K.gguf --ik {ik} --native {native}",
-    "fidelity": "costs.fidelity {data} {work}/1.7B-Q4_K_M.gguf --windows 8",
-    "traces": "drafting.traces {data}",
+    "screening": race("screening", f"-m {SMALL} --prompts 0"),
+    "race-thinking": race("race-thinking", f"-m {THINKING} --workloads chat --temperature 0.6 --prompts 4 {CURVE}"),
+    "race-chat": race("race-chat", f"-m {CHAT} --draft-model {SMALLEST}"),
+    "race-experts": race("race-experts", f"-m {EXPERTS} --workloads chat --prompts 8 --ik-plain {CURVE}"),
+    "stand-in": f"speed.heads {{work}}/{STAND_IN}.gguf {{work}}/stand-in.json {PEERS}",
+    "learned-thinking": f"drafting.learned_heads {{data}} {{work}} -m {THINKING} --temperature 0.6 {CURVE}",
+    "learned-experts": f"drafting.learned_heads {{data}} {{work}} -m {EXPERTS} {CURVE}",
+    "embeddings": "speed.embeddings {data} --llama-server {llama_server}",
+    "batch": f"speed.batch {{data}} -m {SMALL} {PEERS}",
+    "startup": f"costs.startup {THINKING} {PEERS}",
+    "types": f"costs.passes {TYPE_MODELS} --rows 1 8 256 --ik {{ik}}",
+    "fidelity": f"costs.fidelity {{data}} {CHAT} --windows 4",
     "context-lengths": "drafting.context_lengths {data}/wikitext/wiki.test.raw",
-    "lookup-tools": "drafting.lookup_tools {data} {corpora} --tools {lookup_tools} -m {work}/135M-Q8_0.gguf",
+    "lookup-tools": f"drafting.lookup_tools {{data}} {{corpora}} --tools {{lookup_tools}} -m {SMALLEST}",
+    "traces": "drafting.traces {data}",
 }
-
-
-def for_avx2(line: str) -> str:
-    """Keep the results apart, and take the peers that were built for AVX2 alone."""
-    line = line.replace(".json", "-avx2.json")
-    return re.sub(r"{(ik|llama_server)}", r"{\1_avx2}", line)
-
-
-AVX2 = {f"{name}-avx2": for_avx2(PROGRAMS[name]) for name in ("screening", "race", "types")}
-COMMANDS = {name: "{python} -m benchmarks." + line for name, line in (PROGRAMS | AVX2).items()} | {
-    "limits": "make --silent limits TYPES='q8_0 q4_0 q4_K q5_K q6_K iq4_xs iq3_s iq2_s attention'",
-    "audit": "{python} -m echodraft audit -m {work}/135M-Q8_0.gguf -f {data}/traces/rag.jsonl --pairs 100 --json -t 1"
+COMMANDS = {name: "{python} -m benchmarks." + line for name, line in PROGRAMS.items()} | {
+    "audit": f"{{python}} -m echodraft audit -m {SMALLEST} -f {{data}}/traces/rag.jsonl --pairs 60 --json -t 1"
     " --settings off,remote,remote-whole",
 }
 
@@ -69,19 +58,10 @@ def parse_options(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("work", type=Path, help="a folder for models and results, which take 12 GB")
     parser.add_argument("--ik", type=Path, help="ik_llama.cpp's server")
     parser.add_argument("--llama-server", type=Path, help="built from the pinned llama.cpp")
-    parser.add_argument("--native", type=Path, help="that build's shared libraries; by default, the server's folder")
-    parser.add_argument("--ik-avx2", type=Path, help="built for AVX2 alone")
-    parser.add_argument("--llama-server-avx2", type=Path, help="built for AVX2 alone")
     parser.add_argument("--corpora", type=Path, help="the folder that inputs/linux_corpus.py made")
     parser.add_argument("--lookup-tools", type=Path, nargs=2, metavar=("B9222", "CURRENT"), help="llama.cpp's programs")
-    parser.add_argument("--vocabulary", type=Path, help="the GGUF file for a head's short list")
-    parser.add_argument("--texts", type=Path, nargs="+", help="the texts that the short list should cover")
-    parser.add_argument("--thinking-model", type=Path, help="SmolLM3-3B at Q4_K_M")
-    parser.add_argument("--experts-model", type=Path, help="Granite 3.1 1B-A400M at Q4_K_M")
     parser.add_argument("--only", nargs="*", choices=COMMANDS, default=COMMANDS, help="by default, all")
     args = parser.parse_args(arguments)
-    if args.llama_server and not args.native:
-        args.native = args.llama_server.parent
     args.python = sys.executable
     return args
 
@@ -106,12 +86,12 @@ def models_of(name: str) -> list[str]:
 def make_table(name: str, args: argparse.Namespace) -> bytes:
     for model in models_of(name):
         make_model(args.work / model)
-    environment = dict(os.environ)
-    if name in AVX2:
-        environment["ECHODRAFT_ISA"] = "avx2"
     command = command_of(name, args)
     print(shlex.join(command), flush=True)
-    return subprocess.run(command, stdout=subprocess.PIPE, env=environment, check=True).stdout
+    started = time.perf_counter()
+    table = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+    print(f"{name} took {time.perf_counter() - started:.0f} s.", flush=True)
+    return table
 
 
 def main() -> None:

@@ -25,21 +25,20 @@ from benchmarks.__main__ import COMMANDS, PROGRAMS, command_of, models_of, parse
 from benchmarks.drafting.traces import WORKLOADS
 from benchmarks.harness import servers
 from benchmarks.inputs import prepare_data
-from benchmarks.inputs.models import STAND_INS
-from benchmarks.speed import heads
+from benchmarks.inputs.models import STAND_IN
+from benchmarks.speed import embeddings, heads, race
 from random_models import shapes, standin
 
 CORPUS_SIZE = "--sizes 0.02"
 # For each program that runs, the arguments that make it small. They come last, and so replace the published ones.
 SMALL = {
-    "race": "--workloads chat --prompts 1 --screening-prompts 1 --screening-tokens 8 --tokens 16 --fewest-tokens 8",
-    STAND_INS[0]: "--prompts 1 --alone-prompts 1 --tokens 32 --prefill-tokens 8",
-    "learned-thinking": "--minutes 0.04 --prompts 2 --tokens 12 --timed-prompts 1",
-    "short-lists": "",
+    "race-chat": "--workloads chat --prompts 1 --screening-prompts 1 --screening-tokens 8 --tokens 16 --minutes 0.04",
+    "stand-in": "--prompts 1 --tokens 32 --prefill-tokens 8",
+    "learned-thinking": "-m {chat} --minutes 0.04 --prompts 2 --tokens 12",
+    "embeddings": "--texts 4 --rounds 1",
     "batch": "--rows 1 --screening 1 --tokens 4 --clients 2",
-    "busy": "--busy 1 --rounds 1 --tokens 4",
-    "long-context": "--contexts 16 --rows 1 17 --rounds 1",
-    "overheads": "--rounds 1 --tokens 16",
+    "types": "--contexts 16 --rows 1 17 --rounds 1",
+    "startup": "--rounds 1",
     "fidelity": "--windows 1 --prompts 2 --tokens 4",
     "traces": "-m {model} --no-suffix-decoding",
     "context-lengths": "-m {model} --no-suffix-decoding --contexts 100 1000 --steps 50 --rounds 2",
@@ -71,12 +70,13 @@ def write_data(folder: Path) -> None:
     """Write files in the formats of prepare_data.py, and a tree of sources for linux_corpus.py."""
     traces = [
         {"messages": [{"role": "user", "content": invented_text(3, seed)}], "output": invented_text(20, seed)}
-        for seed in range(5)
+        for seed in range(8)
     ]
     files = {f"traces/{name}.jsonl": "\n".join(map(json.dumps, traces)) for name in WORKLOADS}
     files["spec_bench.jsonl"] = "\n".join(json.dumps({"turns": [invented_text(3, seed)]}) for seed in range(2))
     for seed, name in enumerate(["wikitext/wiki.test.raw", "wikitext/wiki.valid.raw", "linux/a.c", "linux/b.rst"]):
         files[name] = invented_text(4000, seed)
+    files["wikitext/wiki.valid.raw"] += "\n".join(["A stone. " * 80] * 4)
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
@@ -115,17 +115,19 @@ def check_that_nothing_is_dead() -> None:
 def run_published(args: argparse.Namespace, stand_in: Path, transformer: Path) -> None:
     for name, small in SMALL.items():
         for model in models_of(name):
-            is_stand_in = Path(model).stem in STAND_INS
+            is_stand_in = Path(model).stem == STAND_IN
             if not (args.work / model).exists():
                 (args.work / model).symlink_to(stand_in if is_stand_in else transformer)
         _python, _, module, *arguments = command_of(name, args)
-        arguments += [word.format(model=transformer) for word in small.split()]
+        arguments += [
+            word.format(model=transformer, chat=args.work / models_of("race-chat")[0]) for word in small.split()
+        ]
         output = run_module(module, *arguments)
         require_table(name, output)
         (args.work / f"{name}.md").write_text(output, "utf-8")
-    for name in STAND_INS[1:]:  # the README's summary takes all three
+    for name in pages.RACES.keys() - SMALL.keys():  # the README's summary takes all three
         for suffix in (".md", ".json"):
-            shutil.copy(args.work / f"{STAND_INS[0]}{suffix}", args.work / f"{name}{suffix}")
+            shutil.copy(args.work / f"race-chat{suffix}", args.work / f"{name}{suffix}")
     tables = pages.tables_in(args.work)
     published = "".join(pages.with_tables(page.read_text("utf-8"), tables) for page in pages.PAGES)
     for name, table in tables.items():
@@ -163,10 +165,8 @@ def run_all(folder: Path, tools: Path) -> None:
         run_module("benchmarks.inputs.models", transformer)
     run_module("benchmarks.inputs.linux_corpus", data / "linux", corpora, *CORPUS_SIZE.split())
 
-    options = [data, folder, "--ik", fake_ik, "--llama-server", tools / "llama-server", "--native", libraries]
+    options = [data, folder, "--ik", fake_ik, "--llama-server", tools / "llama-server"]
     options += ["--corpora", corpora, "--lookup-tools", tools, tools]
-    options += ["--thinking-model", transformer]
-    options += ["--vocabulary", transformer, "--texts", data / "linux/a.c"]
     run_published(parse_options(list(map(str, options))), stand_in, transformer)
     require_table("layers", run_module("benchmarks.costs.layers", transformer, "--passes", 2))
     rehearsal = [folder, "--built", libraries, "--rehearse", "--models", "4B", "--parts", "scaling"]
@@ -185,6 +185,8 @@ def main() -> None:
         # Starting servers takes most of the time, so ours index no corpus, and only two peers are screened.
         with (
             patch.object(servers, "OUR_SERVER", (*servers.OUR_SERVER, "--no-general-corpus")),
+            patch.object(embeddings, "SETTINGS", embeddings.SETTINGS[:1]),
+            patch.object(race, "with_draft_model", lambda peer, model: f"--alias {model.stem}"),
             patch.object(heads, "SETTINGS", {name: heads.SETTINGS[name] for name in SCREENED}),
         ):
             run_all(Path(folder), Path(llama_server).parent)

@@ -24,6 +24,7 @@ from echodraft.util.machine import default_threads
 LONGEST_PASS = 512
 SHORT_PASS = 16  # rows
 LONGEST_DRAFT = 64  # larger passes are prompts, which want logits for their last row alone
+MOST_GAP = 0.2  # of the logits' deviation; rounding gives a tenth of that
 SETTLE_S = 0.02  # for the last contender's threads to stop spinning
 
 Timer = Callable[[list[int]], float]
@@ -121,13 +122,12 @@ def report(model: Path, args: argparse.Namespace, stack: ExitStack) -> Iterator[
             backend.truncate(0, context)
         if args.ik:
             timers["ik_llama.cpp"] = server_timer(server, prompt)
-        cells = []
+        if gap > MOST_GAP:
+            raise RuntimeError(f"Our logits are {gap:.2f} deviations from those of llama.cpp's kernels.")
         for rows in args.rows:
-            times = measure(timers, rows, args.rounds, draw)
-            own, *others = times.values()
+            own, *others = measure(timers, rows, args.rounds, draw).values()
             speedups = [ratios(other, own) for other in others]
-            cells.append("; ".join([f"{1000 * statistics.median(own):,.1f} ms", *speedups]))
-        yield [f"{model.stem} at {context:,} tokens", *cells, f"{gap:.3f}"]
+            yield [model.stem, f"{context:,}", str(rows), f"{1000 * statistics.median(own):,.1f}", *speedups]
 
 
 def main() -> None:
@@ -143,9 +143,8 @@ def main() -> None:
     for model in args.models:
         with ExitStack() as stack:
             rows += report(model, args, stack)
-    rival = "; over ik_llama.cpp's" if args.ik else ""
-    title = f"On {machine(args.threads)}. A cell has our time; our speed over stock's{rival}."
-    print_table(title, ["Rows", *map(str, args.rows), "Logits' distance from stock's, in deviations"], rows)
+    header = ["Type", "Context", "Rows", "Our milliseconds", "Speed over llama.cpp's kernels"]
+    print_table(f"On {machine(args.threads)}:", header + (["Speed over ik_llama.cpp"] if args.ik else []), rows)
 
 
 if __name__ == "__main__":

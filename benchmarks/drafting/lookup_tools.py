@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.harness.processes import ECHODRAFT, run, run_once
+from benchmarks.harness.processes import ECHODRAFT, run
 from benchmarks.harness.tables import machine, print_table, spread
 from benchmarks.inputs.linux_corpus import HELD_OUT, add_sizes_option, corpus_path
 from echodraft import Drafter
@@ -68,7 +68,7 @@ def our_replay(model: Path, case: Case) -> Replay:
 
 
 def build_caches(args: argparse.Namespace) -> list[Case]:
-    """Build each corpus's cache with both programs, and print what that took."""
+    """Build each corpus's cache with both programs, and print what ours took."""
     create = [args.tools[0] / "llama-lookup-create", "-m", args.model, "-c", 512, "--no-escape"]
     cases = []
     rows = []
@@ -76,14 +76,16 @@ def build_caches(args: argparse.Namespace) -> list[Case]:
         corpus = corpus_path(args.corpora, size)
         their_cache = corpus.with_suffix(".bin")
         our_cache = corpus.with_suffix(".edc")
-        theirs = run_once(corpus.with_suffix(".json"), *create, "-f", corpus, "-lcs", their_cache)
+        if not their_cache.exists():  # it takes minutes, and 15 GB for the largest
+            run(*create, "-f", corpus, "-lcs", their_cache.with_suffix(".part"))
+            their_cache.with_suffix(".part").rename(their_cache)
         ours = run(*ECHODRAFT, "cache", "build", "-m", args.model, "-o", our_cache, corpus)
-        costs = [f"{done.seconds:.1f} s, {done.peak_mb:,.0f} MB" for done in (theirs, ours)]
-        file_sizes = [f"{cache.stat().st_size / 1e6:.1f}" for cache in (their_cache, our_cache)]
+        costs = [f"{ours.seconds:.1f}", f"{ours.peak_mb:,.0f}"]
+        file_sizes = [f"{cache.stat().st_size / 1e6:.1f}" for cache in (our_cache, their_cache)]
         rows.append([f"{size:g} MB", *costs, *file_sizes])
         cases.append(Case(f"Linux, {size:g} MB", args.corpora / HELD_OUT, their_cache, our_cache))
-    header = ["Corpus", "b9222", "echodraft", "Its file, MB", "Our file, MB"]
-    print_table(f"Time and peak memory to build a cache, on {machine()}:", header, rows)
+    header = ["Corpus", "Seconds to build ours", "Peak MB to build it", "Our file, MB", "llama.cpp's file, MB"]
+    print_table(f"The corpus files, on {machine()}:", header, rows)
     return cases
 
 
@@ -103,7 +105,9 @@ def compare(args: argparse.Namespace, case: Case) -> dict[str, str]:
         "Tokens drafted, against b9222": f"{ours[0].drafted / b9222.drafted - 1:+.2%}",
         "Tokens accepted, against b9222": f"{ours[0].accepted / b9222.accepted - 1:+.2%}",
         "ms to load: b9222": f"{b9222.load_ms:,.0f}",
+        "ms to load: current llama.cpp": f"{current.load_ms:,.0f}",
         "ms to load: echodraft": f"{median(own.load_ms for own in ours):.1f}",
+        "Peak MB: current llama.cpp": f"{current.peak_mb:,.0f}",
         "Peak MB: b9222": f"{b9222.peak_mb:,.0f}",
         "Peak MB: echodraft": f"{median(own.peak_mb for own in ours):,.0f}",
     }

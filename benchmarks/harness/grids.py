@@ -1,5 +1,6 @@
 """The peers' settings that are screened. Each ladder climbs from plain decoding through ever longer drafts."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.harness.servers import IK, LLAMA_SERVER
@@ -21,6 +22,13 @@ def ik_simple(match: int, draft: int) -> str:
 
 def llama_simple(match: int, draft: int) -> str:
     return f"--spec-type ngram-simple --spec-ngram-simple-size-n {match} --spec-ngram-simple-size-m {draft}"
+
+
+def with_draft_model(peer: str, model: Path) -> str:
+    """Two cores make rows dear, so the drafts are short, and end where the draft model is unsure."""
+    if peer == IK:
+        return f"-md {model} --spec-type draft:n_max=3,p_min=0.6"
+    return f"-md {model} --spec-type draft-simple --spec-draft-n-max 3 --spec-draft-p-min 0.6"
 
 
 _SIMPLE = ((3, 3), (4, 7), (6, 15), (8, 31), (12, 48), (16, 96))  # the lengths of a match and of a draft

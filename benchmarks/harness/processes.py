@@ -1,10 +1,9 @@
 """Running the programs that are measured."""
 
-import json
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 ECHODRAFT = (sys.executable, "-m", "echodraft")
@@ -38,10 +37,3 @@ def run(*command: object) -> Run:
             sys.exit(f"{command[0]} failed:\n{log[-2000:]}")
         seconds, peak_kibibytes = map(float, usage_file.read_text().split())
     return Run(done.stdout.decode(), log, seconds, peak_kibibytes * 1024 / 1e6)
-
-
-def run_once(record: Path, *command: object) -> Run:
-    """Run a command that takes minutes, unless `record` holds an earlier run of it."""
-    if not record.exists():
-        record.write_text(json.dumps(asdict(run(*command))))
-    return Run(**json.loads(record.read_text()))

@@ -22,6 +22,7 @@ IK = "ik_llama.cpp"
 LLAMA_SERVER = "llama-server"
 PEERS = (IK, LLAMA_SERVER)
 OUR_SERVER = (*ECHODRAFT, "serve")
+GREEDY = {"temperature": 0, "top_k": 1}
 IK_FLAGS = ("-rtr", "-mqkv", "-muge", "-thp")  # repacking gains it a fifth, and the others a few percent
 
 
@@ -55,9 +56,9 @@ def server_command(
     return [*start, "-m", args.model, *settings, *flags.split()]
 
 
-def complete(server: httpx.Client, prompt: list[int] | str, limit: int) -> TimedAnswer:
-    """Time one streamed greedy answer."""
-    request = {"prompt": prompt, "max_tokens": limit, "temperature": 0, "top_k": 1}
+def complete(server: httpx.Client, prompt: list[int] | str, limit: int, sampling: dict = GREEDY) -> TimedAnswer:
+    """Time one streamed answer."""
+    request = {"prompt": prompt, "max_tokens": limit, **sampling}
     request |= {"stream": True, "stream_options": {"include_usage": True}}
     arrivals = []
     text = ""

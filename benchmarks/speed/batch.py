@@ -32,7 +32,7 @@ from benchmarks.harness.servers import (
     server_command,
     serving,
 )
-from benchmarks.harness.tables import machine, markdown, print_table, ratios, spread
+from benchmarks.harness.tables import machine, print_table, ratios, spread
 from echodraft.backends.tokenizers import open_tokenizer
 from echodraft.chat.templates.chat_template import ChatTemplate
 from echodraft.config.engine import BatchConfig
@@ -121,7 +121,7 @@ def plain_name(clients: int) -> str:
 IK_LOOKUP = {"suffix 3, 3": ik_suffix(3, 3), "suffix 7, 3": ik_suffix(7, 3), "ngram-simple 3, 3": ik_simple(3, 3)}
 RIVALS = {
     **{f"{IK}, 1 slot, {name}": partial(served, IK, flags, 1) for name, flags in IK_LOOKUP.items()},
-    **{f"{IK}, {n} slots": partial(served, IK, "", n) for n in (4, 8, 20)},
+    **{f"{IK}, {n} slots": partial(served, IK, "", n) for n in (4, 8)},
     f"{LLAMA_SERVER}, 8 slots, lookup": partial(served, LLAMA_SERVER, f"{llama_simple(4, 7)} --kv-unified", 8),
     "A loop over llama-cpp-python": in_loop,
 }
@@ -187,11 +187,11 @@ def report(title: str, model: Path, turns: Turns) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_race_options(parser)
-    parser.add_argument("--rows", type=int, default=100, help="of each kind")
-    parser.add_argument("--screening", type=int, default=20, help="rows on which the rivals are compared")
-    parser.add_argument("--turn", type=int, default=40, help="rows in a turn")
-    parser.add_argument("--tokens", type=int, default=160, help="the most in an answer")
-    parser.add_argument("--clients", type=int, nargs="+", default=[4, 8], help="of our server")
+    parser.add_argument("--rows", type=int, default=12, help="of each kind")
+    parser.add_argument("--screening", type=int, default=8, help="rows on which the rivals are compared")
+    parser.add_argument("--turn", type=int, default=8, help="rows in a turn")
+    parser.add_argument("--tokens", type=int, default=96, help="the most in an answer")
+    parser.add_argument("--clients", type=int, nargs="+", default=[8], help="of our server")
     args = parser.parse_args()
     prompts = mixed_rows(args)
     screened = {}
@@ -205,8 +205,6 @@ def main() -> None:
     contenders |= {plain_name(n): partial(served, OURS, "--no-draft", n) for n in args.clients}
     turns = race(args, contenders, prompts)
     report(f"The race of {len(prompts)} rows", args.model, turns)
-    gains = [gain(turns[drafting_name(n)], turns[plain_name(n)]) for n in args.clients]
-    print(f"\n{markdown(['Clients', *map(str, args.clients)], [['Drafting over plain', *gains]])}")
 
 
 if __name__ == "__main__":

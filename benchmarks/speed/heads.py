@@ -1,4 +1,4 @@
-"""Tokens a second on a stand-in with a draft head: over HTTP beside the peers, and with each of our drafters alone.
+"""Tokens a second on a stand-in with a draft head: over HTTP beside the peers.
 
 Each peer's settings first answer one short prompt of each kind. The best for each kind then races echodraft on others,
 taking turns. No server is asked twice for the same stretch of the stand-in's text, and every answer is checked.
@@ -8,7 +8,7 @@ import argparse
 import json
 import random
 from collections import defaultdict
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -16,19 +16,12 @@ from statistics import median
 import httpx
 
 from benchmarks.harness.grids import ik_suffix
-from benchmarks.harness.in_process import decode_speeds, turns_of
 from benchmarks.harness.questions import AFTER_SCREENING, KINDS, N_CTX, ask, questions
 from benchmarks.harness.servers import IK, LLAMA_SERVER, OURS, complete, server_command, serving
 from benchmarks.harness.tables import machine, print_table, ratios, spread
-from echodraft.chat.request import ChatRequest
-from echodraft.config.engine import EngineConfig
-from echodraft.drafting.draft import SOURCES
-from echodraft.engine.loading import load_runtime
 from random_models import standin
 
 COLUMNS = (*KINDS, "Prefill")
-PARTS = ("screening", "race", "prefill", "alone")
-TURN_TOKENS = 12  # a change of slot makes llama.cpp build its graph again
 OVER_BEST_PEER = "**Over it**"
 NOT_REPACKED = f"{IK}, plain, not repacked"
 IK_MTP = "--spec-type mtp:n_max={},p_min=0.0 -mtprot iq4_ks"  # its head then reads a smaller output matrix
@@ -104,29 +97,6 @@ def prefill(args: argparse.Namespace) -> Speeds:
     return {OURS: speeds[OURS], best_peer: speeds[best_peer]}
 
 
-def alone(args: argparse.Namespace) -> dict[str, Speeds]:
-    """Time plain decoding, lookup, the head and both. Each has a slot of one engine, and they take short turns."""
-    speeds: dict[str, Speeds] = {kind: {} for kind in KINDS}
-    with closing(load_runtime(EngineConfig(model=args.model, n_ctx=N_CTX, slots=4, cache_ram=0))) as runtime:
-        modes = {  # each has a lookup of its own, so that none learns from another's answer
-            "drafted": (runtime.lookup, {}),
-            "lookup-only": (runtime.lookup.fork(), {"draft_model": False}),
-            "model-only": (runtime.lookup.fork(without=SOURCES), {}),
-            "plain": (runtime.lookup.fork(), {"draft": False}),
-        }
-        for kind in KINDS:
-            for prompt, _ in islice(questions(kind, args.tokens, AFTER_SCREENING), args.alone_prompts):
-                contenders = {}
-                for mode, (lookup, options) in modes.items():
-                    if mode == "plain" and kind != "Fresh":
-                        continue  # its speed does not depend on the text
-                    answer = runtime.prompter.prepare(ChatRequest(prompt, args.tokens, **options), lookup, mode)
-                    contenders[mode] = turns_of(runtime, answer.generation, TURN_TOKENS)
-                for mode, speed in decode_speeds(contenders).items():
-                    speeds[kind].setdefault(mode, []).append(speed)
-    return speeds
-
-
 def race_rows(results: dict) -> dict[str, list[str]]:
     rows = defaultdict(list)
     for speeds in (*results["race"]["decode"].values(), results["prefill"]):
@@ -135,42 +105,17 @@ def race_rows(results: dict) -> dict[str, list[str]]:
         rows["The best peer, tokens/s"].append(spread(speeds[peer], 1))
         rows["Which was"].append(peer)
         rows[OVER_BEST_PEER].append(ratios(speeds[OURS], speeds[peer]))
-    rows["Our peak memory over the file"].append(f"{results['race']['peak_bytes'] / results['file_bytes']:.2f}")
     return rows
-
-
-def alone_rows(by_kind: dict[str, Speeds]) -> dict[str, list[str]]:
-    titles = {
-        "plain": "Over our plain decoding",
-        "lookup-only": "Over lookup alone",
-        "model-only": "Over the head alone",
-    }
-    return {
-        title: [ratios(speeds["drafted"], speeds[mode]) for speeds in by_kind.values() if mode in speeds]
-        for mode, title in titles.items()
-    }
-
-
-def results_table(results: dict) -> tuple[list[str], list[list[str]]]:
-    rows = {}
-    if "race" in results and "prefill" in results:
-        rows |= race_rows(results)
-    if "alone" in results:
-        rows |= alone_rows(results["alone"])
-    padded = [[title, *cells, *[""] * (len(COLUMNS) - len(cells))] for title, cells in rows.items()]
-    return [results["model"], *COLUMNS], padded
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a stand-in that inputs/models.py wrote")
     parser.add_argument("results", type=Path, help="a JSON file; the parts that it has already are not run again")
-    parser.add_argument("--ik", type=Path, help="ik_llama.cpp's server")
-    parser.add_argument("--llama-server", type=Path)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--ik", type=Path, required=True, help="ik_llama.cpp's server")
+    parser.add_argument("--llama-server", type=Path, required=True)
     parser.add_argument("--prompts", type=int, default=3, help="of each kind")
-    parser.add_argument("--alone-prompts", type=int, default=2, help="for each of our drafters alone")
-    parser.add_argument("--tokens", type=int, default=160)
+    parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--screening-tokens", type=int, default=32)
     parser.add_argument("--prefill-tokens", type=int, default=128)
     args = parser.parse_args()
@@ -180,13 +125,14 @@ def main() -> None:
         "screening": screen,
         "race": lambda args: race(args, results["screening"]),
         "prefill": prefill,
-        "alone": alone,
     }
     for name, measure in parts.items():
-        if name in args.parts and name not in results:
+        if name not in results:
             results[name] = measure(args)
             args.results.write_text(json.dumps(results, separators=(",", ":")) + "\n")
-    print_table(f"On {results['machine']}:", *results_table(results))
+    rows = [[title, *cells] for title, cells in race_rows(results).items()]
+    print_table(f"On {results['machine']}:", [results["model"], *COLUMNS], rows)
+    print(f"\nOur peak memory was {results['race']['peak_bytes'] / results['file_bytes']:.2f} times the file's size.")
 
 
 if __name__ == "__main__":

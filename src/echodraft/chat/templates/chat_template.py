@@ -35,7 +35,7 @@ class Rendered(NamedTuple):
 
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self.source = source or tokenizer.chat_template or CHATML
         self.tool_source = source or tokenizer.tool_template or self.source
         self._format = format_of(self.tool_source)
@@ -109,7 +109,7 @@ class ChatTemplate:
 
     def _run(self, source: str, settings: Mapping[str, Any], conversation: Conversation, repairs: Repairs) -> str:
         messages, tools = deepcopy(repairs.applied(conversation))  # a template may change them
-        ours = {"bos_token": self._tokenizer.bos_text, "eos_token": self._tokenizer.eos_text}
+        ours = {"bos_token": self.tokenizer.bos_text, "eos_token": self.tokenizer.eos_text}
         if repairs.fill_variables:  # firefunction's template needs these
             ours |= {"functions": "[]", "datetime": datetime.now().strftime("%b %d %Y")}
         has_tools = bool(tools) or repairs.fill_variables  # which wants an empty list in place of None
