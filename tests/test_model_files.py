@@ -15,9 +15,10 @@ import tiny_families as tiny
 import tokenizers
 from helpers import refusal, report
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
-from tiny_models import torch_model
+from tiny_models import torch_model, write_gguf
 
 from echodraft import EchodraftError
+from echodraft.backends.llama.header import read_header
 from echodraft.models import head_download, identity
 from echodraft.models.finding import find_gguf, find_head
 from echodraft.models.identity import content_identity
@@ -297,3 +298,13 @@ def test_models_lists_what_is_on_disk_and_removes_one(command, tmp_path, own_cac
     assert command("models", "--remove", "../hub").exit_code == 1
     assert command("models", "--remove", "me/tiny-GGUF:Q4_K_M").exit_code == 0
     assert [path.name for path in (*snapshot.iterdir(), *repository.glob("blobs/*"))] == ["t-Q8_0.gguf", "0"]
+
+
+def test_a_header_is_read_again_when_its_file_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "_SETTLED_AFTER_S", -1)
+    path = tmp_path / "model.gguf"
+    architectures = []
+    for kind in ("attention", "recurrent"):
+        write_gguf(path, kind)
+        architectures.append(read_header(path).architecture)
+    assert all(architectures) and architectures[0] != architectures[1]

@@ -1,12 +1,16 @@
 """What a request leaves behind: its answer in the history, and its prompt in the prompt cache."""
 
+from dataclasses import replace
+
 import pytest
 from scripted import END, Rig, says
 
 from echodraft.chat.completion import outcome_of, text_of
+from echodraft.chat.grammar.guidance import Guidance
 from echodraft.chat.request import request_for
 from echodraft.config.request import GenerateOptions
 from echodraft.drafting.ngram_files.dynamic import read_dynamic
+from echodraft.engine.runtime import Tenant
 
 PROMPT = "Tell me something that nobody else may know."
 SECRET = "The quick brown fox jumps over my lazy dog, 7 times a week."
@@ -37,3 +41,18 @@ def test_a_limit_of_no_tokens_only_reads_the_prompt_into_the_cache():
     assert (text_of(events), outcome.reason, outcome.stats.output_tokens) == ("", "length", 0)
     events = ask(rig)
     assert (text_of(events), outcome_of(events).stats.cached_tokens) == (SECRET, len(PROMPT) - 1)
+
+
+def test_a_compiled_grammar_serves_only_its_owner_and_starts_afresh_each_time(monkeypatch):
+    compiled, compile = [], Guidance.compile
+    monkeypatch.setattr(Guidance, "compile", lambda *arguments: compiled.append(1) or compile(*arguments))
+    runtime = Rig(says(PROMPT.encode(), [*b'"yes"', END])).runtime
+
+    def compiles(owner, **options):
+        compiled.clear()
+        request = replace(request_for(PROMPT, GenerateOptions.checked(**options)), schema={"enum": ["yes", "no"]})
+        assert text_of(runtime.submit(request, Tenant(owner, runtime.lookup)).result()) == '"yes"'
+        return bool(compiled)
+
+    assert [compiles(owner) for owner in "aabab"] == [True, False, True, False, False]
+    assert compiles("a", cache_prompt=False)

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from echodraft.chat.grammar.compiler import GrammarCompiler
 
 _COUNTING_CONTEXT = 1 << 18  # a prompt is counted up to four times this many tokens
+_OWNERS_OF_GRAMMARS = 16  # whose compiled grammars are kept
 _PROMPT_TAIL = 200  # characters, enough to show the parser what the template left open
 
 
@@ -63,6 +64,7 @@ class Prompter:
         self._forces_format = format is not None
         self._call_openings: dict[Format, CallOpenings] = {}
         self._limits = PromptLimits(tokenizer, n_ctx)
+        self._owners_grammars = lru_cache(_OWNERS_OF_GRAMMARS)(lambda owner: self._grammars.fresh())
         self._breakers = lru_cache(8)(partial(breaker_tokens, tokenizer))
 
     def prepare(self, request: ChatRequest, lookup: Lookup, owner: Hashable = None) -> Completion:
@@ -97,8 +99,8 @@ class Prompter:
             self.tokenizer.end_tokens,
             draft_inputs=draft_inputs,
             stops=stops,
-            constraint=self._constraint(request, format, tail),
-            check=self._check(request, format, tail),
+            constraint=self._constraint(request, format, tail, owner),
+            check=self._check(request, format, tail, owner),
             top_logprobs=request.top_logprobs,
             after_sampling=request.after_sampling,
             keeps_scores=request.keeps_scores,
@@ -181,7 +183,7 @@ class Prompter:
         as_text = rendered and rendered.tools_as_text and not self._forces_format
         return with_hermes_calls(self.format) if as_text else self.format
 
-    def _constraint(self, request: ChatRequest, format: Format, tail: str) -> Constraint | None:
+    def _constraint(self, request: ChatRequest, format: Format, tail: str, owner: Hashable) -> Constraint | None:
         """`tail` is the end of the prompt if that leaves the model at the start of its turn."""
         tools = request.tools
         # Harmony's prompt ends with the very text that closes its reasoning.
@@ -201,7 +203,7 @@ class Prompter:
                 ending = PromptEnding(format, tail, may_think, several_calls=format is self.format)
             else:  # the answer has begun, or there is no template
                 ending = PromptEnding(replace(format, answer_opener=""), "", may_think=False, several_calls=False)
-            constraint = self._grammars.for_request(request, ending)
+            constraint = self._grammars_for(request, owner).for_request(request, ending)
         elif tools.choice == "none" and (tools.offered or tools.found):
             if format not in self._call_openings:
                 self._call_openings[format] = CallOpenings(self._vocabulary, format)
@@ -226,10 +228,12 @@ class Prompter:
         openers = {opener for opener, _ in self.format.reasoning}
         return {each: reasoning_spacing(self.template, each, self.format.closers_of(each)[0]) for each in openers}
 
-    def _check(self, request: ChatRequest, format: Format, tail: str) -> Callable[[list[int]], None] | None:
+    def _check(
+        self, request: ChatRequest, format: Format, tail: str, owner: Hashable
+    ) -> Callable[[list[int]], None] | None:
         """Return a check of the finished output, if the grammar ignores a keyword of its schema."""
         schema = request.schema
-        if schema is None or self._grammars.enforces_all(schema, strict=request.strict):
+        if schema is None or self._grammars_for(request, owner).enforces_all(schema, strict=request.strict):
             return None
         from echodraft.chat.grammar.schema_check import check_answer
 
@@ -251,6 +255,9 @@ class Prompter:
         from echodraft.chat.grammar.compiler import GrammarCompiler
 
         return GrammarCompiler(self._vocabulary)
+
+    def _grammars_for(self, request: ChatRequest, owner: Hashable) -> "GrammarCompiler":
+        return self._grammars.fresh() if request.cold else self._owners_grammars(owner)
 
     def _sampler(self, request: ChatRequest, prompt: list[int]) -> Sampler:
         params, biases = request.sampling, dict[int, float]()

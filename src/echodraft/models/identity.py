@@ -30,6 +30,15 @@ def file_stamp(path: Path) -> Stamp:
     return str(path.resolve()), status.st_size, status.st_mtime_ns
 
 
+def settled_version(path: Path) -> tuple[int, ...] | None:
+    """Return what any write to a file would change, or None if it was written too lately for that to be sure."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns) if _is_settled(status) else None
+
+
 def content_identity(path: Path) -> str:
     """Hash every byte of a GGUF model, in all its parts. A file is read whole only once, until it changes."""
     identity = files_identity(parts_of(path))
@@ -53,13 +62,17 @@ def _file_digest(path: Path) -> str:
         return known
     if status.st_size > _SLOW_BYTES:
         logger.info(f"Hashing {path.name}, to tell it from other models (once for each model)...")
-    settled = abs(time.time() - status.st_ctime) > _SETTLED_AFTER_S
+    settled = _is_settled(status)
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # hashlib releases the GIL
         blocks = pool.map(partial(_block_digest, path), range(0, status.st_size, _BLOCK_BYTES))
         digest = hashlib.sha256(b"".join(blocks)).hexdigest()
     if settled and _version_key(path) == key:
         cache_put(_KIND, key, digest)
     return digest
+
+
+def _is_settled(status: os.stat_result) -> bool:
+    return abs(time.time() - status.st_ctime) > _SETTLED_AFTER_S
 
 
 def _block_digest(path: Path, start: int) -> bytes:

@@ -68,7 +68,6 @@ gguf_get_arr_str: Callable[[int, int, int], bytes] = _bind("gguf_get_arr_str", c
 gguf_get_arr_int32: "Callable[[int, int], ctypes._Pointer[c_int32]]" = _bind(
     "gguf_get_arr_data", POINTER(c_int32), c_void_p, c_int64
 )
-gguf_find_tensor: Callable[[int, bytes], int] = _bind("gguf_find_tensor", c_int64, c_void_p, c_char_p)
 gguf_get_tensor_type: Callable[[int, int], int] = _bind("gguf_get_tensor_type", c_int, c_void_p, c_int64)
 gguf_get_tensor_offset: Callable[[int, int], int] = _bind("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)
 gguf_get_data_offset: Callable[[int], int] = _bind("gguf_get_data_offset", c_size_t, c_void_p)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import llguidance
 import regex
 
 from echodraft.chat.formats.definition import Format
+from echodraft.chat.grammar.compiled import CompiledGrammars
 from echodraft.chat.grammar.constraints.digits import BoundedDigits
 from echodraft.chat.grammar.constraints.strict_calls import BareCalls, StrictCalls, bare_starts
 from echodraft.chat.grammar.constraints.thinking import ReasoningTracker
@@ -50,6 +52,13 @@ class GrammarCompiler:
         if not vocabulary.end_tokens:
             raise EchodraftError("This model has no end token, so its output cannot be constrained.")
         self._vocabulary, self._guidance = vocabulary, Guidance(vocabulary)
+        self._compiled = CompiledGrammars(self._guidance)
+
+    def fresh(self) -> "GrammarCompiler":
+        """Return one for the same vocabulary that remembers none of this one's grammars."""
+        other = copy(self)
+        other._compiled = CompiledGrammars(self._guidance)
+        return other
 
     def for_request(self, request: ChatRequest, ending: PromptEnding) -> Constraint:
         check_limits(request.schema, _SCHEMA)
@@ -77,7 +86,7 @@ class GrammarCompiler:
             return True
         writer = LarkWriter()
         try:
-            self.constraint(writer.grammar(writer.json(schema, strict=True)))
+            self._compiled.check(writer.grammar(writer.json(schema, strict=True)), _SCHEMA)
         except Unenforceable:
             return False
         return True
@@ -93,7 +102,7 @@ class GrammarCompiler:
         return self._guidance.compile(lark_of(rules), "The grammar", limits)
 
     def constraint(self, lark: str, subject: str = _SCHEMA) -> GrammarConstraint:
-        return self._guidance.compile(lark, subject)
+        return self._compiled.constraint(lark, subject)
 
     def _whole_output(
         self, request: ChatRequest, ending: PromptEnding, functions: Sequence[Function], schema: Schema | None
@@ -134,7 +143,7 @@ class GrammarCompiler:
         subject, writer = f"The schema of the function {function['name']!r}", LarkWriter()
         try:
             check_limits(function.get("parameters"), subject)
-            self.constraint(writer.grammar(writer.calls(format.calls[0], [function], False)), subject)
+            self._compiled.check(writer.grammar(writer.calls(format.calls[0], [function], False)), subject)
         except _BAD_SCHEMA as error:
             if not function.get("strict"):
                 loose = _loosened(function)
@@ -166,7 +175,9 @@ class GrammarCompiler:
     def _fault_of(self, pattern: str) -> str:
         writer = LarkWriter()
         try:
-            self.constraint(writer.grammar(writer.json({"type": "string", "pattern": pattern}, strict=True)))
+            self._compiled.check(
+                writer.grammar(writer.json({"type": "string", "pattern": pattern}, strict=True)), _SCHEMA
+            )
         except Unenforceable as error:
             return error.reason
         return ""

@@ -65,10 +65,13 @@ class GrammarConstraint:
     def valid_length(self, tokens: Sequence[int]) -> int:
         return self.matcher.validate_tokens(list(tokens))
 
+    def copy(self) -> "GrammarConstraint":
+        return GrammarConstraint(self.matcher.deep_copy(), self._size)
+
     def after(self, tokens: list[int]) -> "GrammarConstraint | None":
         """Return a copy that has accepted these tokens, or None if the grammar does not allow them."""
-        matcher = self.matcher.deep_copy()
-        return GrammarConstraint(matcher, self._size) if matcher.try_consume_tokens(tokens) == len(tokens) else None
+        later = self.copy()
+        return later if later.matcher.try_consume_tokens(tokens) == len(tokens) else None
 
     def _check(self) -> None:
         if self.matcher.is_error():
