@@ -53,7 +53,7 @@ FAKE_IK = """#!/bin/sh
 for word; do
   shift
   case "$word" in
-    -rtr | -mqkv | -muge | -thp | -mtprot | iq4_ks | --spec-type | --spec-autotune | *:n_max=*) ;;
+    -rtr | -mqkv | -muge | -thp | -mtprot | q4_0 | --spec-type | --spec-autotune | *:n_max=*) ;;
     *) set -- "$@" "$word" ;;
   esac
 done

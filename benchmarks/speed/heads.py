@@ -24,7 +24,8 @@ from random_models import standin
 COLUMNS = (*KINDS, "Prefill")
 OVER_BEST_PEER = "**Over it**"
 NOT_REPACKED = f"{IK}, plain, not repacked"
-IK_MTP = "--spec-type mtp:n_max={},p_min=0.0 -mtprot iq4_ks"  # its head then reads a smaller output matrix
+# With -mtprot its head reads a smaller output matrix. iq4_ks is no faster than q4_0, and takes minutes at each start.
+IK_MTP = "--spec-type mtp:n_max={},p_min=0.0 -mtprot q4_0"
 NGRAM = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
 # The peers' settings, and the kinds of text on which each can differ from the ones before it.
 SETTINGS = {
