@@ -22,9 +22,12 @@ from echodraft.backends.llama.weight_rows import map_token_matrices
 from echodraft.config.engine import EngineConfig
 from echodraft.drafting.learned.head_file import HeadLabel, HeadWeights, read_head, read_label, write_head
 from echodraft.drafting.learned.source import LearnedHead
+from echodraft.drafting.lookup import Lookup
+from echodraft.drafting.planner import Planner
 from echodraft.models.identity import content_identity
 from echodraft.tools.learn import answers, network
 from echodraft.tools.learn.network import Network, Targets
+from echodraft.tools.learn.scoring import Replay
 
 QUICKLY = ("--minutes", 0.05, "-t", 1, "-np", 8, "-c", 384, "--chat-template", "chatml", "--no-general-corpus")
 MODELS = {
@@ -169,6 +172,21 @@ def test_a_head_that_does_not_pay_is_not_installed(tmp_path, command, cheap_rows
     model = tiny.llama(tmp_path / "model.gguf")
     assert "so it is not installed" in command("learn", "-m", model, *QUICKLY).stdout
     assert head_of(command, model)[0] is None
+
+
+def test_a_replay_pays_for_each_change_of_shape_and_for_no_other():
+    output = np.array([*range(10, 20), *range(50, 60), *range(10, 20), *range(60, 70)], np.int32)
+    states, top_logits = np.zeros((len(output), 4), np.float16), np.zeros((len(output), 1), np.float32)
+    answer = answers.Answer(np.array([1, 2, 3], np.int32), np.zeros(1), output, states, output[:, None], top_logits)
+
+    def score(reshaping):
+        costs = FixedCosts(0.05)
+        costs.reshaping, costs.last_rows = reshaping, 30
+        return Replay(Planner(costs, 8), Lookup(), 100, 0, 0).score([answer], [])
+
+    free, priced = score(0), score(1e-6)
+    assert free.passes == priced.passes < free.tokens
+    assert 2 <= round((priced.time - free.time) / 1e-6) < free.passes / 2
 
 
 def test_a_head_from_own_prompts_is_private_and_used_only_when_named(tmp_path, command, always_pays):

@@ -42,6 +42,7 @@ class Replay(NamedTuple):
         noise = KnownNoise(int(answer.noise_key[0]), self.temperature, 0) if self.temperature else None
         proposer.prefilled(0, prompt, DraftInputs(lookup), noise)
         done, count, passes, time = 0, 1, 0, 0.0
+        self.planner.costs.last_rows = 1
         while True:
             # The sources are shown a pass of only the accepted rows, since no others were recorded.
             chosen, length = output[done : done + count], len(prompt) + done
@@ -62,6 +63,7 @@ class Replay(NamedTuple):
             count = 1 + _accepted_length(draft, output[done:])
             passes += 1
             time += 1 + plan.price(len(draft.tokens)) + proposal.cost
+            self.planner.costs.last_rows = 1 + len(draft.tokens)  # a change of shape has its own price
         proposer.release(0, finished=True)
         return Score(len(output) - 1, passes, time)
 
