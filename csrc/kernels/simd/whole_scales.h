@@ -48,6 +48,7 @@ INLINE void add_whole_rows(const Decoded (&weights)[kHeld], const Words (&factor
                            int32_t* sums) {
     constexpr Format f = format(T);
     constexpr size_t kBounded = bounds_quads(T) ? 2 : bounds_octets(T) ? 4 : 0;
+    asm volatile("" ::: "memory");  // or the compiler would mix these rows with the last, and run out of registers
     Ints products[2][Rows][kHeld];
     UNROLLED for (size_t g = 0; g < kBlock / f.group; ++g) {
         dot_scaled_codes<f.group / 4, f.largest_code, kBounded>(weights, inputs, g * f.group / 4, factors[g],
@@ -66,7 +67,9 @@ template <Type T>
 INLINE void add_whole_columns(const uint8_t* block, const Pairs<T>* scales, size_t j, const Quantised* inputs,
                               size_t rows, int32_t* sums) {
     constexpr Format f = format(T);
-    constexpr size_t kAtOnce = bounds_quads(T) ? kQuadRows : kQuantisedRows;
+    // Eight sums at a time cover the instruction's latency. More would push the weights out of the registers.
+    constexpr size_t kFittingRows = 8 / (kHeld * kBlock / f.group);
+    constexpr size_t kAtOnce = smaller(bounds_quads(T) ? kQuadRows : kQuantisedRows, kFittingRows);
     const Columns<T> columns{block, j};
     _Pragma("GCC unroll 1") for (size_t first = 0; first < kPanel; first += kHeld * kLanes, scales += kHeld) {
         Decoded weights[kHeld];
@@ -152,8 +155,15 @@ template <Type T, size_t FixedRows>
     }
 }
 
-// A few rows have code of their own, with no loop over the rows. That gains up to a sixth.
-template <Type T, size_t FixedRows = kMostHeldRows<T> ? kMostHeldRows<T> : 3>
+// A few rows have code of their own, with no loop over the rows. That gains up to a quarter. With AVX-512's registers it
+// pays up to eight rows, which is worth the larger code for the commonest types.
+template <Type T>
+constexpr size_t most_fixed_rows() {
+    if (kMostHeldRows<T>) return kMostHeldRows<T>;
+    return kLanes == 16 && T >= Type::Q4_K && T <= Type::Q6_K ? 8 : 3;
+}
+
+template <Type T, size_t FixedRows = most_fixed_rows<T>()>
 INLINE void multiply_whole_panels(const Panels panels, const Quantised* inputs, size_t rows, float* sums) {
     if constexpr (FixedRows > 0) {
         if (rows != FixedRows) return multiply_whole_panels<T, FixedRows - 1>(panels, inputs, rows, sums);
