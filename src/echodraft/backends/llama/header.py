@@ -42,7 +42,8 @@ class _Part(NamedTuple):
 
 def read_header(path: Path) -> Header:
     """A file that cannot be read gives an empty header. Loading it then says what is wrong."""
-    architecture, tensors = "", {}
+    architecture = ""
+    tensors: dict[str, int] = {}
     for part in map(_part_at, parts_of(path)):
         if not part:
             return Header("", {})
