@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -39,6 +40,11 @@ def refusal(*arguments, **options):
     assert done.returncode in (1, 2), done.stderr
     assert "rror: " in done.stderr
     return done.stderr
+
+
+def heed_interrupts():
+    """For Popen's `preexec_fn`. The children of a background job would otherwise ignore SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def wait_until(condition):

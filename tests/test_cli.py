@@ -5,7 +5,7 @@ import subprocess
 from subprocess import PIPE
 
 import pytest
-from helpers import CODE, COMMAND, COPY_PROMPT, refusal, report, run
+from helpers import CODE, COMMAND, COPY_PROMPT, heed_interrupts, refusal, report, run
 from tiny_models import write_gguf
 from typer.testing import CliRunner
 
@@ -149,8 +149,9 @@ def test_bad_input_gets_one_message(model, tmp_path, arguments, stdin, cause):
 
 def test_ctrl_c_exits_cleanly(model):
     command = [*COMMAND, "generate", "-m", model, "--raw", "-p", "1, 2, 3,", "--no-draft"]
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  # a background job ignores it
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=restore) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed_interrupts
+    ) as process:
         process.stdout.read(3)
         process.send_signal(signal.SIGINT)
         _, errors = process.communicate(timeout=60)

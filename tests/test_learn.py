@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 import tiny_families as tiny
 from architectures.files import write_architecture
-from helpers import COMMAND, ROOT, wait_until
+from helpers import COMMAND, ROOT, heed_interrupts, wait_until
 from scripted import FixedCosts
 
 import echodraft
@@ -257,7 +257,9 @@ def test_a_damaged_or_foreign_head_gets_one_message(tmp_path, command, always_pa
 def test_an_interrupted_run_goes_on_and_two_cannot_run_at_once(tmp_path, command, always_pays, own_cache_folder):
     model = tiny.llama(tmp_path / "model.gguf")
     arguments = [*COMMAND, "learn", "-m", model, *QUICKLY, "--minutes", 10]
-    with subprocess.Popen(list(map(str, arguments)), stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        list(map(str, arguments)), stderr=subprocess.PIPE, text=True, preexec_fn=heed_interrupts
+    ) as process:
         try:
             wait_until(lambda: len(list(own_cache_folder.glob("heads/*/answer-*"))) > 3)
             assert "Another `echodraft learn`" in command("learn", "-m", model, *QUICKLY).said
@@ -277,8 +279,9 @@ def test_an_interrupted_run_goes_on_and_two_cannot_run_at_once(tmp_path, command
 
 def test_the_oldest_answers_make_room(tmp_path, monkeypatch):
     monkeypatch.setattr(answers, "MOST_BYTES", 30_000)
-    folder = answers.AnswerFolder(tmp_path)
     for number in range(20):
+        if number in (0, 18):  # a second run counts what the first one left
+            folder = answers.AnswerFolder(tmp_path)
         answer = answers.Answer(*[np.full(1000, number, np.uint8)] * 6)
         folder.add(number, answer, held_out=number == 0, was_cut=False)
     assert [answer.output[0] for answer in folder.read(held_out=False)] == [16, 17, 18, 19]

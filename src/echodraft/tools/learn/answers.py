@@ -33,9 +33,10 @@ class AnswerFolder:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._sizes = {_number(path): path.stat().st_size for path in self._paths(held_out=False)}  # in bytes
 
     def next_number(self) -> int:
-        return max((_number(path) for path in self._paths(held_out=False)), default=-1) + 1
+        return max(self._sizes, default=-1) + 1
 
     def has_whole_held_out(self, number: int) -> bool:
         path = self._path(number, held_out=True)
@@ -50,7 +51,9 @@ class AnswerFolder:
             path.with_suffix(_CUT).touch()
         else:
             path.with_suffix(_CUT).unlink(missing_ok=True)
-        self._make_room()
+        if not held_out:
+            self._sizes[number] = path.stat().st_size
+            self._make_room()
 
     def read(self, *, held_out: bool) -> Iterator[Answer]:
         """A damaged file is left out, since it is only one answer of many."""
@@ -59,11 +62,10 @@ class AnswerFolder:
                 yield Answer(**safetensors.numpy.load(path.read_bytes()))
 
     def _make_room(self) -> None:
-        kept = 0
-        for path in reversed(self._paths(held_out=False)):
-            kept += path.stat().st_size
-            if kept > MOST_BYTES:
-                path.unlink()
+        while sum(self._sizes.values()) > MOST_BYTES:
+            oldest = min(self._sizes)
+            self._path(oldest, held_out=False).unlink(missing_ok=True)
+            del self._sizes[oldest]
 
     def _paths(self, *, held_out: bool) -> list[Path]:
         return sorted(self._folder.glob(f"{_HELD_OUT if held_out else _LEARNED_FROM}-*.safetensors"), key=_number)
