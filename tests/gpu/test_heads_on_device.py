@@ -4,16 +4,29 @@ import numpy as np
 import pytest
 import tiny_families as tiny
 from on_device import answer, bits, device, load, tokens  # noqa: F401
+from scripted import FixedCosts
 from test_heads import open_model, source_of
 
 from echodraft.backends.base import OUTPUT_STATES, Batch, BatchEntry
+
+
+@pytest.fixture
+def free_rows(monkeypatch):
+    """A random head is seldom right, so at measured costs the noise would decide whether it drafts."""
+    monkeypatch.setattr("echodraft.engine.loading.load_costs", lambda *_: FixedCosts(1e-6))
+    monkeypatch.setattr("echodraft.engine.runtime.save_costs", lambda *_: None)
+
+
+def by_token(scores):
+    """A device may list a head's few candidates in another order."""
+    return scores.logits.copy() if scores.tokens is None else scores.logits[np.argsort(scores.tokens)]
 
 
 def guesses(model, head, own, **placement):
     """The prompt is long enough for the head to fill its cache in passes that give no logits."""
     with open_model(model, head, own=own, **placement) as sequences:
         sequences.forward(Batch([BatchEntry(0, tokens(100), 1)]))
-        return np.array([sequences.head.step({0: (place, 9)})[0].logits.copy() for place in range(3)])
+        return np.array([by_token(sequences.head.step({0: (place, 9)})[0]) for place in range(3)])
 
 
 @pytest.mark.parametrize("placement", [{}, {"gpu_layers": 2}, {"draft_gpu_layers": 0}], ids=str)
@@ -25,7 +38,7 @@ def test_a_head_guesses_as_it_does_on_the_cpu_under_stock_kernels(tmp_path, kind
 
 
 @pytest.mark.parametrize("kind", tiny.HEADS)
-def test_a_head_changes_no_bit(tmp_path, kind, monkeypatch):
+def test_a_head_changes_no_bit(tmp_path, kind, monkeypatch, free_rows):
     monkeypatch.setattr("echodraft.drafting.heads.base.Head.step_seconds", lambda *_: 0.0)
     model, head = tiny.with_head(tmp_path, kind)
     with load(model, draft_model=None if head is True else head) as engine:
@@ -36,7 +49,7 @@ def test_a_head_changes_no_bit(tmp_path, kind, monkeypatch):
 
 
 @pytest.mark.parametrize("own_head", [False, True])
-def test_a_head_is_learned_on_the_device_and_changes_no_bit(tmp_path, command, monkeypatch, own_head):
+def test_a_head_is_learned_on_the_device_and_changes_no_bit(tmp_path, command, monkeypatch, free_rows, own_head):
     monkeypatch.setattr("echodraft.drafting.learned.source.LearnedHead.step_seconds", 0.0)
     model = tiny.qwen35(tmp_path / "model.gguf") if own_head else tiny.llama(tmp_path / "model.gguf")
     quickly = ["--minutes", 0.15, "-np", 2, "-c", 384, "-t", 1, "--chat-template", "chatml", "--no-general-corpus"]
