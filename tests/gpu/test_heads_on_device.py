@@ -19,22 +19,29 @@ def free_rows(monkeypatch):
 
 def by_token(scores):
     """A device may list a head's few candidates in another order."""
-    return scores.logits.copy() if scores.tokens is None else scores.logits[np.argsort(scores.tokens)]
+    candidates = range(len(scores.logits)) if scores.tokens is None else scores.tokens.tolist()
+    return dict(zip(candidates, scores.logits.tolist(), strict=True))
 
 
 def guesses(model, head, own, **placement):
     """The prompt is long enough for the head to fill its cache in passes that give no logits."""
     with open_model(model, head, own=own, **placement) as sequences:
         sequences.forward(Batch([BatchEntry(0, tokens(100), 1)]))
-        return np.array([by_token(sequences.head.step({0: (place, 9)})[0]) for place in range(3)])
+        return [by_token(sequences.head.step({0: (place, 9)})[0]) for place in range(3)]
 
 
 @pytest.mark.parametrize("placement", [{}, {"gpu_layers": 2}, {"draft_gpu_layers": 0}], ids=str)
 @pytest.mark.parametrize("kind", tiny.HEADS)
 def test_a_head_guesses_as_it_does_on_the_cpu_under_stock_kernels(tmp_path, kind, placement):
     files = tiny.with_head(tmp_path, kind)
-    expected = guesses(*files, own=False, gpu_layers=0)
-    assert np.abs(guesses(*files, own=True, **placement) - expected).max() < 0.05 * expected.std()
+    on_cpu, on_device = guesses(*files, own=False, gpu_layers=0), guesses(*files, own=True, **placement)
+    tolerance = 0.05 * np.std([list(place.values()) for place in on_cpu])
+    for expected, found in zip(on_cpu, on_device, strict=True):
+        shared = expected.keys() & found.keys()
+        assert len(shared) >= len(expected) - 1
+        assert max(abs(found[token] - expected[token]) for token in shared) < tolerance
+        if found.keys() != expected.keys():  # a near tie for the last candidate, on which later places depend
+            break
 
 
 @pytest.mark.parametrize("kind", tiny.HEADS)
