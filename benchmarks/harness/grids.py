@@ -39,3 +39,6 @@ LADDERS = [
     Ladder(IK, [ik_simple(*pair) for pair in _SIMPLE], 3),
     Ladder(LLAMA_SERVER, ["", *(llama_simple(*pair) for pair in _SIMPLE)], 4),
 ]
+
+# The screening's small model copies badly, so it can rank this too low for a model that copies well.
+IK_LONG_DRAFTS = ik_simple(6, 15)

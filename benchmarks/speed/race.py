@@ -16,7 +16,7 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.harness.grids import LADDERS, with_draft_model
+from benchmarks.harness.grids import IK_LONG_DRAFTS, LADDERS, with_draft_model
 from benchmarks.harness.prompts import examples_for
 from benchmarks.harness.servers import (
     GREEDY,
@@ -109,9 +109,10 @@ def screen(args: argparse.Namespace, prompts: list[list[int]]) -> dict[str, list
 
 
 def entrants_for(args: argparse.Namespace, source: str, ranking: dict[str, list[str]], head: Path) -> list[Entrant]:
-    """ik_llama.cpp's best lookup meets its second best on edits, and its plain decoding on chat."""
+    """ik_llama.cpp's best lookup meets its second best and a long one on edits, and its plain decoding on chat."""
     lookups = [flags for flags in ranking[IK] if flags]
-    ik_settings = lookups[:2] if source == "code_edit" else [lookups[0], ""]
+    for_edits = list(dict.fromkeys([*lookups[:2], IK_LONG_DRAFTS]))
+    ik_settings = for_edits if source == "code_edit" else [lookups[0], ""]
     entrants = [(OURS, "--no-head"), (WITH_HEAD, f"-md {head.absolute()}"), (PLAIN, "--no-draft --no-head")]
     entrants += [(IK, flags) for flags in ([""] if args.ik_plain else ik_settings)]
     entrants.append((LLAMA_SERVER, ranking[LLAMA_SERVER][0]))
