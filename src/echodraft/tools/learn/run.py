@@ -151,8 +151,14 @@ class _Run:
     def finish(self, held_out: list[Answer], learned_tokens: int, output: Path | None) -> Outcome:
         backend, installed = self._backend, self._folder / HEAD_FILE
         planner = Planner(self._costs, self._runtime.config.longest_draft, rewinds=backend.rewinds)
-        tree_limit = max(backend.max_tree_rows - 1, 0)
-        replay = Replay(planner, self._runtime.lookup, backend.vocabulary_size, tree_limit, HELD_OUT_TEMPERATURE)
+        replay = Replay(
+            planner,
+            self._runtime.lookup,
+            backend.vocabulary_size,
+            tree_limit=max(backend.max_tree_rows - 1, 0),
+            temperature=HELD_OUT_TEMPERATURE,
+            weight_bytes=backend.context.model.header.weight_bytes,
+        )
 
         def score(path: Path) -> Score:
             with closing(load_learned_head(path, backend)) as head:

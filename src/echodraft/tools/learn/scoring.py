@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from echodraft.backends.base import OUTPUT_STATES, BatchEntry, Logits
 from echodraft.drafting.draft import NO_DRAFT, Draft
@@ -13,6 +14,8 @@ from echodraft.drafting.proposer import Proposer
 from echodraft.drafting.rules import KnownNoise
 from echodraft.drafting.source import DraftInputs, DraftRequest, DraftSource
 from echodraft.tools.learn.answers import Answer
+
+_MORE_THAN_CACHES_HOLD = 128 << 20  # bytes
 
 
 class Score(NamedTuple):
@@ -31,19 +34,31 @@ class Replay(NamedTuple):
     vocabulary_size: int
     tree_limit: int
     temperature: float  # at which the answers were sampled
+    weight_bytes: int = 0  # of the model
 
     def score(self, answers: Sequence[Answer], sources: Sequence[DraftSource]) -> Score:
         proposer, lookup = Proposer(sources, self.planner.costs), self.lookup.fork(dynamic=False)
-        scores = [self._score_one(answer, proposer, lookup, sources) for answer in answers]
+        # A real pass pushes a head's weights out of the processor's caches, and its next step is about three times as
+        # slow for it. Reading this array in the place of each pass does the same.
+        filler = np.ones(min(self.weight_bytes, _MORE_THAN_CACHES_HOLD) if sources else 0, np.uint8)
+        scores = [self._score_one(answer, proposer, lookup, sources, filler) for answer in answers]
         return Score(*map(sum, zip(*scores, strict=True)))
 
-    def _score_one(self, answer: Answer, proposer: Proposer, lookup: Lookup, sources: Sequence[DraftSource]) -> Score:
+    def _score_one(
+        self,
+        answer: Answer,
+        proposer: Proposer,
+        lookup: Lookup,
+        sources: Sequence[DraftSource],
+        filler: NDArray[np.uint8],
+    ) -> Score:
         prompt, output = answer.prompt.tolist(), answer.output.tolist()
         noise = KnownNoise(int(answer.noise_key[0]), self.temperature, 0) if self.temperature else None
         proposer.prefilled(0, prompt, DraftInputs(lookup), noise)
         done, count, passes, time = 0, 1, 0, 0.0
         self.planner.costs.last_rows = 1
         while True:
+            filler.max(initial=0)
             # The sources are shown a pass of only the accepted rows, since no others were recorded.
             chosen, length = output[done : done + count], len(prompt) + done
             entry = BatchEntry(0, [0] * count, count)
