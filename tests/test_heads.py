@@ -32,6 +32,7 @@ from random_models import standin
 
 TOKENS = random.Random(0).choices(range(3, 259), k=120)
 NOT_NUMBERS = np.full((64, 128), np.nan)
+MEASURED_STEP_SECONDS = Head.step_seconds
 SMALL = standin.Shape(4, 256, 256, 1, 1, 16, 50_000)
 
 
@@ -173,6 +174,13 @@ def test_a_good_head_writes_fresh_text_in_few_passes_for_several_slots(opened, s
         for start, result in zip(starts, results, strict=True):
             assert result.tokens == chain[start + 1 : start + 101]
             assert result.stats.accepted > 33  # lookup alone gets none
+
+
+def test_a_head_that_was_timed_on_a_busy_machine_runs_again(opened, standins, monkeypatch):
+    monkeypatch.setattr(Head, "step_seconds", MEASURED_STEP_SECONDS)
+    with opened(standins[0.76]) as runtime:
+        source_of(runtime).step_times.add(1000.0)
+        assert answer(runtime, standin.prompt(0, 0, 8, 16), 100).stats.accepted > 15
 
 
 def test_early_misses_do_not_stop_a_head_that_pays_only_a_little(opened, standins, monkeypatch):

@@ -5,6 +5,7 @@ import signal
 import stat
 import subprocess
 from contextlib import closing
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -107,6 +108,20 @@ def test_a_step_on_our_kernels_is_the_network_that_was_trained(tmp_path):
     assert np.abs(found - expected).mean() < 0.12 * expected.std()  # its weights are rounded to 4 bits
     listed = matrices.output.take(weights.tokens).floats()
     assert np.allclose(logits, (found * weights.deviation + weights.mean) * 0.5 @ listed.T, atol=1e-4)
+
+
+def test_a_head_that_was_loaded_on_a_busy_machine_runs_later(tmp_path):
+    output = np.arange(100, 180, dtype=np.int32)
+    states, top_logits = np.ones((len(output), tiny.WIDTH), np.float16), np.zeros((len(output), 1), np.float32)
+    answer = answers.Answer(np.array([1, 2, 3], np.int32), np.zeros(1), output, states, output[:, None], top_logits)
+    with opened(tiny.llama(tmp_path / "model.gguf")) as backend:
+        with patch("echodraft.drafting.learned.source.time", Mock(perf_counter=iter(range(0, 10**6, 1000)).__next__)):
+            head = LearnedHead(random_weights(), backend.context)
+        with closing(head):
+            assert head.step_seconds == 1000
+            head.step = Mock(wraps=head.step)
+            Replay(Planner(FixedCosts(0.02), 8), Lookup(), backend.vocabulary_size, 0, 0).score([answer], [head])
+    assert head.step.call_count > 1
 
 
 def test_the_gradients_are_those_of_the_loss(monkeypatch):

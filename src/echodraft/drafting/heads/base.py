@@ -3,9 +3,10 @@
 import hashlib
 import time
 from abc import abstractmethod
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,12 @@ from echodraft.backends.llama.model import LlamaModel
 from echodraft.drafting.heads.likely_tokens import LikelyTokens
 from echodraft.drafting.heads.short_list import ShortLists
 from echodraft.drafting.network_source import NetworkSource
-from echodraft.drafting.source import DraftLogits
+from echodraft.drafting.source import DraftLogits, Guess
+from echodraft.drafting.step_times import StepTimes
 
 Steps = Mapping[int, tuple[int, int]]  # for each slot, a place of its draft and the token before that place
 _PREFILLED_AT_ONCE = 32  # rows; going through the head's weights for fewer would be wasteful
 _MOST_IN_A_STEP = 8  # rows of a slot's backlog
-_TIMED_STEPS = 16
 
 
 @dataclass
@@ -68,7 +69,7 @@ class Head(NetworkSource):
         self._likely: LikelyTokens | None = None
         self._scripts: dict[int, Counter[str]] = {}
         self._last_tokens: dict[int, int] = {}  # chosen, and not yet run by the model
-        self.step_times: deque[float] = deque(maxlen=_TIMED_STEPS)
+        self.step_times = StepTimes()
         tensors = repr((self.name, sorted(context.model.header.tensors.items()))).encode()
         self._prefix = f"head-{hashlib.sha256(tensors).hexdigest()[:12]}-"  # of its buffers in a saved state
 
@@ -87,8 +88,12 @@ class Head(NetworkSource):
         super().extend(slot, tokens)
         self._note(slot, tokens)
 
+    def vote(self, guesses: Sequence[Guess], pass_seconds: float) -> None:
+        self.step_times.count_pass()
+        super().vote(guesses, pass_seconds)
+
     def step_seconds(self, sequences: int, context: int) -> float:
-        return sum(self.step_times) / max(len(self.step_times), 1)
+        return fmean(self.step_times.latest)
 
     def score(self, drafts: Mapping[int, list[int]]) -> Mapping[int, DraftLogits]:
         steps = {}
@@ -103,7 +108,7 @@ class Head(NetworkSource):
                 self._prefill(slot)
         started = time.perf_counter()
         results = self._step(steps)
-        self.step_times.append(time.perf_counter() - started)
+        self.step_times.add(time.perf_counter() - started)
         return results
 
     def observe(self, entry: BatchEntry, start: int, hidden: HiddenStates) -> None:

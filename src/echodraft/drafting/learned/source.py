@@ -2,7 +2,6 @@
 
 import statistics
 import time
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,11 +15,11 @@ from echodraft.backends.llama.weight_rows import WeightRows
 from echodraft.drafting.draft import Draft
 from echodraft.drafting.learned.head_file import Floats, HeadWeights
 from echodraft.drafting.source import DraftInputs, DraftLogits, DraftSource, Guess
+from echodraft.drafting.step_times import StepTimes
 
 Path = tuple[int, ...]  # guessed tokens
 _MOST_ROWS = 16  # of a step
 _ROW_COST = 0.3  # of each row of a step but the first, in steps
-_TIMED_STEPS = 16
 # What the head is expected to add to the chance of a place's best guess, at first and after it has not run for a while.
 _EXPECTED_GAIN = 0.2
 _FADING, _RETURNING = 0.03, 0.005  # a pass in which it runs, and one in which it does not
@@ -67,21 +66,21 @@ class LearnedHead(DraftSource):
         self._weights = weights._replace(linear=in_graph, gate=in_graph, up=in_graph, down=in_graph)
         self._embeddings = matrices.embeddings
         self._slots = [_Slot() for _ in range(context.config.slots)]
-        self._step_times = deque[float](maxlen=_TIMED_STEPS)
+        self._step_times = StepTimes()
         for _ in range(4):  # the first packs the weights
             self.step([np.zeros_like(weights.mean)], [0])
 
     @property
     def step_seconds(self) -> float:
         """For one row."""
-        return statistics.median(self._step_times)
+        return statistics.median(self._step_times.latest)
 
     def step(self, states: Sequence[Floats], tokens: Sequence[int]) -> tuple[Floats, Floats]:
         """Given standardised states and the tokens chosen from them, return the next states and their logits."""
         started = time.perf_counter()
         embeddings = self._weights.normalised(self._embeddings.take(tokens).floats())
         results = self._graph.run(np.concatenate([states, embeddings], axis=1))
-        self._step_times.append((time.perf_counter() - started) / _steps_for(len(tokens)))
+        self._step_times.add((time.perf_counter() - started) / _steps_for(len(tokens)))
         return results
 
     def start(self, slot: int, tokens: list[int], inputs: DraftInputs) -> None:
@@ -97,12 +96,13 @@ class LearnedHead(DraftSource):
 
     def vote(self, guesses: Sequence[Guess], pass_seconds: float) -> None:
         """Each step scores the places that are most worth it, among those whose parents have been scored."""
-        step_cost = self.step_seconds / pass_seconds
+        self._step_times.count_pass()
         for guess in guesses:
             slot = self._slots[guess.request.slot]
             slot.next_states.clear()
             slot.gain += _RETURNING * (_EXPECTED_GAIN - slot.gain)
         while True:
+            step_cost = self.step_seconds / pass_seconds
             places = [place for guess in guesses for place in self._places(guess)]
             places = [place for place in places if place.worth > _ROW_COST * step_cost]
             places = sorted(places, key=lambda place: -place.worth)[:_MOST_ROWS]
