@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scripted import FixedCosts
 
+from echodraft.drafting import calibration
 from echodraft.drafting.cost import CostModel
 from echodraft.drafting.draft import Draft
 from echodraft.drafting.lookup import Lookup
@@ -76,6 +77,14 @@ def test_a_close_choice_keeps_the_shape_of_the_last_pass(last_rows, drafted):
     planner = Planner(costs, 15)
     plan = planner.plan(64, 200)
     assert len(plan.cut([expecting(0.3, 2, saving=0.3)])[0].tokens) == drafted
+
+
+@pytest.mark.parametrize("reshaping", [0, 0.2])
+def test_the_first_measurement_finds_the_cost_of_a_new_shape(reshaping):
+    costs = CostModel()
+    for rows in calibration._SIZES:
+        costs.observe(rows, 200, 0.005 * (0.8 + 0.2 * rows + reshaping * (rows != costs.last_rows)))
+    assert costs.reshaping == pytest.approx(reshaping, abs=0.07)
 
 
 def test_the_cost_of_a_new_shape_is_told_apart_from_that_of_a_row():

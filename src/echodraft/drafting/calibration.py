@@ -7,11 +7,15 @@ from echodraft.backends.base import Backend, Batch, BatchEntry
 from echodraft.drafting.cost import CostModel
 from echodraft.util.disk_cache import cache_get, cache_put
 
-# Single rows recur, since every other size is judged against them.
-_SIZES = (1, 4, 1, 8, 2, 1, 16, 4, 3, 1, 8, 5, 4, 1, 12, 1, 32, 1, 6, 7, 2, 16, 3, 1, 9, 24, 1, 64, 1, 32, 1)
-_ALWAYS = 5  # sizes measured however slow the model is
+# Single rows recur, since every other size is judged against them. A size that comes twice running shows what a change
+# of size costs.
+_SIZES = (
+    *(1, 4, 1, 1, 8, 2, 2, 1, 1, 16, 4, 3, 1, 1, 8, 5, 4, 4, 1, 1, 12),
+    *(1, 32, 1, 6, 7, 2, 2, 16, 3, 3, 1, 1, 9, 24, 1, 64, 1, 32, 1, 1),
+)
+_ALWAYS = 6  # sizes measured however slow the model is
 _BUDGET_S = 6.0
-_KIND = "cost-2"
+_KIND = "cost-3"
 
 
 def load_costs(backend: Backend, vocabulary_size: int, width: int = 0) -> CostModel:

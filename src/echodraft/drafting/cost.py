@@ -44,7 +44,8 @@ def _prior(tile: int) -> tuple[Vector, Vector]:
     doublings = np.log2(_KNOTS)
     mean[_ROWS] = np.log(1 + 0.3 * (_KNOTS - 1))
     mean[[_RESHAPE, _CONTEXT]] = 0.02, 0.2
-    spread[[_RESHAPE, _CONTEXT, _CONTEXT_BY_ROWS]] = 0.02, 0.2, 0.04
+    # Building a graph again is next to nothing beside a large model's pass, and a sixth of a small mixture of experts'.
+    spread[[_RESHAPE, _CONTEXT, _CONTEXT_BY_ROWS]] = 0.12, 0.2, 0.04
     mean[_REMAINDERS] = np.linspace(0.16, 0.06, tile - 1)
     spread[_REMAINDERS] = spread[_ROWS] = 0.08
     covariance = np.diag(spread**2)
