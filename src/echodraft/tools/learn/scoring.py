@@ -38,8 +38,8 @@ class Replay(NamedTuple):
 
     def score(self, answers: Sequence[Answer], sources: Sequence[DraftSource]) -> Score:
         proposer, lookup = Proposer(sources, self.planner.costs), self.lookup.fork(dynamic=False)
-        # A real pass pushes a head's weights out of the processor's caches, and its next step is about three times as
-        # slow for it. Reading this array in the place of each pass does the same.
+        # A real pass pushes a head's weights out of the processor's caches, and its next step is two or three times
+        # as slow for it. Reading this array in the place of each pass does the same.
         filler = np.ones(min(self.weight_bytes, _MORE_THAN_CACHES_HOLD) if sources else 0, np.uint8)
         scores = [self._score_one(answer, proposer, lookup, sources, filler) for answer in answers]
         return Score(*map(sum, zip(*scores, strict=True)))
